@@ -1,0 +1,133 @@
+"""Ops, and the nodes that apply them to tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import msgspec
+
+from pullback.dtypes import DType, check_dtype
+from pullback.errors import DTypeError, OptionError, ShapeError
+from pullback.graph.tensor_ir import TensorId, TensorIr, TensorType, Typed, check_shape
+
+
+class Op(msgspec.Struct, frozen=True):
+    """An operation with its options. The fields drive equality, hashing, printing and saving.
+
+    A subclass names its inputs and outputs, and gives its shape rule as `infer`.
+    """
+
+    input_names: ClassVar[tuple[str, ...]] = ("x",)
+    output_names: ClassVar[tuple[str, ...]] = ("out",)
+    optional_inputs: ClassVar[int] = 0
+    """How many of the last inputs may be left out."""
+    variadic: ClassVar[bool] = False
+    """Whether the last input may repeat."""
+
+    if TYPE_CHECKING:
+        # Each op takes its own number of inputs, which no one signature describes.
+        @property
+        def infer(self) -> Callable[..., TensorType | tuple[TensorType, ...]]: ...
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {field: getattr(self, field) for field in self.__struct_fields__}
+
+    @property
+    def present_outputs(self) -> tuple[str, ...]:
+        """The names of the outputs that these options produce."""
+        return self.output_names
+
+    def output_types(self, *inputs: Typed) -> tuple[TensorType, ...]:
+        """Checks the options and the inputs, and returns the type of each output."""
+        self._check_input_count(len(inputs))
+        inferred = self.infer(*inputs)
+        outputs = (inferred,) if isinstance(inferred, TensorType) else inferred
+        for output in outputs:
+            check_shape(output.shape)
+            check_dtype(output.dtype)
+        return outputs
+
+    def create(self, *inputs: TensorIr | None, new_id: Callable[[], TensorId]) -> Node:
+        """The node that applies this op to `inputs`. `new_id` is called once for each output."""
+        given = list(inputs)
+        while given and given[-1] is None:
+            given.pop()
+        tensors = tuple(tensor for tensor in given if isinstance(tensor, TensorIr))
+        if len(tensors) != len(given):
+            raise DTypeError(f"{self.name}: inputs must be TensorIr values; got {inputs!r}")
+        types = self.output_types(*tensors)
+        return Node(self, tensors, tuple(TensorIr(new_id(), *output) for output in types))
+
+    def _check_input_count(self, count: int) -> None:
+        most = len(self.input_names)
+        if count < most - self.optional_inputs or (count > most and not self.variadic):
+            raise OptionError(f"{self.name}: takes the inputs {self.input_names}; got {count}")
+
+    def require_shape(self, holds: bool, rule: str) -> None:
+        if not holds:
+            raise ShapeError(f"{self.name}: {rule}")
+
+    def require_dtype(self, holds: bool, rule: str) -> None:
+        if not holds:
+            raise DTypeError(f"{self.name}: {rule}")
+
+    def require_option(self, holds: bool, rule: str) -> None:
+        if not holds:
+            raise OptionError(f"{self.name}: {rule}")
+
+    def __repr__(self) -> str:
+        options = (
+            f"{name}={value if isinstance(value, DType) else repr(value)}"
+            for name, value in self.options.items()
+        )
+        return f"{self.name}({', '.join(options)})"
+
+
+class NumericOp(Op, frozen=True, eq=False):
+    """An op with a float among its options.
+
+    It compares by encoded bits, so that NaN equals itself and -0.0 differs from 0.0.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and _encode(self) == _encode(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(_encode(self))
+
+
+_encode = msgspec.msgpack.encode
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """An op with its inputs and outputs, which it also gives by name: `node.x`, `node.out`.
+
+    An optional input or output that is absent reads as None.
+    """
+
+    op: Op
+    inputs: tuple[TensorIr, ...]
+    outputs: tuple[TensorIr, ...]
+
+    def __getattr__(self, name: str) -> TensorIr | None:
+        # Unpickling looks attributes up before `op` is set.
+        if name == "op" or name not in self.op.input_names + self.op.output_names:
+            raise AttributeError(f"this node has no input or output named {name!r}")
+        named = dict(zip(self.op.input_names, self.inputs, strict=False))
+        named.update(zip(self.op.present_outputs, self.outputs, strict=True))
+        return named.get(name)
+
+    def __str__(self) -> str:
+        inputs = "".join(f" {tensor.id}" for tensor in self.inputs)
+        return f"{', '.join(map(str, self.outputs))} = {self.op!r}{inputs}"

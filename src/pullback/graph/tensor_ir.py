@@ -1,0 +1,69 @@
+"""How the IR names and describes a tensor."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from pullback.dtypes import DType, check_dtype
+from pullback.errors import ShapeError
+
+Shape = tuple[int, ...]
+
+
+class Typed(Protocol):
+    """Anything with a shape and a dtype: all that a shape rule looks at."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+
+class TensorType(NamedTuple):
+    """What a shape rule infers."""
+
+    shape: Shape
+    dtype: DType
+
+
+class TensorId(int):
+    """Names one value in a graph."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"TensorId({int(self)})"
+
+    def __str__(self) -> str:
+        return f"%{int(self)}"
+
+
+@dataclass(frozen=True, slots=True)
+class TensorIr:
+    """A value in a graph: its id, shape and dtype."""
+
+    id: TensorId
+    shape: Shape
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        # Plain ints and lists are welcome, but must not change how the value hashes or prints.
+        object.__setattr__(self, "id", TensorId(self.id))
+        object.__setattr__(self, "shape", check_shape(tuple(self.shape)))
+        check_dtype(self.dtype)
+
+    def __str__(self) -> str:
+        return f"{self.id}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+def check_shape(shape: Shape) -> Shape:
+    """Returns `shape` if a tensor can have it."""
+    count = 1
+    for size in shape:
+        if not isinstance(size, int) or size < 0:
+            raise ShapeError(f"sizes must be integers of at least 0; got shape {shape}")
+        count *= max(size, 1)
+    # Offsets in bytes must fit a signed 64-bit integer, with room for arithmetic on them.
+    if count >= 2**58:
+        raise ShapeError(f"a tensor must have fewer than 2**58 elements; got shape {shape}")
+    return shape
