@@ -1,0 +1,104 @@
+"""A cache of device memory, since fresh memory is slow on every device."""
+
+import os
+import threading
+from collections.abc import Callable
+
+from pullback.backends.array import Array, Block, Layout, PooledArray
+from pullback.errors import OutOfMemoryError
+
+_SMALLEST = 256
+_SPARE_BYTES = 64 << 20
+
+
+def size_class(nbytes: int) -> int:
+    """Rounds up to one of eight sizes in each octave, so at most an eighth is wasted."""
+    step = max(_SMALLEST, 1 << max(nbytes.bit_length() - 4, 0))
+    return max(-(-nbytes // step), 1) * step
+
+
+class Allocator:
+    """Keeps freed blocks in a list for each size class.
+
+    A device runs its work in order, so a block can be used again as soon as its array dies.
+    Taking and returning a block are single list operations, with no lock. The cache is
+    trimmed when it grows, to keep all memory within twice the most that was ever live.
+    """
+
+    def __init__(
+        self,
+        device_name: str,
+        reserve: Callable[[int], Block | None],
+        release: Callable[[Block], None],
+    ) -> None:
+        """`reserve` gets fresh memory from the system, or None if there is not enough."""
+        self._device_name = device_name
+        self._reserve = reserve
+        self._release = release
+        self._free: dict[int, list[Block]] = {}
+        self._retired: list[Block] = []
+        self.reserved_bytes = 0
+        self._peak_bytes = 0
+        self._reset_lock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset_lock)
+
+    def _reset_lock(self) -> None:
+        self._lock = threading.Lock()
+
+    def source(self, layout: Layout, nbytes: int) -> Callable[[], Array]:
+        """A function that gives a fresh array of `nbytes` each time that it is called."""
+        size = size_class(nbytes)
+        with self._lock:
+            free = self._free.setdefault(size, [])
+
+        def allocate() -> Array:
+            try:
+                block = free.pop()
+            except IndexError:
+                block = None
+            if block is None:
+                block = self._grow(size, nbytes)
+            return PooledArray(layout, block, block.address, free)
+
+        return allocate
+
+    def retire(self, array: Array) -> None:
+        """Never reuses the memory of `array`: another library may still be reading it."""
+        if isinstance(array.root, PooledArray):
+            array.root.owner = self._retired
+
+    def _grow(self, size: int, nbytes: int) -> Block:
+        with self._lock:
+            self._drain(self._retired, 0)
+            cached = sum(held * len(blocks) for held, blocks in self._free.items())
+            live = self.reserved_bytes - cached
+            peak = max(self._peak_bytes, live + size)
+            self._trim(2 * peak + _SPARE_BYTES - size)
+            block = self._reserve(size)
+            if block is None:
+                self._trim(0)
+                block = self._reserve(size)
+            if block is None:
+                raise OutOfMemoryError(
+                    f"{self._device_name} is out of memory: asked for {nbytes:,} bytes, "
+                    f"with {live:,} bytes in use by tensors"
+                )
+            self._peak_bytes = peak
+            self.reserved_bytes += size
+            # The sizes that grew last are the ones in use, so they are trimmed last.
+            self._free[size] = self._free.pop(size)
+            return block
+
+    def _trim(self, limit: int) -> None:
+        for blocks in self._free.values():
+            self._drain(blocks, limit)
+
+    def _drain(self, blocks: list[Block], limit: int) -> None:
+        while self.reserved_bytes > limit:
+            try:
+                block = blocks.pop()
+            except IndexError:
+                return
+            self.reserved_bytes -= block.size
+            self._release(block)

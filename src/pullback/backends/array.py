@@ -1,0 +1,96 @@
+"""Strided elements in a device's memory."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from pullback.dtypes import DType
+from pullback.graph import Shape
+
+if TYPE_CHECKING:
+    from pullback.backends.device import Device
+
+ALIGNMENT = 16
+"""The widest access that needs an aligned address, in bytes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """All that a plan depends on. Equal layouts are one object, so they hash and compare fast."""
+
+    device: Device
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    """In elements."""
+    aligned: bool
+    """Whether the first element is known to lie at a multiple of `ALIGNMENT`."""
+
+    @staticmethod
+    def of(device: Device, dtype: DType, shape: Shape, strides: Shape, aligned: bool) -> Layout:
+        key = (device, dtype, shape, strides, aligned)
+        return _layouts.get(key) or _layouts.setdefault(key, Layout(*key))
+
+
+_layouts: weakref.WeakValueDictionary[object, Layout] = weakref.WeakValueDictionary()
+
+
+def dense_strides(shape: Shape, order: Shape | None = None) -> Shape:
+    """The strides that leave no gaps. `order` lists the axes from slowest to fastest."""
+    strides = [0] * len(shape)
+    step = 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def reach(shape: Shape, strides: Shape) -> tuple[int, int]:
+    """The lowest offset of any element, and one past the highest."""
+    if 0 in shape:
+        return 0, 0
+    spans = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + 1
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """One allocation. A back end without pointers gives address 0, and works from `handle`."""
+
+    address: int
+    size: int
+    handle: Any = None
+
+
+class Array:
+    """An immutable value on a device: a layout, and where its first element lies.
+
+    `owner` is whatever keeps the memory alive: another array, or a foreign object.
+    """
+
+    __slots__ = ("__weakref__", "address", "block", "layout", "owner")
+
+    def __init__(self, layout: Layout, block: Block, address: int, owner: Any) -> None:
+        self.layout = layout
+        self.block = block
+        self.address = address
+        self.owner = owner
+
+    def view(self, layout: Layout, offset_bytes: int = 0) -> Array:
+        return Array(layout, self.block, self.address + offset_bytes, self.root)
+
+    @property
+    def root(self) -> Array:
+        """The array that holds this one's memory. Views never chain."""
+        return self.owner if isinstance(self.owner, Array) else self
+
+
+class PooledArray(Array):
+    """An array whose `owner` is the free list to which its block returns."""
+
+    __slots__ = ()
+
+    def __del__(self) -> None:
+        self.owner.append(self.block)

@@ -1,0 +1,85 @@
+"""The CPU as a device. It works at once: a launch returns when its kernel is done."""
+
+import ctypes
+import functools
+import itertools
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback.backends.array import Array, Block
+from pullback.backends.cache import LOADED_KERNELS
+from pullback.backends.cpu.emit import emit_llvm
+from pullback.backends.cpu.machine import Machine, link
+from pullback.backends.cpu.pool import ThreadPool
+from pullback.backends.device import Binding, Bytes, Device, Launch, pack_parameters
+from pullback.dtypes import TENSOR_DTYPES, Number, float16
+from pullback.lang import Kernel
+
+_CACHE_LINE = 64
+_PAGE = 4096
+
+
+class CpuDevice(Device):
+    dlpack_type = 1
+
+    def __init__(self, name: str, machine: Machine) -> None:
+        dtypes = [d for d in TENSOR_DTYPES if d is not float16 or machine.converts_float16]
+        super().__init__(name, f"{machine.cpu} ({machine.target.arch})", machine.target, dtypes)
+        self.machine = machine
+        self.pool = ThreadPool(machine)
+        self._block_numbers = itertools.count()
+
+    def reserve(self, nbytes: int) -> Block | None:
+        # Large blocks start at different places in a page. If they all started alike, a kernel's
+        # streams would compete for the same cache sets.
+        period = _PAGE if nbytes >= 16 * _PAGE else _CACHE_LINE
+        phase = next(self._block_numbers) * 11 * _CACHE_LINE
+        try:
+            storage = np.empty(nbytes + period, np.uint8)
+        except MemoryError:
+            return None
+        start = storage.ctypes.data
+        return Block(start + (phase - start) % period, nbytes, storage)
+
+    def release(self, block: Block) -> None:
+        block.handle = None
+
+    def bind(
+        self, kernel: Kernel, groups: int, numbers: Sequence[Number], bindings: Sequence[Binding]
+    ) -> Launch:
+        library = _load(self.machine, kernel)
+        function = ctypes.c_void_p(library["kernel"])
+        parameters = pack_parameters(kernel, numbers)
+        pack = struct.Struct(f"<{len(bindings)}q{len(parameters)}s").pack
+        run, pool, tasks = self.pool.launch, self.pool.address, ctypes.c_int64(groups)
+        if groups > 1:
+            self.pool.start()
+
+        # The default argument keeps the code loaded for as long as this launch exists.
+        def launch(arrays: Sequence[Array], stream: int, _: object = library) -> None:
+            addresses = [arrays[slot].address + offset for slot, offset in bindings]
+            run(pool, function, pack(*addresses, parameters), tasks)
+
+        return launch
+
+    def write(self, array: Array, data: Bytes) -> None:
+        ctypes.memmove(array.address, data.ctypes.data, data.nbytes)
+
+    def read(self, array: Array, data: Bytes) -> None:
+        ctypes.memmove(data.ctypes.data, array.address, data.nbytes)
+
+
+@functools.lru_cache(LOADED_KERNELS)
+def _load(machine: Machine, kernel: Kernel) -> Any:
+    return link(machine.compile(emit_llvm(kernel)), ["kernel"])
+
+
+def device_count() -> int:
+    return 1
+
+
+def open_device(index: int, name: str) -> Device:
+    return CpuDevice(name, Machine.host())

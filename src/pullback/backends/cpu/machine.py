@@ -1,0 +1,111 @@
+"""Instruction sets, and turning LLVM IR into code that can be called."""
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from pullback.backends.cache import compile_cached
+from pullback.lang import Target
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A CPU model, in LLVM's words."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    @staticmethod
+    def host() -> "Machine":
+        try:
+            features = llvm.get_host_cpu_features().flatten()
+        except RuntimeError:  # Some ARM systems do not list them; the CPU's name implies them.
+            features = ""
+        return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @property
+    def converts_float16(self) -> bool:
+        return self.has("f16c") or not self.is_x86
+
+    @property
+    def target(self) -> Target:
+        if not self.is_x86:
+            arch, width, registers = "neon", 16, 32
+        elif self.has("avx512vl"):
+            arch, width, registers = "avx512", 64, 32
+        elif self.has("avx2"):
+            arch, width, registers = "avx2", 32, 16
+        else:
+            arch, width, registers = "sse2", 16, 16
+        return Target("cpu", arch, is_gpu=False, vector_bytes=width, vector_registers=registers)
+
+    def compile(self, source: str) -> bytes:
+        """An object file for the module `source`."""
+        return compile_cached(source, f"llvm {llvm.llvm_version_info} {self}", self._compile)
+
+    def _compile(self, source: str) -> bytes:
+        machine = _target_machine(self)
+        module = llvm.parse_assembly(source, llvm.create_context())
+        module.triple = self.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        # Kernels are vectorised and unrolled as they are written. These few passes then give
+        # code as quick as -O2 does, in a fraction of its time.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_loop_unroll_pass()
+        passes.run(module, llvm.create_pass_builder(machine, _TUNING))
+        return bytes(machine.emit_object(module))
+
+
+_TUNING = llvm.create_pipeline_tuning_options(speed_level=2)
+
+
+@functools.cache
+def _target_machine(machine: Machine) -> Any:
+    return llvm.Target.from_triple(machine.triple).create_target_machine(
+        cpu=machine.cpu, features=machine.features, opt=2, reloc="pic", codemodel="small", jit=True
+    )
+
+
+@functools.cache
+def _linker() -> Any:
+    return keep_forever(llvm.create_lljit_compiler(use_jit_link=True))
+
+
+_library_numbers = itertools.count()
+
+
+def link(binary: bytes, exports: list[str], imports: Mapping[str, int] | None = None) -> Any:
+    """Loads an object file. The result maps `exports` to addresses, and unloads when dropped."""
+    builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
+    for name in exports:
+        builder.export_symbol(name)
+    for name, address in (imports or {}).items():
+        builder.import_symbol(name, address)
+    return builder.link(_linker(), f"library{next(_library_numbers)}")
+
+
+def keep_forever(thing: Any) -> Any:
+    """Leaks a reference, for what native threads may still use while the interpreter exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing

@@ -1,0 +1,98 @@
+"""The thread pool. `pool.ll` is its native half, and explains how tasks are shared.
+
+Workers are native threads that never take the GIL. They come from CPython's portable thread and
+lock functions, so nothing here is specific to an operating system.
+"""
+
+import ctypes
+import os
+import threading
+from importlib import resources
+
+import numpy as np
+
+from pullback.backends.cpu.machine import Machine, keep_forever, link
+
+MOST_THREADS = 256
+_ROW_WORDS = 16  # The pool's own fields fill one row, and each thread's seat another.
+_THREADS = 0
+_SEAT_LOCK_POOL_INDEX = slice(3, 6)
+
+_pointer, _int64 = ctypes.c_void_p, ctypes.c_int64
+_new_lock = ctypes.PYFUNCTYPE(_pointer)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _pointer, ctypes.c_int)(
+    ("PyThread_acquire_lock", ctypes.pythonapi)
+)
+_start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, _pointer, _pointer)(
+    ("PyThread_start_new_thread", ctypes.pythonapi)
+)
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class ThreadPool:
+    """Call `launch(address, kernel, arguments, tasks)`, after `start` if there are several."""
+
+    def __init__(self, machine: Machine) -> None:
+        imports = {
+            "acquire_lock": _address(ctypes.pythonapi.PyThread_acquire_lock_timed),
+            "release_lock": _address(ctypes.pythonapi.PyThread_release_lock),
+        }
+        library = keep_forever(
+            link(machine.compile(_source(machine)), ["launch", "worker"], imports)
+        )
+        self._worker = library["worker"]
+        self.launch = ctypes.CFUNCTYPE(None, _pointer, _pointer, ctypes.c_char_p, _int64)(
+            library["launch"]
+        )
+        words = keep_forever(np.zeros((MOST_THREADS + 2) * _ROW_WORDS, np.int64))
+        skip = -words.ctypes.data // 8 % _ROW_WORDS
+        self._rows = words[skip : skip + (MOST_THREADS + 1) * _ROW_WORDS].reshape(-1, _ROW_WORDS)
+        self.address = _pointer(self._rows.ctypes.data)
+        self.threads = min(usable_cores(), MOST_THREADS)
+        self._seats = 0
+        self._lock = threading.Lock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._restart)
+
+    def resize(self, threads: int) -> None:
+        self.threads = min(threads, MOST_THREADS)
+        if self._seats:
+            self.start()
+
+    def start(self) -> None:
+        """Brings the workers up to number. Spare ones are given no tasks, and sleep."""
+        with self._lock:
+            while self._seats < self.threads and self._open_seat(self._seats):
+                self._seats += 1
+            self._rows[0, _THREADS] = min(self.threads, self._seats)
+
+    def _open_seat(self, index: int) -> bool:
+        seat = self._rows[index + 1]
+        lock = _new_lock()
+        _acquire(lock, 1)
+        seat[_SEAT_LOCK_POOL_INDEX] = lock, self._rows.ctypes.data, index
+        is_callers_seat = index == 0
+        return is_callers_seat or _start_thread(self._worker, seat.ctypes.data) != -1
+
+    def _restart(self) -> None:
+        """A forked child has none of the workers, and may have copied a launch halfway."""
+        was_started, self._seats = self._seats > 0, 0
+        self._rows[:] = 0
+        self._lock = threading.Lock()
+        if was_started:
+            self.start()
+
+
+def _address(function: object) -> int:
+    return ctypes.cast(function, _pointer).value or 0  # type: ignore[arg-type]
+
+
+def _source(machine: Machine) -> str:
+    hint = "@llvm.x86.sse2.pause()" if machine.is_x86 else "@llvm.aarch64.hint(i32 1)"
+    pause = f"define internal void @pause() {{\n call void {hint}\n ret void\n}}"
+    return resources.files(__package__).joinpath("pool.ll").read_text() + pause

@@ -1,0 +1,52 @@
+"""Turns kernels into cubins with NVRTC, which needs neither a GPU nor its driver."""
+
+import functools
+
+from pullback.backends.cache import compile_cached
+from pullback.backends.cuda.emit import emit_cuda
+from pullback.errors import DeviceError, MissingExtraError
+from pullback.lang import Kernel, Target
+
+
+def cuda_target(major: int, minor: int, multiprocessors: int) -> Target:
+    return Target(
+        "cuda",
+        f"sm_{major}{minor}",
+        is_gpu=True,
+        vector_bytes=16,
+        multiprocessors=multiprocessors,
+        max_threads=1024,
+        shared_bytes=48 << 10,
+        subgroup_size=32,
+        has_fast_math_library=True,
+        has_fast_mul_high=True,
+    )
+
+
+def compile_cubin(kernel: Kernel, arch: str) -> bytes:
+    compiler = f"nvrtc {nvrtc_version()} {arch}"
+    return compile_cached(emit_cuda(kernel), compiler, functools.partial(_compile, arch=arch))
+
+
+@functools.cache
+def nvrtc_version() -> tuple[int, int]:
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise MissingExtraError.of("cuda", "compiling for CUDA", ImportError(error)) from None
+    return major, minor
+
+
+def _compile(source: str, arch: str) -> bytes:
+    try:
+        from cuda.core import Program, ProgramOptions  # Slow to import; cached runs skip it.
+    except ImportError as error:
+        raise MissingExtraError.of("cuda", "compiling for CUDA", error) from None
+    # With no contraction, one formula gives the same bits in every kernel that uses it.
+    options = ProgramOptions(arch=arch, fma=False, std="c++17", minimal=True, disable_warnings=True)
+    try:
+        return bytes(Program(source, code_type="c++", options=options).compile("cubin").code)
+    except Exception as error:  # cuda-core does not export the types of its errors.
+        raise DeviceError(f"NVRTC could not compile a kernel for {arch}: {error}") from error

@@ -1,0 +1,167 @@
+"""An NVIDIA GPU as a device.
+
+It uses the primary context and the legacy default stream, as PyTorch and CuPy do by default, so
+work on shared memory is ordered without any waiting.
+"""
+
+import ctypes
+import functools
+import os
+import struct
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from pullback.backends.array import Array, Block
+from pullback.backends.cache import LOADED_KERNELS
+from pullback.backends.cuda import driver
+from pullback.backends.cuda.compiler import compile_cubin, cuda_target, nvrtc_version
+from pullback.backends.cuda.driver import LaunchConfig, check, cu
+from pullback.backends.cuda.emit import entry_point
+from pullback.backends.device import Binding, Bytes, Device, Launch, pack_parameters
+from pullback.dtypes import Number
+from pullback.errors import ShapeError
+from pullback.lang import Kernel
+
+_MOST_GROUPS = 2**31 - 1
+_MOST_ARGUMENT_BYTES = 4096
+
+
+class _Arguments(threading.local):
+    """This thread's buffer for a launch: the arguments' size, then the arguments."""
+
+    def __init__(self) -> None:
+        self.buffer = ctypes.create_string_buffer(8 + _MOST_ARGUMENT_BYTES)
+        start = ctypes.addressof(self.buffer)
+        pointer_key, size_key, end = 1, 2, 0  # CU_LAUNCH_PARAM_*
+        self.extra = (ctypes.c_void_p * 5)(pointer_key, start + 8, size_key, start, end)
+
+
+_arguments = _Arguments()
+
+
+class _Function:
+    """A kernel loaded on a device, until nothing can launch it any more."""
+
+    def __init__(self, device: "CudaDevice", kernel: Kernel) -> None:
+        cubin = compile_cubin(kernel, device.target.arch)
+        with device.current():
+            module = check(cu.cuModuleLoadData(cubin))
+            function = check(cu.cuModuleGetFunction(module, entry_point(kernel).encode()))
+        self.handle = ctypes.c_void_p(int(function))
+        weakref.finalize(self, device.unload, module).atexit = False
+
+
+_load = functools.lru_cache(LOADED_KERNELS)(_Function)
+
+
+class CudaDevice(Device):
+    dlpack_type = 2
+
+    def __init__(self, index: int, name: str) -> None:
+        handle = check(cu.cuDeviceGet(index))
+
+        def attribute(suffix: str) -> int:
+            key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{suffix}")
+            return int(check(cu.cuDeviceGetAttribute(key, handle)))
+
+        target = cuda_target(
+            attribute("COMPUTE_CAPABILITY_MAJOR"),
+            attribute("COMPUTE_CAPABILITY_MINOR"),
+            attribute("MULTIPROCESSOR_COUNT"),
+        )
+        model = check(cu.cuDeviceGetName(256, handle)).split(b"\0")[0].decode()
+        super().__init__(name, model, target, index=index)
+        self._context = check(cu.cuDevicePrimaryCtxRetain(handle))
+        self._is_inherited = False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_is_inherited", True))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Makes this device current, without taking that from another library's choice."""
+        driver.check_not_forked()
+        if not int(check(cu.cuCtxGetCurrent())):
+            check(cu.cuCtxSetCurrent(self._context))
+        check(cu.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def reserve(self, nbytes: int) -> Block | None:
+        with self.current():
+            returned = cu.cuMemAlloc(nbytes)
+        if returned[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            return None
+        return Block(int(check(returned)), nbytes)
+
+    def release(self, block: Block) -> None:
+        with self.current():
+            check(cu.cuCtxSynchronize())
+            check(cu.cuMemFree(block.address))
+
+    def unload(self, module: object) -> None:
+        if not self._is_inherited:
+            with self.current():
+                check(cu.cuCtxSynchronize())
+                check(cu.cuModuleUnload(module))
+
+    def bind(
+        self, kernel: Kernel, groups: int, numbers: Sequence[Number], bindings: Sequence[Binding]
+    ) -> Launch:
+        if groups > _MOST_GROUPS:
+            raise ShapeError(f"{kernel.name}: needs {groups} blocks; CUDA allows {_MOST_GROUPS}")
+        function = _load(self, kernel)
+        parameters = pack_parameters(kernel, numbers)
+        size = 8 * len(bindings) + len(parameters)
+        pack_into = struct.Struct(f"<q{len(bindings)}Q{len(parameters)}s").pack_into
+        run = driver.launch_function()
+
+        def configure(stream: int) -> object:
+            return ctypes.byref(LaunchConfig((groups, 1, 1), (kernel.threads, 1, 1), 0, stream))
+
+        own_stream = configure(0)
+
+        def launch(arrays: Sequence[Array], stream: int) -> None:
+            addresses = [arrays[slot].address + offset for slot, offset in bindings]
+            pack_into(_arguments.buffer, 0, size, *addresses, parameters)
+            config = configure(stream) if stream else own_stream
+            # Asking which context is current costs more than failing in the rare wrong one.
+            if self._is_inherited or run(config, function.handle, None, _arguments.extra):
+                with self.current():
+                    check((run(config, function.handle, None, _arguments.extra),))
+
+        return launch
+
+    def write(self, array: Array, data: Bytes) -> None:
+        with self.current():
+            check(cu.cuMemcpyHtoD(array.address, data.ctypes.data, data.nbytes))
+
+    def read(self, array: Array, data: Bytes) -> None:
+        with self.current():
+            check(cu.cuMemcpyDtoH(data.ctypes.data, array.address, data.nbytes))
+
+    def synchronize(self) -> None:
+        with self.current():
+            check(cu.cuCtxSynchronize())
+
+    def order_streams(self, first: int, then: int) -> None:
+        with self.current():
+            event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            try:
+                check(cu.cuEventRecord(event, first))
+                check(cu.cuStreamWaitEvent(then, event, 0))
+            finally:
+                cu.cuEventDestroy(event)
+
+
+def device_count() -> int:
+    driver.initialize()
+    nvrtc_version()
+    return int(check(cu.cuDeviceGetCount()))
+
+
+def open_device(index: int, name: str) -> Device:
+    return CudaDevice(index, name)

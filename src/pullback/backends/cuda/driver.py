@@ -1,0 +1,61 @@
+"""Calls into the CUDA driver, with its errors turned into ours."""
+
+import ctypes
+import functools
+import os
+from typing import Any
+
+from pullback.errors import DeviceError, MissingExtraError
+
+try:
+    from cuda.bindings import driver as cu
+except ImportError as error:
+    raise MissingExtraError.of("cuda", "the device 'cuda'", error) from None
+
+__all__ = ["LaunchConfig", "check", "check_not_forked", "cu", "initialize", "launch_function"]
+
+
+def check(returned: tuple[Any, ...]) -> Any:
+    """The result of a driver call, which cuda-bindings returns after its status."""
+    status, *results = returned
+    if status != cu.CUresult.CUDA_SUCCESS:
+        check_not_forked()
+        raise DeviceError(f"CUDA failed with {cu.CUresult(status).name}")
+    return results[0] if results else None
+
+
+@functools.cache
+def initialize() -> int:
+    """Starts the driver, and returns the id of the process that did."""
+    try:
+        (status,) = cu.cuInit(0)
+    except RuntimeError:
+        raise DeviceError("CUDA is unavailable: no NVIDIA driver is installed") from None
+    if status != cu.CUresult.CUDA_SUCCESS:
+        raise DeviceError(f"CUDA is unavailable: the NVIDIA driver reports {status.name}")
+    return os.getpid()
+
+
+def check_not_forked() -> None:
+    if initialize() != os.getpid():
+        raise DeviceError("CUDA cannot be used after fork; start workers with 'spawn'")
+
+
+class LaunchConfig(ctypes.Structure):
+    """The driver's CUlaunchConfig."""
+
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+@functools.cache
+def launch_function() -> Any:
+    """cuLaunchKernelEx, called directly: the bindings' checks would double the cost of a launch."""
+    address = check(cu.cuGetProcAddress(b"cuLaunchKernelEx", 12000, 0))
+    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(int(address))

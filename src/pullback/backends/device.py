@@ -1,0 +1,103 @@
+"""What every back end provides."""
+
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pullback.backends.allocator import Allocator
+from pullback.backends.array import Array, Block, Layout, dense_strides
+from pullback.dtypes import TENSOR_DTYPES, DType, Number, float32, float64, int32, int64, uint32
+from pullback.errors import DTypeError
+from pullback.graph import Shape
+from pullback.lang import Kernel, Target, constant
+
+Bytes = NDArray[np.uint8]
+
+Launch = Callable[[Sequence[Array], int], None]
+"""Runs a bound kernel on a plan's arrays, on a stream. Stream 0 is the device's own."""
+
+
+class Binding(NamedTuple):
+    """Where one buffer of a kernel starts: in which of the plan's arrays, and how far in."""
+
+    slot: int
+    offset_bytes: int
+
+
+class Device(ABC):
+    """One CPU or GPU. Work is done in the order in which it is given, perhaps later."""
+
+    dlpack_type: int | None = None
+    """DLPack's code for this kind of memory, if other libraries can address it."""
+
+    def __init__(
+        self,
+        name: str,
+        model: str,
+        target: Target,
+        dtypes: Sequence[DType] = TENSOR_DTYPES,
+        index: int = 0,
+    ) -> None:
+        self.name = name
+        self.model = model
+        self.target = target
+        self.dtypes = tuple(dtypes)
+        self.index = index
+        self.memory = Allocator(name, self.reserve, self.release)
+
+    @abstractmethod
+    def reserve(self, nbytes: int) -> Block | None:
+        """Fresh memory, aligned to at least 64 bytes; None if there is not enough."""
+
+    @abstractmethod
+    def release(self, block: Block) -> None:
+        """Gives memory back to the system, once the work that uses it is done."""
+
+    @abstractmethod
+    def bind(
+        self, kernel: Kernel, groups: int, numbers: Sequence[Number], bindings: Sequence[Binding]
+    ) -> Launch:
+        """Compiles `kernel` if need be, and does once all of a launch that does not change."""
+
+    @abstractmethod
+    def write(self, array: Array, data: Bytes) -> None:
+        """Copies bytes to the memory that starts at `array`. The caller may then change `data`."""
+
+    @abstractmethod
+    def read(self, array: Array, data: Bytes) -> None:
+        """Fills `data` from the memory that starts at `array`, after the work given so far."""
+
+    def synchronize(self) -> None:  # noqa: B027 - a device that works at once has no queue.
+        """Waits for all the work given so far."""
+
+    def order_streams(self, first: int, then: int) -> None:  # noqa: B027 - only CUDA has streams.
+        """Makes later work on the stream `then` wait for the work now on `first`."""
+
+    def check_dtype(self, dtype: DType) -> None:
+        if dtype not in self.dtypes:
+            supported = ", ".join(map(str, self.dtypes))
+            raise DTypeError(f"{self.name} has no {dtype}; it has {supported}")
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        """A row-major array whose elements are yet to be written."""
+        self.check_dtype(dtype)
+        layout = Layout.of(self, dtype, shape, dense_strides(shape), True)
+        return self.memory.source(layout, prod(shape) * dtype.itemsize)()
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+_FORMATS = {int32: "i", uint32: "I", int64: "q", float32: "f", float64: "d"}
+
+
+def pack_parameters(kernel: Kernel, numbers: Sequence[Number]) -> bytes:
+    """The values of a kernel's scalar parameters, in order and with no padding."""
+    layout = "".join(_FORMATS[parameter.register.dtype] for parameter in kernel.parameters)
+    values = [constant(p.read(numbers), p.register.dtype).constant for p in kernel.parameters]
+    return struct.pack(f"<{layout}", *values)

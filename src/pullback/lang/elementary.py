@@ -1,0 +1,147 @@
+"""exp, log and their kin.
+
+A CPU's math library takes one lane at a time, and WGSL's is loose about accuracy. So the common
+float32 functions are series here, good to a few units in the last place. CUDA and float64 use
+the platform's own.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from pullback.dtypes import float32, int32
+from pullback.lang.functions import any_lane, clamp, fma, isfinite, isnan, minimum, rint, where
+from pullback.lang.ir import Opcode
+from pullback.lang.value import Term, Value, constant, current_builder, pure, unify
+
+Function = Callable[[Value], Value]
+
+
+def call(name: str, *terms: Term) -> Value:
+    """The platform's own version of a function of C's math.h."""
+    args = unify(*terms)
+    return pure(Opcode.CALL, args[0].dtype, args[0].lanes, args, name)
+
+
+def _unless_native(series: Function) -> Function:
+    @functools.wraps(series)
+    def function(x: Value) -> Value:
+        if x.dtype is not float32 or current_builder.get().target.has_fast_math_library:
+            return call(series.__name__, x)
+        return where(isnan(x), x, series(x))
+
+    return function
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The polynomial with these coefficients, the constant term first."""
+    result = constant(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _subtract_multiple(x: Value, count: Value, period: float, parts: int) -> Value:
+    """x - count * period, with the period in short parts so that their products are exact."""
+    for part in range(parts):
+        mantissa, exponent = math.frexp(period)
+        head = period if part == parts - 1 else math.ldexp(round(mantissa * 2**11), exponent - 11)
+        x = fma(count, -head, x)
+        period -= head
+    return x
+
+
+def _power_of_two(exponent: Value) -> Value:
+    return ((exponent + 127) << 23).bitcast(float32)
+
+
+def _split_exp(x: Value) -> tuple[Value, Value]:
+    """n and p such that exp(x) = 2**n * (1 + p)."""
+    count = rint(x * (1 / math.log(2)))
+    rest = _subtract_multiple(x, count, math.log(2), parts=2)
+    tail = polynomial(rest, [1 / math.factorial(n) for n in range(2, 8)])
+    return count.to(int32), fma(rest * rest, tail, rest)
+
+
+@_unless_native
+def exp(x: Value) -> Value:
+    count, fraction = _split_exp(clamp(x, -104.0, 89.0))
+    # In two steps, since 2**n alone may leave the range that the result is in.
+    half = count >> 1
+    return (fraction + 1.0) * _power_of_two(half) * _power_of_two(count - half)
+
+
+def _bounded_expm1(x: Value) -> Value:
+    count, fraction = _split_exp(x)
+    scale = _power_of_two(count)
+    return fma(scale, fraction, scale - 1.0)
+
+
+@_unless_native
+def expm1(x: Value) -> Value:
+    return where(x > 40.0, exp(x), _bounded_expm1(clamp(x, -40.0, 40.0)))
+
+
+@_unless_native
+def tanh(x: Value) -> Value:
+    grown = _bounded_expm1(minimum(20.0, abs(x) * 2.0))
+    magnitude = where(abs(x) < 10.0, grown / (grown + 2.0), 1.0)
+    return where(x < 0.0, -magnitude, magnitude)
+
+
+def _log_near_one(excess: Value) -> Value:
+    """log(1 + excess) for a sum between √½ and √2, as 2 atanh(s)."""
+    s = excess / (excess + 2.0)
+    return s * polynomial(s * s, [2 / n for n in range(1, 11, 2)])
+
+
+@_unless_native
+def log(x: Value) -> Value:
+    subnormal = x < 2.0**-126
+    bits = where(subnormal, x * 2.0**24, x).bitcast(int32)
+    root_half_bits = 0x3F3504F3
+    exponent = (bits - root_half_bits) >> 23
+    mantissa = (bits - (exponent << 23)).bitcast(float32)
+    whole = exponent.to(float32) - where(subnormal, 24.0, 0.0)
+    result = where(isfinite(x), fma(whole, math.log(2), _log_near_one(mantissa - 1.0)), x)
+    return where(x > 0.0, result, where(x == 0.0, -math.inf, math.nan))
+
+
+@_unless_native
+def log1p(x: Value) -> Value:
+    return where(abs(x) < 0.29, _log_near_one(x), log(x + 1.0))
+
+
+def _shifted_sine(x: Value, quarter_turns: int, name: str) -> Value:
+    count = rint(x * (2 / math.pi))
+    rest = _subtract_multiple(x, count, math.pi / 2, parts=4)
+    quadrant = count.to(int32) + quarter_turns
+    taylor = [(-1) ** (n // 2) / math.factorial(n) for n in range(10)]
+    sine = rest * polynomial(rest * rest, taylor[1::2])
+    value = where((quadrant & 1) == 0, sine, polynomial(rest * rest, taylor[::2]))
+    k = current_builder.get()
+    result = k.variable(where((quadrant & 2) == 0, value, -value))
+    far = abs(x) > 8192.0  # The products of the reduction are no longer exact.
+    with k.when(any_lane(far)):
+        result.value = where(far, call(name, x), result.value)
+    return result.value
+
+
+@_unless_native
+def sin(x: Value) -> Value:
+    return _shifted_sine(x, 0, "sin")
+
+
+@_unless_native
+def cos(x: Value) -> Value:
+    return _shifted_sine(x, 1, "cos")
+
+
+@_unless_native
+def erf(x: Value) -> Value:
+    scale = 2 / math.sqrt(math.pi)
+    taylor = [scale * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(10)]
+    # Abramowitz and Stegun's formula 7.1.26, whose error is absolute and so suits the tails.
+    tail = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+    magnitude = 1.0 - polynomial(1.0 / fma(abs(x), 0.3275911, 1.0), tail) * exp(-(x * x))
+    return where(abs(x) < 1.0, x * polynomial(x * x, taylor), where(x < 0.0, -magnitude, magnitude))

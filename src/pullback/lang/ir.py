@@ -1,0 +1,168 @@
+"""The kernel IR: typed registers, and instructions nested in structured control flow.
+
+Registers hold bool, int32, uint32, int64, float32 or float64, in one or more lanes. The narrow
+dtypes exist only in memory: a load widens them and a store rounds or wraps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import Any, Literal
+
+from pullback.dtypes import DType, Number
+
+
+class Opcode(StrEnum):
+    """Unless noted, an instruction works lane by lane on arguments of one type."""
+
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()  # Integers: rounds towards zero. The divisor is not 0, nor -1 under the minimum.
+    INDEX_DIV = auto()  # Integers that are not negative, by a positive divisor.
+    MUL_HIGH = auto()  # The high word of a uint32 product.
+    FMA = auto()  # The only fused multiply-add: back ends that can avoid fusing others do.
+    MIN = auto()  # a if a < b else b, so b where either is NaN.
+    MAX = auto()  # a if a > b else b.
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    SHIFT_LEFT = auto()
+    SHIFT_RIGHT = auto()  # Logical for uint32, arithmetic for signed integers.
+    LESS = auto()
+    LESS_EQUAL = auto()
+    EQUAL = auto()
+    NOT_EQUAL = auto()  # True where either is NaN; the other comparisons are false there.
+    SELECT = auto()  # (condition, a, b)
+    NEG = auto()
+    NOT = auto()
+    ABS = auto()
+    SQRT = auto()
+    FLOOR = auto()
+    CEIL = auto()
+    TRUNC = auto()
+    RINT = auto()
+    IS_NAN = auto()
+    COUNT_BITS = auto()  # Of a uint32.
+    CALL = auto()  # The function of C's math.h that `detail` names.
+    CAST = auto()  # Not to bool. A float out of the integer's range gives some integer.
+    BITCAST = auto()
+
+    PACK = auto()  # A vector from one scalar for each lane.
+    SPLAT = auto()
+    EXTRACT = auto()  # Lane `detail`.
+    SHUFFLE = auto()  # The lanes `detail` of two vectors laid end to end.
+    ANY = auto()  # Whether any lane is true.
+
+    LOAD = auto()  # (index[, mask]): consecutive elements. Lanes that are masked off read 0.
+    STORE = auto()  # (index, value[, mask])
+    GATHER = auto()  # (base, offsets[, mask])
+    SCATTER = auto()  # (base, offsets, value[, mask])
+    ATOMIC = auto()  # (index, value) on 32-bit integers; gives the old value. GPUs only.
+    PREFETCH = auto()  # (index): a hint, for any index.
+    GET = auto()  # Reads the variable `detail`.
+    SET = auto()
+
+    IF = auto()  # (condition), with two blocks.
+    FOR = auto()  # (start, stop, step > 0); the result counts; `detail` is how far to unroll.
+    LOOP = auto()
+    BREAK_IF = auto()  # Leaves the innermost FOR or LOOP.
+    BARRIER = auto()  # Orders a workgroup's accesses to shared memory.
+    SUBGROUP_READ = auto()  # (value, lane), on targets that have a `subgroup_size`.
+
+
+@dataclass(eq=False, slots=True)
+class Register:
+    """A value that is assigned once, or a constant."""
+
+    id: int
+    dtype: DType
+    lanes: int = 1
+    constant: Number | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Memory:
+    """A buffer given at launch, an array that a workgroup shares, or a thread's own array."""
+
+    id: int
+    space: Literal["global", "shared", "local"]
+    dtype: DType
+    size: int = 0  # In elements; unknown for global buffers.
+    written: bool = False
+    atomic: bool = False
+
+
+AtomicKind = Literal["add", "min", "max", "or", "exchange"]
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    """The `detail` of an instruction that touches memory."""
+
+    memory: Memory
+    aligned: bool = False
+    """The address is a multiple of the access's size in bytes, or of 16 if that is smaller."""
+    atomic: AtomicKind = "add"
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    opcode: Opcode
+    result: Register | None
+    args: tuple[Register, ...]
+    detail: Any = None
+    blocks: tuple[list[Instruction], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    """A scalar given at launch; `read` computes it from the launch's list of numbers."""
+
+    register: Register
+    read: Callable[[Sequence[Number]], Number]
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a kernel may assume about the device model that it is built for."""
+
+    backend: str
+    arch: str
+    """Names the instruction set, such as "avx2" or "sm_90"."""
+    is_gpu: bool
+    vector_bytes: int
+    """The width of a CPU's vector registers, or of a GPU thread's widest access."""
+    vector_registers: int = 0
+    multiprocessors: int = 1
+    """How many GPU multiprocessors to fill. Never a CPU's core count: bits must not follow it."""
+    max_threads: int = 1
+    shared_bytes: int = 0
+    subgroup_size: int = 0
+    has_float64: bool = True
+    has_wide_indices: bool = True
+    has_fast_math_library: bool = False
+    """Whether its own float32 exp, log and the like are both accurate and quick."""
+    has_fast_mul_high: bool = False
+
+    def lanes(self, dtype: DType) -> int:
+        """How many values of `dtype` fill a vector."""
+        return self.vector_bytes // dtype.itemsize
+
+
+@dataclass(eq=False)
+class Kernel:
+    """A program that runs once for each group: a CPU task, or a GPU workgroup of `threads`."""
+
+    name: str
+    group: Register
+    thread: Register
+    threads: int = 1
+    buffers: list[Memory] = field(default_factory=list)
+    parameters: list[Parameter] = field(default_factory=list)
+    """Widest first, so that they pack with no padding."""
+    arrays: list[Memory] = field(default_factory=list)
+    variables: list[Register] = field(default_factory=list)
+    body: list[Instruction] = field(default_factory=list)
