@@ -1,0 +1,1 @@
+"""Running ops eagerly, and recording them: the tape, forward mode and tracing."""

@@ -1,0 +1,178 @@
+"""Applying an op to tensors: find its plan, run it, record it. This is the eager hot path."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import pullback.kernels  # noqa: F401 - registers the planners.
+from pullback.autodiff.mode import GradMode, mode, observed_by
+from pullback.autodiff.record import Edge, Record
+from pullback.backends import Array, Device, Layout, get_device
+from pullback.dtypes import DType, Number, default_dtype, widened
+from pullback.errors import DeviceError, DTypeError
+from pullback.graph import Op
+from pullback.kernels.plan import Plan
+from pullback.kernels.planning import find_planner
+from pullback.ops.creation import Full
+from pullback.ops.elementwise import result_dtype
+from pullback.ops.logic import Cast
+from pullback.ops.movement import Transfer
+from pullback.ops.rules import Composite, Differentiable
+from pullback.tensors import core, host
+
+if TYPE_CHECKING:
+    from pullback.tensors.core import Tensor
+
+Runner = Callable[[list[Array]], list[Array]]
+
+_CACHED_PLANS = 8192
+_new = object.__new__
+
+
+def wrap(array: Array, edge: Edge | None = None) -> Tensor:
+    tensor = _new(core.Tensor)
+    tensor._array = array
+    tensor._edge = edge
+    tensor._grad = None
+    return tensor
+
+
+def apply(op: Op, *inputs: Tensor) -> Tensor:
+    """The one output of `op`."""
+    return apply_all(op, inputs)[0]
+
+
+def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """All outputs of `op`, which has at least one input."""
+    arrays, layouts, edges = [], [], []
+    try:
+        for x in inputs:
+            array = x._array
+            arrays.append(array)
+            layouts.append(array.layout)
+            edges.append(x._edge)
+    except AttributeError:
+        raise not_a_tensor(op.name, x) from None
+    results = _runner(op, *layouts)(arrays)
+    if any(edges) and mode.grad_enabled and isinstance(op, Differentiable):
+        record = Record(op, edges, layouts, arrays, results)
+        outputs = [
+            wrap(result, (record, i) if result.layout.dtype.is_floating_point else None)
+            for i, result in enumerate(results)
+        ]
+    else:
+        outputs = list(map(wrap, results))
+    if mode.observers:
+        _notify(op, inputs, outputs)
+    return outputs
+
+
+def create(op: Op, device: Device) -> Tensor:
+    """The output of an op that has no inputs."""
+    output = wrap(_creator(op, device)([])[0])
+    if mode.observers:
+        _notify(op, (), [output])
+    return output
+
+
+def _notify(op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    observers = mode.observers
+    for depth, observer in enumerate(observers):
+        with observed_by(observers[:depth]):
+            observer.observe(op, inputs, outputs)
+
+
+@functools.lru_cache(_CACHED_PLANS)
+def _runner(op: Op, *layouts: Layout) -> Runner:
+    devices = dict.fromkeys(layout.device for layout in layouts)
+    if len(devices) > 1:
+        raise DeviceError(
+            f"{op.name}: inputs must be on one device; got {' and '.join(map(str, devices))}. "
+            "Move them with .to(device)"
+        )
+    if isinstance(op, Transfer):
+        destination = get_device(op.destination)
+        return lambda arrays: [host.upload(host.download(arrays[0]), destination)]
+    if isinstance(op, Composite) and find_planner(op) is None:
+        op.output_types(*layouts)
+        return functools.partial(_run_decomposed, op)
+    return Plan(layouts[0].device, op, layouts).run
+
+
+@functools.lru_cache(_CACHED_PLANS)
+def _creator(op: Op, device: Device) -> Runner:
+    return Plan(device, op, ()).run
+
+
+def _run_decomposed(op: Composite, arrays: list[Array]) -> list[Array]:
+    from pullback.autodiff.emitter import decompose
+
+    with GradMode(False), observed_by(()):
+        results = [x._array for x in decompose(op.decompose, [*map(wrap, arrays)])]
+    return [array.view(array.layout) for array in results]
+
+
+def not_a_tensor(where: str, value: object) -> DTypeError:
+    kind = type(value)
+    name = kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
+    return DTypeError(f"{where}: expects a pullback tensor, not {name}; make one with pb.tensor")
+
+
+def check_tensor(where: str, *values: object) -> None:
+    for value in values:
+        if not isinstance(value, core.Tensor):
+            raise not_a_tensor(where, value)
+
+
+def as_number(where: str, value: object) -> Number:
+    """A Python number from one of Python's or NumPy's."""
+    number = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(number, bool | int | float):
+        raise DTypeError(f"{where}: expects a number; got {type(value).__name__}")
+    return number
+
+
+def full_value(number: Number, dtype: DType) -> Number:
+    """`number` in the one form that `Full` takes for `dtype`."""
+    return float(number) if dtype.is_floating_point else number
+
+
+def scalar(number: Number, dtype: DType, device: Device) -> Tensor:
+    """A 0-d constant for use as an input. It may be shared, so it must not reach a user."""
+    if mode.observers or (number == 0 and str(number) == "-0.0"):  # -0.0 equals 0.0 as a key.
+        return create(Full((), full_value(number, dtype), dtype), device)
+    return _cached_scalar(number, dtype, device)
+
+
+@functools.lru_cache(1024)
+def _cached_scalar(number: Number, dtype: DType, device: Device) -> Tensor:
+    return create(Full((), full_value(number, dtype), dtype), device)
+
+
+def apply_elementwise(op: Op, *terms: Any) -> Tensor:
+    """`apply` that also takes Python numbers. As in PyTorch, they never widen a tensor's kind."""
+    tensors = [term for term in terms if isinstance(term, core.Tensor)]
+    if len(tensors) == len(terms):
+        return apply_all(op, terms)[0]
+    if not tensors:
+        raise not_a_tensor(op.name, terms[0])
+    layout = tensors[0]._array.layout
+    own = layout.dtype if len(tensors) == 1 else result_dtype(tensors)
+    # Numbers keep the precision of the arithmetic, even beside half types.
+    wide, inputs = widened(own), []
+    for term in terms:
+        if not isinstance(term, core.Tensor):
+            if not isinstance(term, int | float | np.generic):
+                raise not_a_tensor(op.name, term)
+            number = as_number(op.name, term)
+            natural = default_dtype(number)
+            if natural.kind > own.kind:
+                own = wide = natural
+            term = scalar(number, wide, layout.device)
+        inputs.append(term)
+    output = apply_all(op, inputs)[0]
+    return apply(Cast(own), output) if own is not wide and output.dtype is wide else output

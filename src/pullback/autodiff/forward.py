@@ -1,0 +1,83 @@
+"""Forward mode: each value's tangent is computed right after the value."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pullback.autodiff import dispatch, emitter
+from pullback.autodiff.mode import Observer, mode, observed_by
+from pullback.autodiff.record import value_names
+from pullback.autodiff.trees import map_leaves
+from pullback.backends import Array
+from pullback.errors import DeviceError, DTypeError, ShapeError
+from pullback.graph import Op
+from pullback.ops.movement import Reshape
+from pullback.ops.rules import Call, Differentiable
+
+if TYPE_CHECKING:
+    from pullback.tensors.core import Tensor
+
+
+class _Tangents(Observer):
+    def __init__(self) -> None:
+        self.known: weakref.WeakKeyDictionary[Array, Tensor] = weakref.WeakKeyDictionary()
+
+    def observe(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        tangents: Any = [self.known.get(x._array) for x in inputs]
+        if not isinstance(op, Differentiable) or all(tangent is None for tangent in tangents):
+            return
+        values: Any = [*inputs, *outputs]
+        named = {name: values[at] for name, at in value_names(op, len(inputs)).items()}
+        results = op.jvp(emitter.emit, Call(named, inputs), tangents)
+        for output, tangent in zip(outputs, results, strict=True):
+            if tangent is not None and output.dtype.is_floating_point:
+                self.known[output._array] = emitter.fit_tangent(tangent, output)
+
+
+def push_forward(
+    fn: Callable[..., Any], primals: Sequence[Tensor], tangents: Sequence[Tensor | None]
+) -> tuple[Any, Callable[[Tensor], Tensor | None]]:
+    """`fn(*primals)`, and a function that gives the tangent of a result. None stands for zero."""
+    observer, aliases = _Tangents(), []
+    for primal, tangent in zip(primals, tangents, strict=True):
+        # A value of its own, since `fn` may also reach the same tensor as a constant.
+        aliases.append(dispatch.apply(Reshape(primal.shape), primal))
+        if tangent is not None:
+            observer.known[aliases[-1]._array] = tangent
+    with observed_by((*mode.observers, observer)):
+        return fn(*aliases), lambda output: observer.known.get(output._array)
+
+
+def jvp(
+    func: Callable[..., Any], primals: Sequence[Tensor], tangents: Sequence[Tensor]
+) -> tuple[Any, Any]:
+    """`func(*primals)`, and its derivative along `tangents`, as `torch.func.jvp` gives them."""
+    if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
+        raise DTypeError("jvp: primals and tangents must be tuples of tensors, such as (x,)")
+    if len(primals) != len(tangents):
+        raise ShapeError(f"jvp: got {len(primals)} primals but {len(tangents)} tangents")
+    for primal, tangent in zip(primals, tangents, strict=True):
+        _check_pair(primal, tangent)
+    result, tangent_of = push_forward(func, primals, tangents)
+
+    def tangent_or_zeros(output: Tensor) -> Tensor:
+        dispatch.check_tensor("jvp: the function's result", output)
+        tangent = tangent_of(output)
+        return output.new_zeros(output.shape) if tangent is None else tangent
+
+    return result, map_leaves(tangent_or_zeros, result)
+
+
+def _check_pair(primal: Tensor, tangent: Tensor) -> None:
+    dispatch.check_tensor("jvp", primal, tangent)
+    if tangent.shape != primal.shape:
+        raise ShapeError(f"jvp: a primal of shape {primal.shape} got a tangent of {tangent.shape}")
+    if tangent.dtype is not primal.dtype or not primal.dtype.is_floating_point:
+        raise DTypeError(
+            "jvp: a primal and its tangent must have one float dtype; "
+            f"got {primal.dtype} and {tangent.dtype}"
+        )
+    if tangent.device != primal.device:
+        raise DeviceError(f"jvp: a primal on {primal.device} got a tangent on {tangent.device}")

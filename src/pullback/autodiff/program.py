@@ -1,0 +1,90 @@
+"""A graph that can be called, saved and loaded."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pullback.autodiff import dispatch
+from pullback.autodiff.trees import map_leaves
+from pullback.backends import Array, get_device
+from pullback.compiler import last_uses, prune
+from pullback.dtypes import to_numpy
+from pullback.errors import DeviceError, DTypeError, ShapeError
+from pullback.graph import Graph, Leaf, Node, TensorId
+from pullback.graph.file import read_graph, write_graph
+from pullback.ops import OPS
+from pullback.tensors import host
+from pullback.tensors.core import Tensor
+
+
+@dataclass(frozen=True)
+class Program(Graph):
+    """A graph on a device. Calling it applies its nodes in turn, so it can be differentiated."""
+
+    device: str = field(default="cpu", compare=False)
+
+    @staticmethod
+    def of(graph: Graph, device: str) -> Program:
+        name = get_device(device).name
+        return Program(
+            graph.nodes, graph.inputs, graph.outputs, graph.constants, graph.result, name
+        )
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        self._check(inputs)
+        values = {key: dispatch.wrap(array) for key, array in self._arrays.items()}
+        values.update((leaf.id, x) for leaf, x in zip(self.inputs, inputs, strict=True))
+        for node, dying in self._steps:
+            if node.inputs:
+                results = dispatch.apply_all(node.op, [values[x.id] for x in node.inputs])
+            else:
+                results = [dispatch.create(node.op, get_device(self.device))]
+            values.update((out.id, x) for out, x in zip(node.outputs, results, strict=True))
+            for key in dying:
+                del values[key]
+        return map_leaves(lambda number: values[self.outputs[number].id], self.result)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the graph and its constants. An existing file is replaced whole or not at all."""
+        write_graph(self, path)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    @functools.cached_property
+    def _steps(self) -> list[tuple[Node, set[TensorId]]]:
+        needed = prune(self)
+        steps = zip(needed.nodes, last_uses(needed), strict=True)
+        return [(node, dying) for node, dying in steps if not isinstance(node.op, Leaf)]
+
+    @functools.cached_property
+    def _arrays(self) -> dict[TensorId, Array]:
+        arrays = {}
+        for out in (node.outputs[0] for node in self.nodes):
+            if out.id in self.constants:
+                data = np.frombuffer(self.constants[out.id], to_numpy(out.dtype)).reshape(out.shape)
+                arrays[out.id] = host.upload(data, get_device(self.device))
+        return arrays
+
+    def _check(self, inputs: tuple[Tensor, ...]) -> None:
+        if len(inputs) != len(self.inputs):
+            raise DTypeError(f"this program takes {len(self.inputs)} inputs; got {len(inputs)}")
+        dispatch.check_tensor("a program", *inputs)
+        for position, (x, leaf) in enumerate(zip(inputs, self.inputs, strict=True)):
+            where = f"input {position} of this program must"
+            if x.shape != leaf.shape:
+                raise ShapeError(f"{where} have shape {leaf.shape}; got {x.shape}")
+            if x.dtype is not leaf.dtype:
+                raise DTypeError(f"{where} be {leaf.dtype}; got {x.dtype}")
+            if x.device != self.device:
+                raise DeviceError(f"{where} be on {self.device}; got {x.device}")
+
+
+def load_graph(path: str | os.PathLike[str], device: str = "cpu") -> Program:
+    """Reads what `program.save` wrote. It checks the file, and executes nothing from it."""
+    return Program.of(read_graph(path, OPS), device)

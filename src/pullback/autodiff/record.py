@@ -1,0 +1,88 @@
+"""The tape. Each tensor points to the record that made it, and so owns its history.
+
+A record is the eager form of a graph node: the same op, with links in place of tensor ids.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pullback.backends import Array, Layout
+from pullback.graph import Op
+from pullback.ops.rules import Differentiable, Needs
+
+if TYPE_CHECKING:
+    from pullback.tensors.core import Tensor
+
+next_sequence = itertools.count().__next__
+
+
+class Origin:
+    """Where gradients flow to. `sequence` grows with time, so it orders the tape."""
+
+    __slots__ = ("edges", "sequence")
+
+    edges: Sequence[Edge | None]
+    """For each input, where it came from; None if it needs no gradient."""
+    sequence: int
+
+
+Edge = tuple[Origin, int]
+"""An origin, and the number of one of its outputs."""
+
+
+class LeafOrigin(Origin):
+    """The origin of a tensor that asked for a gradient."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.edges = ()
+        self.sequence = next_sequence()
+        self.tensor = weakref.ref(tensor)
+
+
+class Record(Origin):
+    """One op on the tape, with the values that its rule reads and no others."""
+
+    __slots__ = ("needs", "op", "output_count", "saved", "types")
+
+    def __init__(
+        self,
+        op: Differentiable,
+        edges: Sequence[Edge | None],
+        types: Sequence[Layout],
+        inputs: list[Array],
+        outputs: list[Array],
+    ) -> None:
+        self.op = op
+        self.edges = edges
+        self.types = types
+        self.needs = needs = tuple(map(bool, edges))
+        self.output_count = len(outputs)
+        self.sequence = next_sequence()
+        self.saved: Sequence[tuple[str, int, Array]] | None = ()
+        """Name, position among the inputs and then the outputs, and value. None once freed."""
+        if positions := _saved_positions(op, needs):
+            arrays = inputs + outputs
+            self.saved = [(name, at, arrays[at]) for name, at in positions]
+
+    def edge_at(self, position: int) -> Edge | None:
+        count = len(self.edges)
+        return self.edges[position] if position < count else (self, position - count)
+
+
+def value_names(op: Op, input_count: int) -> dict[str, int]:
+    """The position of each named value, among the inputs and then the outputs."""
+    names = dict(zip(op.input_names, range(input_count), strict=False))
+    return names | {name: input_count + i for i, name in enumerate(op.present_outputs)}
+
+
+@functools.lru_cache(4096)
+def _saved_positions(op: Differentiable, needs: Needs) -> tuple[tuple[str, int], ...]:
+    positions = value_names(op, len(needs))
+    return tuple((name, positions[name]) for name in op.reads(needs))

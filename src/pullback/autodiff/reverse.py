@@ -1,0 +1,221 @@
+"""Reverse mode: walking the tape backwards."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+from pullback.autodiff import dispatch, emitter
+from pullback.autodiff.mode import GradMode, mode
+from pullback.autodiff.record import Edge, LeafOrigin, Origin, Record
+from pullback.errors import AutodiffError, DeviceError, ShapeError
+from pullback.ops.arithmetic import Add
+from pullback.ops.creation import Full
+from pullback.ops.movement import Reshape
+from pullback.ops.rules import Call, Needs
+from pullback.tensors import core
+
+if TYPE_CHECKING:
+    from pullback.tensors.core import Tensor
+
+    Seeds = Sequence[tuple[Edge, Tensor]]
+
+_ADD = Add()
+
+
+def grad(
+    outputs: Tensor | Sequence[Tensor],
+    inputs: Tensor | Sequence[Tensor],
+    grad_outputs: Tensor | Sequence[Tensor | None] | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    allow_unused: bool = False,
+    materialize_grads: bool = False,
+) -> tuple[Any, ...]:
+    """The gradient of `outputs` for each of `inputs`, as `torch.autograd.grad` gives it.
+
+    With `create_graph` the gradients are on the tape themselves, and can be differentiated.
+    """
+    wanted = _listed(inputs)
+    edges = _edges("grad", "input", wanted)
+    retain = create_graph if retain_graph is None else retain_graph
+    found = _propagate(_seeds("grad", outputs, grad_outputs), set(edges), retain, create_graph)
+    grads = [found.get(edge) for edge in edges]
+    for position, x in enumerate(wanted):
+        if grads[position] is None and materialize_grads:
+            grads[position] = x.new_zeros(x.shape)
+        elif grads[position] is None and not allow_unused:
+            raise AutodiffError(
+                f"grad: the outputs do not depend on input {position}; "
+                "pass allow_unused=True to get None for it"
+            )
+    return tuple(None if g is None else dispatch.wrap(g._array, g._edge) for g in grads)
+
+
+def backward(
+    output: Tensor,
+    gradient: Tensor | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+) -> None:
+    """Adds this tensor's gradient to the `.grad` of each leaf that it depends on."""
+    retain = create_graph if retain_graph is None else retain_graph
+    found = _propagate(_seeds("backward", output, gradient), None, retain, create_graph)
+    with GradMode(create_graph):
+        for (origin, _), g in found.items():
+            leaf = cast(LeafOrigin, origin).tensor()
+            if leaf is None or leaf._edge is None:
+                continue
+            total = g if leaf._grad is None else dispatch.apply(_ADD, leaf._grad, g)
+            leaf._grad = dispatch.wrap(total._array, total._edge if create_graph else None)
+            for observer in mode.observers:
+                observer.note_gradient(total)
+
+
+def vjp_of(
+    fn: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
+    needs: Needs,
+) -> list[Tensor | None]:
+    """Runs `fn` again on the tape, and pulls `grads` back to its inputs and no further."""
+    create_graph = mode.grad_enabled
+    aliases = [_alias(x) if need else x for x, need in zip(inputs, needs, strict=True)]
+    with GradMode(True):
+        outputs = fn(*aliases)
+    pairs = zip(outputs, grads, strict=True)
+    seeds = [(y._edge, emitter.fit_tangent(g, y)) for y, g in pairs if y._edge and g is not None]
+    edges = [x._edge if need else None for x, need in zip(aliases, needs, strict=True)]
+    found = _propagate(seeds, {edge for edge in edges if edge}, True, create_graph)
+    return [found.get(edge) if edge else None for edge in edges]
+
+
+def _alias(x: Tensor) -> Tensor:
+    """The same value with an origin of its own, so that its gradient can be told apart."""
+    record = Record(Reshape(x.shape), [x._edge], [x._array.layout], [x._array], [x._array])
+    return dispatch.wrap(x._array, (record, 0))
+
+
+def _listed(items: Any) -> list[Any]:
+    is_many = not isinstance(items, core.Tensor) and hasattr(items, "__iter__")
+    return list(items) if is_many else [items]
+
+
+def _edges(where: str, role: str, tensors: Sequence[Tensor]) -> list[Edge]:
+    dispatch.check_tensor(where, *tensors)
+    for position, x in enumerate(tensors):
+        if x._edge is None:
+            raise AutodiffError(
+                f"{where}: {role} {position} does not require a gradient. Make its inputs with "
+                "requires_grad=True, and compute it outside no_grad"
+            )
+    return [cast(Edge, x._edge) for x in tensors]
+
+
+def _seeds(where: str, outputs: Any, grads: Any) -> Seeds:
+    roots = _listed(outputs)
+    given = [None] * len(roots) if grads is None else _listed(grads)
+    if len(given) != len(roots):
+        raise ShapeError(f"{where}: got {len(roots)} outputs but {len(given)} gradients for them")
+    edges = _edges(where, "output", roots)
+    return [(edge, _seed(where, y, g)) for edge, y, g in zip(edges, roots, given, strict=True)]
+
+
+def _seed(where: str, output: Tensor, given: Tensor | None) -> Tensor:
+    if given is None:
+        if output.numel() != 1:
+            raise AutodiffError(
+                f"{where}: an output of shape {output.shape} needs a gradient of that shape; "
+                "pass one, or reduce the output to one element"
+            )
+        return dispatch.create(Full(output.shape, 1.0, output.dtype), output._array.layout.device)
+    dispatch.check_tensor(where, given)
+    if given.shape != output.shape:
+        raise ShapeError(
+            f"{where}: a gradient must have its output's shape {output.shape}; got {given.shape}"
+        )
+    if given.device != output.device:
+        raise DeviceError(f"{where}: an output on {output.device} got a gradient on {given.device}")
+    return given.to(output.dtype)
+
+
+def _propagate(
+    seeds: Seeds, wanted: Collection[Edge] | None, retain: bool, create_graph: bool
+) -> dict[Edge, Tensor]:
+    """The gradients at the `wanted` edges, or else at every leaf.
+
+    Records run from the newest to the oldest, which fixes the order in which gradients add up.
+    """
+    schedule = _schedule([edge[0] for edge, _ in seeds], wanted)
+    pending: dict[Edge, Tensor] = {}
+
+    def accumulate(edge: Edge, g: Tensor) -> None:
+        earlier = pending.get(edge)
+        pending[edge] = g if earlier is None else dispatch.apply_all(_ADD, (earlier, g))[0]
+
+    with GradMode(create_graph):
+        for edge, g in seeds:
+            accumulate(edge, g if create_graph else dispatch.wrap(g._array))
+        for record, needs in schedule:
+            grads, reached = [], False
+            for i in range(record.output_count):
+                keep = wanted is not None and (record, i) in wanted
+                grads.append(pending.get((record, i)) if keep else pending.pop((record, i), None))
+                reached = reached or grads[-1] is not None
+            if reached:
+                _pull_back(record, grads, needs, accumulate)
+            if record.saved and not retain:
+                record.saved = None
+    return pending
+
+
+def _pull_back(
+    record: Record, grads: Any, needs: Needs, accumulate: Callable[[Edge, Tensor], None]
+) -> None:
+    values: dict[str, Any] = {}
+    for name, position, array in record.saved or ():
+        values[name] = dispatch.wrap(array, record.edge_at(position) if mode.grad_enabled else None)
+    results: Any = record.op.vjp(emitter.emit, Call(values, record.types), grads, needs)
+    for g, need, edge, layout in zip(results, needs, record.edges, record.types, strict=True):
+        if need and edge and g is not None:
+            found = g._array.layout
+            fits = found.shape == layout.shape and found.dtype is layout.dtype
+            accumulate(edge, g if fits else emitter.fit_gradient(g, layout))
+
+
+def _schedule(roots: list[Origin], wanted: Collection[Edge] | None) -> list[tuple[Record, Needs]]:
+    """The records to run, newest first, each with the inputs whose gradients lead somewhere."""
+    oldest = -1 if wanted is None else min((edge[0].sequence for edge in wanted), default=-1)
+    records = sorted(_reachable(roots, oldest), key=operator.attrgetter("sequence"))
+    if wanted is None:
+        schedule = [(record, record.needs) for record in records]
+    else:
+        schedule, useful = [], set[Origin]()
+        for record in records:
+            needs = tuple(e is not None and (e in wanted or e[0] in useful) for e in record.edges)
+            if any(needs):
+                useful.add(record)
+                schedule.append((record, needs))
+    for record, _ in schedule:
+        if record.saved is None:
+            raise AutodiffError(
+                f"{record.op.name}: an earlier backward pass freed the values that this one "
+                "needs; pass retain_graph=True to the earlier one"
+            )
+    return schedule[::-1]
+
+
+def _reachable(roots: list[Origin], oldest: int) -> list[Record]:
+    """The records behind `roots` that are newer than `oldest`."""
+    seen, stack, records = set(roots), list(set(roots)), []
+    while stack:
+        origin = stack.pop()
+        if origin.sequence > oldest and isinstance(origin, Record):
+            records.append(origin)
+            for edge in origin.edges:
+                if edge is not None and edge[0] not in seen:
+                    seen.add(edge[0])
+                    stack.append(edge[0])
+    return records

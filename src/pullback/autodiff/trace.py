@@ -1,0 +1,118 @@
+"""Tracing: writing down the ops that a function runs, as a graph."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback.autodiff import dispatch
+from pullback.autodiff.mode import Observer, mode, observed_by
+from pullback.autodiff.program import Program
+from pullback.backends import Array
+from pullback.compiler import prune
+from pullback.errors import AutodiffError, DTypeError
+from pullback.graph import Graph, Leaf, Node, Op, Result, TensorId, TensorIr
+from pullback.ops.movement import Detach, Reshape, Transfer
+from pullback.tensors import host
+from pullback.tensors.core import Tensor
+
+
+class _Tracer(Observer):
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.captured: dict[TensorId, Array] = {}
+        self.gradients: list[TensorIr] = []
+        self.devices: dict[str, None] = {}
+        self._ids = itertools.count()
+        self._known: weakref.WeakKeyDictionary[Array, TensorIr] = weakref.WeakKeyDictionary()
+        self._began_with_grad = mode.grad_enabled
+        # What was computed under no_grad, and the Detach that hides it from later derivatives.
+        self._untracked: dict[TensorIr, TensorIr | None] = {}
+
+    def leaf(self, x: Tensor) -> TensorIr:
+        (self._known[x._array],) = self._add(Leaf(x.shape, x.dtype), ())
+        self.devices[x.device] = None
+        return self._known[x._array]
+
+    def value(self, x: Tensor) -> TensorIr:
+        """`x` in the graph. What the function took from outside becomes a constant."""
+        if x._array not in self._known:
+            self.captured[self.leaf(x).id] = x._array
+        known = self._known[x._array]
+        if not (mode.grad_enabled and known in self._untracked):
+            return known
+        detached = self._untracked[known] or self._add(Detach(), (known,))[0]
+        self._untracked[known] = detached
+        return detached
+
+    def observe(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        if isinstance(op, Transfer):
+            if inputs[0]._array in self._known and not self._is_captured(inputs[0]):
+                raise AutodiffError(
+                    f"trace: a graph runs on one device, but the function moves a tensor from "
+                    f"{op.source} to {op.destination}"
+                )
+            return
+        values = self._add(op, [self.value(x) for x in inputs])
+        for output, value in zip(outputs, values, strict=True):
+            self._known[output._array] = value
+            self.devices[output.device] = None
+            if inputs and self._began_with_grad and not mode.grad_enabled:
+                self._untracked[value] = None
+
+    def check_readable(self, x: Tensor) -> None:
+        if x._array in self._known and not self._is_captured(x):
+            raise AutodiffError(
+                "trace: item, numpy, bool and the like cannot read a traced tensor, since the "
+                "graph would keep today's value; use pb.where in place of a branch"
+            )
+
+    def note_gradient(self, grad: Tensor) -> None:
+        if grad._array in self._known:
+            self.gradients.append(self._known[grad._array])
+
+    def _is_captured(self, x: Tensor) -> bool:
+        return self._known[x._array].id in self.captured
+
+    def _add(self, op: Op, inputs: Sequence[TensorIr]) -> tuple[TensorIr, ...]:
+        self.nodes.append(op.create(*inputs, new_id=lambda: TensorId(next(self._ids))))
+        return self.nodes[-1].outputs
+
+
+def trace(fn: Callable[..., Any], *inputs: Tensor) -> Program:
+    """Runs `fn(*inputs)` once, and returns the ops that it ran, backward ops included.
+
+    `fn` returns a tensor, or tuples and lists of tensors and None. Other tensors that it uses,
+    and its random numbers, become constants. Ops that lead neither to its result nor to a
+    `.grad` are left out.
+    """
+    dispatch.check_tensor("trace", *inputs)
+    tracer = _Tracer()
+    # Leaves of their own keep the inputs' `.grad` as it is, and tell apart one that is given twice.
+    aliases = [dispatch.wrap(dispatch.apply(Reshape(x.shape), x)._array) for x in inputs]
+    leaves = tuple(tracer.leaf(alias) for alias in aliases)
+    with observed_by((*mode.observers, tracer)):
+        returned = fn(
+            *(a.requires_grad_(x.requires_grad) for a, x in zip(aliases, inputs, strict=True))
+        )
+    outputs: list[TensorIr] = []
+    result = _number_outputs(returned, tracer, outputs)
+    if len(tracer.devices) > 1:
+        raise AutodiffError(f"trace: a graph runs on one device; got {', '.join(tracer.devices)}")
+    constants = {key: host.download(array).tobytes() for key, array in tracer.captured.items()}
+    graph = Graph(tuple(tracer.nodes), leaves, tuple(outputs), constants, result)
+    return Program.of(prune(graph, keep=tracer.gradients), next(iter(tracer.devices), "cpu"))
+
+
+def _number_outputs(returned: object, tracer: _Tracer, outputs: list[TensorIr]) -> Result:
+    if isinstance(returned, Tensor):
+        outputs.append(tracer.value(returned))
+        return len(outputs) - 1
+    if isinstance(returned, tuple | list):
+        return tuple(_number_outputs(item, tracer, outputs) for item in returned)
+    if returned is not None:
+        raise DTypeError(
+            "trace: the function must return tensors, in tuples or lists if several; "
+            f"got {type(returned).__name__}"
+        )
+    return None

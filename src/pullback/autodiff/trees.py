@@ -1,0 +1,14 @@
+"""Results that nest tensors in tuples, lists and dicts."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """The same containers, with `function` applied to all else but None."""
+    if isinstance(tree, tuple | list):
+        build = getattr(tree, "_make", type(tree))
+        return build([map_leaves(function, item) for item in tree])
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, item) for key, item in tree.items()}
+    return None if tree is None else function(tree)

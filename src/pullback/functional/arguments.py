@@ -1,0 +1,65 @@
+"""Reading the forms that PyTorch's arguments take, with errors that name the function."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from pullback.errors import DTypeError, IndexingError, OptionError
+from pullback.graph import Shape
+
+Ints = int | Sequence[int]
+
+
+def read_int(where: str, name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise DTypeError(f"{where}: {name} must be an integer; got {value!r}") from None
+
+
+def read_ints(where: str, name: str, value: Any) -> Shape:
+    """One integer, or any sequence of them, as a tuple."""
+    try:
+        if isinstance(value, int) or not hasattr(value, "__iter__"):
+            return (operator.index(value),)
+        return tuple(map(operator.index, value))
+    except TypeError:
+        raise DTypeError(f"{where}: {name} must be integers; got {value!r}") from None
+
+
+def read_spread(where: str, name: str, values: tuple[Any, ...]) -> Shape:
+    """Integers that came one by one or as one sequence: `zeros(2, 3)` or `zeros((2, 3))`."""
+    return read_ints(where, name, values[0] if len(values) == 1 else values)
+
+
+def read_per_axis(where: str, name: str, value: Any, rank: int) -> Shape:
+    """An integer for each of `rank` axes, from one for all of them or one for each."""
+    values = read_ints(where, name, value)
+    if len(values) not in (1, rank):
+        raise OptionError(f"{where}: {name} must be one integer or {rank}; got {value!r}")
+    return values * rank if len(values) == 1 else values
+
+
+def read_axis(where: str, dim: Any, rank: int, least_rank: int = 1) -> int:
+    """`dim` counted from the front. As in PyTorch, a 0-d tensor takes 0 and -1."""
+    axis, count = read_int(where, "dim", dim), max(rank, least_rank)
+    if not -count <= axis < count:
+        raise IndexingError(f"{where}: dim {axis} is out of range for a tensor of {rank} axes")
+    return axis % count
+
+
+def read_axes(where: str, dim: Any, rank: int) -> Shape:
+    """Distinct axes in rising order. None means all of them."""
+    if dim is None:
+        return tuple(range(rank))
+    axes = sorted(read_axis(where, axis, rank) for axis in read_ints(where, "dim", dim))
+    if len(set(axes)) != len(axes):
+        raise OptionError(f"{where}: dim must not repeat an axis; got {dim!r}")
+    return tuple(axes) if rank else ()
+
+
+def read_choice(where: str, name: str, value: object, choices: Sequence[str]) -> Any:
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise OptionError(f"{where}: {name} must be one of {listed}; got {value!r}")
+    return value

@@ -1,0 +1,132 @@
+"""Broadcasting arithmetic. Either side may be a Python number."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from pullback.autodiff import dispatch
+from pullback.dtypes import Number, integer_range
+from pullback.errors import AutodiffError, OptionError
+from pullback.functional.arguments import read_choice
+from pullback.ops import arithmetic as ops
+from pullback.ops import unary
+from pullback.tensors import core
+
+if TYPE_CHECKING:
+    from pullback.tensors.core import Tensor
+
+    Operator = Callable[[Any, Any], Tensor]
+
+_ADD, _SUB, _MUL, _DIV = ops.Add(), ops.Sub(), ops.Mul(), ops.Div()
+_POWERS = {2: unary.Square(), 0.5: unary.Sqrt(), -0.5: unary.Rsqrt(), -1: unary.Reciprocal()}
+
+
+def add(input: Tensor, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
+    """input + alpha · other."""
+    return dispatch.apply_elementwise(_ADD, input, other if alpha == 1 else other * alpha)
+
+
+def sub(input: Tensor, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
+    """input - alpha · other."""
+    return dispatch.apply_elementwise(_SUB, input, other if alpha == 1 else other * alpha)
+
+
+def mul(input: Tensor, other: Tensor | Number) -> Tensor:
+    """input · other."""
+    if isinstance(other, int | float) and _is_float_tensor(input):
+        return dispatch.apply(ops.Scale(float(other)), input)
+    return dispatch.apply_elementwise(_MUL, input, other)
+
+
+def div(input: Tensor, other: Tensor | Number, *, rounding_mode: str | None = None) -> Tensor:
+    """input / other, in floats unless `rounding_mode` is "floor" or "trunc"."""
+    if rounding_mode is None:
+        return dispatch.apply_elementwise(_DIV, input, other)
+    is_floor = read_choice("div", "rounding_mode", rounding_mode, ("floor", "trunc")) == "floor"
+    return dispatch.apply_elementwise(ops.FloorDiv() if is_floor else ops.TruncDiv(), input, other)
+
+
+def floor_divide(input: Tensor, other: Tensor | Number) -> Tensor:
+    """input // other. An integer over 0 gives 0."""
+    return div(input, other, rounding_mode="floor")
+
+
+def remainder(input: Tensor, other: Tensor | Number) -> Tensor:
+    """input % other, with the sign of `other`. An integer modulo 0 gives 0."""
+    return dispatch.apply_elementwise(ops.Remainder(), input, other)
+
+
+def pow(input: Tensor, exponent: Tensor | Number) -> Tensor:
+    """input ** exponent."""
+    if isinstance(exponent, int | float) and _is_float_tensor(input):
+        if exponent in _POWERS:
+            return dispatch.apply(_POWERS[exponent], input)
+        if exponent in (3, 4):  # Far quicker than the general function.
+            return pow(input, 2) * input if exponent == 3 else pow(pow(input, 2), 2)
+    return dispatch.apply_elementwise(ops.Pow(), input, exponent)
+
+
+def atan2(input: Tensor, other: Tensor | Number) -> Tensor:
+    """The angle of the point whose y is `input` and whose x is `other`."""
+    return dispatch.apply_elementwise(ops.Atan2(), input, other)
+
+
+def maximum(input: Tensor, other: Tensor | Number) -> Tensor:
+    """The larger of the two, or NaN if either is."""
+    return dispatch.apply_elementwise(ops.Maximum(), input, other)
+
+
+def minimum(input: Tensor, other: Tensor | Number) -> Tensor:
+    """The smaller of the two, or NaN if either is."""
+    return dispatch.apply_elementwise(ops.Minimum(), input, other)
+
+
+def lerp(input: Tensor, end: Tensor, weight: Tensor | Number) -> Tensor:
+    """input + weight · (end - input)."""
+    return add(input, mul(sub(end, input), weight))
+
+
+def clamp(
+    input: Tensor, min: Tensor | Number | None = None, max: Tensor | Number | None = None
+) -> Tensor:
+    """`input` held between `min` and `max`, one of which may be left out."""
+    dispatch.check_tensor("clamp", input)
+    if min is None and max is None:
+        raise OptionError("clamp: give min, max or both")
+    is_float = input.dtype.is_floating_point
+    lowest, highest = (-math.inf, math.inf) if is_float else integer_range(input.dtype)
+    bounds = (lowest if min is None else min), (highest if max is None else max)
+    return dispatch.apply_elementwise(ops.Clamp(), input, *bounds)
+
+
+def clamp_min(input: Tensor, min: Tensor | Number) -> Tensor:
+    return clamp(input, min=min)
+
+
+def clamp_max(input: Tensor, max: Tensor | Number) -> Tensor:
+    return clamp(input, max=max)
+
+
+def _is_float_tensor(x: object) -> bool:
+    return isinstance(x, core.Tensor) and x._array.layout.dtype.is_floating_point
+
+
+def reflected(function: Operator) -> Operator:
+    """The operator for a tensor on the right."""
+    return lambda tensor, other: function(other, tensor)
+
+
+def augmented(function: Operator) -> Operator:
+    """`x += y`, which makes a new tensor. On a parameter that would silently train nothing."""
+
+    def operator(tensor: Tensor, other: Any) -> Tensor:
+        if tensor.requires_grad and tensor.is_leaf:
+            raise AutodiffError(
+                "+=, -=, *= and /= make a new tensor and would leave this leaf as it is; "
+                "update it with x.assign(x - step)"
+            )
+        return function(tensor, other)
+
+    return operator

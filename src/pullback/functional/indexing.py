@@ -1,0 +1,134 @@
+"""Taking parts of a tensor, as views."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from pullback.autodiff import dispatch
+from pullback.errors import IndexingError, OptionError, ShapeError
+from pullback.functional.arguments import read_axis, read_int, read_ints
+from pullback.functional.shaping import rank_of
+from pullback.graph import Shape
+from pullback.ops.movement import Flip, Reshape, Slice, narrowing
+
+if TYPE_CHECKING:
+    from pullback.tensors.core import Tensor
+
+
+def getitem(input: Tensor, index: Any) -> Tensor:
+    """Indexing by integers, slices, None and an ellipsis, as in NumPy."""
+    sizes = input.shape
+    starts: list[int] = []
+    steps, counts, backwards, shape = [], [], [], []
+    for item in _spell_out(index if isinstance(index, tuple) else (index,), sizes):
+        if item is None:
+            shape.append(1)
+            continue
+        axis = len(starts)
+        picked = _pick(item, sizes[axis], axis)
+        if picked.step < 0:
+            backwards.append(axis)
+            picked = picked[::-1]
+        counts.append(count := len(picked))
+        starts.append(picked.start if count else 0)
+        steps.append(picked.step if count > 1 else 1)
+        if isinstance(item, slice):
+            shape.append(count)
+    result = input
+    if tuple(counts) != sizes:
+        result = dispatch.apply(Slice(tuple(starts), tuple(steps), tuple(counts)), result)
+    if backwards:
+        result = dispatch.apply(Flip(tuple(backwards)), result)
+    is_done = shape == counts and result is not input
+    return result if is_done else dispatch.apply(Reshape(tuple(shape)), result)
+
+
+def _spell_out(items: tuple[Any, ...], sizes: Shape) -> list[Any]:
+    """The index with a whole slice for each axis that it leaves out."""
+    ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
+    named = len([item for item in items if item is not None]) - len(ellipses)
+    if len(ellipses) > 1:
+        raise IndexingError("an index may have only one ellipsis")
+    if named > len(sizes):
+        raise IndexingError(f"{named} indices are too many for a tensor of shape {sizes}")
+    at = ellipses[0] if ellipses else len(items)
+    return [*items[:at], *[slice(None)] * (len(sizes) - named), *items[at + 1 :]]
+
+
+def _pick(item: Any, size: int, axis: int) -> range:
+    try:
+        if isinstance(item, slice):
+            return range(size)[item]
+        if isinstance(item, bool) or str(getattr(item, "dtype", "")) == "bool":
+            raise TypeError
+        position = operator.index(item)
+    except (TypeError, ValueError):
+        given = item if isinstance(item, slice) else type(item).__name__
+        raise IndexingError(
+            f"an index must be an integer, a slice of integers with a step other than 0, None or "
+            f"an ellipsis; got {given}. To select by a mask, use pb.where"
+        ) from None
+    if not -size <= position < size:
+        raise IndexingError(f"index {position} is out of range for axis {axis} of size {size}")
+    return range(position % size, position % size + 1)
+
+
+def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    """`length` elements along one axis, from `start`."""
+    axis = read_axis("narrow", dim, rank_of("narrow", input), 0)
+    first, count = read_int("narrow", "start", start), read_int("narrow", "length", length)
+    first += input.shape[axis] if first < 0 else 0
+    return dispatch.apply(narrowing(input.shape, axis, first, count), input)
+
+
+def select(input: Tensor, dim: int, index: int) -> Tensor:
+    """One position along an axis, which is dropped."""
+    axis = read_axis("select", dim, rank_of("select", input), 0)
+    return getitem(input, (*[slice(None)] * axis, read_int("select", "index", index)))
+
+
+def split(
+    tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0
+) -> tuple[Tensor, ...]:
+    """Pieces along an axis: of the given sizes, or of one size but perhaps a shorter last."""
+    axis = read_axis("split", dim, rank_of("split", tensor), 0)
+    size, counts = tensor.shape[axis], read_ints("split", "sizes", split_size_or_sections)
+    if not isinstance(split_size_or_sections, Sequence):
+        if counts[0] <= 0:
+            raise OptionError(f"split: the size must be positive; got {counts[0]}")
+        counts = tuple(min(counts[0], size - at) for at in range(0, max(size, 1), counts[0]))
+    if sum(counts) != size:
+        raise ShapeError(f"split: the sizes {counts} must add up to {size}, the size of dim {dim}")
+    pieces = zip(itertools.accumulate(counts, initial=0), counts, strict=False)
+    return tuple(
+        [dispatch.apply(narrowing(tensor.shape, axis, *piece), tensor) for piece in pieces]
+    )
+
+
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """At most `chunks` pieces of one size along an axis; the last may fall short."""
+    size = input.shape[read_axis("chunk", dim, rank_of("chunk", input), 0)]
+    if read_int("chunk", "chunks", chunks) <= 0:
+        raise OptionError(f"chunk: chunks must be positive; got {chunks}")
+    return split(input, max(-(-size // chunks), 1), dim)
+
+
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """Each position along an axis."""
+    axis = read_axis("unbind", dim, rank_of("unbind", input), 0)
+    return tuple(select(input, axis, index) for index in range(input.shape[axis]))
+
+
+def diff(input: Tensor, n: int = 1, dim: int = -1) -> Tensor:
+    """The differences between neighbours along an axis, taken `n` times."""
+    axis = read_axis("diff", dim, rank_of("diff", input), 0)
+    if read_int("diff", "n", n) < 0:
+        raise OptionError(f"diff: n must not be negative; got {n}")
+    for _ in range(min(n, input.shape[axis])):
+        count = input.shape[axis] - 1
+        later, earlier = (narrowing(input.shape, axis, start, count) for start in (1, 0))
+        input = dispatch.apply(later, input) - dispatch.apply(earlier, input)
+    return input

@@ -1,0 +1,127 @@
+"""Comparisons, boolean and bitwise functions, and selection."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pullback.autodiff import dispatch
+from pullback.dtypes import Number, bfloat16, bool_, to_numpy, uint8
+from pullback.ops import logic as ops
+
+if TYPE_CHECKING:
+    from pullback.tensors.core import Tensor
+
+
+def eq(input: Tensor, other: Any) -> Tensor:
+    return dispatch.apply_elementwise(ops.Equal(), input, _rounded(other, input))
+
+
+def ne(input: Tensor, other: Any) -> Tensor:
+    return dispatch.apply_elementwise(ops.NotEqual(), input, _rounded(other, input))
+
+
+def lt(input: Tensor, other: Tensor | Number) -> Tensor:
+    return dispatch.apply_elementwise(ops.Less(), input, _rounded(other, input))
+
+
+def le(input: Tensor, other: Tensor | Number) -> Tensor:
+    return dispatch.apply_elementwise(ops.LessEqual(), input, _rounded(other, input))
+
+
+def gt(input: Tensor, other: Tensor | Number) -> Tensor:
+    return dispatch.apply_elementwise(ops.Less(), _rounded(other, input), input)
+
+
+def ge(input: Tensor, other: Tensor | Number) -> Tensor:
+    return dispatch.apply_elementwise(ops.LessEqual(), _rounded(other, input), input)
+
+
+def _rounded(other: Any, input: Tensor) -> Any:
+    """A number as a half tensor would hold it, so that `full(shape, 0.1) == 0.1` is true."""
+    dispatch.check_tensor("a comparison", input)
+    if (
+        isinstance(other, int | float)
+        and input.dtype.is_floating_point
+        and input.dtype.itemsize < 4
+    ):
+        with np.errstate(over="ignore"):
+            return float(np.array(float(other)).astype(to_numpy(input.dtype)))
+    return other
+
+
+def isnan(input: Tensor) -> Tensor:
+    return dispatch.apply(ops.IsNan(), input)
+
+
+def isfinite(input: Tensor) -> Tensor:
+    return dispatch.apply(ops.IsFinite(), input)
+
+
+def isinf(input: Tensor) -> Tensor:
+    return eq(isfinite(input), isnan(input))  # Both are false only for an infinity.
+
+
+def bitwise_and(input: Tensor, other: Tensor | Number) -> Tensor:
+    return dispatch.apply_elementwise(ops.BitwiseAnd(), input, other)
+
+
+def bitwise_or(input: Tensor, other: Tensor | Number) -> Tensor:
+    return dispatch.apply_elementwise(ops.BitwiseOr(), input, other)
+
+
+def bitwise_xor(input: Tensor, other: Tensor | Number) -> Tensor:
+    return dispatch.apply_elementwise(ops.BitwiseXor(), input, other)
+
+
+def bitwise_not(input: Tensor) -> Tensor:
+    dispatch.check_tensor("bitwise_not", input)
+    return bitwise_xor(input, {bool_: True, uint8: 0xFF}.get(input.dtype, -1))
+
+
+def logical_and(input: Tensor, other: Tensor) -> Tensor:
+    return bitwise_and(_truth(input), _truth(other))
+
+
+def logical_or(input: Tensor, other: Tensor) -> Tensor:
+    return bitwise_or(_truth(input), _truth(other))
+
+
+def logical_xor(input: Tensor, other: Tensor) -> Tensor:
+    return bitwise_xor(_truth(input), _truth(other))
+
+
+def logical_not(input: Tensor) -> Tensor:
+    return eq(input, False)
+
+
+def _truth(x: Tensor) -> Tensor:
+    dispatch.check_tensor("a logical function", x)
+    return x.to(bool_)
+
+
+def where(condition: Tensor, input: Tensor | Number, other: Tensor | Number) -> Tensor:
+    """`input` where the bool `condition` holds, and `other` elsewhere."""
+    dispatch.check_tensor("where", condition)
+    return dispatch.apply_elementwise(ops.Where(), condition, input, other)
+
+
+def masked_fill(input: Tensor, mask: Tensor, value: Tensor | Number) -> Tensor:
+    """`input` with `value` wherever `mask` holds."""
+    dispatch.check_tensor("masked_fill", input)
+    return where(mask, value, input).to(input.dtype)
+
+
+def nan_to_num(
+    input: Tensor, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    """Replaces NaN and the infinities, the latter by the dtype's finite limits unless given."""
+    dispatch.check_tensor("nan_to_num", input)
+    if not input.dtype.is_floating_point:
+        return input
+    largest = math.ldexp(255, 120) if input.dtype is bfloat16 else np.finfo(str(input.dtype)).max
+    high = float(largest if posinf is None else posinf)
+    low = float(-largest if neginf is None else neginf)
+    return where(isnan(input), nan, where(input == math.inf, high, where(isinf(input), low, input)))

@@ -1,0 +1,80 @@
+"""Seeded random numbers. Each call takes the next key of one stream, whatever the device."""
+
+import hashlib
+import itertools
+from typing import Any, Literal, Unpack
+
+from pullback.autodiff import dispatch
+from pullback.backends import get_device
+from pullback.dtypes import DType, float32, int64
+from pullback.errors import OptionError
+from pullback.functional.arguments import Ints, read_int, read_ints, read_spread
+from pullback.functional.creation import Options, read_options
+from pullback.graph import Shape
+from pullback.ops.creation import Full, Random
+from pullback.tensors.core import Tensor
+
+Distribution = Literal["uniform", "normal", "bits"]
+
+
+def _keys(seed: int) -> "itertools.count[int]":
+    # Hashed, so that the streams of neighbouring seeds do not run into each other.
+    return itertools.count(int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8]))
+
+
+_stream = _keys(0)
+
+
+def manual_seed(seed: int) -> None:
+    """Restarts the random stream. A process begins as if seeded with 0."""
+    global _stream
+    _stream = _keys(read_int("manual_seed", "seed", seed))
+
+
+def _draw(shape: Shape, distribution: Distribution, dtype: DType, device: str | None) -> Tensor:
+    key = dispatch.create(Full((), next(_stream) % 2**64 - 2**63, int64), get_device(device))
+    return dispatch.apply(Random(shape, distribution, dtype), key)
+
+
+def _floats(
+    where: str, distribution: Distribution, size: Any, options: Options, like: Tensor | None = None
+) -> Tensor:
+    dtype, device, requires_grad = read_options(where, options, float32, like)
+    shape = read_spread(where, "size", size)
+    return _draw(shape, distribution, dtype, device).requires_grad_(requires_grad)
+
+
+def rand(*size: Ints, **options: Unpack[Options]) -> Tensor:
+    """Uniform numbers in [0, 1)."""
+    return _floats("rand", "uniform", size, options)
+
+
+def randn(*size: Ints, **options: Unpack[Options]) -> Tensor:
+    """Standard normal numbers."""
+    return _floats("randn", "normal", size, options)
+
+
+def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    dispatch.check_tensor("rand_like", input)
+    return _floats("rand_like", "uniform", input.shape, options, input)
+
+
+def randn_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    dispatch.check_tensor("randn_like", input)
+    return _floats("randn_like", "normal", input.shape, options, input)
+
+
+def randint(
+    low: int = 0, high: Ints | None = None, size: Ints | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """Integers from `low` below `high`: `randint(high, size)` or `randint(low, high, size)`."""
+    if size is None:
+        low, high, size = 0, low, high
+    elif high is None:
+        low, high = 0, low
+    first, end = read_int("randint", "low", low), read_int("randint", "high", high)
+    if end <= first:
+        raise OptionError(f"randint: high must exceed low; got low {first} and high {end}")
+    dtype, device, requires_grad = read_options("randint", options, int64)
+    bits = _draw(read_ints("randint", "size", size), "bits", int64, device)
+    return (bits % (end - first) + first).to(dtype).requires_grad_(requires_grad)

@@ -1,0 +1,212 @@
+"""Reductions. `dim` is an axis, several, or None for all of them."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pullback.autodiff import dispatch
+from pullback.dtypes import DType, bool_, float32, int64, widened
+from pullback.errors import DTypeError
+from pullback.functional import arithmetic, creation, logic, shaping
+from pullback.functional.arguments import Ints, read_axes, read_axis
+from pullback.graph import Shape
+from pullback.ops.reduction import Max, Mean, Min, Reduction, Sum
+from pullback.tensors import core
+
+if TYPE_CHECKING:
+    from pullback.tensors.core import Tensor
+
+
+class ValuesAndIndices(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def _axes(where: str, input: Tensor, dim: Ints | None) -> Shape:
+    """As in PyTorch, no axes at all also means all of them."""
+    rank = shaping.rank_of(where, input)
+    return read_axes(where, dim, rank) or tuple(range(rank))
+
+
+def _reduce(op: type[Reduction], input: Tensor, dim: Ints | None, keepdim: bool) -> Tensor:
+    return dispatch.apply(op(_axes(op.__name__.lower(), input, dim), bool(keepdim)), input)
+
+
+def _as(input: Tensor, dtype: DType | None) -> Tensor:
+    return input if dtype is None else input.to(dtype=dtype)
+
+
+def sum(
+    input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    """The sum. Integers and bool sum to int64 unless `dtype` is given."""
+    return _as(_reduce(Sum, _as(input, dtype), dim, keepdim), dtype)
+
+
+def mean(
+    input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    """The mean of floats; NaN where there are none."""
+    return _reduce(Mean, _as(input, dtype), dim, keepdim)
+
+
+def prod(
+    input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    """The product. It multiplies in a tree, so its derivatives are right at zeros too."""
+    axes, x = _axes("prod", input, dim), _as(input, dtype)
+    result = dtype or (x.dtype if x.dtype.is_floating_point else int64)
+    x = x.to(widened(result))
+    for axis in axes:
+        while x.shape[axis] != 1:
+            if x.shape[axis] % 2 or x.shape[axis] == 0:
+                x = shaping.cat([x, x.new_ones(*x.shape[:axis], 1, *x.shape[axis + 1 :])], axis)
+            if x.shape[axis] > 1:
+                x = arithmetic.mul(*x.chunk(2, axis))
+    return (x if keepdim else x.squeeze(axes)).to(result)
+
+
+def amax(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
+    """The largest value, or NaN if there is one. Ties share the gradient."""
+    return _reduce(Max, input, dim, keepdim)
+
+
+def amin(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
+    """The smallest value, or NaN if there is one. Ties share the gradient."""
+    return _reduce(Min, input, dim, keepdim)
+
+
+def _positions(x: Tensor, axis: int) -> Tensor:
+    positions = creation.arange(x.shape[axis], device=x.device)
+    return positions.reshape([-1] + [1] * (x.ndim - axis - 1))
+
+
+def _first_extreme(op: type[Reduction], input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    where = f"arg{op.__name__.lower()}"
+    if dim is None or shaping.rank_of(where, input) == 0:
+        flat = _first_extreme(op, shaping.flatten(input), 0, False)
+        return flat.reshape([1] * input.ndim) if keepdim else flat
+    axis, x = read_axis(where, dim, input.ndim), input.detach()
+    wins = (x == _reduce(op, x, axis, True)) | x.isnan()
+    return amin(logic.where(wins, _positions(x, axis), x.shape[axis]), axis, keepdim)
+
+
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first largest value; without `dim`, in the flattened tensor."""
+    return _first_extreme(Max, input, dim, keepdim)
+
+
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first smallest value; without `dim`, in the flattened tensor."""
+    return _first_extreme(Min, input, dim, keepdim)
+
+
+def _extreme(op: type[Reduction], input: Tensor, dim: int | None, keepdim: bool) -> Any:
+    if dim is None:
+        return _reduce(op, input, None, keepdim)
+    indices = _first_extreme(op, input, dim, True)
+    axis = read_axis(op.__name__.lower(), dim, input.ndim)
+    if input.ndim == 0:
+        return ValuesAndIndices(input, indices)
+    # Picking by index sends the whole gradient to the element that the index names.
+    picked = logic.where(_positions(input, axis) == indices, input, False)
+    values = sum(picked, axis, keepdim).to(input.dtype)
+    return ValuesAndIndices(values, indices if keepdim else indices.squeeze(axis))
+
+
+def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    """The largest value; with `dim`, (values, indices); with a tensor, `maximum`."""
+    if isinstance(dim, core.Tensor):
+        return arithmetic.maximum(input, dim)
+    return _extreme(Max, input, dim, keepdim)
+
+
+def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    """The smallest value; with `dim`, (values, indices); with a tensor, `minimum`."""
+    if isinstance(dim, core.Tensor):
+        return arithmetic.minimum(input, dim)
+    return _extreme(Min, input, dim, keepdim)
+
+
+def any(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
+    """Whether some element is not zero."""
+    dispatch.check_tensor("any", input)
+    return sum(input.to(bool_), dim, keepdim).to(bool_)
+
+
+def all(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
+    """Whether no element is zero."""
+    return logic.logical_not(sum(logic.logical_not(input), dim, keepdim))
+
+
+def _widened_floats(where: str, input: Tensor) -> Tensor:
+    """Squares and exponentials of half types overflow, so the steps in between are float32."""
+    dispatch.check_tensor(where, input)
+    if not input.dtype.is_floating_point:
+        raise DTypeError(f"{where}: takes floats; got {input.dtype}")
+    return input.to(widened(input.dtype))
+
+
+def var(
+    input: Tensor,
+    dim: Ints | None = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    """The variance, over the count less `correction`: 1, or 0 if not `unbiased`."""
+    if dim is True or dim is False:  # PyTorch's var(unbiased).
+        return var(input, None, bool(dim), keepdim, correction=correction)
+    x, axes = _widened_floats("var", input), _axes("var", input, dim)
+    count = math.prod(x.shape[axis] for axis in axes)
+    freedom = builtins.max(count - (unbiased if correction is None else correction), 0)
+    return (sum((x - mean(x, axes, True)).square(), axes, keepdim) / freedom).to(input.dtype)
+
+
+def std(
+    input: Tensor,
+    dim: Ints | None = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    """The square root of `var`."""
+    variance = var(_widened_floats("std", input), dim, unbiased, keepdim, correction=correction)
+    return _root(variance, 2).to(input.dtype)
+
+
+def _root(x: Tensor, degree: float) -> Tensor:
+    """As in PyTorch's norms, the gradient at 0 is 0."""
+    is_zero = x == 0
+    return logic.where(
+        is_zero, 0.0 if degree > 0 else math.inf, x.masked_fill(is_zero, 1.0) ** (1 / degree)
+    )
+
+
+def norm(
+    input: Tensor, p: float | str = "fro", dim: Ints | None = None, keepdim: bool = False
+) -> Tensor:
+    """The vector p-norm over `dim`."""
+    x, order = _widened_floats("norm", input), 2 if p == "fro" else dispatch.as_number("norm", p)
+    if math.isinf(order):
+        result = _reduce(Max if order > 0 else Min, x.abs(), dim, keepdim)
+    elif order in (0, 1):
+        result = sum(x.abs() if order else x != 0, dim, keepdim)
+    else:
+        result = _root(sum(x.square() if order == 2 else x.abs() ** order, dim, keepdim), order)
+    return result.to(input.dtype)
+
+
+def logsumexp(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
+    """log(sum(exp(x))), without overflow."""
+    axes = _axes("logsumexp", input, dim)
+    dtype = input.dtype if input.dtype.is_floating_point else float32
+    x = input.to(widened(dtype))
+    peak = amax(x.detach(), axes, True) if x.numel() else sum(x.detach(), axes, True)
+    peak = logic.where(peak.isfinite(), peak, 0.0)
+    result = sum((x - peak).exp(), axes, True).log() + peak
+    return (result if keepdim else result.squeeze(axes)).to(dtype)

@@ -1,0 +1,183 @@
+"""Reshaping, reordering, broadcasting and joining."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import TYPE_CHECKING
+
+from pullback.autodiff import dispatch
+from pullback.errors import DTypeError, OptionError, ShapeError
+from pullback.functional.arguments import Ints, read_axes, read_axis, read_ints, read_spread
+from pullback.graph import Shape
+from pullback.ops.movement import Cat, Expand, Flip, Permute, Reshape
+
+if TYPE_CHECKING:
+    from pullback.tensors.core import Tensor
+
+
+def rank_of(where: str, x: Tensor) -> int:
+    dispatch.check_tensor(where, x)
+    return x.ndim
+
+
+def _fill_in(where: str, shape: Shape, count: int) -> Shape:
+    """`shape` with its one -1 replaced, so that it has `count` elements."""
+    if -1 not in shape:
+        return shape
+    known = -prod(shape)
+    if shape.count(-1) > 1 or known <= 0 or count % known:
+        raise ShapeError(f"{where}: no one size in place of -1 gives {shape} {count} elements")
+    return tuple(count // known if size == -1 else size for size in shape)
+
+
+def reshape(input: Tensor, shape: Ints, *more: int) -> Tensor:
+    """The same row-major elements in another shape, in which one size may be -1."""
+    dispatch.check_tensor("reshape", input)
+    sizes = _fill_in("reshape", read_spread("reshape", "shape", (shape, *more)), input.numel())
+    return dispatch.apply(Reshape(sizes), input)
+
+
+def reshape_as(input: Tensor, other: Tensor) -> Tensor:
+    return reshape(input, other.shape)
+
+
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Merges the axes from `start_dim` to `end_dim`, both included."""
+    rank = rank_of("flatten", input)
+    start, end = read_axis("flatten", start_dim, rank), read_axis("flatten", end_dim, rank) + 1
+    if start >= end:
+        raise OptionError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
+    shape = input.shape
+    return reshape(input, (*shape[:start], prod(shape[start:end]), *shape[end:]))
+
+
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """Splits one axis into several."""
+    axis, shape = read_axis("unflatten", dim, rank_of("unflatten", input), 0), input.shape
+    parts = _fill_in("unflatten", read_ints("unflatten", "sizes", sizes), shape[axis])
+    return reshape(input, (*shape[:axis], *parts, *shape[axis + 1 :]))
+
+
+def squeeze(input: Tensor, dim: Ints | None = None) -> Tensor:
+    """Drops the axes of size 1, or those among `dim`."""
+    axes = read_axes("squeeze", dim, rank_of("squeeze", input))
+    return reshape(input, [n for axis, n in enumerate(input.shape) if n != 1 or axis not in axes])
+
+
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    """Inserts an axis of size 1."""
+    axis = read_axis("unsqueeze", dim, rank_of("unsqueeze", input) + 1)
+    return dispatch.apply(Reshape((*input.shape[:axis], 1, *input.shape[axis:])), input)
+
+
+def permute(input: Tensor, dims: Ints, *more: int) -> Tensor:
+    """A view whose axis i is the input's axis `dims[i]`."""
+    rank = rank_of("permute", input)
+    given = read_spread("permute", "dims", (dims, *more))
+    return dispatch.apply(Permute(tuple(read_axis("permute", dim, rank) for dim in given)), input)
+
+
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    """Swaps two axes."""
+    rank = rank_of("transpose", input)
+    a, b = read_axis("transpose", dim0, rank), read_axis("transpose", dim1, rank)
+    return permute(input, [{a: b, b: a}.get(axis, axis) for axis in range(rank)])
+
+
+def t(input: Tensor) -> Tensor:
+    """The transpose of a matrix."""
+    if rank_of("t", input) > 2:
+        raise ShapeError(f"t: takes at most 2 axes; got shape {input.shape}")
+    return reverse_axes(input)
+
+
+def reverse_axes(input: Tensor) -> Tensor:
+    """The view with its axes in reverse order."""
+    return permute(input, range(input.ndim)[::-1])
+
+
+def swap_last_axes(input: Tensor) -> Tensor:
+    """Each matrix of a batch, transposed."""
+    return transpose(input, -2, -1)
+
+
+def movedim(input: Tensor, source: Ints, destination: Ints) -> Tensor:
+    """Moves axes to new places; the others keep their order."""
+    rank = rank_of("movedim", input)
+    olds, news = (
+        [read_axis("movedim", dim, rank, 0) for dim in read_ints("movedim", "dims", dims)]
+        for dims in (source, destination)
+    )
+    if not len(olds) == len(news) == len(set(olds)) == len(set(news)):
+        raise OptionError(f"movedim: {source} and {destination} must pair up distinct axes")
+    order = [axis for axis in range(rank) if axis not in olds]
+    for new, old in sorted(zip(news, olds, strict=True)):
+        order.insert(new, old)
+    return permute(input, order)
+
+
+def expand(input: Tensor, size: Ints, *more: int) -> Tensor:
+    """A broadcast view. A size of -1 stays as it is."""
+    rank, wanted = rank_of("expand", input), read_spread("expand", "size", (size, *more))
+    olds = (-1,) * (len(wanted) - rank) + input.shape
+    shape = tuple(old if new == -1 else new for new, old in zip(wanted, olds, strict=False))
+    return dispatch.apply(Expand(shape), input)
+
+
+def expand_as(input: Tensor, other: Tensor) -> Tensor:
+    return expand(input, other.shape)
+
+
+def repeat(input: Tensor, *repeats: Ints) -> Tensor:
+    """Tiles the tensor a number of times along each axis."""
+    counts = read_spread("repeat", "repeats", repeats)
+    if len(counts) < rank_of("repeat", input):
+        raise OptionError(f"repeat: needs a count for each axis of {input.shape}; got {counts}")
+    pairs = list(zip(counts, (1,) * (len(counts) - input.ndim) + input.shape, strict=True))
+    spaced = reshape(input, [n for _, size in pairs for n in (1, size)])
+    tiled = dispatch.apply(Expand(tuple(n for pair in pairs for n in pair)), spaced)
+    return reshape(tiled, [count * size for count, size in pairs])
+
+
+def flip(input: Tensor, dims: Ints, *more: int) -> Tensor:
+    """Reverses the elements along some axes."""
+    axes = read_axes("flip", read_spread("flip", "dims", (dims, *more)), rank_of("flip", input))
+    return dispatch.apply(Flip(axes), input)
+
+
+def roll(input: Tensor, shifts: Ints, dims: Ints | None = None) -> Tensor:
+    """Shifts elements along axes, with those that leave one end entering at the other."""
+    if dims is None:
+        return reshape(roll(flatten(input), shifts, 0), input.shape)
+    steps, axes = read_ints("roll", "shifts", shifts), read_ints("roll", "dims", dims)
+    if len(steps) != len(axes):
+        raise OptionError(f"roll: needs a shift for each dim; got {shifts} and {dims}")
+    for step, dim in zip(steps, axes, strict=True):
+        size = input.shape[read_axis("roll", dim, rank_of("roll", input), 0)]
+        wrapped = step % max(size, 1)
+        input = cat(input.split([size - wrapped, wrapped], dim)[::-1], dim)
+    return input
+
+
+def _check_parts(where: str, tensors: Sequence[Tensor]) -> None:
+    if not isinstance(tensors, list | tuple):
+        raise DTypeError(f"{where}: takes a list of tensors; got {type(tensors).__name__}")
+    if not tensors:
+        raise ShapeError(f"{where}: needs at least one tensor")
+    dispatch.check_tensor(where, *tensors)
+
+
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Joins tensors along an axis that they have."""
+    _check_parts("cat", tensors)
+    return dispatch.apply(Cat(read_axis("cat", dim, tensors[0].ndim, 0)), *tensors)
+
+
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Joins tensors of one shape along a new axis."""
+    _check_parts("stack", tensors)
+    if len({x.shape for x in tensors}) > 1:
+        raise ShapeError(f"stack: shapes must be equal; got {[x.shape for x in tensors]}")
+    axis = read_axis("stack", dim, tensors[0].ndim + 1)
+    return cat([unsqueeze(x, axis) for x in tensors], axis)

@@ -1,0 +1,13 @@
+"""Kernels in `lang`, and for each family of ops the planner that picks among them."""
+
+# Importing a family registers its planners.
+from pullback.kernels import (  # noqa: F401
+    convolution,
+    creation,
+    elementwise,
+    matmul,
+    movement,
+    reduction,
+    resampling,
+    sampling,
+)

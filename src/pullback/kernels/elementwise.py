@@ -1,0 +1,89 @@
+"""The kernel of every elementwise op, and of strided copies and fills."""
+
+from collections.abc import Sequence
+
+from pullback.dtypes import DType, Number, float32, float64, widened
+from pullback.kernels.arguments import Scalar, TensorRef
+from pullback.kernels.mapping import Position, launch_map
+from pullback.kernels.operand import Operand, collapse, shared_order
+from pullback.kernels.planning import PlanBuilder, planner
+from pullback.lang import Builder, Value
+from pullback.ops.arithmetic import Mul, Scale
+from pullback.ops.elementwise import Elementwise
+from pullback.ops.logic import Cast
+
+_SHORT_ROW = 4
+
+
+@planner(Elementwise)
+def plan_elementwise(p: PlanBuilder, op: Elementwise, *inputs: Operand) -> list[Operand]:
+    types = op.output_types(*inputs)
+    order = shared_order(inputs, types[0].shape)
+    outputs = [p.empty(shape, dtype, order) for shape, dtype in types]
+    launch_elementwise(p, op, op.compute_dtype(*inputs), inputs, outputs)
+    return outputs
+
+
+@planner(Scale)
+def plan_scale(p: PlanBuilder, op: Scale, x: Operand) -> Operand:
+    out, dtype = p.empty(x.shape, x.dtype, x.order), widened(x.dtype)
+    launch_elementwise(p, Mul(), dtype, [x, Scalar(op.factor, dtype)], [out])
+    return out
+
+
+def fill(p: PlanBuilder, out: Operand, value: Number) -> None:
+    """Writes `value` to every element of `out`."""
+    dtype = widened(out.dtype)
+    carrier = dtype if dtype.itemsize >= 4 else float32  # A launch takes no bool.
+    launch_elementwise(p, Cast(out.dtype), carrier, [Scalar(value, carrier)], [out], "fill")
+
+
+def launch_elementwise(
+    p: PlanBuilder,
+    op: Elementwise,
+    dtype: DType,
+    inputs: Sequence[Operand | Scalar],
+    outputs: Sequence[Operand],
+    name: str = "",
+) -> None:
+    """Writes `op.formula` of the inputs, taken as `dtype`, to outputs that have one shape.
+
+    It walks the first output in memory order, with all axes merged that can be.
+    """
+    shape, order = outputs[0].shape, outputs[0].order
+    tensors = [*outputs, *(x for x in inputs if isinstance(x, Operand))]
+    views = collapse([x.expand(shape).permute(order) for x in tensors])
+    if not p.target.is_gpu and views[0].rank > 1 and views[0].shape[-1] < _SHORT_ROW:
+        views = [x.move_axis(-2, -1) for x in views]  # Strided vectors beat nearly empty ones.
+    remaining = iter(views[len(outputs) :])
+    sources = [next(remaining) if isinstance(x, Operand) else x for x in inputs]
+    arguments = (op, dtype, sources, views[: len(outputs)])
+    lanes = _lanes(p, dtype, views)
+    launch_map(
+        p, _elementwise, views[0].shape, *arguments, lanes=lanes, name=name or op.name.lower()
+    )
+
+
+def _lanes(p: PlanBuilder, dtype: DType, views: Sequence[Operand]) -> int:
+    if not p.target.is_gpu:
+        return 2 * p.target.lanes(float64 if dtype.itemsize == 8 else float32)
+    streams = [x for x in views if x.strides[-1] != 0]
+    if not streams or streams[0].shape[-1] < _SHORT_ROW:
+        return 1
+    lanes = min(p.target.lanes(max((x.dtype for x in streams), key=lambda d: d.itemsize)), 8)
+    return lanes if all(x.has_aligned_vectors(lanes) for x in streams) else 1
+
+
+def _elementwise(
+    k: Builder,
+    at: Position,
+    op: Elementwise,
+    dtype: DType,
+    inputs: Sequence[TensorRef | Value],
+    outputs: Sequence[TensorRef],
+) -> None:
+    wide = k.target.is_gpu  # A GPU is given several lanes only where they are aligned.
+    loaded = [at.load(x, aligned=wide) if isinstance(x, TensorRef) else x for x in inputs]
+    results = op.formula(*(value.to(dtype) for value in loaded))
+    for out, value in zip(outputs, results if len(outputs) > 1 else [results], strict=True):
+        at.store(out, value, aligned=wide)

@@ -1,0 +1,139 @@
+"""The schedule for kernels that compute each element of a shape on its own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+from pullback import lang
+from pullback.dtypes import int32
+from pullback.graph import Shape
+from pullback.kernels.arguments import Scalar, TensorRef, scalars
+from pullback.kernels.planning import PlanBuilder
+from pullback.lang import Builder, Value
+
+TASK_ELEMENTS = 1 << 14
+"""Cheap elements in a CPU task: enough to dwarf the cost of claiming it."""
+GROUP_THREADS = 256
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def next_power_of_two(a: int) -> int:
+    return 1 << max(a - 1, 0).bit_length()
+
+
+@dataclass(frozen=True)
+class Position:
+    """A run of `lanes` elements along the last axis. `mask` is set where a row ends within it."""
+
+    coordinates: tuple[Value, ...]
+    """Of the first lane, which is always inside the shape."""
+    lanes: int
+    mask: Value | None
+
+    @property
+    def last(self) -> Value:
+        """Each lane's coordinate on the last axis."""
+        return self.coordinates[-1] + lang.iota(self.lanes, self.coordinates[-1].dtype)
+
+    def load(self, x: TensorRef, *, aligned: bool = False) -> Value:
+        """This run of a tensor of the mapped shape. One that is broadcast gives a scalar."""
+        if x.strides[-1].constant == 0:
+            return x.load(self.coordinates)
+        return x.load(self.coordinates, self.lanes, self.mask, aligned=aligned)
+
+    def store(self, x: TensorRef, value: Value, *, aligned: bool = False) -> None:
+        x.store(self.coordinates, value.splat(self.lanes), self.mask, aligned=aligned)
+
+
+Body = Callable[..., None]
+
+
+def launch_map(
+    p: PlanBuilder,
+    body: Body,
+    shape: Shape,
+    *args: object,
+    lanes: int,
+    cost: int = 1,
+    name: str = "",
+) -> None:
+    """Runs `body(k, at, *args)` for each `Position` in `shape`, which has at least one axis.
+
+    `cost` is roughly how many loads an element takes; it sizes the CPU's tasks.
+    """
+    name = name or body.__name__.strip("_")
+    rows, width = prod(shape[:-1]), shape[-1]
+    if rows * width == 0:
+        return
+    if p.target.is_gpu:
+        runs = ceil_div(width, lanes)
+        sizes = (scalars((*shape[:-1], runs)), Scalar(width), Scalar(rows * runs))
+        groups = ceil_div(rows * runs, GROUP_THREADS)
+        p.launch(_map_threads, groups, body, lanes, *sizes, *args, threads=GROUP_THREADS, name=name)
+        return
+    elements = round_up(ceil_div(TASK_ELEMENTS, cost), lanes)
+    pieces = ceil_div(width, max(elements // min(rows, 4), lanes))
+    piece = round_up(ceil_div(width, pieces), lanes)
+    task_rows = max(elements // piece, 1)
+    pieces = ceil_div(width, piece)
+    tiling = scalars((rows, task_rows, pieces, piece))
+    tasks = ceil_div(rows, task_rows) * pieces
+    p.launch(_map_tasks, tasks, body, lanes, scalars(shape), tiling, *args, name=name)
+
+
+def _tail(coordinates: tuple[Value, ...], lanes: int, width: Value) -> Position:
+    left = (width - coordinates[-1]).to(int32)
+    return Position(coordinates, lanes, lang.iota(lanes) < left)
+
+
+def _map_threads(
+    k: Builder,
+    body: Body,
+    lanes: int,
+    runs: tuple[Value, ...],
+    width: Value,
+    count: Value,
+    *args: object,
+) -> None:
+    """A GPU thread takes one run, and neighbouring threads take neighbouring runs."""
+    flat = k.group * k.threads + k.thread
+    with k.when(flat < count):
+        *outer, run = lang.unravel(flat, runs)
+        coordinates = (*outer, run * lanes)
+        if lanes == 1:
+            body(k, Position(coordinates, 1, None), *args)
+            return
+        with k.when(run * lanes + lanes <= width):
+            body(k, Position(coordinates, lanes, None), *args)
+        with k.otherwise():
+            body(k, _tail(coordinates, lanes, width), *args)
+
+
+def _map_tasks(
+    k: Builder,
+    body: Body,
+    lanes: int,
+    shape: tuple[Value, ...],
+    tiling: tuple[Value, ...],
+    *args: object,
+) -> None:
+    """A CPU task takes one piece of each of a few rows: whole vectors, and then a masked one."""
+    rows, task_rows, pieces, piece = tiling
+    row_block, piece_number = divmod(k.group, pieces)
+    first = piece_number * piece
+    end = lang.minimum(first + piece, shape[-1])
+    whole_end = first + (end - first) // lanes * lanes
+    for row in k.range(row_block * task_rows, lang.minimum((row_block + 1) * task_rows, rows)):
+        outer = lang.unravel(row, shape[:-1])
+        for column in k.range(first, whole_end, lanes):
+            body(k, Position((*outer, column), lanes, None), *args)
+        if lanes > 1:
+            with k.when(whole_end < end):
+                body(k, _tail((*outer, whole_end), lanes, end), *args)

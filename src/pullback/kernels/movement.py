@@ -1,0 +1,114 @@
+"""Views, copies and joins."""
+
+from collections.abc import Sequence
+
+from pullback import lang
+from pullback.dtypes import float32, int32, widened
+from pullback.kernels.arguments import TensorRef, scalars
+from pullback.kernels.elementwise import fill, launch_elementwise
+from pullback.kernels.mapping import Position, launch_map
+from pullback.kernels.operand import Operand
+from pullback.kernels.planning import PlanBuilder, planner
+from pullback.kernels.transpose import try_transpose
+from pullback.lang import Builder, Value
+from pullback.ops.logic import Cast
+from pullback.ops.movement import Cat, Copy, Detach, Expand, Flip, Permute, Reshape, Slice, Unslice
+
+
+def copy(p: PlanBuilder, source: Operand, out: Operand) -> None:
+    """Writes `source` to `out`, broadcasting and casting as needed."""
+    if not try_transpose(p, source.expand(out.shape), out):
+        launch_elementwise(p, Cast(out.dtype), widened(source.dtype), [source], [out], "copy")
+
+
+def fresh_copy(p: PlanBuilder, x: Operand, order: Sequence[int] | None = None) -> Operand:
+    """A dense and aligned copy, row-major unless `order` is given."""
+    out = p.empty(x.shape, x.dtype, None if order is None else tuple(order))
+    copy(p, x, out)
+    return out
+
+
+@planner(Detach)
+def plan_detach(p: PlanBuilder, op: Detach, x: Operand) -> Operand:
+    return x
+
+
+@planner(Copy)
+def plan_copy(p: PlanBuilder, op: Copy, x: Operand) -> Operand:
+    return x if x.is_dense(op.order) else fresh_copy(p, x, op.order)
+
+
+@planner(Reshape)
+def plan_reshape(p: PlanBuilder, op: Reshape, x: Operand) -> Operand:
+    view = x.reshape(op.shape) or fresh_copy(p, x).reshape(op.shape)
+    assert view is not None
+    return view
+
+
+@planner(Permute)
+def plan_permute(p: PlanBuilder, op: Permute, x: Operand) -> Operand:
+    return x.permute(op.axes)
+
+
+@planner(Expand)
+def plan_expand(p: PlanBuilder, op: Expand, x: Operand) -> Operand:
+    return x.expand(op.shape)
+
+
+@planner(Flip)
+def plan_flip(p: PlanBuilder, op: Flip, x: Operand) -> Operand:
+    """A copy, since negative strides are slow to read and other libraries refuse them."""
+    order = x.order
+    for axis in op.axes:
+        x = x.flip(axis)
+    return fresh_copy(p, x, order)
+
+
+def _window(x: Operand, op: Slice | Unslice, counts: Sequence[int]) -> Operand:
+    for axis, count in enumerate(counts):
+        x = x.narrow(axis, op.starts[axis], count, op.steps[axis])
+    return x
+
+
+@planner(Slice)
+def plan_slice(p: PlanBuilder, op: Slice, x: Operand) -> Operand:
+    return _window(x, op, op.shape)
+
+
+@planner(Unslice)
+def plan_unslice(p: PlanBuilder, op: Unslice, x: Operand) -> Operand:
+    out = p.empty(op.shape, x.dtype, x.order)
+    short_rows = x.rank == 0 or (not p.target.is_gpu and x.shape[x.order[-1]] < 4)
+    if set(op.steps) != {1} or x.size == 0 or short_rows:
+        fill(p, out, 0)
+        copy(p, x, _window(out, op, x.shape))
+        return out
+    source, view = x.permute(x.order), out.permute(x.order)
+    starts = scalars(op.starts[axis] for axis in x.order)
+    lanes = 1 if p.target.is_gpu else p.target.lanes(float32)
+    launch_map(p, _unslice, view.shape, source, starts, view, lanes=lanes)
+    return out
+
+
+def _unslice(
+    k: Builder, at: Position, x: TensorRef, starts: Sequence[Value], out: TensorRef
+) -> None:
+    """One pass over the output, with a masked load that reads zeros outside the input."""
+    source = [coordinate - start for coordinate, start in zip(at.coordinates, starts, strict=True)]
+    in_rows = lang.all_of((c >= 0) & (c < n) for c, n in zip(source[:-1], x.shape, strict=False))
+    # Clamped to the lanes, the bounds fit the narrow integers that compare fastest.
+    first, end = (lang.clamp(n - source[-1], 0, at.lanes).to(int32) for n in (0, x.shape[-1]))
+    lane = lang.iota(at.lanes)
+    at.store(out, x.load(source, at.lanes, in_rows & (lane >= first) & (lane < end)))
+
+
+@planner(Cat)
+def plan_cat(p: PlanBuilder, op: Cat, *parts: Operand) -> Operand:
+    shape, dtype = op.infer(*parts)
+    orders = {part.order for part in parts}
+    out = p.empty(shape, dtype, orders.pop() if len(orders) == 1 else None)
+    start = 0
+    for part in parts:
+        copy(p, part, out.narrow(op.axis, start, part.shape[op.axis]))
+        start += part.shape[op.axis]
+    return out

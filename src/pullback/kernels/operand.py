@@ -1,0 +1,137 @@
+"""Tensors as a planner sees them: a place in one of the plan's arrays, a shape and strides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+from pullback.backends.array import ALIGNMENT, dense_strides
+from pullback.dtypes import DType
+from pullback.graph import Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """A view into the array in `slot`. Its methods give other views, and launch nothing."""
+
+    slot: int
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+    """In elements, as the strides are."""
+    slot_aligned: bool = True
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def order(self) -> Shape:
+        """The axes from slowest to fastest. Those of size or stride 0 or 1 keep their places."""
+        telling = [a for a in range(self.rank) if self.shape[a] > 1 and self.strides[a] != 0]
+        ranked = iter(sorted(telling, key=lambda axis: -abs(self.strides[axis])))
+        return tuple(next(ranked) if axis in telling else axis for axis in range(self.rank))
+
+    @property
+    def aligned(self) -> bool:
+        return self.slot_aligned and self.offset * self.dtype.itemsize % ALIGNMENT == 0
+
+    @property
+    def is_broadcast(self) -> bool:
+        return any(size > 1 and stride == 0 for size, stride in self.axes())
+
+    def axes(self) -> list[tuple[int, int]]:
+        """The size and the stride of each axis."""
+        return list(zip(self.shape, self.strides, strict=True))
+
+    def is_dense(self, order: Shape | None = None) -> bool:
+        """Whether it has no gaps, with its axes in `order` (row-major by default)."""
+        dense = zip(self.axes(), dense_strides(self.shape, order), strict=True)
+        return self.size == 0 or all(size == 1 or a == b for (size, a), b in dense)
+
+    def has_aligned_vectors(self, lanes: int) -> bool:
+        """Whether each run of `lanes` along the last axis can be one aligned access."""
+        starts = [self.offset, *(stride for size, stride in self.axes()[:-1] if size > 1)]
+        step = min(lanes, ALIGNMENT // self.dtype.itemsize)
+        return self.slot_aligned and self.strides[-1] == 1 and all(s % step == 0 for s in starts)
+
+    def with_axes(self, axes: Sequence[tuple[int, int]]) -> Operand:
+        """The view from the same first element with these sizes and strides."""
+        shape, strides = tuple(size for size, _ in axes), tuple(stride for _, stride in axes)
+        return replace(self, shape=shape, strides=strides)
+
+    def permute(self, order: Sequence[int]) -> Operand:
+        axes = self.axes()
+        return self.with_axes([axes[axis] for axis in order])
+
+    def move_axis(self, source: int, destination: int) -> Operand:
+        order = list(range(self.rank))
+        order.insert(destination % self.rank, order.pop(source))
+        return self.permute(order)
+
+    def expand(self, shape: Shape) -> Operand:
+        axes = [(1, 0)] * (len(shape) - self.rank) + self.axes()
+        pairs = zip(shape, axes, strict=True)
+        return self.with_axes([(new, stride if old == new else 0) for new, (old, stride) in pairs])
+
+    def narrow(self, axis: int, start: int, count: int, step: int = 1) -> Operand:
+        axes = self.axes()
+        axes[axis] = (count, self.strides[axis] * step)
+        return replace(self.with_axes(axes), offset=self.offset + start * self.strides[axis])
+
+    def flip(self, axis: int) -> Operand:
+        return self.narrow(axis, max(self.shape[axis] - 1, 0), self.shape[axis], -1)
+
+    def reshape(self, shape: Shape) -> Operand | None:
+        """The view with the same row-major elements in `shape`, if strides can express it."""
+        if self.size <= 1:
+            return replace(self, shape=shape, strides=dense_strides(shape))
+        runs = collapse([self])[0].axes()
+        left, stride = 1, 1
+        strides = []
+        for size in reversed(shape):
+            if left == 1 and runs:
+                left, stride = runs.pop()
+            if left % size:
+                return None
+            strides.append(stride)
+            left, stride = left // size, stride * size
+        return replace(self, shape=shape, strides=tuple(reversed(strides)))
+
+
+def collapse(operands: Sequence[Operand]) -> list[Operand]:
+    """Merges the neighbouring axes that run on in all of `operands`, which have one shape.
+
+    Axes of size 1 go, but one axis always stays.
+    """
+    merged: list[list[tuple[int, int]]] = []
+    for axis in zip(*(operand.axes() for operand in operands), strict=True):
+        size = axis[0][0]
+        if size == 1:
+            continue
+        pairs = list(zip(merged[-1], axis, strict=True)) if merged else []
+        if pairs and all(outer == inner * size for (_, outer), (_, inner) in pairs):
+            merged[-1] = [(count * size, inner) for (count, _), (_, inner) in pairs]
+        else:
+            merged.append(list(axis))
+    merged = merged or [[(1, 0)] * len(operands)]
+    return [x.with_axes([axis[i] for axis in merged]) for i, x in enumerate(operands)]
+
+
+def shared_order(operands: Sequence[Operand], shape: Shape) -> Shape:
+    """The order for a result of `shape`: that of the first operand that fills it."""
+    for operand in operands:
+        if operand.shape == shape and not operand.is_broadcast:
+            return operand.order
+    return tuple(range(len(shape)))
+
+
+def channels_last(rank: int) -> Shape:
+    """The order in which a tensor of shape (N, C, spatial) has its channels fastest."""
+    return (0, *range(2, rank), 1)

@@ -1,0 +1,115 @@
+"""Copies whose source and destination are contiguous along different axes."""
+
+from collections.abc import Sequence
+from math import prod
+
+from pullback import lang
+from pullback.dtypes import float32, float64, int32, widened
+from pullback.kernels.arguments import Scalar, TensorRef, scalars
+from pullback.kernels.mapping import TASK_ELEMENTS, ceil_div, next_power_of_two
+from pullback.kernels.operand import Operand, collapse
+from pullback.kernels.planning import PlanBuilder
+from pullback.lang import Builder, Value
+
+_TILE_ELEMENTS = 2048
+_THREADS = 256
+_TASK_SIDE = 128
+
+
+def try_transpose(p: PlanBuilder, source: Operand, out: Operand) -> bool:
+    """Plans the copy, if it is a transposition that is large enough to gain from tiles.
+
+    The kernels see (batch..., rows, columns), with the source contiguous along rows and the
+    destination along columns.
+    """
+    x, y = collapse([source.permute(out.order), out.permute(out.order)])
+    if y.strides[-1] != 1 or 1 not in x.strides[:-1] or x.strides[-1] in (0, 1):
+        return False
+    x, y = (view.move_axis(x.strides.index(1), -2) for view in (x, y))
+    *batch, rows, columns = y.shape
+    if min(rows, columns) < (2 if p.target.is_gpu else 4) or rows * columns < 256:
+        return False
+    if p.target.is_gpu:
+        narrow = min(next_power_of_two(min(rows, columns)), 32)
+        tile = (narrow, _TILE_ELEMENTS // narrow)[:: 1 if rows < columns else -1]
+        counts = (*batch, ceil_div(rows, tile[0]), ceil_div(columns, tile[1]))
+        arguments = (x.move_axis(-2, -1), y, scalars(counts), tile)
+        p.launch(_transpose_tiles, prod(counts), *arguments, threads=_THREADS, name="transpose")
+        return True
+    side = min(p.target.lanes(float64 if x.dtype.itemsize == 8 else float32), 8)
+    task_rows = _TASK_SIDE * max(TASK_ELEMENTS // (_TASK_SIDE * columns), 1)
+    task_columns = _TASK_SIDE * max(TASK_ELEMENTS // (_TASK_SIDE * rows), 1)
+    counts = (*batch, ceil_div(rows, task_rows), ceil_div(columns, task_columns))
+    task = (Scalar(task_rows), Scalar(task_columns))
+    arguments_cpu = (x.move_axis(-2, -1), y, scalars(counts), task, side)
+    p.launch(_transpose_vectors, prod(counts), *arguments_cpu, name="transpose")
+    return True
+
+
+def _transpose_tiles(
+    k: Builder, x: TensorRef, out: TensorRef, counts: Sequence[Value], tile: tuple[int, int]
+) -> None:
+    """A workgroup reads a tile along rows into shared memory, and writes it along columns.
+
+    The tile's lines are padded by one element, so that neither pass has bank conflicts.
+    """
+    *batch, tile_row, tile_column = lang.unravel(k.group, counts)
+    height, width = tile
+    top, left = tile_row * height, tile_column * width
+    rows, columns = out.shape[-2:]
+    held = widened(x.dtype)
+    shared = k.shared(held if held.itemsize >= 4 else int32, height * (width + 1))
+    for start in range(0, height * width, k.threads):
+        column, row = divmod(k.thread + start, height)
+        inside = (top + row < rows) & (left + column < columns)
+        shared[row * (width + 1) + column] = x.load((*batch, left + column, top + row), mask=inside)
+    k.barrier()
+    for start in range(0, height * width, k.threads):
+        row, column = divmod(k.thread + start, width)
+        inside = (top + row < rows) & (left + column < columns)
+        out.store((*batch, top + row, left + column), shared[row * (width + 1) + column], inside)
+
+
+def transposed(vectors: Sequence[Value]) -> list[Value]:
+    """A square block of vectors, turned over by rounds of interleaving."""
+    side, half = len(vectors), len(vectors) // 2
+    low = [lane // 2 + lane % 2 * side for lane in range(side)]
+    high = [lane + half for lane in low]
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [lang.shuffle(a, b, picks) for a, b in pairs for picks in (low, high)]
+    return list(vectors)
+
+
+def _transpose_vectors(
+    k: Builder,
+    x: TensorRef,
+    out: TensorRef,
+    counts: Sequence[Value],
+    task: tuple[Value, Value],
+    side: int,
+) -> None:
+    """A task covers a block that fits its cache, and turns squares of it over in registers."""
+    *batch, task_row, task_column = lang.unravel(k.group, counts)
+    top, left = task_row * task[0], task_column * task[1]
+    bottom = lang.minimum(top + task[0], out.shape[-2])
+    right = lang.minimum(left + task[1], out.shape[-1])
+    lane = lang.iota(side)
+
+    def square(row: Value, column: Value, *, whole: bool) -> None:
+        def mask(line_inside: Value, lanes_left: Value) -> Value | None:
+            return None if whole else line_inside & (lane < lanes_left.to(int32))
+
+        loaded = [
+            x.load((*batch, column + i, row), side, mask(column + i < right, bottom - row))
+            for i in range(side)
+        ]
+        for i, line in enumerate(transposed(loaded)):
+            out.store((*batch, row + i, column), line, mask(row + i < bottom, right - column))
+
+    for row in k.range(top, bottom, side):
+        for column in k.range(left, right, side):
+            with k.when((row + side <= bottom) & (column + side <= right)):
+                square(row, column, whole=True)
+            with k.otherwise():
+                square(row, column, whole=False)

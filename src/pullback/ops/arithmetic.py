@@ -1,0 +1,218 @@
+"""Elementwise arithmetic on several inputs."""
+
+from pullback import lang
+from pullback.graph import NumericOp, TensorType, Typed
+from pullback.lang import Value
+from pullback.ops.elementwise import Smooth
+from pullback.ops.logic import Equal, Where
+from pullback.ops.rules import Emitter, Linear, Term
+from pullback.ops.unary import Log
+
+__all__ = [
+    "Add", "Atan2", "Clamp", "Div", "FloorDiv", "Maximum", "Minimum", "Mul", "Pow", "Remainder",
+    "Scale", "Sub", "TruncDiv",
+]  # fmt: skip
+
+
+class _Binary(Smooth, frozen=True):
+    input_names = ("a", "b")
+
+
+class Add(_Binary, frozen=True):
+    fuses_rules = False
+
+    def formula(self, a: Value, b: Value) -> Value:
+        return a + b
+
+    def grad_a(self, e: Emitter, g: Term) -> Term:
+        return g
+
+    grad_b = grad_a
+
+
+class Sub(_Binary, frozen=True):
+    takes_bool = False
+    fuses_rules = False
+
+    def formula(self, a: Value, b: Value) -> Value:
+        return a - b
+
+    def grad_a(self, e: Emitter, g: Term) -> Term:
+        return g
+
+    def grad_b(self, e: Emitter, g: Term) -> Term:
+        return -g
+
+
+class Mul(_Binary, frozen=True):
+    fuses_rules = False
+
+    def formula(self, a: Value, b: Value) -> Value:
+        return a * b
+
+    def grad_a(self, e: Emitter, g: Term, b: Term) -> Term:
+        return g * b
+
+    def grad_b(self, e: Emitter, g: Term, a: Term) -> Term:
+        return g * a
+
+
+class Scale(NumericOp, Linear, frozen=True, eq=False):
+    """Multiplies floats by a constant."""
+
+    factor: float
+
+    def infer(self, x: Typed) -> TensorType:
+        self.require_dtype(x.dtype.is_floating_point, f"takes floats; got {x.dtype}")
+        return TensorType(x.shape, x.dtype)
+
+    def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
+        return e(self, grad)
+
+
+class Div(_Binary, frozen=True):
+    always_float = True
+
+    def formula(self, a: Value, b: Value) -> Value:
+        return a / b
+
+    def grad_a(self, e: Emitter, g: Term, b: Term) -> Term:
+        return g / b
+
+    def grad_b(self, e: Emitter, g: Term, b: Term, out: Term) -> Term:
+        return -g * (out / b)
+
+
+def _truncated_division(a: Value, b: Value) -> tuple[Value, Value]:
+    """The quotient rounded towards zero, and what remains. An integer over 0 gives 0 for both."""
+    if a.dtype.is_floating_point:
+        rest = lang.call("fmod", a, b)
+        return lang.where(b == 0, a / b, lang.rint((a - rest) / b)), rest
+    # A CPU traps on a divisor of 0, and on -1 under the lowest integer.
+    traps = (b == 0) | (b == -1)
+    quotient = lang.where(traps, a * b, a / lang.where(traps, 1, b))
+    return quotient, lang.where(traps, 0, a - quotient * b)
+
+
+def _floored_division(a: Value, b: Value) -> tuple[Value, Value]:
+    quotient, rest = _truncated_division(a, b)
+    overshot = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+    return lang.where(overshot, quotient - 1, quotient), lang.where(overshot, rest + b, rest)
+
+
+class TruncDiv(_Binary, frozen=True):
+    takes_bool = False
+
+    def formula(self, a: Value, b: Value) -> Value:
+        return lang.trunc(a / b) if a.dtype.is_floating_point else _truncated_division(a, b)[0]
+
+
+class FloorDiv(_Binary, frozen=True):
+    takes_bool = False
+
+    def formula(self, a: Value, b: Value) -> Value:
+        return _floored_division(a, b)[0]
+
+
+class Remainder(_Binary, frozen=True):
+    """Has the sign of `b`, as in Python."""
+
+    takes_bool = False
+
+    def formula(self, a: Value, b: Value) -> Value:
+        return _floored_division(a, b)[1]
+
+    def grad_a(self, e: Emitter, g: Term) -> Term:
+        return g
+
+    def grad_b(self, e: Emitter, g: Term, a: Term, b: Term) -> Term:
+        return -g * e(FloorDiv(), a, b)
+
+
+class Pow(_Binary, frozen=True):
+    takes_bool = False
+
+    def formula(self, a: Value, b: Value) -> Value:
+        if a.dtype.is_floating_point:
+            return lang.call("pow", a, b)
+        k = lang.current_builder.get()
+        lanes = max(a.lanes, b.lanes)
+        power, square = k.variable(1, a.dtype, lanes), k.variable(a, lanes=lanes)
+        for bit in k.range(8 * a.dtype.itemsize):
+            is_set = ((b >> bit.to(b.dtype)) & 1) == 1
+            power.value *= lang.where(is_set, square.value, 1)
+            square.value *= square.value
+        return lang.where((b < 0) & (abs(a) != 1), 0, power.value)
+
+    def grad_a(self, e: Emitter, g: Term, a: Term, b: Term) -> Term:
+        # At a = b = 0 the slope is 0 · ∞. Raising to 1 instead makes it 0, at every order.
+        flat = e(Equal(), a, 0.0) & e(Equal(), b, 0.0)
+        return g * b * e(Pow(), a, e(Where(), flat, 1.0, b - 1.0))
+
+    def grad_b(self, e: Emitter, g: Term, a: Term, b: Term, out: Term) -> Term:
+        flat = e(Equal(), a, 0.0) & (b >= 0.0)
+        return g * out * e(Log(), e(Where(), flat, 1.0, a))
+
+
+class Atan2(_Binary, frozen=True):
+    always_float = True
+
+    def formula(self, a: Value, b: Value) -> Value:
+        return lang.call("atan2", a, b)
+
+    def grad_a(self, e: Emitter, g: Term, a: Term, b: Term) -> Term:
+        return g * b / _squared_radius(e, a, b)
+
+    def grad_b(self, e: Emitter, g: Term, a: Term, b: Term) -> Term:
+        return -g * a / _squared_radius(e, a, b)
+
+
+def _squared_radius(e: Emitter, a: Term, b: Term) -> Term:
+    """1 at the origin, so that the gradient there is 0."""
+    squared = a * a + b * b
+    return e(Where(), e(Equal(), squared, 0.0), 1.0, squared)
+
+
+def _share(e: Emitter, g: Term, loses: Term, a: Term, b: Term) -> Term:
+    """The gradient of one side of a maximum or minimum. A tie gives each side half."""
+    return e(Where(), loses, 0.0, e(Where(), e(Equal(), a, b), g * 0.5, g))
+
+
+class Maximum(_Binary, frozen=True):
+    def formula(self, a: Value, b: Value) -> Value:
+        return lang.where(lang.isnan(a), a, lang.maximum(a, b))
+
+    def grad_a(self, e: Emitter, g: Term, a: Term, b: Term) -> Term:
+        return _share(e, g, a < b, a, b)
+
+    def grad_b(self, e: Emitter, g: Term, a: Term, b: Term) -> Term:
+        return _share(e, g, b < a, a, b)
+
+
+class Minimum(_Binary, frozen=True):
+    def formula(self, a: Value, b: Value) -> Value:
+        return lang.where(lang.isnan(a), a, lang.minimum(a, b))
+
+    def grad_a(self, e: Emitter, g: Term, a: Term, b: Term) -> Term:
+        return _share(e, g, a > b, a, b)
+
+    def grad_b(self, e: Emitter, g: Term, a: Term, b: Term) -> Term:
+        return _share(e, g, b > a, a, b)
+
+
+class Clamp(Smooth, frozen=True):
+    """`x` held between `low` and `high`. On a bound, the whole gradient goes to `x`."""
+
+    input_names = ("x", "low", "high")
+
+    def formula(self, x: Value, low: Value, high: Value) -> Value:
+        return Minimum().formula(Maximum().formula(x, low), high)
+
+    def grad_x(self, e: Emitter, g: Term, x: Term, low: Term, high: Term) -> Term:
+        return e(Where(), (x >= low) & (x <= high), g, 0.0)
+
+    def grad_low(self, e: Emitter, g: Term, x: Term, low: Term, high: Term) -> Term:
+        return e(Where(), (x < low) & (low <= high), g, 0.0)
+
+    def grad_high(self, e: Emitter, g: Term, x: Term, low: Term, high: Term) -> Term:
+        return e(Where(), (x > high) | (low > high), g, 0.0)

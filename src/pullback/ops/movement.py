@@ -1,0 +1,182 @@
+"""Ops that rearrange elements and compute nothing. Most are views."""
+
+from math import prod
+
+from pullback.dtypes import promote_all
+from pullback.graph import Op, Shape, TensorType, Typed
+from pullback.ops.rules import Call, Differentiable, Emitter, Linear, MaybeTerms, Needs, Term, only
+
+__all__ = ["Cat", "Copy", "Detach", "Expand", "Flip", "Permute", "Reshape", "Slice", "Unslice"]
+
+
+def check_axes(op: Op, axes: Shape, x: Typed) -> None:
+    in_range = all(0 <= axis < len(x.shape) for axis in axes)
+    op.require_option(
+        in_range and len(set(axes)) == len(axes),
+        f"axes must be distinct axes of shape {x.shape}; got {axes}",
+    )
+
+
+def _check_order(op: Op, order: Shape, x: Typed) -> None:
+    op.require_option(
+        sorted(order) == list(range(len(x.shape))),
+        f"must name each axis of shape {x.shape} once; got {order}",
+    )
+
+
+class Detach(Op, frozen=True):
+    """Its input, as a constant."""
+
+    def infer(self, x: Typed) -> TensorType:
+        return TensorType(x.shape, x.dtype)
+
+
+class Copy(Linear, frozen=True):
+    """Its input, densely packed. `order` lists the axes from slowest to fastest in memory."""
+
+    order: Shape
+
+    def infer(self, x: Typed) -> TensorType:
+        _check_order(self, self.order, x)
+        return TensorType(x.shape, x.dtype)
+
+    def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
+        return grad
+
+
+class Transfer(Linear, frozen=True):
+    """Moves a tensor between devices. It stands on the tape, but never in a graph."""
+
+    source: str
+    destination: str
+
+    def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
+        return e(Transfer(self.destination, self.source), grad)
+
+
+class Reshape(Linear, frozen=True):
+    shape: Shape
+
+    def infer(self, x: Typed) -> TensorType:
+        self.require_shape(
+            prod(self.shape) == prod(x.shape),
+            f"the number of elements must not change; got {x.shape} to {self.shape}",
+        )
+        return TensorType(self.shape, x.dtype)
+
+    def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
+        return e(Reshape(x.shape), grad)
+
+
+class Permute(Linear, frozen=True):
+    axes: Shape
+
+    def infer(self, x: Typed) -> TensorType:
+        _check_order(self, self.axes, x)
+        return TensorType(tuple(x.shape[axis] for axis in self.axes), x.dtype)
+
+    def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
+        return e(Permute(tuple(map(self.axes.index, range(len(self.axes))))), grad)
+
+
+class Expand(Linear, frozen=True):
+    """Broadcasts to `shape`."""
+
+    shape: Shape
+
+    def infer(self, x: Typed) -> TensorType:
+        pairs = zip(reversed(x.shape), reversed(self.shape), strict=False)
+        self.require_shape(
+            len(x.shape) <= len(self.shape) and all(old in (1, new) for old, new in pairs),
+            f"only axes of size 1 and new leading axes can grow; got {x.shape} to {self.shape}",
+        )
+        return TensorType(self.shape, x.dtype)
+
+    def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
+        return grad  # Autodiff sums whatever is broadcast.
+
+
+class Flip(Linear, frozen=True):
+    axes: Shape
+
+    def infer(self, x: Typed) -> TensorType:
+        check_axes(self, self.axes, x)
+        return TensorType(x.shape, x.dtype)
+
+    def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
+        return e(self, grad)
+
+
+class _Window(Linear, frozen=True):
+    starts: Shape
+    steps: Shape
+    shape: Shape
+
+    def check_inside(self, part: Shape, whole: Shape) -> None:
+        where = f"{part} elements from {self.starts} in steps of {self.steps}"
+        ranks = {len(part), len(whole), len(self.starts), len(self.steps)}
+        self.require_shape(len(ranks) == 1, f"{where} do not have the rank of shape {whole}")
+        for start, step, count, size in zip(self.starts, self.steps, part, whole, strict=True):
+            inside = 0 <= start <= size and (count == 0 or start + (count - 1) * step < size)
+            self.require_shape(inside and 0 < step <= max(size, 1), f"{where} leave shape {whole}")
+
+
+class Slice(_Window, frozen=True):
+    """Takes `shape` elements, from `starts` in `steps`."""
+
+    def infer(self, x: Typed) -> TensorType:
+        self.check_inside(self.shape, x.shape)
+        return TensorType(self.shape, x.dtype)
+
+    def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
+        return e(Unslice(self.starts, self.steps, x.shape), grad)
+
+
+class Unslice(_Window, frozen=True):
+    """Zeros of `shape`, with the input placed from `starts` in `steps`."""
+
+    def infer(self, x: Typed) -> TensorType:
+        self.check_inside(x.shape, self.shape)
+        return TensorType(self.shape, x.dtype)
+
+    def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
+        return e(Slice(self.starts, self.steps, x.shape), grad)
+
+
+def narrowing(shape: Shape, axis: int, start: int, count: int) -> Slice:
+    """The slice of `count` elements along one axis of a tensor of `shape`."""
+    starts = (0,) * axis + (start,) + (0,) * (len(shape) - axis - 1)
+    return Slice(starts, (1,) * len(shape), (*shape[:axis], count, *shape[axis + 1 :]))
+
+
+class Cat(Differentiable, frozen=True):
+    axis: int
+
+    input_names = ("parts",)
+    variadic = True
+
+    def infer(self, *parts: Typed) -> TensorType:
+        axis, first = self.axis, parts[0].shape
+        check_axes(self, (axis,), parts[0])
+        others = {(len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in parts}
+        shapes = [x.shape for x in parts]
+        self.require_shape(len(others) == 1, f"shapes may differ only on axis {axis}; got {shapes}")
+        shape = (*first[:axis], sum(x.shape[axis] for x in parts), *first[axis + 1 :])
+        return TensorType(shape, promote_all(x.dtype for x in parts))
+
+    def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
+        grad, start = only(grads), 0
+        pieces = []
+        for part, need in zip(call.types, needs, strict=True):
+            count = part.shape[self.axis]
+            pieces.append(e(narrowing(grad.shape, self.axis, start, count), grad) if need else None)
+            start += count
+        return pieces
+
+    def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
+        out = call.values["out"]
+        parts = [
+            e.zeros(out, part.shape, out.dtype) if tangent is None else tangent
+            for part, tangent in zip(call.types, tangents, strict=True)
+        ]
+        return (e(self, *parts),)

@@ -1,0 +1,242 @@
+"""Elementwise functions of one input."""
+
+import math
+
+from pullback import lang
+from pullback.lang import Value
+from pullback.ops.elementwise import Smooth
+from pullback.ops.logic import Where
+from pullback.ops.rules import Emitter, Term
+
+__all__ = [
+    "Abs", "Acos", "Asin", "Atan", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Expm1", "Floor", "Log",
+    "Log1p", "Neg", "Reciprocal", "Relu", "Round", "Rsqrt", "Sigmoid", "Sign", "Sin", "Sinh",
+    "Sqrt", "Square", "Swish", "Tan", "Tanh", "Trunc",
+]  # fmt: skip
+
+
+class Neg(Smooth, frozen=True):
+    takes_bool = False
+    fuses_rules = False
+
+    def formula(self, x: Value) -> Value:
+        return -x
+
+    def grad_x(self, e: Emitter, g: Term) -> Term:
+        return -g
+
+
+class Abs(Smooth, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return abs(x)
+
+    def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        return g * e(Sign(), x)
+
+
+class Square(Smooth, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return x * x
+
+    def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        return g * (x + x)
+
+
+class Relu(Smooth, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.maximum(0, x)
+
+    def grad_x(self, e: Emitter, g: Term, out: Term) -> Term:
+        return e(Where(), out <= 0.0, 0.0, g)
+
+
+# Steps, whose derivative is zero.
+
+
+class Sign(Smooth, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+class Floor(Smooth, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.floor(x) if x.dtype.is_floating_point else x
+
+
+class Ceil(Smooth, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.ceil(x) if x.dtype.is_floating_point else x
+
+
+class Trunc(Smooth, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.trunc(x) if x.dtype.is_floating_point else x
+
+
+class Round(Smooth, frozen=True):
+    """Ties go to the even integer."""
+
+    def formula(self, x: Value) -> Value:
+        return lang.rint(x) if x.dtype.is_floating_point else x
+
+
+# Functions whose result is a float whatever their input.
+
+
+class _Real(Smooth, frozen=True):
+    always_float = True
+
+
+class Reciprocal(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return 1.0 / x
+
+    def grad_x(self, e: Emitter, g: Term, out: Term) -> Term:
+        return -g * out * out
+
+
+class Sqrt(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.sqrt(x)
+
+    def grad_x(self, e: Emitter, g: Term, out: Term) -> Term:
+        return g / (out + out)
+
+
+class Rsqrt(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return 1.0 / lang.sqrt(x)
+
+    def grad_x(self, e: Emitter, g: Term, out: Term) -> Term:
+        return g * -0.5 * out * out * out
+
+
+class Exp(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.exp(x)
+
+    def grad_x(self, e: Emitter, g: Term, out: Term) -> Term:
+        return g * out
+
+
+class Expm1(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.expm1(x)
+
+    def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        return g * e(Exp(), x)
+
+
+class Log(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.log(x)
+
+    def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        return g / x
+
+
+class Log1p(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.log1p(x)
+
+    def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        return g / (x + 1.0)
+
+
+class Sin(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.sin(x)
+
+    def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        return g * e(Cos(), x)
+
+
+class Cos(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.cos(x)
+
+    def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        return -g * e(Sin(), x)
+
+
+class Tan(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.sin(x) / lang.cos(x)
+
+    def grad_x(self, e: Emitter, g: Term, out: Term) -> Term:
+        return g * (out * out + 1.0)
+
+
+class Asin(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.call("asin", x)
+
+    def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        return g * e(Rsqrt(), 1.0 - x * x)
+
+
+class Acos(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.call("acos", x)
+
+    def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        return -g * e(Rsqrt(), 1.0 - x * x)
+
+
+class Atan(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.call("atan", x)
+
+    def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        return g / (x * x + 1.0)
+
+
+class Sinh(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.call("sinh", x)
+
+    def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        return g * e(Cosh(), x)
+
+
+class Cosh(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.call("cosh", x)
+
+    def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        return g * e(Sinh(), x)
+
+
+class Tanh(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.tanh(x)
+
+    def grad_x(self, e: Emitter, g: Term, out: Term) -> Term:
+        return g * (1.0 - out * out)
+
+
+class Erf(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return lang.erf(x)
+
+    def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        return g * (2 / math.sqrt(math.pi)) * e(Exp(), -x * x)
+
+
+class Sigmoid(_Real, frozen=True):
+    def formula(self, x: Value) -> Value:
+        return 1.0 / (1.0 + lang.exp(-x))
+
+    def grad_x(self, e: Emitter, g: Term, out: Term) -> Term:
+        return g * out * (1.0 - out)
+
+
+class Swish(_Real, frozen=True):
+    """x · sigmoid(x), also called SiLU."""
+
+    def formula(self, x: Value) -> Value:
+        return x * Sigmoid().formula(x)
+
+    def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        gate = e(Sigmoid(), x)
+        return g * gate * (1.0 + x * (1.0 - gate))

@@ -1,0 +1,8 @@
+"""Running one op on buffers that the caller owns, with no tape.
+
+Describe the op with one of the `Args` classes, `select` a plan for it, and `run` that.
+"""
+
+from pullback.plans.plan import Plan, select
+
+__all__ = ["Plan", "select"]

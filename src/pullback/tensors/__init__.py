@@ -1,0 +1,1 @@
+"""The tensor, and its ways in and out: NumPy, DLPack and text."""

@@ -1,0 +1,341 @@
+"""The tensor."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from math import prod
+from typing import Any, NoReturn, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pullback.autodiff import dispatch, reverse
+from pullback.autodiff.mode import mode
+from pullback.autodiff.record import Edge, LeafOrigin
+from pullback.backends import Array, get_device
+from pullback.dtypes import DType, Number, bfloat16, float32
+from pullback.errors import AutodiffError, DeviceError, DTypeError, ExchangeError, ShapeError
+from pullback.functional import (
+    arithmetic,
+    conversion,
+    creation,
+    indexing,
+    linear,
+    logic,
+    reduction,
+    shaping,
+    unary,
+)
+from pullback.functional.arguments import read_axis
+from pullback.graph import Shape
+from pullback.tensors import dlpack, host
+
+
+class Tensor:
+    """An immutable array on a device, with the history that its gradient needs.
+
+    Make one with `pb.tensor` or another constructor. Most functions are also methods.
+    """
+
+    __slots__ = ("__weakref__", "_array", "_edge", "_grad")
+
+    _array: Array
+    _edge: Edge | None
+    _grad: Tensor | None
+
+    def __init__(self, *_: object, **__: object) -> None:
+        raise DTypeError("make a tensor with pb.tensor(data), pb.zeros(shape) or the like")
+
+    @property
+    def shape(self) -> Shape:
+        return self._array.layout.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._array.layout.dtype
+
+    @property
+    def device(self) -> str:
+        """Such as "cpu", "cuda" or "cuda:1"."""
+        return self._array.layout.device.name
+
+    @property
+    def ndim(self) -> int:
+        return len(self._array.layout.shape)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[read_axis("size", dim, self.ndim, 0)]
+
+    def stride(self, dim: int | None = None) -> Any:
+        strides = self._array.layout.strides
+        return strides if dim is None else strides[read_axis("stride", dim, self.ndim, 0)]
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    # Gradients.
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether it has no history on the tape."""
+        return self._edge is None or isinstance(self._edge[0], LeafOrigin)
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._edge is not None
+
+    @requires_grad.setter
+    def requires_grad(self, required: bool) -> None:
+        self.requires_grad_(required)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Sets whether this leaf collects a gradient, and returns it."""
+        if requires_grad and self._edge is None:
+            if not self.dtype.is_floating_point:
+                raise DTypeError(f"only float tensors can require a gradient; got {self.dtype}")
+            self._edge = (LeafOrigin(self), 0)
+        elif not requires_grad:
+            if not self.is_leaf:
+                raise AutodiffError("requires_grad can be cleared only on a leaf; use .detach()")
+            self._edge = None
+        return self
+
+    @property
+    def grad(self) -> Tensor | None:
+        """What `backward` has added up for this leaf. Set it to None to start again."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        if grad is not None:
+            self._check_same_type("grad", grad)
+        self._grad = grad
+
+    def assign(self, value: Tensor) -> Self:
+        """Rebinds this leaf to `value`, without its history. Earlier results keep the old value."""
+        if not self.is_leaf:
+            raise AutodiffError("assign: only a leaf can be rebound; this tensor has a history")
+        self._check_same_type("assign", value)
+        self._array = value._array
+        return self
+
+    def _check_same_type(self, where: str, other: Tensor) -> None:
+        dispatch.check_tensor(where, other)
+        if other.shape != self.shape:
+            raise ShapeError(f"{where}: the shape must be {self.shape}; got {other.shape}")
+        if other.dtype is not self.dtype:
+            raise DTypeError(f"{where}: the dtype must be {self.dtype}; got {other.dtype}")
+        if other.device != self.device:
+            raise DeviceError(f"{where}: the device must be {self.device}; got {other.device}")
+
+    backward = reverse.backward
+
+    # Reading values.
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host, from any device and with or without a history."""
+        self._check_readable()
+        return host.download(self._array)
+
+    def _check_readable(self) -> None:
+        for observer in mode.observers:
+            observer.check_readable(self)
+
+    def tolist(self) -> Any:
+        values = self.numpy()
+        return (values.astype(np.float32) if self.dtype is bfloat16 else values).tolist()
+
+    def item(self) -> Any:
+        """The one element, as a Python number."""
+        if self.numel() != 1:
+            raise ShapeError(f"only one element can become a number; got shape {self.shape}")
+        value = self.numpy().item()
+        return float(value) if self.dtype.is_floating_point else value
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ExchangeError("a tensor becomes a NumPy array by copy; share with from_dlpack")
+        return np.asarray(self.numpy(), dtype)
+
+    __array_priority__ = 1000  # NumPy's operators then defer to ours.
+
+    def __bool__(self) -> Any:
+        return bool(self.item())
+
+    def __float__(self) -> Any:
+        return float(self.item())
+
+    def __int__(self) -> Any:
+        return int(self.item())
+
+    def __index__(self) -> Any:
+        if self.dtype.is_floating_point or self.shape:
+            raise DTypeError(f"an index must be one integer; got {self.dtype} of {self.shape}")
+        return operator.index(self.item())
+
+    def __len__(self) -> Any:
+        if not self.shape:
+            raise DTypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        return _describe(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.numpy(), self.device, self.requires_grad)
+
+    def __dlpack_device__(self) -> Any:
+        return dlpack.export_device(self._array)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: Any = None,
+    ) -> Any:
+        """Shares this tensor's memory, which the other side must not write."""
+        self._check_readable()
+        array, device = self._array, self._array.layout.device
+        moves = dl_device is not None and tuple(dl_device) != (device.dlpack_type, device.index)
+        if moves and (copy is False or dl_device[0] != dlpack.CPU):
+            raise ExchangeError(f"a tensor on {self.device} cannot be shared on {dl_device}")
+        if moves or copy:
+            array = host.upload(host.download(array), get_device("cpu") if moves else device)
+        return dlpack.export(array, stream, max_version)
+
+    # Operators. Tensors hash by identity, as in PyTorch.
+
+    __hash__ = object.__hash__
+    __add__ = __radd__ = arithmetic.add
+    __mul__ = __rmul__ = arithmetic.mul
+    __sub__ = arithmetic.sub
+    __truediv__ = arithmetic.div
+    __floordiv__ = arithmetic.floor_divide
+    __mod__ = arithmetic.remainder
+    __pow__ = arithmetic.pow
+    __matmul__ = linear.matmul
+    __rsub__ = arithmetic.reflected(arithmetic.sub)
+    __rtruediv__ = arithmetic.reflected(arithmetic.div)
+    __rfloordiv__ = arithmetic.reflected(arithmetic.floor_divide)
+    __rmod__ = arithmetic.reflected(arithmetic.remainder)
+    __rpow__ = arithmetic.reflected(arithmetic.pow)
+    __rmatmul__ = arithmetic.reflected(linear.matmul)
+    __iadd__ = arithmetic.augmented(arithmetic.add)
+    __isub__ = arithmetic.augmented(arithmetic.sub)
+    __imul__ = arithmetic.augmented(arithmetic.mul)
+    __itruediv__ = arithmetic.augmented(arithmetic.div)
+    __neg__ = unary.neg
+    __abs__ = unary.abs
+    __lt__, __le__, __gt__, __ge__ = logic.lt, logic.le, logic.gt, logic.ge
+    __and__ = __rand__ = logic.bitwise_and
+    __or__ = __ror__ = logic.bitwise_or
+    __xor__ = __rxor__ = logic.bitwise_xor
+    __invert__ = logic.bitwise_not
+    __getitem__ = indexing.getitem
+
+    def __pos__(self) -> Self:
+        return self
+
+    def __eq__(self, other: object) -> Any:
+        return logic.eq(self, other) if _is_comparable(other) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return logic.ne(self, other) if _is_comparable(other) else NotImplemented
+
+    def __setitem__(self, *_: object) -> NoReturn:
+        raise DTypeError("tensors are values and cannot be written to; use pb.where or pb.cat")
+
+    # Functions as methods. Some shadow built-in names, so they come last.
+
+    def where(self, condition: Tensor, other: Tensor | Number) -> Tensor:
+        return logic.where(condition, self, other)
+
+    T = property(shaping.reverse_axes)
+    mT = property(shaping.swap_last_axes)  # noqa: N815
+
+    add, sub, mul, div = arithmetic.add, arithmetic.sub, arithmetic.mul, arithmetic.div
+    pow, atan2, lerp = arithmetic.pow, arithmetic.atan2, arithmetic.lerp
+    floor_divide, remainder = arithmetic.floor_divide, arithmetic.remainder
+    maximum, minimum = arithmetic.maximum, arithmetic.minimum
+    clamp, clip = arithmetic.clamp, arithmetic.clamp
+    clamp_min, clamp_max = arithmetic.clamp_min, arithmetic.clamp_max
+    matmul = linear.matmul
+
+    neg, abs, sign, square = unary.neg, unary.abs, unary.sign, unary.square
+    sqrt, rsqrt, reciprocal = unary.sqrt, unary.rsqrt, unary.reciprocal
+    exp, expm1, exp2 = unary.exp, unary.expm1, unary.exp2
+    log, log1p, log2, log10 = unary.log, unary.log1p, unary.log2, unary.log10
+    sin, cos, tan = unary.sin, unary.cos, unary.tan
+    asin, acos, atan = unary.asin, unary.acos, unary.atan
+    sinh, cosh, tanh, erf = unary.sinh, unary.cosh, unary.tanh, unary.erf
+    floor, ceil, round, trunc = unary.floor, unary.ceil, unary.round, unary.trunc
+    relu, sigmoid, silu = unary.relu, unary.sigmoid, unary.silu
+
+    eq, ne, lt, le, gt, ge = logic.eq, logic.ne, logic.lt, logic.le, logic.gt, logic.ge
+    isnan, isinf, isfinite = logic.isnan, logic.isinf, logic.isfinite
+    logical_and, logical_or = logic.logical_and, logic.logical_or
+    logical_xor, logical_not = logic.logical_xor, logic.logical_not
+    masked_fill, nan_to_num = logic.masked_fill, logic.nan_to_num
+
+    sum, mean, prod = reduction.sum, reduction.mean, reduction.prod
+    max, min, amax, amin = reduction.max, reduction.min, reduction.amax, reduction.amin
+    argmax, argmin, any, all = reduction.argmax, reduction.argmin, reduction.any, reduction.all
+    var, std, norm, logsumexp = reduction.var, reduction.std, reduction.norm, reduction.logsumexp
+
+    reshape, view, flatten = shaping.reshape, shaping.reshape, shaping.flatten
+    unflatten, squeeze, unsqueeze = shaping.unflatten, shaping.squeeze, shaping.unsqueeze
+    permute, transpose, t = shaping.permute, shaping.transpose, shaping.t
+    movedim, flip, roll = shaping.movedim, shaping.flip, shaping.roll
+    expand, broadcast_to, repeat = shaping.expand, shaping.expand, shaping.repeat
+    expand_as, reshape_as, view_as = shaping.expand_as, shaping.reshape_as, shaping.reshape_as
+    narrow, select, diff = indexing.narrow, indexing.select, indexing.diff
+    split, chunk, unbind = indexing.split, indexing.chunk, indexing.unbind
+
+    new_zeros, new_ones, new_full = creation.new_zeros, creation.new_ones, creation.new_full
+    to, detach, clone = conversion.to, conversion.detach, conversion.clone
+    contiguous, is_contiguous = conversion.contiguous, conversion.is_contiguous
+    cpu, cuda = conversion.shortcut("cpu"), conversion.shortcut("cuda")
+    half, bfloat16 = conversion.shortcut(DType.float16), conversion.shortcut(DType.bfloat16)
+    float, double = conversion.shortcut(DType.float32), conversion.shortcut(DType.float64)
+    int, long = conversion.shortcut(DType.int32), conversion.shortcut(DType.int64)
+    byte, bool = conversion.shortcut(DType.uint8), conversion.shortcut(DType.bool_)
+
+
+def _is_comparable(other: object) -> bool:
+    return isinstance(other, Tensor | int | float | np.generic | np.ndarray)
+
+
+def _restore(data: NDArray[Any], device: str, requires_grad: bool) -> Tensor:
+    return creation.tensor(data, device=device, requires_grad=requires_grad)
+
+
+def _describe(x: Tensor) -> str:
+    notes = []
+    if x.numel() == 0 or x.numel() > np.get_printoptions()["threshold"]:
+        notes.append(f"shape={x.shape}")
+    if x.dtype not in (float32, DType.int64, DType.bool_):
+        notes.append(f"dtype={x.dtype!r}")
+    if x.device != "cpu":
+        notes.append(f"device={x.device!r}")
+    if x.requires_grad:
+        notes.append("requires_grad=True")
+    values = host.download(x._array)  # Printing is allowed even while tracing.
+    if x.dtype.is_floating_point:
+        values = values.astype(np.float64)
+    text = np.array2string(values, precision=4, separator=", ", prefix="tensor(")
+    return f"tensor({', '.join([text, *notes])})"

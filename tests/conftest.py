@@ -1,0 +1,40 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import pullback as pb
+from pullback.backends import get_device
+from pullback.backends.registry import BACKENDS
+
+torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", params=BACKENDS)
+def device(request):
+    """Each back end. One that is missing is skipped, unless PULLBACK_TEST_REQUIRE lists it."""
+    try:
+        return get_device(request.param).name
+    except pb.PullbackError as error:
+        if request.param in os.environ.get("PULLBACK_TEST_REQUIRE", "").split(","):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def threads():
+    """`pb.set_num_threads`, undone after the test."""
+    before = pb.get_num_threads()
+    yield pb.set_num_threads
+    pb.set_num_threads(before)
