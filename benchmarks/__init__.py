@@ -1,0 +1,1 @@
+"""pullback against PyTorch. `docs/performance.md` gives the method and the current figures."""
