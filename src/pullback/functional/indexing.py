@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from pullback.autodiff import dispatch
-from pullback.errors import IndexingError, OptionError, ShapeError
+from pullback.errors import IndexingError, OptionError
 from pullback.functional.arguments import read_axis, read_int, read_ints
 from pullback.functional.shaping import rank_of
 from pullback.graph import Shape
-from pullback.ops.movement import Flip, Reshape, Slice, narrowing
+from pullback.ops.movement import Flip, Reshape, Slice, Split, narrowing
 
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
@@ -100,12 +99,7 @@ def split(
         if counts[0] <= 0:
             raise OptionError(f"split: the size must be positive; got {counts[0]}")
         counts = tuple(min(counts[0], size - at) for at in range(0, max(size, 1), counts[0]))
-    if sum(counts) != size:
-        raise ShapeError(f"split: the sizes {counts} must add up to {size}, the size of dim {dim}")
-    pieces = zip(itertools.accumulate(counts, initial=0), counts, strict=False)
-    return tuple(
-        [dispatch.apply(narrowing(tensor.shape, axis, *piece), tensor) for piece in pieces]
-    )
+    return tuple(dispatch.apply_all(Split(axis, counts), (tensor,)))
 
 
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
@@ -119,7 +113,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """Each position along an axis."""
     axis = read_axis("unbind", dim, rank_of("unbind", input), 0)
-    return tuple(select(input, axis, index) for index in range(input.shape[axis]))
+    return tuple(part.squeeze(axis) for part in split(input, 1, axis)[: input.shape[axis]])
 
 
 def diff(input: Tensor, n: int = 1, dim: int = -1) -> Tensor:

@@ -1,5 +1,6 @@
 """Views, copies and joins."""
 
+import itertools
 from collections.abc import Sequence
 
 from pullback import lang
@@ -12,7 +13,18 @@ from pullback.kernels.planning import PlanBuilder, planner
 from pullback.kernels.transpose import try_transpose
 from pullback.lang import Builder, Value
 from pullback.ops.logic import Cast
-from pullback.ops.movement import Cat, Copy, Detach, Expand, Flip, Permute, Reshape, Slice, Unslice
+from pullback.ops.movement import (
+    Cat,
+    Copy,
+    Detach,
+    Expand,
+    Flip,
+    Permute,
+    Reshape,
+    Slice,
+    Split,
+    Unslice,
+)
 
 
 def copy(p: PlanBuilder, source: Operand, out: Operand) -> None:
@@ -102,13 +114,18 @@ def _unslice(
     at.store(out, x.load(source, at.lanes, in_rows & (lane >= first) & (lane < end)))
 
 
+@planner(Split)
+def plan_split(p: PlanBuilder, op: Split, x: Operand) -> list[Operand]:
+    starts = itertools.accumulate(op.sizes, initial=0)
+    return [x.narrow(op.axis, start, size) for start, size in zip(starts, op.sizes, strict=False)]
+
+
 @planner(Cat)
 def plan_cat(p: PlanBuilder, op: Cat, *parts: Operand) -> Operand:
     shape, dtype = op.infer(*parts)
     orders = {part.order for part in parts}
     out = p.empty(shape, dtype, orders.pop() if len(orders) == 1 else None)
-    start = 0
-    for part in parts:
-        copy(p, part, out.narrow(op.axis, start, part.shape[op.axis]))
-        start += part.shape[op.axis]
+    places = plan_split(p, Split(op.axis, tuple(part.shape[op.axis] for part in parts)), out)
+    for part, place in zip(parts, places, strict=True):
+        copy(p, part, place)
     return out

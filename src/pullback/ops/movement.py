@@ -1,12 +1,24 @@
 """Ops that rearrange elements and compute nothing. Most are views."""
 
+from collections.abc import Sequence
 from math import prod
 
 from pullback.dtypes import promote_all
 from pullback.graph import Op, Shape, TensorType, Typed
 from pullback.ops.rules import Call, Differentiable, Emitter, Linear, MaybeTerms, Needs, Term, only
 
-__all__ = ["Cat", "Copy", "Detach", "Expand", "Flip", "Permute", "Reshape", "Slice", "Unslice"]
+__all__ = [
+    "Cat",
+    "Copy",
+    "Detach",
+    "Expand",
+    "Flip",
+    "Permute",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Unslice",
+]
 
 
 def check_axes(op: Op, axes: Shape, x: Typed) -> None:
@@ -143,10 +155,47 @@ class Unslice(_Window, frozen=True):
         return e(Slice(self.starts, self.steps, x.shape), grad)
 
 
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 def narrowing(shape: Shape, axis: int, start: int, count: int) -> Slice:
     """The slice of `count` elements along one axis of a tensor of `shape`."""
     starts = (0,) * axis + (start,) + (0,) * (len(shape) - axis - 1)
-    return Slice(starts, (1,) * len(shape), (*shape[:axis], count, *shape[axis + 1 :]))
+    return Slice(starts, (1,) * len(shape), resized(shape, axis, count))
+
+
+class Split(Differentiable, frozen=True):
+    """Cuts an axis into pieces of `sizes`. Its gradient is one `Cat`, however many there are."""
+
+    axis: int
+    sizes: Shape
+
+    @property
+    def output_names(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(f"part{number}" for number in range(len(self.sizes)))
+
+    def infer(self, x: Typed) -> tuple[TensorType, ...]:
+        check_axes(self, (self.axis,), x)
+        self.require_shape(
+            len(self.sizes) > 0 and sum(self.sizes) == x.shape[self.axis],
+            f"the sizes {self.sizes} must add up to that of axis {self.axis} in shape {x.shape}",
+        )
+        return tuple(TensorType(resized(x.shape, self.axis, n), x.dtype) for n in self.sizes)
+
+    def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
+        return (e(Cat(self.axis), *_or_zeros(e, grads, self.infer(call.types[0]))),)
+
+    def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
+        return e.outputs(self, only(tangents))
+
+
+def _or_zeros(e: Emitter, terms: MaybeTerms, types: Sequence[Typed]) -> list[Term]:
+    present = next(term for term in terms if term is not None)
+    return [
+        e.zeros(present, x.shape, present.dtype) if term is None else term
+        for term, x in zip(terms, types, strict=True)
+    ]
 
 
 class Cat(Differentiable, frozen=True):
@@ -161,22 +210,12 @@ class Cat(Differentiable, frozen=True):
         others = {(len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in parts}
         shapes = [x.shape for x in parts]
         self.require_shape(len(others) == 1, f"shapes may differ only on axis {axis}; got {shapes}")
-        shape = (*first[:axis], sum(x.shape[axis] for x in parts), *first[axis + 1 :])
+        shape = resized(first, axis, sum(x.shape[axis] for x in parts))
         return TensorType(shape, promote_all(x.dtype for x in parts))
 
     def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
-        grad, start = only(grads), 0
-        pieces = []
-        for part, need in zip(call.types, needs, strict=True):
-            count = part.shape[self.axis]
-            pieces.append(e(narrowing(grad.shape, self.axis, start, count), grad) if need else None)
-            start += count
-        return pieces
+        sizes = tuple(part.shape[self.axis] for part in call.types)
+        return e.outputs(Split(self.axis, sizes), only(grads))
 
     def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
-        out = call.values["out"]
-        parts = [
-            e.zeros(out, part.shape, out.dtype) if tangent is None else tangent
-            for part, tangent in zip(call.types, tangents, strict=True)
-        ]
-        return (e(self, *parts),)
+        return (e(self, *_or_zeros(e, tangents, call.types)),)
