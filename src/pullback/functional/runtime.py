@@ -1,9 +1,11 @@
 """Devices and threads."""
 
-from typing import TYPE_CHECKING, cast
+import contextlib
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from pullback.backends import get_device
 from pullback.backends.registry import BACKENDS, device_name, load_backend, opened_devices
+from pullback.dtypes import DType
 from pullback.errors import OptionError, PullbackError
 from pullback.functional.arguments import read_int
 
@@ -11,16 +13,45 @@ if TYPE_CHECKING:
     from pullback.backends.cpu.device import CpuDevice
 
 
+class DeviceInfo(NamedTuple):
+    name: str
+    backend: str
+    model: str = ""
+    dtypes: tuple[DType, ...] = ()
+    problem: str | None = None
+    """Why it cannot be used and what to install; None if it can be."""
+
+
 def devices() -> list[str]:
     """The names of the devices that can be used here, "cpu" first."""
-    names: list[str] = []
+    names = []
+    for backend in BACKENDS:
+        with contextlib.suppress(PullbackError):
+            names += _names(backend)
+    return names
+
+
+def device_info() -> list[DeviceInfo]:
+    """Opens and describes each device. A back end that has none gets one entry that says why."""
+    found = []
     for backend in BACKENDS:
         try:
-            count = load_backend(backend).device_count()
-        except PullbackError:
-            continue
-        names += (device_name(backend, index) for index in range(count))
-    return names
+            found += [_describe(name, backend) for name in _names(backend)]
+        except PullbackError as error:
+            found.append(DeviceInfo(backend, backend, problem=str(error)))
+    return found
+
+
+def _names(backend: str) -> list[str]:
+    return [device_name(backend, index) for index in range(load_backend(backend).device_count())]
+
+
+def _describe(name: str, backend: str) -> DeviceInfo:
+    try:
+        device = get_device(name)
+    except PullbackError as error:
+        return DeviceInfo(name, backend, problem=str(error))
+    return DeviceInfo(name, backend, device.model, device.dtypes)
 
 
 def synchronize(device: str | None = None) -> None:

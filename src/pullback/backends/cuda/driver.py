@@ -14,6 +14,8 @@ except ImportError as error:
 
 __all__ = ["LaunchConfig", "check", "check_not_forked", "cu", "initialize", "launch_function"]
 
+_NEEDS = "It needs an NVIDIA GPU, with the NVIDIA driver 580 or newer installed"
+
 
 def check(returned: tuple[Any, ...]) -> Any:
     """The result of a driver call, which cuda-bindings returns after its status."""
@@ -30,9 +32,9 @@ def initialize() -> int:
     try:
         (status,) = cu.cuInit(0)
     except RuntimeError:
-        raise DeviceError("CUDA is unavailable: no NVIDIA driver is installed") from None
+        raise DeviceError(f"CUDA is unavailable: there is no NVIDIA driver. {_NEEDS}") from None
     if status != cu.CUresult.CUDA_SUCCESS:
-        raise DeviceError(f"CUDA is unavailable: the NVIDIA driver reports {status.name}")
+        raise DeviceError(f"CUDA is unavailable: the driver reports {status.name}. {_NEEDS}")
     return os.getpid()
 
 
