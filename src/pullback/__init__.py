@@ -86,7 +86,13 @@ from pullback.functional.reduction import (
     sum,
     var,
 )
-from pullback.functional.runtime import devices, get_num_threads, set_num_threads, synchronize
+from pullback.functional.runtime import (
+    device_info,
+    devices,
+    get_num_threads,
+    set_num_threads,
+    synchronize,
+)
 from pullback.functional.shaping import (
     cat,
     flatten,
@@ -172,6 +178,7 @@ __all__ = [
     "contiguous_format",
     "cos",
     "cosh",
+    "device_info",
     "devices",
     "diff",
     "div",
