@@ -9,7 +9,7 @@ from typing import Protocol, cast
 from pullback.backends.device import Device
 from pullback.errors import DeviceError, OptionError
 
-BACKENDS = ("cpu", "cuda")
+BACKENDS = ("cpu", "cuda", "webgpu")
 
 
 class Backend(Protocol):

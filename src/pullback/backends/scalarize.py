@@ -124,7 +124,7 @@ class ScalarEmitter(ABC):
         return [(a + b)[pick] for pick in instruction.detail]
 
     def emit_any(self, instruction: Instruction, x: Lanes) -> Lanes:
-        return self.named(instruction, [" || ".join(x)])
+        return self.named(instruction, [" | ".join(x)])
 
     def emit_get(self, instruction: Instruction) -> Lanes:
         return self.named(instruction, self.values[instruction.detail.id])

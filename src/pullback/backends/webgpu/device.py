@@ -1,0 +1,179 @@
+"""Any GPU that wgpu reaches, as a device. An array's address is its offset in its buffer."""
+
+import atexit
+import functools
+import struct
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pullback.backends.allocator import size_class
+from pullback.backends.array import Array, Block
+from pullback.backends.cache import LOADED_KERNELS
+from pullback.backends.device import Binding, Bytes, Device, Launch, pack_parameters
+from pullback.backends.webgpu.emit import Dialect, emit_wgsl
+from pullback.backends.webgpu.gpu import PARAMETER_BYTES, Gpu
+from pullback.backends.webgpu.native import Handle, adapters, lib, process
+from pullback.backends.webgpu.queue import Queue
+from pullback.backends.webgpu.storage import SHARED_BYTES, WINDOW_BYTES, Binds
+from pullback.dtypes import TENSOR_DTYPES, Number, float64
+from pullback.errors import DeviceError, OutOfMemoryError, ShapeError
+from pullback.lang import Kernel, Target
+
+TARGET = Target(
+    "webgpu",
+    "wgsl",
+    is_gpu=True,
+    vector_bytes=16,
+    multiprocessors=128,  # WebGPU does not say. A small GPU loses little by being given too much.
+    max_threads=256,
+    shared_bytes=SHARED_BYTES,
+    has_float64=False,
+    has_wide_indices=False,
+    has_fast_mul_high=True,  # From four products, it still beats a division.
+)
+
+_AXIS_GROUPS = 65535
+_MOST_BIND_GROUPS = 8192
+_USAGE = (
+    lib.WGPUBufferUsage_Storage
+    | lib.WGPUBufferUsage_Uniform
+    | lib.WGPUBufferUsage_CopySrc
+    | lib.WGPUBufferUsage_CopyDst
+)
+
+
+class _Pipeline(NamedTuple):
+    handle: Handle
+    layout: Handle
+    bindings: tuple[tuple[int, Binds], ...]
+
+
+class WebGpuDevice(Device):
+    """Without `large_buffers`, tensors too keep to WebGPU's portable limit of 128 MiB."""
+
+    def __init__(self, index: int, name: str, *, large_buffers: bool = True) -> None:
+        adapter = adapters()[index]
+        model = adapter.name + (" (software)" if adapter.is_software else "")
+        dtypes = [dtype for dtype in TENSOR_DTYPES if dtype is not float64]
+        super().__init__(name, model, TARGET, dtypes, index)
+        self._gpu = Gpu(adapter, large_buffers=large_buffers)
+        self._queue = Queue(self._gpu)
+        self._lock = threading.RLock()
+        self._dialect = Dialect(adapter.api == lib.WGPUBackendType_Vulkan, adapter.is_software)
+        self._pipeline = functools.lru_cache(LOADED_KERNELS)(self._compile)
+        self._bind_groups: dict[tuple[object, ...], Handle] = {}
+        # Indices are int32, and a block is a whole size class.
+        self.largest_tensor = min(self._gpu.binding_limit, 2**31)
+        while size_class(self.largest_tensor) > self.largest_tensor:
+            self.largest_tensor &= self.largest_tensor - 1
+        # A driver that is unloaded in the middle of its work may crash.
+        atexit.register(lambda: process.is_fork or self.synchronize())
+
+    def reserve(self, nbytes: int) -> Block | None:
+        process.check()
+        if nbytes > self.largest_tensor:
+            raise ShapeError(
+                f"{self.name} can bind a tensor of at most {self.largest_tensor:,} bytes, "
+                f"the limit of {self.model}; this one needs a buffer of {nbytes:,}"
+            )
+        with self._lock:
+            for _ in range(2):
+                try:
+                    return Block(0, nbytes, self._gpu.buffer(nbytes, _USAGE))
+                except OutOfMemoryError:
+                    self._queue.wait()  # Released buffers last until their work is done.
+        return None
+
+    def release(self, block: Block) -> None:
+        process.check()
+        with self._lock:
+            # Blocks are released seldom and many at a time, so one sweep serves them all.
+            self._bind_groups.clear()
+            block.handle = None
+
+    def _compile(self, kernel: Kernel, overwritten: frozenset[int]) -> _Pipeline:
+        shader = emit_wgsl(kernel, self._dialect, overwritten)
+        with self._lock:
+            layout = self._gpu.layout(tuple(kind for _, kind in shader.bindings))
+            handle = self._gpu.pipeline(kernel.name, shader.source, layout)
+        return _Pipeline(handle, layout, shader.bindings)
+
+    def bind(
+        self, kernel: Kernel, groups: int, numbers: Sequence[Number], bindings: Sequence[Binding]
+    ) -> Launch:
+        process.check()
+        rows = -(-groups // _AXIS_GROUPS)
+        grid = (-(-groups // rows), rows)
+        parameters = pack_parameters(kernel, numbers) + struct.pack("<II", 0, groups)
+        slots = [slot for slot, _ in bindings]
+        sizes = [memory.dtype.itemsize for memory in kernel.buffers]
+        self._pipeline(kernel, _overwritten(kernel, slots))
+
+        def launch(arrays: Sequence[Array], stream: int) -> None:
+            process.check()
+            blocks = [arrays[slot].block for slot in slots]
+            pipeline = self._pipeline(kernel, _overwritten(kernel, blocks))
+            ranges, starts = [(self._queue.parameters, 0, PARAMETER_BYTES)], []
+            for number, kind in pipeline.bindings:
+                slot, offset = bindings[number]
+                start, block = arrays[slot].address + offset, blocks[number]
+                if kind == "uniform":
+                    ranges.append((block.handle, start - start % WINDOW_BYTES, WINDOW_BYTES))
+                    start %= WINDOW_BYTES
+                else:
+                    ranges.append((block.handle, 0, block.size))
+                starts.append(start // sizes[number])
+            data = parameters + struct.pack(f"<{len(starts)}i", *starts)
+            data += bytes(-len(data) % 256)
+            key = (pipeline.layout, *ranges)
+            with self._lock:
+                if key not in self._bind_groups:
+                    if len(self._bind_groups) >= _MOST_BIND_GROUPS:
+                        self._bind_groups.clear()
+                    self._bind_groups[key] = self._gpu.bind_group(pipeline.layout, ranges)
+                uses = [block.handle for block in blocks]
+                self._queue.dispatch(pipeline.handle, self._bind_groups[key], grid, data, uses)
+
+        return launch
+
+    def write(self, array: Array, data: Bytes) -> None:
+        process.check()
+        if data.size % 4:
+            data = np.concatenate([data, np.zeros(-data.size % 4, np.uint8)])
+        with self._lock:
+            self._queue.write(array.block.handle, array.address, data)
+
+    def read(self, array: Array, data: Bytes) -> None:
+        process.check()
+        with self._lock:
+            self._queue.read(array.block.handle, array.address, data)
+
+    def synchronize(self) -> None:
+        process.check()
+        with self._lock:
+            self._queue.wait()
+
+
+def _overwritten(kernel: Kernel, allocations: Sequence[object]) -> frozenset[int]:
+    """The read-only buffers that lie in an allocation that the kernel writes."""
+    pairs = list(zip(kernel.buffers, allocations, strict=True))
+    written = [allocation for memory, allocation in pairs if memory.written]
+    return frozenset(i for i, (m, held) in enumerate(pairs) if not m.written and held in written)
+
+
+def device_count() -> int:
+    process.check()
+    if not adapters():
+        raise DeviceError(
+            "WebGPU is unavailable: there is no Vulkan, Metal or Direct3D 12 adapter. Install the "
+            "GPU's driver; on Debian and Ubuntu, mesa-vulkan-drivers has those for AMD and Intel, "
+            "and a software adapter"
+        )
+    return len(adapters())
+
+
+def open_device(index: int, name: str) -> Device:
+    return WebGpuDevice(index, name)

@@ -1,0 +1,128 @@
+"""Dispatches and copies, in order. Its user holds a lock.
+
+A submit costs as much as many dispatches, so these wait in a batch until it is full or a result is
+wanted. Their parameters go up together, each at its own offset in one uniform buffer.
+"""
+
+import collections
+from collections.abc import Sequence
+
+from pullback.backends.device import Bytes
+from pullback.backends.webgpu.gpu import PARAMETER_BYTES, Gpu
+from pullback.backends.webgpu.native import Handle, ffi, lib, new, owned, text
+from pullback.errors import DeviceError
+
+_BATCH_BYTES = 64 * 256
+_BATCH_GROUPS = 1 << 17  # With this much to do, the GPU had better start.
+_BATCHES_IN_FLIGHT = 16
+_STAGING_BYTES = 16 << 20
+
+
+class Queue:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._handle = lib.wgpuDeviceGetQueue(gpu.handle)
+        usage = lib.WGPUBufferUsage_Uniform | lib.WGPUBufferUsage_CopyDst
+        self.parameters = gpu.buffer(_BATCH_BYTES + PARAMETER_BYTES, usage)
+        usage = lib.WGPUBufferUsage_MapRead | lib.WGPUBufferUsage_CopyDst
+        self._staging = gpu.buffer(_STAGING_BYTES, usage)
+        self._batch: list[tuple[Handle, Handle, tuple[int, int], bytes, Sequence[object]]] = []
+        self._bytes = self._groups = self._uploaded = 0
+        self._in_flight: collections.deque[int] = collections.deque()
+        self._map_failures: list[str] = []
+        self._on_map = ffi.callback("WGPUBufferMapCallback", self._mapped)
+
+    def dispatch(
+        self,
+        pipeline: Handle,
+        bind_group: Handle,
+        grid: tuple[int, int],
+        parameters: bytes,
+        uses: Sequence[object],
+    ) -> None:
+        """`parameters` is padded to a multiple of 256 bytes; `uses` holds the bound buffers."""
+        if self._bytes >= _BATCH_BYTES or self._groups >= _BATCH_GROUPS:
+            self.submit()
+        self._bytes += len(parameters)
+        self._groups += grid[0] * grid[1]
+        self._batch.append((pipeline, bind_group, grid, parameters, uses))
+
+    def submit(self, copy: tuple[Handle, int, Handle, int, int] | None = None) -> None:
+        """Starts the batch, and after it a copy between buffers."""
+        encoder = lib.wgpuDeviceCreateCommandEncoder(self._gpu.handle, ffi.NULL)
+        encoder = owned(encoder, lib.wgpuCommandEncoderRelease)
+        if self._batch:
+            self._encode(encoder)
+        if copy:
+            lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *copy)
+        commands = lib.wgpuCommandEncoderFinish(encoder, ffi.NULL)
+        commands = owned(commands, lib.wgpuCommandBufferRelease)
+        # Ctrl-C before here leaves the batch for next time; it must neither be lost nor run twice.
+        try:
+            self._gpu.check("to record its work")
+        except DeviceError:
+            self._batch = []
+            raise
+        self._batch, self._bytes, self._groups, self._uploaded = [], 0, 0, 0
+        self._in_flight.append(lib.wgpuQueueSubmitForIndex(self._handle, 1, [commands]))
+        if len(self._in_flight) > _BATCHES_IN_FLIGHT:
+            lib.wgpuDevicePoll(self._gpu.handle, True, [self._in_flight.popleft()])
+
+    def _encode(self, encoder: Handle) -> None:
+        data = b"".join([parameters for _, _, _, parameters, _ in self._batch])
+        lib.wgpuQueueWriteBuffer(self._handle, self.parameters, 0, data, len(data))
+        compute = lib.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)
+        compute = owned(compute, lib.wgpuComputePassEncoderRelease)
+        offset, current = ffi.new("uint32_t *"), None
+        for pipeline, bind_group, (width, height), parameters, _ in self._batch:
+            if pipeline is not current:
+                lib.wgpuComputePassEncoderSetPipeline(compute, current := pipeline)
+            lib.wgpuComputePassEncoderSetBindGroup(compute, 0, bind_group, 1, offset)
+            lib.wgpuComputePassEncoderDispatchWorkgroups(compute, width, height, 1)
+            offset[0] += len(parameters)
+        lib.wgpuComputePassEncoderEnd(compute)
+
+    def wait(self) -> None:
+        if self._batch or self._uploaded:
+            self.submit()
+        lib.wgpuDevicePoll(self._gpu.handle, True, ffi.NULL)
+        self._in_flight.clear()
+
+    def write(self, buffer: Handle, offset: int, data: Bytes) -> None:
+        """The offset and the size are multiples of 4."""
+        # A write runs before the next submit, so it would overtake the batch.
+        if any(buffer in uses for *_, uses in self._batch):
+            self.submit()
+        for start in range(0, data.size, _STAGING_BYTES):
+            piece = ffi.from_buffer(data[start : start + _STAGING_BYTES])
+            lib.wgpuQueueWriteBuffer(self._handle, buffer, offset + start, piece, len(piece))
+            self._gpu.check("to copy to the GPU")
+            self._uploaded += max(len(piece), _STAGING_BYTES // 256)
+            if self._uploaded >= _STAGING_BYTES:  # Only a submit frees the library's copies.
+                self.submit()
+
+    def read(self, buffer: Handle, offset: int, data: Bytes) -> None:
+        for start in range(0, data.size, _STAGING_BYTES - 8):
+            piece = data[start : start + _STAGING_BYTES - 8]
+            skip = (offset + start) % 4
+            size = -(-(skip + piece.size) // 4) * 4
+            self.submit((buffer, offset + start - skip, self._staging, 0, size))
+            self._read_staging(size, skip, piece)
+
+    def _read_staging(self, size: int, skip: int, data: Bytes) -> None:
+        mode = lib.WGPUCallbackMode_AllowProcessEvents
+        reply = new("BufferMapCallbackInfo", mode=mode, callback=self._on_map)
+        self._map_failures.clear()
+        try:
+            lib.wgpuBufferMapAsync(self._staging, lib.WGPUMapMode_Read, 0, size, reply[0])
+            self.wait()
+            if self._map_failures:
+                raise DeviceError(f"WebGPU failed to copy from the GPU: {self._map_failures[0]}")
+            mapped = lib.wgpuBufferGetConstMappedRange(self._staging, 0, size)
+            ffi.memmove(data, ffi.cast("char *", mapped) + skip, data.size)
+        finally:
+            lib.wgpuBufferUnmap(self._staging)
+
+    def _mapped(self, status: int, message: object, *_: object) -> None:
+        if status != lib.WGPUMapAsyncStatus_Success:
+            self._map_failures.append(text(message))
