@@ -8,7 +8,7 @@ from pullback.graph import NumericOp, Op, Shape, TensorType, Typed
 __all__ = ["Full", "Ramp", "Random"]
 
 
-def _check_fits(op: Op, dtype: DType, *numbers: Number) -> None:
+def check_fits(op: Op, dtype: DType, *numbers: Number) -> None:
     if not check_dtype(dtype).is_floating_point:
         low, high = integer_range(dtype)
         for number in numbers:
@@ -24,7 +24,7 @@ class Full(NumericOp, frozen=True, eq=False):
     input_names = ()
 
     def infer(self) -> TensorType:
-        _check_fits(self, self.dtype, self.value)
+        check_fits(self, self.dtype, self.value)
         return TensorType(self.shape, self.dtype)
 
 
@@ -39,7 +39,7 @@ class Ramp(NumericOp, frozen=True, eq=False):
     input_names = ()
 
     def infer(self) -> TensorType:
-        _check_fits(self, self.dtype, self.first, self.last)
+        check_fits(self, self.dtype, self.first, self.last)
         if not self.dtype.is_floating_point:
             is_whole = (self.last - self.first) % max(self.size - 1, 1) == 0
             self.require_option(is_whole, f"the steps of {self.dtype} values must be whole")
