@@ -1,0 +1,50 @@
+"""The views on which the kernels of separable maps work."""
+
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Generic, NamedTuple, TypeVar
+
+from pullback.kernels.operand import Operand, collapse
+
+_Map = TypeVar("_Map")
+
+
+class Views(NamedTuple, Generic[_Map]):
+    """An input and an output, with the map of each axis: None for one that passes through."""
+
+    x: Operand
+    out: Operand
+    maps: tuple[_Map | None, ...]
+
+    def move_axis(self, source: int, destination: int) -> "Views[_Map]":
+        maps = list(self.maps)
+        maps.insert(destination % len(maps), maps.pop(source))
+        x, out = (view.move_axis(source, destination) for view in (self.x, self.out))
+        return Views(x, out, tuple(maps))
+
+
+def in_memory_order(x: Operand, out: Operand, maps: Mapping[int, _Map]) -> Views[_Map]:
+    """Orders the axes as `out` has them, and merges the neighbours that pass through.
+
+    The first axis always passes through, so that a batch of one needs no kernel of its own.
+    """
+    kept = [axis for axis in out.order if axis in maps or out.shape[axis] > 1]
+    runs = [list(run) for _, run in groupby(kept, lambda axis: axis if axis in maps else None)]
+    if not runs or runs[0][0] in maps:
+        runs.insert(0, [])
+    x_axes: list[tuple[int, int]] = []
+    out_axes: list[tuple[int, int]] = []
+    ordered: list[_Map | None] = []
+    for run in runs:
+        parts = [x.permute(run), out.permute(run)]
+        axis_map = maps.get(run[0]) if run else None
+        x_part, out_part = collapse(parts) if axis_map is None else parts
+        x_axes += x_part.axes()
+        out_axes += out_part.axes()
+        ordered += [axis_map] * out_part.rank
+    return Views(x.with_axes(x_axes), out.with_axes(out_axes), tuple(ordered))
+
+
+def has_wide_access(lanes: int, *views: Operand) -> bool:
+    """Whether a GPU thread can take `lanes` of the last axis in each view with one access."""
+    return all(x.shape[-1] % lanes == 0 and x.has_aligned_vectors(lanes) for x in views)

@@ -1,0 +1,115 @@
+"""Applying tables with no staging: each result reads its own taps from memory."""
+
+from collections.abc import Sequence
+from math import prod
+
+from pullback import lang
+from pullback.dtypes import float32, float64, widened
+from pullback.kernels.arguments import TensorRef
+from pullback.kernels.mapping import Position, ceil_div, launch_map, round_up
+from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.resampling.axes import Views, has_wide_access
+from pullback.kernels.resampling.tables import Table, taps
+from pullback.lang import Builder
+
+_CPU_VECTORS = 4
+_GPU_PLANES = 4
+_UNROLLED_TAPS = 16
+
+Tables = Sequence[Table | None]
+
+
+def launch_pick(p: PlanBuilder, views: Views[Table]) -> None:
+    """For tables in which each result copies one element. It takes every dtype."""
+    x, out, tables = views
+    if p.target.is_gpu:
+        lanes = min(p.target.lanes(x.dtype), 8)
+        lanes = lanes if has_wide_access(lanes, *([out] if tables[-1] else [x, out])) else 1
+    else:
+        lanes = p.target.lanes(float64 if x.dtype.itemsize == 8 else float32)
+    launch_map(p, _pick, out.shape, *views, lanes=lanes, name="resample_pick")
+
+
+def _pick(k: Builder, at: Position, x: TensorRef, out: TensorRef, tables: Tables) -> None:
+    *outer, column = at.coordinates
+    source = [table.first(c) if table else c for table, c in zip(tables, outer, strict=False)]
+    wide = k.target.is_gpu
+    if tables[-1] is None:
+        value = x.load((*source, column), at.lanes, at.mask, aligned=wide)
+    else:
+        value = x.buffer.gather(
+            x.offset(source), tables[-1].first(column, at.lanes) * x.strides[-1]
+        )
+    at.store(out, value, aligned=wide)
+
+
+def launch_direct(p: PlanBuilder, views: Views[Table]) -> None:
+    x, out, tables = views
+    cost = prod(table.taps for table in tables if table)
+    if not p.target.is_gpu:
+        widest = 1 if tables[-1] else _CPU_VECTORS * p.target.lanes(widened(x.dtype))
+        lanes = min(widest, 1 << (out.shape[-1].bit_length() - 1))
+        body = _blend_planes if tables[-1] else _blend_channels
+        extra = (1,) if tables[-1] else ()
+        launch_map(p, body, out.shape, *views, *extra, lanes=lanes, cost=cost, name="resample")
+        return
+    views = Views(x, out, _unroll(tables))
+    lanes = min(p.target.lanes(x.dtype), 8)
+    if tables[-1] is None and has_wide_access(lanes, x, out):
+        launch_map(p, _blend_channels, out.shape, *views, lanes=lanes, name="resample")
+        return
+    planes = _GPU_PLANES if out.shape[0] > 2 else out.shape[0]
+    shape = (ceil_div(out.shape[0], planes), *out.shape[1:])
+    launch_map(p, _blend_planes, shape, *views, planes, lanes=1, name="resample")
+
+
+def _unroll(tables: Tables) -> tuple[Table | None, ...]:
+    """Unrolls the innermost axes, so that a GPU thread has many loads in flight."""
+    unrolled, product = [], 1
+    for table in reversed(tables):
+        count = round_up(table.taps, 2) if table else 1
+        product *= count
+        unrolled.append(Table(table.cells, count) if table and product <= _UNROLLED_TAPS else table)
+    return tuple(reversed(unrolled))
+
+
+def _blend_channels(k: Builder, at: Position, x: TensorRef, out: TensorRef, tables: Tables) -> None:
+    """The last axis passes through, so a run of it shares its weights and loads whole vectors."""
+    *outer, column = at.coordinates
+    dtype, wide = widened(x.dtype), k.target.is_gpu
+    total = k.variable(0, dtype, at.lanes)
+    for offset, weight, mask in taps(k, x, tables[:-1], outer, dtype):
+        value = load_run(x, offset, column, at.lanes, lang.all_of([mask, at.mask]), aligned=wide)
+        total.value = lang.fma(weight, value, total.value)
+    at.store(out, total.value, aligned=wide)
+
+
+def load_run(
+    x: TensorRef,
+    offset: lang.Value,
+    column: lang.Value,
+    lanes: int,
+    mask: lang.Value | None,
+    *,
+    aligned: bool = False,
+) -> lang.Value:
+    """A run from `column` on, of the row of `x` that starts at `offset`."""
+    row = TensorRef(x.buffer, x.shape[-2:], (offset, x.strides[-1]))
+    return row.load((1, column), lanes, mask, aligned=aligned)
+
+
+def _blend_planes(
+    k: Builder, at: Position, x: TensorRef, out: TensorRef, tables: Tables, planes: int
+) -> None:
+    """A thread takes one position in several planes of the first axis, which share its weights."""
+    block, *inner = at.coordinates
+    dtype = widened(x.dtype)
+    plane = block * planes + lang.iota(planes, k.index)
+    offsets = lang.minimum(plane, out.shape[0] - 1) * x.strides[0]
+    origin = (lang.constant(0, k.index), *inner)
+    total = k.variable(0, dtype, planes)
+    for offset, weight, mask in taps(k, x, tables, origin, dtype):
+        total.value = lang.fma(weight, x.buffer.gather(offset, offsets, mask), total.value)
+    out.buffer.scatter(
+        out.offset(origin), plane * out.strides[0], total.value, plane < out.shape[0]
+    )

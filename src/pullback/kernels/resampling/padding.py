@@ -1,0 +1,239 @@
+"""Padding and its transpose, each in one launch.
+
+Along an axis, padding is made of up to three straight pieces: the input itself and two edges. The
+forward reads each piece from output to input, and the transpose reads the same pieces backwards.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from pullback import lang
+from pullback.dtypes import float32, float64, widened
+from pullback.kernels.arguments import Scalar, TensorRef, scalars
+from pullback.kernels.elementwise import fill
+from pullback.kernels.mapping import TASK_ELEMENTS, Position, ceil_div, launch_map
+from pullback.kernels.operand import Operand
+from pullback.kernels.planning import PlanBuilder, planner
+from pullback.kernels.resampling.axes import Views, has_wide_access, in_memory_order
+from pullback.lang import Builder, Value
+from pullback.ops.resampling import Pad, PadBackward
+
+_SHORT_ROW = 4
+_ROW_COST = 16  # What finding a row costs a CPU, in elements.
+
+
+class Piece(NamedTuple):
+    """Positions from `start` to `stop` read from `source` on, in steps of `slope`: 1, 0 or -1.
+
+    The first three are integers in a planner, and values in a kernel.
+    """
+
+    start: Any
+    stop: Any
+    source: Any
+    slope: int = 1
+
+    def covers(self, position: Value) -> Value:
+        return (position >= self.start) & (position < self.stop)
+
+    def read(self, position: Any) -> Any:
+        return self.source + (position - self.start) * self.slope
+
+    def readers(self, source: Value) -> tuple[Value, Value]:
+        """The first position that reads `source`, and how many do."""
+        if self.slope == 0:
+            return self.start, lang.where(source == self.source, self.stop - self.start, 0)
+        position = self.start + (source - self.source) * self.slope
+        return position, self.covers(position).to(source.dtype)
+
+
+class Axis(NamedTuple):
+    pieces: tuple[Piece, ...]
+    """The input's own, and then the edges that are copied from it."""
+    plain: Piece
+    """The stretch of the kernel's result that is a mere copy along this axis."""
+
+
+Axes = Sequence[Axis | None]
+Reader = Callable[..., Value]
+
+
+def _pieces(mode: str, size: int, before: int, after: int) -> list[Piece]:
+    end, length = before + size, before + size + after
+    period = size + min(before, 0) + min(after, 0)
+    edges = {
+        "constant": [],
+        "replicate": [Piece(0, before, 0, 0), Piece(end, length, size - 1, 0)],
+        "reflect": [Piece(0, before, before, -1), Piece(end, length, size - 2, -1)],
+        "circular": [Piece(0, before, period - before), Piece(end, length, size - period)],
+    }[mode]
+    clipped = []
+    for piece in [Piece(before, end, 0), *edges]:
+        start = min(max(piece.start, 0), length)
+        stop = max(min(piece.stop, length), start)
+        clipped.append(Piece(start, stop, piece.read(start) if start < stop else 0, piece.slope))
+    return clipped
+
+
+def _read_once(middle: Piece, *edges: Piece) -> Piece:
+    """The longest stretch of the input that only `middle` reads, as a piece of the transpose."""
+    gaps = [(middle.source, middle.read(middle.stop))]
+    for edge in edges:
+        if edge.start < edge.stop:
+            low, high = sorted((edge.source, edge.read(edge.stop - 1)))
+            gaps = [gap for a, b in gaps for gap in ((a, min(b, low)), (max(a, high + 1), b))]
+    start, stop = max(gaps, key=lambda gap: gap[1] - gap[0])
+    if stop <= start:
+        return Piece(0, 0, 0)
+    return Piece(start, stop, middle.start + start - middle.source)
+
+
+@planner(Pad, PadBackward)
+def plan_padding(p: PlanBuilder, op: Pad | PadBackward, x: Operand) -> Operand:
+    amounts = enumerate(zip(op.before, op.after, strict=True), x.rank - len(op.before))
+    padded = {axis: pair for axis, pair in amounts if pair != (0, 0)}
+    if not padded:
+        return x
+    out = p.empty(*op.infer(x), x.order)
+    unpadded, value = (x, op.value) if isinstance(op, Pad) else (out, 0)
+    if x.size == 0:
+        fill(p, out, value)
+        return out
+
+    def at_launch(piece: Piece) -> Piece:
+        return Piece._make((*scalars(piece[:3]), piece.slope))
+
+    axes = {}
+    for axis, pair in padded.items():
+        pieces = _pieces(op.mode, unpadded.shape[axis], *pair)
+        plain = pieces[0] if isinstance(op, Pad) else _read_once(*pieces)
+        axes[axis] = Axis(tuple(map(at_launch, pieces)), at_launch(plain))
+    carrier = widened(x.dtype) if widened(x.dtype).itemsize >= 4 else float32  # Not bool.
+    reader = (_read_source, Scalar(value, carrier)) if isinstance(op, Pad) else (_sum_copies,)
+    name = "pad" if isinstance(op, Pad) else "pad_backward"
+    _launch(p, in_memory_order(x, out, axes), reader, name)
+    return out
+
+
+def _launch(p: PlanBuilder, views: Views[Axis], reader: tuple[object, ...], name: str) -> None:
+    if p.target.is_gpu:
+        lanes = min(p.target.lanes(views.x.dtype), 8)
+        if views.maps[-1] is not None or not has_wide_access(lanes, views.x, views.out):
+            lanes = 1
+        launch_map(p, _pad_run, views.out.shape, *views, *reader, lanes=lanes, name=name)
+        return
+    if views.maps[-1] is None and views.out.shape[-1] < _SHORT_ROW:
+        views = views.move_axis(-2, -1)  # Strided vectors beat nearly empty ones.
+    rows, width = prod(views.out.shape[:-1]), views.out.shape[-1]
+    lanes = p.target.lanes(float64 if views.x.dtype.itemsize == 8 else float32)
+    if views.maps[-1] is None and width < lanes:
+        lanes = _SHORT_ROW
+    pieces = ceil_div(width, TASK_ELEMENTS)
+    piece = ceil_div(width, pieces)
+    task_rows = ceil_div(TASK_ELEMENTS, piece + _ROW_COST)
+    tiling = scalars((rows, task_rows, pieces, piece))
+    tasks = ceil_div(rows, task_rows) * pieces
+    p.launch(_pad_rows, tasks, tiling, lanes, *views, *reader, name=name)
+
+
+def _read_source(
+    k: Builder, x: TensorRef, axes: Axes, at: Sequence[Value], lanes: int, value: Value
+) -> Value:
+    """The padded tensor at `at`. With several lanes, the last axis must pass through."""
+    source, inside = list(at), []
+    for number, (axis, position) in enumerate(zip(axes, at, strict=True)):
+        if axis is not None:
+            middle, *edges = axis.pieces
+            source[number] = middle.read(position)
+            for edge in edges:
+                source[number] = lang.where(
+                    edge.covers(position), edge.read(position), source[number]
+                )
+            if not edges:
+                inside.append(middle.covers(position))
+    mask = lang.all_of(inside)
+    loaded = x.load(source, lanes, mask, aligned=k.target.is_gpu)
+    return lang.where(mask, loaded, value.to(loaded.dtype))
+
+
+def _sum_copies(k: Builder, x: TensorRef, axes: Axes, at: Sequence[Value], lanes: int) -> Value:
+    """The sum of the elements of `x` that padding copies from `at`."""
+    total = k.variable(0, widened(x.dtype), lanes)
+    for copy in _copies(k, axes, at):
+        total.value += x.load(copy, lanes, aligned=k.target.is_gpu)
+    return total.value
+
+
+def _copies(k: Builder, axes: Axes, at: Sequence[Value]) -> Iterator[tuple[Value, ...]]:
+    """Loops over the positions that read `at`, with one loop for all the pieces of an axis."""
+    if not axes:
+        yield ()
+    elif axes[0] is None:
+        yield from ((at[0], *rest) for rest in _copies(k, axes[1:], at[1:]))
+    else:
+        (first, count), *edges = (piece.readers(at[0]) for piece in axes[0].pieces)
+        for number in k.range(sum((more for _, more in edges), count)):
+            position, passed = first + number, count
+            for start, more in edges:
+                position = lang.where(number >= passed, start + number - passed, position)
+                passed += more
+            yield from ((position, *rest) for rest in _copies(k, axes[1:], at[1:]))
+
+
+def _plain_source(axes: Axes, at: Sequence[Value]) -> tuple[Value, list[Value]]:
+    """Whether the element at `at` is a mere copy, and of which."""
+    pairs = list(zip(axes, at, strict=True))
+    is_plain = lang.all_of(axis.plain.covers(position) for axis, position in pairs if axis)
+    return is_plain, [axis.plain.read(position) if axis else position for axis, position in pairs]
+
+
+def _pad_run(
+    k: Builder, at: Position, x: TensorRef, out: TensorRef, axes: Axes, read: Reader, *args: Value
+) -> None:
+    """A GPU thread copies its run if it lies in the interior, and otherwise follows the pieces."""
+    is_plain, source = _plain_source(axes, at.coordinates)
+    with k.when(is_plain):
+        at.store(out, x.load(source, at.lanes, aligned=True), aligned=True)
+    with k.otherwise():
+        at.store(out, read(k, x, axes, at.coordinates, at.lanes, *args), aligned=True)
+
+
+def _pad_rows(
+    k: Builder,
+    tiling: Sequence[Value],
+    lanes: int,
+    x: TensorRef,
+    out: TensorRef,
+    axes: Axes,
+    read: Reader,
+    *args: Value,
+) -> None:
+    """A CPU task takes a piece of a few rows: the interior in vectors, and the ends one by one.
+
+    The last vector of the interior overlaps the one before it, so that none needs a mask.
+    """
+    rows, task_rows, pieces, piece = tiling
+    block, number = divmod(k.group, pieces)
+    left = number * piece
+    right = lang.minimum(left + piece, out.shape[-1])
+    plain = axes[-1].plain if axes[-1] else Piece(left, right, left)
+    start, stop = (lang.clamp(bound, left, right) for bound in (plain.start, plain.stop))
+    stop = lang.where(stop - start < lanes, start, stop)
+
+    def interior() -> Iterator[Value]:
+        return (lang.minimum(column, stop - lanes) for column in k.range(start, stop, lanes))
+
+    for row in k.range(block * task_rows, lang.minimum((block + 1) * task_rows, rows)):
+        outer = lang.unravel(row, out.shape[:-1])
+        is_plain, source = _plain_source(axes[:-1], outer)
+        with k.when(is_plain):
+            for column in interior():
+                out.store((*outer, column), x.load((*source, plain.read(column)), lanes))
+        with k.otherwise():
+            for column in interior():
+                at = (*outer, plain.read(column))
+                out.store((*outer, column), read(k, x, (*axes[:-1], None), at, lanes, *args))
+        for end in k.range(left, right - (stop - start)):
+            at = (*outer, lang.where(end < start, end, end + (stop - start)))
+            out.store(at, read(k, x, axes, at, 1, *args))

@@ -1,0 +1,131 @@
+"""The CPU's schedule for resampling along the axis that is contiguous in memory.
+
+Neighbouring results on that axis have different windows, and gathers are slow. So a task takes as
+many rows as a vector has lanes, and turns them over: each lane is then a row, and a tap is one
+whole vector.
+"""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+from pullback import lang
+from pullback.dtypes import int32, widened
+from pullback.kernels.arguments import TensorRef, scalars
+from pullback.kernels.mapping import TASK_ELEMENTS, ceil_div, round_up
+from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.resampling.axes import Views
+from pullback.kernels.resampling.direct import Tables, load_run
+from pullback.kernels.resampling.tables import Table, taps
+from pullback.kernels.transpose import transposed
+from pullback.lang import Buffer, Builder, Value
+
+_SPAN = 1024
+"""The most columns of the input that a task holds."""
+_PITCH = _SPAN + 16  # Keeps the lines in different sets of the cache.
+_VECTORS = 4
+
+
+def try_rows(p: PlanBuilder, views: Views[Table], reach: Callable[[int], int]) -> bool:
+    """Plans the pass unless its windows are too long. `reach` is that of the last axis's map."""
+    side = min(p.target.lanes(widened(views.x.dtype)), 8)
+    if reach(side) > _SPAN:
+        return False
+    rows, width = prod(views.out.shape[:-1]), views.out.shape[-1]
+    pieces = ceil_div(max(width // 2, reach(width)), _SPAN)
+    while reach(piece := round_up(ceil_div(width, pieces), side)) > _SPAN:
+        pieces += ceil_div(pieces, 8)
+    pieces = ceil_div(width, piece)
+    task_rows = round_up(ceil_div(TASK_ELEMENTS, max(piece, reach(piece))), side)
+    tiling = scalars((rows, task_rows, pieces, piece))
+    p.launch(_resample_rows, ceil_div(rows, task_rows) * pieces, *views, tiling, side)
+    return True
+
+
+def _resample_rows(
+    k: Builder, x: TensorRef, out: TensorRef, tables: Tables, tiling: Sequence[Value], side: int
+) -> None:
+    """A task takes a piece of some rows of the result, `side` rows at a time.
+
+    It resamples the other axes into `lines`, turns those into `columns`, resamples the columns
+    and turns them back. A block that passes the last row repeats it.
+    """
+    rows, task_rows, pieces, piece = tiling
+    *outer_tables, table = tables
+    assert table is not None
+    block, number = divmod(k.group, pieces)
+    left = number * piece
+    right = lang.minimum(left + piece, out.shape[-1])
+    base = table.first(left)
+    span = table.first(right - 1) + table.length(right - 1) - base
+    lines = k.local(table.dtype, side * _PITCH)
+    columns = k.local(table.dtype, side * (_SPAN + 1))
+    row_offsets = k.local(k.index, side)
+    columns.store(side * _SPAN, lang.constant(0, table.dtype, side))
+    for top in k.range(block * task_rows, lang.minimum((block + 1) * task_rows, rows), side):
+        for line in k.range(side):
+            outer = lang.unravel(lang.minimum(top + line, rows - 1), out.shape[:-1])
+            row_offsets[line] = out.offset(outer)
+            _blend_line(k, x, outer_tables, outer, base, span, lines, line, side * _VECTORS)
+        for column in k.range(0, span, side):
+            square = [lines.load(line * _PITCH + column, side) for line in range(side)]
+            for step, vector in enumerate(transposed(square)):
+                columns.store((column + step) * side, vector)
+        for column in k.range(left, right, side):
+            square = transposed(_blend_columns(k, table, columns, base, column, side))
+            with k.when(column + side <= right):
+                _store_square(out, row_offsets, column, square, None)
+            with k.otherwise():
+                mask = lang.iota(side) < (right - column).to(int32)
+                _store_square(out, row_offsets, column, square, mask)
+
+
+def _blend_line(
+    k: Builder,
+    x: TensorRef,
+    tables: Tables,
+    outer: Sequence[Value],
+    base: Value,
+    span: Value,
+    lines: Buffer,
+    line: Value,
+    lanes: int,
+) -> None:
+    """Resamples all axes but the last, for `span` columns from `base` on."""
+
+    def blend(column: Value, mask: Value | None) -> None:
+        total = k.variable(0, lines.dtype, lanes)
+        for offset, weight, _ in taps(k, x, tables, outer, lines.dtype):
+            value = load_run(x, offset, base + column, lanes, mask)
+            total.value = lang.fma(weight, value, total.value)
+        lines.store(line * _PITCH + column, total.value)
+
+    whole = span // lanes * lanes
+    for column in k.range(0, whole, lanes):
+        blend(column, None)
+    with k.when(whole < span):
+        blend(whole, lang.iota(lanes) < (span - whole).to(int32))
+
+
+def _blend_columns(
+    k: Builder, table: Table, columns: Buffer, base: Value, first: Value, side: int
+) -> list[Value]:
+    """`side` columns of the result. A tap outside its window reads the zeros after `columns`.
+
+    A weight of 0 would not do: it would spread a neighbour that is not finite.
+    """
+    results = [first + step for step in range(side)]
+    windows = [(table.first(result) - base, table.length(result)) for result in results]
+    totals = [k.variable(0, table.dtype, side) for _ in results]
+    for tap in k.range(table.taps):
+        for result, (start, length), total in zip(results, windows, totals, strict=True):
+            value = columns.load(lang.where(tap < length, start + tap, _SPAN) * side, side)
+            total.value = lang.fma(table.weight(result, tap), value, total.value)
+    return [total.value for total in totals]
+
+
+def _store_square(
+    out: TensorRef, row_offsets: Buffer, column: Value, square: Sequence[Value], mask: Value | None
+) -> None:
+    for line, vector in enumerate(square):
+        row = TensorRef(out.buffer, out.shape[-2:], (row_offsets[line], out.strides[-1]))
+        row.store((1, column), vector, mask)
