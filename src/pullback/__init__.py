@@ -86,6 +86,7 @@ from pullback.functional.reduction import (
     sum,
     var,
 )
+from pullback.functional.resampling import interpolate, pad
 from pullback.functional.runtime import (
     device_info,
     devices,
@@ -206,6 +207,7 @@ __all__ = [
     "gt",
     "int32",
     "int64",
+    "interpolate",
     "ir",
     "is_grad_enabled",
     "isfinite",
@@ -247,6 +249,7 @@ __all__ = [
     "ones",
     "ones_like",
     "optim",
+    "pad",
     "permute",
     "plans",
     "pow",
