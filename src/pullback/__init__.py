@@ -29,6 +29,23 @@ from pullback.functional.arithmetic import (
 )
 from pullback.functional.arithmetic import clamp as clip
 from pullback.functional.conversion import channels_last, clone, contiguous_format
+from pullback.functional.convolution import (
+    Conv1dBackward,
+    Conv2dBackward,
+    Conv3dBackward,
+    conv1d,
+    conv1d_backward,
+    conv2d,
+    conv2d_backward,
+    conv3d,
+    conv3d_backward,
+    conv_transpose1d,
+    conv_transpose1d_backward,
+    conv_transpose2d,
+    conv_transpose2d_backward,
+    conv_transpose3d,
+    conv_transpose3d_backward,
+)
 from pullback.functional.creation import (
     arange,
     eye,
@@ -147,6 +164,9 @@ from pullback.functional.unary import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "Conv1dBackward",
+    "Conv2dBackward",
+    "Conv3dBackward",
     "PullbackError",
     "Tensor",
     "abs",
@@ -177,6 +197,18 @@ __all__ = [
     "clip",
     "clone",
     "contiguous_format",
+    "conv1d",
+    "conv1d_backward",
+    "conv2d",
+    "conv2d_backward",
+    "conv3d",
+    "conv3d_backward",
+    "conv_transpose1d",
+    "conv_transpose1d_backward",
+    "conv_transpose2d",
+    "conv_transpose2d_backward",
+    "conv_transpose3d",
+    "conv_transpose3d_backward",
     "cos",
     "cosh",
     "device_info",
