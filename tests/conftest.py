@@ -1,3 +1,4 @@
+import collections
 import os
 
 import pytest
@@ -30,6 +31,13 @@ def device(request):
         if request.param in os.environ.get("PULLBACK_TEST_REQUIRE", "").split(","):
             raise
         pytest.skip(str(error))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Says once why each kind of test was skipped."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    for reason, count in collections.Counter(report.longrepr[2] for report in skipped).items():
+        terminalreporter.write_line(f"{count} tests: {reason}")
 
 
 @pytest.fixture

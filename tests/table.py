@@ -101,7 +101,7 @@ def _directions(row, purpose, shapes):
     return [np.asarray(rng.integers(-128, 129, shape) / 128) for shape in shapes]
 
 
-def _as_list(result):
+def as_list(result):
     return list(result) if isinstance(result, tuple | list) else [result]
 
 
@@ -146,7 +146,7 @@ def run_reference(row, dtype, higher):
         else torch.tensor(x)
         for spec, x in _inputs(row, dtype)
     ]
-    outputs = _as_list(row.reference(*inputs) if row.reference else row.function(_Torch(), *inputs))
+    outputs = as_list(row.reference(*inputs) if row.reference else row.function(_Torch(), *inputs))
     first, second, tangents = _derivatives(
         row, torch.autograd.grad, lambda values, _: torch.tensor(values), inputs, outputs, higher
     )
@@ -160,9 +160,18 @@ def _tensor(spec, values, device):
     return x.requires_grad_(_is_float(values) and not spec.constant)
 
 
+def make_inputs(row, dtype, device):
+    return [_tensor(spec, values, device) for spec, values in _inputs(row, dtype)]
+
+
+def bits(groups):
+    """The bytes of each array or tensor in a sequence of sequences."""
+    return [None if x is None else np.asarray(x).tobytes() for group in groups for x in group]
+
+
 def run(row, dtype, device, higher):
-    inputs = [_tensor(spec, values, device) for spec, values in _inputs(row, dtype)]
-    outputs = _as_list(row.function(pb, *inputs))
+    inputs = make_inputs(row, dtype, device)
+    outputs = as_list(row.function(pb, *inputs))
     first, second, tangents = _derivatives(
         row, pb.grad, lambda values, x: pb.tensor(values, x.dtype, device), inputs, outputs, higher
     )
@@ -172,7 +181,7 @@ def run(row, dtype, device, higher):
 
     def function(*primals):
         moving = iter(primals)
-        return _as_list(row.function(pb, *(next(moving) if x.requires_grad else x for x in inputs)))
+        return as_list(row.function(pb, *(next(moving) if x.requires_grad else x for x in inputs)))
 
     moved = pb.jvp(function, leaves, tangents)[1] if second else []
     moved = [t for t, y in zip(moved, outputs, strict=False) if y.requires_grad]

@@ -15,10 +15,6 @@ every_row_and_dtype = pytest.mark.parametrize(
 )
 
 
-def bits(results):
-    return [None if array is None else array.tobytes() for part in results for array in part]
-
-
 @every_row_and_dtype
 def test_matches_pytorch(row, dtype, device):
     if not {dtype, *(x.dtype or dtype for x in row.inputs)} <= set(get_device(device).dtypes):
@@ -34,7 +30,7 @@ def test_same_bits_on_every_run_and_thread_count(row, device, threads):
     runs = []
     for count in (1, 2, 5):
         threads(count)
-        runs.append(bits(table.run(row, dtype, device, row.second_order)))
+        runs.append(table.bits(table.run(row, dtype, device, row.second_order)))
     assert runs[0] == runs[1] == runs[2]
 
 

@@ -214,7 +214,8 @@ class Tensor:
         moves = dl_device is not None and tuple(dl_device) != (device.dlpack_type, device.index)
         if moves and (copy is False or dl_device[0] != dlpack.CPU):
             raise ExchangeError(f"a tensor on {self.device} cannot be shared on {dl_device}")
-        if moves or copy:
+        # PyTorch aborts on negative strides, which only an imported array can have.
+        if moves or copy or min(array.layout.strides, default=0) < 0:
             array = host.upload(host.download(array), get_device("cpu") if moves else device)
         return dlpack.export(array, stream, max_version)
 

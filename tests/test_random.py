@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+import pullback as pb
+from foreign import compiling_device
+from pullback.autodiff import dispatch
+
+COUNT = 200_000
+
+
+def test_the_cipher_gives_its_published_answer(device):
+    """Threefry-2x32-20 turns a zero key and counter into 6b200159 99ba4efe."""
+    bits = dispatch.apply(pb.ir.Random((1,), "bits", pb.int64), pb.tensor(0, device=device))
+    assert bits.item() == 0x6B20015999BA4EFE >> 1
+
+
+def test_a_seed_fixes_the_stream_on_every_device_and_thread_count(device, threads):
+    def draw(seed, on):
+        pb.manual_seed(seed)
+        return [pb.rand(COUNT, device=on).numpy() for _ in range(2)]
+
+    threads(1)
+    first, second = draw(5, "cpu")
+    threads(3)
+    np.testing.assert_array_equal(draw(5, device), [first, second])
+    for other in (second, draw(6, device)[0]):
+        assert abs(np.corrcoef(first, other)[0, 1]) < 0.01
+
+
+@pytest.mark.parametrize("dtype", [pb.float32, pb.float16, pb.bfloat16], ids=str)
+def test_uniform_numbers_fill_zero_to_one_and_never_reach_it(dtype, device):
+    pb.manual_seed(0)
+    values = pb.rand(COUNT, dtype=dtype, device=device).float().numpy()
+    assert 0 <= values.min() < 0.01
+    assert 0.99 < values.max() < 1
+    np.testing.assert_allclose(np.histogram(values, 8, (0, 1))[0], COUNT / 8, rtol=0.03)
+
+
+def test_normal_numbers_have_the_moments_of_a_gaussian(device):
+    pb.manual_seed(0)
+    for x in (pb.randn(COUNT, device=device), pb.randn_like(pb.zeros(COUNT, dtype=pb.float64))):
+        moments = [np.mean(x.numpy().astype(np.float64) ** power) for power in (1, 2, 3, 4)]
+        np.testing.assert_array_less(
+            np.abs(np.subtract(moments, [0, 1, 0, 3])), [0.01, 0.015, 0.04, 0.1]
+        )
+
+
+def test_randint_covers_its_range(device):
+    pb.manual_seed(0)
+    assert np.unique(pb.randint(-2, 3, (500,), device=device).numpy()).tolist() == [-2, -1, 0, 1, 2]
+    assert np.unique(pb.randint(2, (9, 9), device=device).numpy()).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("dtype", [pb.float32, pb.float64, pb.float16, pb.bfloat16], ids=str)
+def test_constructors_compile_for_cuda(dtype):
+    pytest.importorskip("cuda.core")
+    options = {"dtype": dtype, "device": compiling_device("sm_90")}
+    made = pb.rand(9, **options), pb.randn(9, **options), pb.arange(9, **options)
+    assert [x.shape for x in (*made, pb.randint(3, (9,), **options))] == [(9,)] * 4

@@ -1,0 +1,157 @@
+"""Making tensors and reading them."""
+
+import copy
+import math
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+import pullback as pb
+from pullback.backends import get_device
+from pullback.dtypes import TENSOR_DTYPES, to_numpy
+
+
+@pytest.mark.parametrize("dtype", TENSOR_DTYPES, ids=str)
+def test_tensor_and_numpy_copy(dtype, device):
+    if dtype not in get_device(device).dtypes:
+        pytest.skip(f"{device} has no {dtype}")
+    source = np.arange(15).reshape(3, 5).astype(to_numpy(dtype))[::-1, 1::2]
+    expected, x = source.copy(), pb.tensor(source, device=device)
+    source[...] = 0
+    x.numpy()[...] = 0
+    assert (x.dtype, x.device, x.shape) == (dtype, device, (3, 2))
+    np.testing.assert_array_equal(x.T.numpy(), expected.T, strict=True)
+    assert pb.full((2,), 1, dtype=dtype, device=device).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("data", "dtype"),
+    [
+        (1.5, pb.float32),
+        ([[1, 2.5]], pb.float32),
+        ([], pb.float32),
+        ([1, 2], pb.int64),
+        (True, pb.bool),
+        (np.float64(1.5), pb.float64),
+        (np.ones(2, ">f4"), pb.float32),
+    ],
+)
+def test_dtype_follows_the_data(data, dtype):
+    assert pb.tensor(data).dtype is dtype
+    assert pb.tensor(data).tolist() == np.asarray(data).tolist()
+
+
+def test_promotion_is_pytorch_s():
+    def same(ours, theirs):
+        assert f"torch.{ours.dtype}" == str(theirs.dtype)
+
+    def pair(dtype, shape):
+        return pb.ones(shape, dtype=dtype), torch.ones(shape, dtype=getattr(torch, str(dtype)))
+
+    for first in TENSOR_DTYPES:
+        for shape in ((), (1,)):
+            a, torch_a = pair(first, shape)
+            for number in (True, 2, 2.5):
+                same(a + number, torch_a + number)
+                same(a * number, torch_a * number)
+            for second in TENSOR_DTYPES:
+                b, torch_b = pair(second, ())
+                node = pb.ir.Add().create(
+                    *(pb.ir.TensorIr(i, x.shape, x.dtype) for i, x in enumerate((a, b))),
+                    new_id=lambda: 2,
+                )
+                same(node.out, torch_a + torch_b)
+
+
+def test_numbers_keep_their_precision_and_sign(device):
+    half = pb.full((1,), 2.0**-10, dtype=pb.float16, device=device)
+    assert (half * 2.0**20).item() == (half[0] / 2.0**-20).item() == 1024
+    assert (pb.full((1,), 0.1, dtype=pb.bfloat16, device=device) == 0.1).item()
+    one = pb.ones(1, device=device)
+    assert [(one / zero).item() for zero in (0.0, -0.0)] == [math.inf, -math.inf]
+    assert (np.float32(3) * one - np.int64(1)).tolist() == [2]
+
+
+def test_integer_division_never_traps(device):
+    lowest = -(2**31)
+    a, b = (pb.tensor(v, pb.int32, device) for v in ([7, lowest, -7], [0, -1, 2]))
+    assert ((a // b).tolist(), (a % b).tolist()) == ([0, lowest, -4], [0, 0, 1])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda m, **on: m.arange(37, **on),
+        lambda m, **on: m.arange(2**40, 2**40 - 20, -3, **on),
+        lambda m, **on: m.arange(0.5, 4, 0.3, **on),
+        lambda m, **on: m.arange(3, 3, **on),
+        lambda m, **on: m.arange(5, dtype=m.float32, **on),
+        lambda m, **on: m.linspace(-1, 1, 129, **on),
+        lambda m, **on: m.linspace(2, 5, 1, **on),
+        lambda m, **on: m.linspace(0, 10, 4, dtype=m.int32, **on),
+        lambda m, **on: m.eye(3, 4, **on),
+        lambda m, **on: m.zeros(2, 3, **on),
+        lambda m, **on: m.ones((), **on),
+        lambda m, **on: m.full((2, 0), 3, **on),
+        lambda m, **on: m.full_like(m.arange(3, **on), 2.7),
+    ],
+)
+def test_constructors_match_pytorch(make, device):
+    ours, expected = make(pb, device=device), make(torch).numpy()
+    assert ours.device == device
+    np.testing.assert_allclose(
+        ours.numpy(), expected, rtol=3e-7 * (expected.dtype.kind == "f"), strict=True
+    )
+
+
+@given(st.data(), hnp.array_shapes(min_dims=0, min_side=0, max_side=5))
+def test_indexing_is_numpy_s(data, shape):
+    source = np.arange(math.prod(shape), dtype=np.float32).reshape(shape)
+    index = data.draw(hnp.basic_indices(shape, allow_newaxis=True))
+    np.testing.assert_array_equal(pb.tensor(source)[index].numpy(), source[index], strict=True)
+
+
+@given(st.data(), st.lists(st.sampled_from([1, 2, 3, 4, 6]), min_size=1, max_size=4))
+def test_reshaping_any_view_is_numpy_s(data, shape):
+    source = np.arange(math.prod(shape), dtype=np.float32).reshape(shape)
+    order = data.draw(st.permutations(range(len(shape))))
+    expected, x = source.transpose(order), pb.tensor(source).permute(order)
+    for _ in range(3):
+        factor = data.draw(st.sampled_from([n for n in (1, 2, 3, 4) if source.size % n == 0]))
+        new = data.draw(st.permutations([factor, -1, 1]))
+        np.testing.assert_array_equal(x.reshape(new).numpy(), expected.reshape(new))
+
+
+def test_views_share_memory_and_layouts_carry_through():
+    x = pb.ones(2, 3, 4, 5).contiguous(memory_format=pb.channels_last)
+    assert x.stride() == (x * 2 + 1).stride() == (60, 1, 15, 3)
+    assert x.is_contiguous(memory_format=pb.channels_last)
+    assert not x.is_contiguous()
+    for view in (x[1, :, ::2], x.mT, x.flatten(2), x.detach(), x.split(1, 1)[2]):
+        assert np.shares_memory(np.from_dlpack(view), np.from_dlpack(x))
+
+
+def test_python_protocols():
+    x = pb.tensor([[1.0, 2.0], [3.0, 4.0]], requires_grad=True)
+    assert (len(x), x.ndim, x.numel(), x.size(-1)) == (2, 2, 4, 2)
+    assert [row.tolist() for row in x] == np.asarray(x).tolist() == [[1, 2], [3, 4]]
+    assert (float(x[0, 1]), int(x[1, 0]), bool(x[0, 0]), f"{x.sum():.1f}") == (2, 3, True, "10.0")
+    assert "abc"[pb.tensor(1)] == "b"
+    assert x not in (None, "x")
+    for twin in (copy.deepcopy(x), pickle.loads(pickle.dumps(x))):
+        assert (twin.tolist(), twin.requires_grad) == (x.tolist(), True)
+
+
+def test_repr():
+    assert repr(pb.tensor([[1.0, 2.5], [1 / 3, 4.0]], requires_grad=True)) == (
+        "tensor([[1.    , 2.5   ],\n        [0.3333, 4.    ]], requires_grad=True)"
+    )
+    assert repr(pb.tensor(1.5, pb.bfloat16)) == "tensor(1.5, dtype=pullback.bfloat16)"
+    assert (
+        repr(pb.arange(5000)) == "tensor([   0,    1,    2, ..., 4997, 4998, 4999], shape=(5000,))"
+    )
