@@ -1,0 +1,67 @@
+"""Chooses between the direct kernels and matrix products for each convolution."""
+
+from collections.abc import Sequence
+
+from pullback.graph import Shape
+from pullback.kernels.convolution.direct import correlate_directly
+from pullback.kernels.convolution.direct_weights import weight_gradient_directly
+from pullback.kernels.convolution.geometry import (
+    Correlation,
+    correlation,
+    transposed_correlations,
+)
+from pullback.kernels.elementwise import fill
+from pullback.kernels.movement import copy
+from pullback.kernels.operand import Operand, channels_last
+from pullback.kernels.planning import PlanBuilder, planner
+from pullback.ops.convolution import BiasBackward, Conv, ConvTranspose, ConvWeightBackward, Layer
+
+
+def _is_channels_last(x: Operand) -> bool:
+    strides = [abs(stride) for size, stride in x.axes()[2:] if size > 1]
+    return x.shape[1] > 1 and 0 < abs(x.strides[1]) < min(strides, default=0)
+
+
+def _result_order(x: Operand, weight: Operand) -> Shape | None:
+    """That of x; or of the weight, if x has one channel or is broadcast and so cannot tell."""
+    telling = weight if x.shape[1] == 1 or x.strides[1] == 0 else x
+    return channels_last(x.rank) if _is_channels_last(telling) else None
+
+
+@planner(Conv, ConvTranspose)
+def plan_layer(
+    p: PlanBuilder, op: Layer, x: Operand, weight: Operand, bias: Operand | None = None
+) -> Operand:
+    out = p.empty(*op.infer(x, weight, bias), _result_order(x, weight))
+    phases: Sequence[Correlation] = []
+    if x.size and isinstance(op, ConvTranspose):
+        phases = transposed_correlations(op, x, weight, bias, out)
+    elif x.size:
+        phases = [correlation(op, x, weight, bias, out)]
+    if sum(phase.out.size for phase in phases) < out.size:
+        if bias is None:
+            fill(p, out, 0)
+        else:
+            copy(p, bias, out.move_axis(1, -1))
+    if phases:
+        correlate_directly(p, phases)
+    return out
+
+
+@planner(ConvWeightBackward)
+def plan_weight_backward(
+    p: PlanBuilder, op: ConvWeightBackward, x: Operand, output_grad: Operand
+) -> Operand:
+    out = p.empty(*op.infer(x, output_grad))
+    if x.size == 0:
+        fill(p, out, 0)
+        return out
+    weight_gradient_directly(p, correlation(op, x, out, None, output_grad))
+    return out
+
+
+@planner(BiasBackward)
+def plan_bias_backward(
+    p: PlanBuilder, op: BiasBackward, x: Operand, bias: Operand, output_grad: Operand
+) -> Operand:
+    return p.apply(op.summation(output_grad), output_grad)
