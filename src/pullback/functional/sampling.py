@@ -1,0 +1,135 @@
+"""Sampling images, volumes and signals at the points of a grid."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from pullback.autodiff import dispatch
+from pullback.dtypes import Number, widened
+from pullback.errors import DTypeError, OptionError, ShapeError
+from pullback.functional.arguments import read_choice, read_ints
+from pullback.ops import sampling as ops
+from pullback.ops.creation import Ramp
+
+if TYPE_CHECKING:
+    from pullback.tensors.core import Tensor
+
+_MODES: dict[str, ops.Mode] = {"bilinear": "linear", "bicubic": "cubic", "nearest": "nearest",
+                               "linear": "linear", "cubic": "cubic"}  # fmt: skip
+_PADDINGS = ("zeros", "border", "reflection", "circular")
+_S = TypeVar("_S", bound=ops.Sampling)
+
+
+class GridSampleBackward(NamedTuple):
+    dinput: Tensor
+    dgrid: Tensor
+
+
+def _read_flag(where: str, name: str, value: object) -> bool:
+    if not (value is None or isinstance(value, int)):
+        raise OptionError(f"{where}: {name} must be True or False; got {value!r}")
+    return bool(value)
+
+
+@functools.lru_cache(256, typed=True)
+def _cached_op(where: str, kind: type[_S], *options: Any) -> _S:
+    mode, padding_mode, align_corners, fill, normalized = options
+    coordinates: ops.Coordinates = "displacement"
+    if where != "warp":
+        coordinates = "normalized" if _read_flag(where, "normalized", normalized) else "pixels"
+    return kind(
+        _MODES[read_choice(where, "mode", mode, tuple(_MODES))],
+        read_choice(where, "padding_mode", padding_mode, _PADDINGS),
+        _read_flag(where, "align_corners", align_corners),
+        dispatch.as_number(f"{where}: fill", fill) + 0,
+        coordinates,
+    )
+
+
+def read_op(where: str, kind: type[_S], *options: Any) -> _S:
+    """The op for mode, padding_mode, align_corners, fill and normalized, as users give them."""
+    try:
+        return _cached_op(where, kind, *options)
+    except TypeError:  # An option cannot be hashed; reading it without the cache says which.
+        pass
+    return _cached_op.__wrapped__(where, kind, *options)
+
+
+def grid_sample(
+    input: Tensor,
+    grid: Tensor,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool | None = None,
+    *,
+    fill: Number = 0.0,
+    normalized: bool = True,
+) -> Tensor:
+    """`input` (N or 1, C, *spatial) at each point of `grid` (N, *points, rank), in 1 to 3 axes.
+
+    A point has x first, and runs from -1 to 1 across the image, or counts pixels if not
+    `normalized`. `mode` is "nearest", "bilinear" ("linear") or "bicubic" ("cubic"), and integer
+    inputs take only the first. `padding_mode` is "zeros", which reads `fill` outside the image,
+    "border", "reflection" or "circular". A half-precision input may have a float32 grid.
+    """
+    op = read_op("grid_sample", ops.GridSample, mode, padding_mode, align_corners, fill, normalized)
+    return dispatch.apply_all(op, (input, grid))[0]
+
+
+def warp(
+    x: Tensor,
+    displacement: Tensor,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    *,
+    align_corners: bool | None = None,
+    fill: Number = 0.0,
+) -> Tensor:
+    """out[p] = x[p + displacement[p]], for a displacement (N, rank, *spatial) in pixels, x first.
+
+    The options are `grid_sample`'s. `align_corners` only moves the mirrors of "reflection", from
+    the image's edges to the centres of its outer pixels. Zero displacement returns `x` exactly.
+    """
+    op = read_op("warp", ops.GridSample, mode, padding_mode, align_corners, fill, False)
+    return dispatch.apply_all(op, (x, displacement))[0]
+
+
+def grid_sample_backward(
+    dout: Tensor,
+    input: Tensor,
+    grid: Tensor,
+    *,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool | None = None,
+    fill: Number = 0.0,
+    normalized: bool = True,
+) -> GridSampleBackward:
+    """The gradients of sum(dout * grid_sample(input, grid)). They are differentiable too."""
+    options = (mode, padding_mode, align_corners, fill, normalized)
+    op = read_op("grid_sample_backward", ops.GridSampleBackward, *options)
+    return GridSampleBackward(*dispatch.apply_all(op, (dout, input, grid)))
+
+
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
+    """The grid for an output of `size` (N, C, *spatial), under maps `theta` (N, rank, rank + 1)."""
+    dispatch.check_tensor("affine_grid", theta)
+    shape = read_ints("affine_grid", "size", size)
+    aligned, rank = _read_flag("affine_grid", "align_corners", align_corners), len(shape) - 2
+    if not theta.dtype.is_floating_point:
+        raise DTypeError(f"affine_grid: theta must be floats; got {theta.dtype}")
+    if not 1 <= rank <= 3 or min(shape) < 0 or theta.shape != (shape[0], rank, rank + 1):
+        raise ShapeError(
+            "affine_grid: size must be (N, C, *spatial) with 1 to 3 spatial axes, and theta "
+            f"(N, rank, rank + 1); got size {shape} and theta {theta.shape}"
+        )
+    dtype, device = widened(theta.dtype), theta._array.layout.device
+    columns = theta.to(dtype).reshape(shape[0], *(1,) * rank, rank, rank + 1)
+    grid = columns[..., rank]
+    for axis, count in enumerate(shape[2:]):
+        end = 0.0 if count <= 1 else 1.0 if aligned else 1 - 1 / count
+        steps = dispatch.create(Ramp(count, -end, end, dtype), device)
+        grid = grid + steps.reshape(count, *(1,) * (rank - axis)) * columns[..., rank - 1 - axis]
+    return grid.to(theta.dtype)

@@ -1,0 +1,307 @@
+"""The kernels that read the image at each point's taps: the samples, and the grid's gradient.
+
+Lanes lie along the points, with a loop over the channels, unless the image has many channels that
+are adjacent in memory. Then they lie along those, and the taps are found once for all of them.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple
+
+from pullback import lang
+from pullback.dtypes import int32, widened
+from pullback.kernels.arguments import Scalar, TensorRef, scalars
+from pullback.kernels.mapping import (
+    GROUP_THREADS,
+    Position,
+    ceil_div,
+    launch_map,
+    next_power_of_two,
+)
+from pullback.kernels.operand import Operand
+from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.reduction import fold_team
+from pullback.kernels.sampling.points import (
+    Field,
+    KernelPoints,
+    N,
+    PlannedPoints,
+    Spill,
+    T,
+    joined,
+    load_footprint,
+    store_field,
+)
+from pullback.kernels.sampling.taps import Footprint
+from pullback.lang import Builder, Term, Value
+
+FEW_CHANNELS = 4
+_MANY_CHANNELS = 8
+
+
+class Channels(NamedTuple):
+    """How the channels of a point are walked."""
+
+    lanes: int = 0
+    """Channels in a vector; 0 if lanes lie along the points."""
+    team: int = 1
+    """GPU threads that share a point."""
+    has_tail: bool = False
+    """Whether the last vector is cut short."""
+    unrolled: int = 0
+    """The number of channels, where they are few enough to write out."""
+
+
+class Gather(NamedTuple, Generic[T, N]):
+    """The tensors of either kernel. `values` is the samples to write, or dout if `dgrid` is set."""
+
+    image: T
+    values: T
+    fill: N | None
+    dgrid: Field[T] | None
+
+
+def has_channel_vectors(x: Operand) -> bool:
+    """Whether a tensor (N, C, *spatial) is best walked along its channels."""
+    return x.shape[1] >= _MANY_CHANNELS and x.strides[1] == 1
+
+
+def launch_gather(p: PlanBuilder, points: PlannedPoints, job: Gather[Operand, Scalar]) -> None:
+    rule, (count, *shape) = points.rule, job.values.shape
+    name = "grid_sample" if job.dgrid is None else "grid_gradient"
+    lanes = 1 if p.target.is_gpu else p.target.lanes(rule.dtype)
+    cost = 2 + count * rule.width ** len(points.sizes) // 4
+    if not has_channel_vectors(job.image):
+        channels = Channels(unrolled=count if count <= FEW_CHANNELS and p.target.is_gpu else 0)
+        arguments = (points, job, channels)
+        launch_map(p, _along_points, tuple(shape), *arguments, lanes=lanes, cost=cost, name=name)
+        return
+    job = job._replace(image=job.image.move_axis(1, -1), values=job.values.move_axis(0, -1))
+    if not p.target.is_gpu:
+        arguments = (points, job, Channels(lanes, has_tail=count % lanes != 0))
+        cost = 2 + cost // 4
+        launch_map(p, _along_channels, tuple(shape), *arguments, lanes=lanes, cost=cost, name=name)
+        return
+    lanes = min(p.target.lanes(job.image.dtype), 8)
+    streams = [x for x in (job.image, job.values) if x.strides[-1]]
+    if count % lanes or not all(x.has_aligned_vectors(lanes) for x in streams):
+        lanes = 1
+    team = min(max(next_power_of_two(count // lanes) // 2, 1), 32)
+    total = math.prod(shape)
+    p.launch(
+        _in_teams,
+        ceil_div(total * team, GROUP_THREADS),
+        *(points, job, Channels(lanes, team), scalars(shape), Scalar(total)),
+        threads=GROUP_THREADS,
+        name=name,
+    )
+
+
+def _along_points(
+    k: Builder, at: Position, points: KernelPoints, job: Gather[TensorRef, Value], walk: Channels
+) -> None:
+    """A lane takes a point. Where no lane is near an edge, a CPU reads rows of taps as runs."""
+    footprint = load_footprint(k, points, at)
+
+    def finish(*, interior: bool) -> None:
+        taps = _Taps(job, walk, at, footprint, interior)
+        if job.dgrid is None:
+            _write_samples(k, taps)
+        else:
+            store_field(job.dgrid, at, _chain(footprint, _slopes(k, taps)))
+
+    if k.target.is_gpu or at.mask is not None:
+        finish(interior=False)
+    else:
+        _branch_on_interior(k, footprint, finish)
+
+
+def _along_channels(
+    k: Builder, at: Position, points: KernelPoints, job: Gather[TensorRef, Value], walk: Channels
+) -> None:
+    """A CPU locates a vector of points, and then takes them in turn."""
+    spill = Spill(k)
+    footprints = load_footprint(k, points, at).map(spill.park)
+    *outer, first = at.coordinates
+    for lane in k.range(lang.minimum(job.values.shape[-2] - first, at.lanes)):
+        one = Position((*outer, first + lane), 1, None)
+        _one_point(k, job, walk, one, footprints.map(lambda x, i=lane: spill.lane(x, i)))  # type: ignore[misc]
+
+
+def _one_point(
+    k: Builder, job: Gather[TensorRef, Value], walk: Channels, at: Position, footprint: Footprint
+) -> None:
+    def finish(*, interior: bool) -> None:
+        taps = _Taps(job, walk, at, footprint, interior)
+        if job.dgrid is None:
+            _write_samples(k, taps)
+        else:
+            slopes = [lang.fold_lanes(slope) for slope in _slopes(k, taps)]
+            store_field(job.dgrid, at, _chain(footprint, slopes))
+
+    _branch_on_interior(k, footprint, finish)
+
+
+def _in_teams(
+    k: Builder,
+    points: KernelPoints,
+    job: Gather[TensorRef, Value],
+    walk: Channels,
+    shape: Sequence[Value],
+    total: Value,
+) -> None:
+    """A team of GPU threads takes a point. Its members take turns at the vectors of channels."""
+    point = k.group * (k.threads // walk.team) + k.thread // walk.team
+    at = Position(lang.unravel(lang.minimum(point, total - 1), shape), 1, None)
+    footprint = load_footprint(k, points, at)
+    taps = _Taps(job, walk, at, footprint, interior=False)
+    if job.dgrid is None:
+        with k.when(point < total):
+            _write_samples(k, taps)
+        return
+    slopes = [fold_team(k, lang.fold_lanes(slope), walk.team) for slope in _slopes(k, taps)]
+    with k.when((point < total) & (k.thread % walk.team == 0)):
+        store_field(job.dgrid, at, _chain(footprint, slopes))
+
+
+def _branch_on_interior(k: Builder, footprint: Footprint, finish: Callable[..., None]) -> None:
+    with k.when(lang.all_lanes(lang.all_of(axis.is_interior for axis in footprint.axes))):
+        finish(interior=True)
+    with k.otherwise():
+        finish(interior=False)
+
+
+@dataclass
+class _Taps:
+    """Reads the image for the points at one position, and moves their own values."""
+
+    job: Gather[TensorRef, Value]
+    walk: Channels
+    at: Position
+    footprint: Footprint
+    interior: bool
+    """No tap needs padding."""
+
+    def __post_init__(self) -> None:
+        image, axes = self.job.image, self.footprint.axes
+        self.lanes = self.walk.lanes or self.at.lanes
+        self.fill = None if self.interior else self.job.fill
+        self._aligned = lang.current_builder.get().target.is_gpu
+        self._strides = strides = image.strides[1:-1] if self.walk.lanes else image.strides[2:]
+        if self.interior:
+            steps = [a.first * s.to(a.first.dtype) for a, s in zip(axes, strides, strict=True)]
+            self._corner = sum(steps[1:], steps[0])
+        else:
+            self._offsets, self._meets = self.footprint.offsets(strides), self.footprint.meets()
+
+    def channels(self, k: Builder) -> Iterator[tuple[Term, Value | None]]:
+        """Each channel or vector of channels, with the mask of its lanes."""
+        walk, values = self.walk, self.job.values
+        unroll = 2 if k.target.is_gpu else 1
+        if not walk.lanes:
+            for channel in range(walk.unrolled) or k.range(values.shape[0], unroll=unroll):
+                yield channel, self.at.mask
+            return
+        count = values.shape[-1]
+        whole = count // walk.lanes * walk.lanes if walk.has_tail else count
+        first = k.thread % walk.team * walk.lanes
+        for channel in k.range(first, whole, walk.team * walk.lanes, unroll=unroll):
+            yield channel, None
+        if walk.has_tail:
+            yield whole, lang.iota(walk.lanes) < (count - whole).to(int32)
+
+    def read(self, channel: Term, mask: Value | None) -> list[Value]:
+        """The pixel of each tap, or one near it where the tap is outside."""
+        image, sample = self.job.image, self.at.coordinates[0]
+        if self.walk.lanes:
+            base = image.offset((sample,)) + channel
+            offsets = self._offsets if not self.interior else [
+                self._corner + step for step in self._steps(self._strides)
+            ]  # fmt: skip
+            return [
+                image.buffer.load(base + offset, self.lanes, mask, aligned=self._aligned)
+                for offset in offsets
+            ]
+        base, width = image.offset((sample, channel)), self.footprint.axes[0].rule.width
+        if not self.interior:
+            return [image.buffer.gather(base, offset) for offset in self._offsets]
+        if width == 1 or self._strides[-1].constant != 1:
+            steps = self._steps(self._strides)
+            return [image.buffer.gather(base + step, self._corner) for step in steps]
+        rows = self._steps(self._strides[:-1])
+        return [tap for row in rows for tap in _runs(image.buffer, base + row, self._corner, width)]
+
+    def padded(self, values: Sequence[Value]) -> Sequence[Value]:
+        """A value for each tap, with zero for those outside the image."""
+        if self.interior:
+            return values
+        return [lang.where(m, value, 0) for m, value in zip(self._meets, values, strict=True)]
+
+    def load_value(self, channel: Term, mask: Value | None) -> Value:
+        where = self._coordinates(channel)
+        return self.job.values.load(where, self.lanes, mask, aligned=self._aligned)
+
+    def store_value(self, channel: Term, mask: Value | None, value: Value) -> None:
+        where = self._coordinates(channel)
+        self.job.values.store(where, value.splat(self.lanes), mask, aligned=self._aligned)
+
+    def _coordinates(self, channel: Term) -> Sequence[Term]:
+        point = self.at.coordinates
+        return (*point, channel) if self.walk.lanes else (channel, *point)
+
+    def _steps(self, strides: Sequence[Value]) -> list[Term]:
+        taps = itertools.product(range(self.footprint.axes[0].rule.width), repeat=len(strides))
+        return [sum(map(operator.mul, strides, tap)) for tap in taps]
+
+
+def _runs(buffer: lang.Buffer, base: Value, offsets: Value, width: int) -> list[Value]:
+    """`width` gathers of neighbours, as one short load for each lane, which is quicker."""
+    loaded = joined([buffer.load(base + offsets[lane], width) for lane in range(offsets.lanes)])
+    return [lang.shuffle(loaded, loaded, range(tap, loaded.lanes, width)) for tap in range(width)]
+
+
+def _write_samples(k: Builder, taps: _Taps) -> None:
+    footprint, fill = taps.footprint, taps.fill
+    dtype = widened(taps.job.image.dtype)
+    missing = math.nan if dtype.is_floating_point else 0
+    picks = footprint.axes[0].rule.mode == "nearest" and footprint.derivative
+    outside = None if fill is None or picks else footprint.filled(fill, footprint.derivative)
+    for channel, mask in taps.channels(k):
+        values = taps.padded(taps.read(channel, mask))
+        value = values[0] if picks else footprint.interpolate(values, footprint.derivative)
+        if outside is not None:
+            value += outside
+        elif fill is not None:
+            value = lang.where(footprint.meets()[0], value, fill.to(dtype))
+        taps.store_value(channel, mask, lang.where(footprint.lost, missing, value))
+
+
+def _slopes(k: Builder, taps: _Taps) -> list[Value]:
+    """The derivative of sum(dout * samples) along each axis, in pixels.
+
+    The channels are summed for each tap first, so the weights are applied only once.
+    """
+    footprint, rule = taps.footprint, taps.footprint.axes[0].rule
+    sums = [k.variable(0, rule.dtype, taps.lanes) for _ in range(rule.width ** len(footprint.axes))]
+    total = k.variable(0, rule.dtype, taps.lanes)
+    for channel, mask in taps.channels(k):
+        dout = taps.load_value(channel, mask)
+        total.value += dout
+        for tap, value in zip(sums, taps.read(channel, mask), strict=True):
+            tap.value = lang.fma(dout, value, tap.value)
+    values, slopes = taps.padded([tap.value for tap in sums]), []
+    for derivative in map(footprint.raised, range(len(footprint.axes))):
+        slopes.append(footprint.interpolate(values, derivative))
+        if taps.fill is not None:
+            slopes[-1] += footprint.filled(taps.fill, derivative) * total.value
+    return slopes
+
+
+def _chain(footprint: Footprint, slopes: Sequence[Value]) -> list[Value]:
+    """From derivatives in pixels to those in the grid's components, x first."""
+    pairs = zip(footprint.axes, slopes, strict=True)
+    scaled = [lang.where(axis.slope == 0.0, 0.0, axis.slope * slope) for axis, slope in pairs]
+    return [lang.where(footprint.lost, math.nan, value) for value in reversed(scaled)]

@@ -1,0 +1,115 @@
+"""The planners of sampling and of its gradients."""
+
+from collections.abc import Sequence
+
+from pullback.backends.array import reach
+from pullback.dtypes import bool_, int32, int64, widened
+from pullback.kernels.arguments import Scalar, scalars
+from pullback.kernels.elementwise import fill
+from pullback.kernels.movement import copy
+from pullback.kernels.operand import Operand, channels_last
+from pullback.kernels.planning import PlanBuilder, planner
+from pullback.kernels.sampling.gather import Gather, has_channel_vectors, launch_gather
+from pullback.kernels.sampling.points import PlannedPoints, Points, field, merge_point_axes
+from pullback.kernels.sampling.taps import Rule
+from pullback.ops.sampling import GridSample, GridSampleBackward, Sampling
+
+# A cell may lie several image sizes outside, and must still fit its integer.
+_NARROW_SIZE = 2**28
+
+
+@planner(GridSample)
+def plan_grid_sample(
+    p: PlanBuilder, op: GridSample, input: Operand, grid: Operand, *directions: Operand
+) -> Operand:
+    out = p.empty(*op.infer(input, grid, *directions), _order(input))
+    points, (values,) = _points(p, op, input, _fields(p, op, grid, directions), [_by_channel(out)])
+    launch_gather(p, points, Gather(_for_each_grid(input, grid), values, _fill(op, input), None))
+    return out
+
+
+@planner(GridSampleBackward)
+def plan_grid_sample_backward(
+    p: PlanBuilder,
+    op: GridSampleBackward,
+    dout: Operand,
+    input: Operand,
+    grid: Operand,
+    *directions: Operand,
+) -> list[Operand]:
+    if has_channel_vectors(input) and dout.strides[1] not in (0, 1):
+        dout = p.packed(dout, channels_last(dout.rank))
+    fields, results = _fields(p, op, grid, directions), []
+    if op.input_grad:
+        raise NotImplementedError
+    if op.grid_grad:
+        results.append(dgrid := p.empty(grid.shape, grid.dtype, grid.order))
+        if dout.size == 0:
+            fill(p, dgrid, 0)
+            return results
+        views = [_by_channel(dout), _by_component(op, dgrid)]
+        points, (values, gradient) = _points(p, op, input, fields, views)
+        target = field(gradient, is_gpu=p.target.is_gpu)
+        launch_gather(
+            p, points, Gather(_for_each_grid(input, grid), values, _fill(op, input), target)
+        )
+    return results
+
+
+def _order(like: Operand) -> tuple[int, ...] | None:
+    return channels_last(like.rank) if has_channel_vectors(like) else None
+
+
+def _for_each_grid(input: Operand, grid: Operand) -> Operand:
+    return input.expand((grid.shape[0], *input.shape[1:]))
+
+
+def _by_channel(x: Operand) -> Operand:
+    return x.move_axis(1, 0)
+
+
+def _by_component(op: Sampling, x: Operand) -> Operand:
+    return x.move_axis(1 if op.coordinates == "displacement" else x.rank - 1, 0)
+
+
+def _fill(op: Sampling, input: Operand) -> Scalar | None:
+    if op.fill == 0:
+        return None
+    dtype = int32 if input.dtype is bool_ else widened(input.dtype)
+    return Scalar(float(op.fill) if dtype.is_floating_point else int(op.fill), dtype)
+
+
+def _fields(
+    p: PlanBuilder, op: Sampling, grid: Operand, directions: Sequence[Operand]
+) -> list[Operand]:
+    """The grid, and its directions if it has any. Those share a tensor, as buffers are few."""
+    grid, *steps = (_by_component(op, x) for x in (grid, *directions))
+    if len(steps) <= 1:
+        return [grid, *steps]
+    rank = grid.shape[0]
+    stacked = p.empty((len(steps) * rank, *grid.shape[1:]), grid.dtype)
+    for at, step in enumerate(steps):
+        copy(p, step, stacked.narrow(0, at * rank, rank))
+    return [grid, stacked]
+
+
+def _points(
+    p: PlanBuilder,
+    op: Sampling,
+    image: Operand,
+    fields: Sequence[Operand],
+    others: Sequence[Operand],
+    *,
+    merge: bool = True,
+) -> tuple[PlannedPoints, Sequence[Operand]]:
+    """The points as kernels take them, and `others` with the same point axes."""
+    views = [*fields, *others]
+    if merge and op.coordinates != "displacement":
+        views = merge_point_axes(views)
+    grid, *directions = (field(x, is_gpu=p.target.is_gpu) for x in views[: len(fields)])
+    sizes = image.shape[2:]
+    low, high = reach(sizes, image.strides[2:])
+    index = int32 if max(sizes) < _NARROW_SIZE and high - low < 2**31 else int64
+    dtype = widened(grid.tensor.dtype)
+    rule = Rule(op.mode, op.padding_mode, op.align_corners, op.coordinates, dtype, index)
+    return Points(rule, scalars(sizes), grid, next(iter(directions), None)), views[len(fields) :]
