@@ -4,5 +4,6 @@ Describe the op with one of the `Args` classes, `select` a plan for it, and `run
 """
 
 from pullback.plans.plan import Plan, select
+from pullback.plans.sampling import GridSampleArgs, GridSampleBackwardArgs
 
-__all__ = ["Plan", "select"]
+__all__ = ["GridSampleArgs", "GridSampleBackwardArgs", "Plan", "select"]
