@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from pullback.backends import Array, Device, Layout, get_device
 from pullback.dtypes import DType, Number, default_dtype, widened
 from pullback.errors import DeviceError, DTypeError
 from pullback.graph import Op
-from pullback.kernels.plan import Plan
+from pullback.kernels.plan import Runner, make_runner
 from pullback.kernels.planning import find_planner
 from pullback.ops.creation import Full
 from pullback.ops.elementwise import result_dtype
@@ -26,8 +26,6 @@ from pullback.tensors import core, host
 
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
-
-Runner = Callable[[list[Array]], list[Array]]
 
 _CACHED_PLANS = 8192
 _new = object.__new__
@@ -100,12 +98,12 @@ def _runner(op: Op, *layouts: Layout) -> Runner:
     if isinstance(op, Composite) and find_planner(op) is None:
         op.output_types(*layouts)
         return functools.partial(_run_decomposed, op)
-    return Plan(layouts[0].device, op, layouts).run
+    return make_runner(layouts[0].device, op, layouts)
 
 
 @functools.lru_cache(_CACHED_PLANS)
 def _creator(op: Op, device: Device) -> Runner:
-    return Plan(device, op, ()).run
+    return make_runner(device, op, ())
 
 
 def _run_decomposed(op: Composite, arrays: list[Array]) -> list[Array]:

@@ -1,10 +1,10 @@
 """What every back end provides."""
 
-import struct
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from pullback.backends.array import Array, Block, Layout, dense_strides
 from pullback.dtypes import TENSOR_DTYPES, DType, Number, float32, float64, int32, int64, uint32
 from pullback.errors import DTypeError
 from pullback.graph import Shape
-from pullback.lang import Kernel, Target, constant
+from pullback.lang import Kernel, Target
 
 Bytes = NDArray[np.uint8]
 
@@ -93,11 +93,16 @@ class Device(ABC):
         return self.name
 
 
-_FORMATS = {int32: "i", uint32: "I", int64: "q", float32: "f", float64: "d"}
+# As for constants, integers wrap and floats round, to infinity if need be.
+_PACKERS: dict[DType, Callable[[Any], Any]] = {
+    int32: ctypes.c_int32,
+    uint32: ctypes.c_uint32,
+    int64: ctypes.c_int64,
+    float32: ctypes.c_float,
+    float64: ctypes.c_double,
+}
 
 
 def pack_parameters(kernel: Kernel, numbers: Sequence[Number]) -> bytes:
     """The values of a kernel's scalar parameters, in order and with no padding."""
-    layout = "".join(_FORMATS[parameter.register.dtype] for parameter in kernel.parameters)
-    values = [constant(p.read(numbers), p.register.dtype).constant for p in kernel.parameters]
-    return struct.pack(f"<{layout}", *values)
+    return b"".join([_PACKERS[p.register.dtype](p.read(numbers)) for p in kernel.parameters])

@@ -101,6 +101,8 @@ class LaunchValues:
 
     operands: list[Operand] = field(default_factory=list)
     numbers: list[Number] = field(default_factory=list)
+    typed: list[int] = field(default_factory=list)
+    """Where among `numbers` the scalars with a dtype stand."""
     largest_index: int = 0
 
     def take(self, argument: object) -> object:
@@ -116,6 +118,8 @@ class LaunchValues:
             self.numbers.append(argument.value)
             if argument.dtype is None:
                 self.largest_index = max(self.largest_index, abs(int(argument.value)))
+            else:
+                self.typed.append(len(self.numbers) - 1)
             return _ScalarSlot(argument.dtype)
         return _map_tuple(self.take, argument)
 

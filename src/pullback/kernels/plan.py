@@ -1,22 +1,50 @@
 """A plan that is ready to run: its kernels compiled and its launches bound."""
 
+import functools
 from collections.abc import Callable, Sequence
 
+import msgspec
+
 from pullback.backends import Array, Binding, Device, Launch, Layout
+from pullback.dtypes import Number
 from pullback.graph import Op
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder, PlannedLaunch
+from pullback.ops.arithmetic import Scale
+from pullback.ops.creation import Full
+
+Runner = Callable[[list[Array]], list[Array]]
+
+
+# Ops whose option is the one typed scalar of their one launch, and is often new: a learning
+# rate, say, or a random key. All values of it share the work of planning.
+_LAUNCH_OPTIONS: dict[type[Op], str] = {Full: "value", Scale: "factor"}
 
 
 def bind(
     device: Device, launch: PlannedLaunch, places: Callable[[int], Binding] | None = None
 ) -> Launch:
     """Compiles a launch. `places` says where each slot lies, if not in an array of its own."""
+    return device.bind(
+        launch.kernel, launch.groups, launch.values.numbers, _bindings(launch, places)
+    )
+
+
+def _bindings(launch: PlannedLaunch, places: Callable[[int], Binding] | None) -> list[Binding]:
     bindings = []
     for operand in launch.values.operands:
         slot, start = places(operand.slot) if places else (operand.slot, 0)
         bindings.append(Binding(slot, start + operand.offset * operand.dtype.itemsize))
-    return device.bind(launch.kernel, launch.groups, launch.values.numbers, bindings)
+    return bindings
+
+
+def make_runner(device: Device, op: Op, layouts: tuple[Layout, ...]) -> Runner:
+    """A function that runs `op` on arrays of these layouts."""
+    if (option := _LAUNCH_OPTIONS.get(type(op))) is None:
+        return Plan(device, op, layouts).run
+    op.infer(*layouts)
+    general = _general_plan(device, msgspec.structs.replace(op, **{option: 0}), layouts)
+    return general.with_number(getattr(op, option))
 
 
 class Plan:
@@ -25,6 +53,8 @@ class Plan:
     def __init__(self, device: Device, op: Op, layouts: Sequence[Layout]) -> None:
         p = PlanBuilder(device)
         results = p.outputs(op, *map(p.argument, layouts))
+        self._device = device
+        self._planned = [(launch, _bindings(launch, None)) for launch in p.launches]
         self._launches = [bind(device, launch) for launch in p.launches]
         self._results: list[tuple[int, Layout | None, int]] = []
         # A launch uses only an array's address, so an allocation can be born as its result.
@@ -41,17 +71,30 @@ class Plan:
             for x in p.slots[p.given :]
         ]
 
-    def run(self, inputs: list[Array]) -> list[Array]:
+    def with_number(self, number: Number) -> Runner:
+        """`run`, with `number` for each typed scalar of its launches."""
+        launches = []
+        for launch, bindings in self._planned:
+            numbers = launch.values.numbers.copy()
+            for position in launch.values.typed:
+                numbers[position] = number
+            launches.append(self._device.bind(launch.kernel, launch.groups, numbers, bindings))
+        return functools.partial(self.run, launches=launches)
+
+    def run(self, inputs: list[Array], launches: list[Launch] | None = None) -> list[Array]:
         """Each result is a new `Array`, even one that views an input."""
         arrays = inputs.copy()
         for allocate in self._allocators:
             arrays.append(allocate())
-        for launch in self._launches:
+        for launch in launches or self._launches:
             launch(arrays, 0)
         return [
             arrays[slot] if layout is None else arrays[slot].view(layout, offset_bytes)
             for slot, layout, offset_bytes in self._results
         ]
+
+
+_general_plan = functools.lru_cache(1024)(Plan)
 
 
 def _layout(device: Device, x: Operand) -> Layout:
