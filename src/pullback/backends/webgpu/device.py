@@ -2,10 +2,12 @@
 
 import atexit
 import functools
+import operator
 import struct
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,10 +18,10 @@ from pullback.backends.device import Binding, Bytes, Device, Launch, pack_parame
 from pullback.backends.webgpu.emit import Dialect, emit_wgsl
 from pullback.backends.webgpu.gpu import PARAMETER_BYTES, Gpu
 from pullback.backends.webgpu.native import Handle, adapters, lib, process
-from pullback.backends.webgpu.queue import Queue
+from pullback.backends.webgpu.queue import Dispatch, Queue
 from pullback.backends.webgpu.storage import SHARED_BYTES, WINDOW_BYTES, Binds
 from pullback.dtypes import TENSOR_DTYPES, Number, float64
-from pullback.errors import DeviceError, OutOfMemoryError, ShapeError
+from pullback.errors import DeviceError, OutOfMemoryError
 from pullback.lang import Kernel, Target
 
 TARGET = Target(
@@ -36,13 +38,25 @@ TARGET = Target(
 )
 
 _AXIS_GROUPS = 65535
-_MOST_BIND_GROUPS = 8192
+_MOST_REMEMBERED = 16384
 _USAGE = (
     lib.WGPUBufferUsage_Storage
     | lib.WGPUBufferUsage_Uniform
     | lib.WGPUBufferUsage_CopySrc
     | lib.WGPUBufferUsage_CopyDst
 )
+
+
+_place = operator.attrgetter("block", "address")
+_T = TypeVar("_T")
+
+
+@dataclass(eq=False, slots=True)
+class _BoundKernel:
+    kernel: Kernel
+    groups: int
+    parameters: bytes
+    bindings: Sequence[Binding]
 
 
 class _Pipeline(NamedTuple):
@@ -61,10 +75,12 @@ class WebGpuDevice(Device):
         super().__init__(name, model, TARGET, dtypes, index)
         self._gpu = Gpu(adapter, large_buffers=large_buffers)
         self._queue = Queue(self._gpu)
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self._dialect = Dialect(adapter.api == lib.WGPUBackendType_Vulkan, adapter.is_software)
         self._pipeline = functools.lru_cache(LOADED_KERNELS)(self._compile)
-        self._bind_groups: dict[tuple[object, ...], Handle] = {}
+        # The pool hands out the same blocks step after step, so most launches have been seen.
+        self._dispatches: dict[object, Dispatch] = {}
+        self._bind_groups: dict[object, Handle] = {}
         # Indices are int32, and a block is a whole size class.
         self.largest_tensor = min(self._gpu.binding_limit, 2**31)
         while size_class(self.largest_tensor) > self.largest_tensor:
@@ -75,7 +91,7 @@ class WebGpuDevice(Device):
     def reserve(self, nbytes: int) -> Block | None:
         process.check()
         if nbytes > self.largest_tensor:
-            raise ShapeError(
+            raise OutOfMemoryError(
                 f"{self.name} can bind a tensor of at most {self.largest_tensor:,} bytes, "
                 f"the limit of {self.model}; this one needs a buffer of {nbytes:,}"
             )
@@ -88,11 +104,10 @@ class WebGpuDevice(Device):
         return None
 
     def release(self, block: Block) -> None:
-        process.check()
-        with self._lock:
-            # Blocks are released seldom and many at a time, so one sweep serves them all.
-            self._bind_groups.clear()
-            block.handle = None
+        # Blocks are released seldom and many at a time, so it does not pay to look for this one.
+        self._dispatches.clear()
+        self._bind_groups.clear()
+        block.handle = None
 
     def _compile(self, kernel: Kernel, overwritten: frozenset[int]) -> _Pipeline:
         shader = emit_wgsl(kernel, self._dialect, overwritten)
@@ -105,42 +120,53 @@ class WebGpuDevice(Device):
         self, kernel: Kernel, groups: int, numbers: Sequence[Number], bindings: Sequence[Binding]
     ) -> Launch:
         process.check()
-        rows = -(-groups // _AXIS_GROUPS)
-        grid = (-(-groups // rows), rows)
         parameters = pack_parameters(kernel, numbers) + struct.pack("<II", 0, groups)
+        bound = _BoundKernel(kernel, groups, parameters, bindings)
         slots = [slot for slot, _ in bindings]
-        sizes = [memory.dtype.itemsize for memory in kernel.buffers]
         self._pipeline(kernel, _overwritten(kernel, slots))
+        slots = sorted(set(slots))
+        dispatches, lock, add = self._dispatches, self._lock, self._queue.add
 
         def launch(arrays: Sequence[Array], stream: int) -> None:
             process.check()
-            blocks = [arrays[slot].block for slot in slots]
-            pipeline = self._pipeline(kernel, _overwritten(kernel, blocks))
-            ranges, starts = [(self._queue.parameters, 0, PARAMETER_BYTES)], []
-            for number, kind in pipeline.bindings:
-                slot, offset = bindings[number]
-                start, block = arrays[slot].address + offset, blocks[number]
-                if kind == "uniform":
-                    ranges.append((block.handle, start - start % WINDOW_BYTES, WINDOW_BYTES))
-                    start %= WINDOW_BYTES
-                else:
-                    ranges.append((block.handle, 0, block.size))
-                starts.append(start // sizes[number])
-            data = parameters + struct.pack(f"<{len(starts)}i", *starts)
-            data += bytes(-len(data) % 256)
-            key = (pipeline.layout, *ranges)
-            with self._lock:
-                if key not in self._bind_groups:
-                    if len(self._bind_groups) >= _MOST_BIND_GROUPS:
-                        self._bind_groups.clear()
-                    self._bind_groups[key] = self._gpu.bind_group(pipeline.layout, ranges)
-                uses = [block.handle for block in blocks]
-                self._queue.dispatch(pipeline.handle, self._bind_groups[key], grid, data, uses)
+            key = (bound, *[_place(arrays[slot]) for slot in slots])
+            dispatch = dispatches.get(key)
+            if dispatch is None:
+                dispatch = _remember(dispatches, key, self._prepare(bound, arrays))
+            with lock:
+                add(dispatch)
 
         return launch
 
+    def _prepare(self, bound: _BoundKernel, arrays: Sequence[Array]) -> Dispatch:
+        """Binds whole buffers, and gives offsets as parameters, since few offsets can be bound."""
+        kernel, blocks = bound.kernel, [arrays[slot].block for slot, _ in bound.bindings]
+        pipeline = self._pipeline(kernel, _overwritten(kernel, blocks))
+        ranges, starts = [(self._queue.parameters, 0, PARAMETER_BYTES)], []
+        for number, kind in pipeline.bindings:
+            slot, offset = bound.bindings[number]
+            start, block = arrays[slot].address + offset, blocks[number]
+            if kind == "uniform":
+                ranges.append((block.handle, start - start % WINDOW_BYTES, WINDOW_BYTES))
+                start %= WINDOW_BYTES
+            else:
+                ranges.append((block.handle, 0, block.size))
+            starts.append(start // kernel.buffers[number].dtype.itemsize)
+        parameters = bound.parameters + struct.pack(f"<{len(starts)}i", *starts)
+        parameters += bytes(-len(parameters) % 256)
+        key = (pipeline.layout, *ranges)
+        if (group := self._bind_groups.get(key)) is None:
+            with self._lock:
+                group = self._gpu.bind_group(pipeline.layout, ranges)
+            _remember(self._bind_groups, key, group)
+        height = -(-bound.groups // _AXIS_GROUPS)
+        width = -(-bound.groups // height)
+        buffers = frozenset([block.handle for block in blocks])
+        return Dispatch(pipeline.handle, group, width, height, parameters, buffers)
+
     def write(self, array: Array, data: Bytes) -> None:
         process.check()
+        assert array.root is array, "a view may share its first and last words with other elements"
         if data.size % 4:
             data = np.concatenate([data, np.zeros(-data.size % 4, np.uint8)])
         with self._lock:
@@ -155,6 +181,13 @@ class WebGpuDevice(Device):
         process.check()
         with self._lock:
             self._queue.wait()
+
+
+def _remember(cache: dict[object, _T], key: object, value: _T) -> _T:
+    if len(cache) >= _MOST_REMEMBERED:
+        cache.clear()
+    cache[key] = value
+    return value
 
 
 def _overwritten(kernel: Kernel, allocations: Sequence[object]) -> frozenset[int]:

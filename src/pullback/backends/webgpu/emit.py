@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib import resources
 
 from pullback.backends.scalarize import Lanes, ScalarEmitter
+from pullback.backends.webgpu.library import library_function
 from pullback.backends.webgpu.spelling import TYPES, literal, spell
 from pullback.backends.webgpu.storage import (
     WINDOW_BYTES,
@@ -54,6 +55,11 @@ def emit_wgsl(kernel: Kernel, dialect: Dialect, overwritten: frozenset[int]) -> 
 
 
 @functools.cache
+def _library_source(name: str, dialect: Dialect) -> str:
+    return _Emitter(library_function(name), dialect, frozenset()).function()
+
+
+@functools.cache
 def _support_functions() -> dict[str, str]:
     source = resources.files(__package__).joinpath("support.wgsl").read_text()
     return {found[1]: found[0] for found in re.finditer(r"^fn (\w+).*?^}", source, re.M | re.S)}
@@ -78,17 +84,18 @@ class _Emitter(ScalarEmitter):
         self.storages = plan_storage(kernel, overwritten, dialect.component_stores)
         self.sums: dict[str, Index] = {}
         """The names that are known to be another plus a constant."""
+        self.starts: dict[int, str] = {}
+        self.called: dict[str, None] = {}
+        self.values |= {p.register.id: [f"p{p.register.id}"] for p in kernel.parameters}
 
     # Declarations.
 
     def module(self) -> Shader:
         kernel = self.kernel
         bindings, variables = self.bind_buffers()
-        registers = [parameter.register for parameter in kernel.parameters]
-        fields = [(f"p{register.id}", TYPES[register.dtype]) for register in registers]
+        fields = [(f"p{p.register.id}", TYPES[p.register.dtype]) for p in kernel.parameters]
         fields += [("zero", "u32"), ("groups", "u32")]
         fields += [(f"start{number}", "i32") for number in range(len(bindings))]
-        self.values |= {register.id: [f"p{register.id}"] for register in registers}
         for name, _ in fields:
             self.line(f"let {name} = launch.{name};")
         # A grid that is too long for one axis is folded, and its last row may have groups to spare.
@@ -102,6 +109,7 @@ class _Emitter(ScalarEmitter):
             f"struct Launch {{ {', '.join(f'{name}: {type_}' for name, type_ in fields)} }}",
             "@group(0) @binding(0) var<uniform> launch: Launch;",
             *variables,
+            *self.called,
             f"@compute @workgroup_size({kernel.threads})",
             "fn main(@builtin(workgroup_id) place: vec3<u32>, "
             "@builtin(num_workgroups) grid: vec3<u32>, "
@@ -111,10 +119,17 @@ class _Emitter(ScalarEmitter):
         ]
         return Shader(_with_support("\n".join(source)), tuple(bindings))
 
+    def function(self) -> str:
+        kernel = self.kernel
+        arguments = ", ".join(f"p{p.register.id}: f32" for p in kernel.parameters)
+        self.line("let zero = launch.zero;")
+        self.body()
+        self.line(f"return {self.values[kernel.variables[-1].id][0]};")
+        return "\n".join([f"fn math_{kernel.name}({arguments}) -> f32 {{", *self.lines, "}"])
+
     def bind_buffers(self) -> tuple[list[tuple[int, Binds]], list[str]]:
         bindings: list[tuple[int, Binds]] = []
         variables = []
-        self.starts: dict[int, str] = {}
         for number, memory in enumerate(self.kernel.buffers):
             if (storage := self.storages.get(memory.id)) is None:
                 continue
@@ -151,9 +166,8 @@ class _Emitter(ScalarEmitter):
             # An overflow in a constant expression is an error; in one of named values it is not.
             args = (self.define(instruction.args[0].dtype, args[0]), *args[1:])
         if instruction.opcode is Opcode.CALL:
-            if instruction.detail == "fmod":
-                return f"{args[0]} % {args[1]}"
-            return f"{instruction.detail}({', '.join(args)})"
+            self.called[_library_source(instruction.detail, self.dialect)] = None
+            return f"math_{instruction.detail}({', '.join(args)})"
         is_float_division = (instruction.opcode, instruction.args[0].dtype) == (Opcode.DIV, float32)
         if is_float_division and not self.dialect.exact_division:
             return f"divide({args[0]}, {args[1]})"

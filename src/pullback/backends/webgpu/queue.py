@@ -5,17 +5,27 @@ wanted. Their parameters go up together, each at its own offset in one uniform b
 """
 
 import collections
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from pullback.backends.device import Bytes
 from pullback.backends.webgpu.gpu import PARAMETER_BYTES, Gpu
-from pullback.backends.webgpu.native import Handle, ffi, lib, new, owned, text
+from pullback.backends.webgpu.native import Handle, ffi, lib, new, text
 from pullback.errors import DeviceError
 
 _BATCH_BYTES = 64 * 256
 _BATCH_GROUPS = 1 << 17  # With this much to do, the GPU had better start.
 _BATCHES_IN_FLIGHT = 16
 _STAGING_BYTES = 16 << 20
+
+
+class Dispatch(NamedTuple):
+    pipeline: Handle
+    bind_group: Handle
+    width: int
+    height: int
+    parameters: bytes
+    """Padded to a multiple of 256 bytes."""
+    buffers: frozenset[Handle]
 
 
 class Queue:
@@ -26,37 +36,29 @@ class Queue:
         self.parameters = gpu.buffer(_BATCH_BYTES + PARAMETER_BYTES, usage)
         usage = lib.WGPUBufferUsage_MapRead | lib.WGPUBufferUsage_CopyDst
         self._staging = gpu.buffer(_STAGING_BYTES, usage)
-        self._batch: list[tuple[Handle, Handle, tuple[int, int], bytes, Sequence[object]]] = []
+        self._batch: list[Dispatch] = []
         self._bytes = self._groups = self._uploaded = 0
         self._in_flight: collections.deque[int] = collections.deque()
         self._map_failures: list[str] = []
         self._on_map = ffi.callback("WGPUBufferMapCallback", self._mapped)
 
-    def dispatch(
-        self,
-        pipeline: Handle,
-        bind_group: Handle,
-        grid: tuple[int, int],
-        parameters: bytes,
-        uses: Sequence[object],
-    ) -> None:
-        """`parameters` is padded to a multiple of 256 bytes; `uses` holds the bound buffers."""
+    def add(self, dispatch: Dispatch) -> None:
         if self._bytes >= _BATCH_BYTES or self._groups >= _BATCH_GROUPS:
             self.submit()
-        self._bytes += len(parameters)
-        self._groups += grid[0] * grid[1]
-        self._batch.append((pipeline, bind_group, grid, parameters, uses))
+        self._bytes += len(dispatch.parameters)
+        self._groups += dispatch.width * dispatch.height
+        self._batch.append(dispatch)
 
     def submit(self, copy: tuple[Handle, int, Handle, int, int] | None = None) -> None:
         """Starts the batch, and after it a copy between buffers."""
         encoder = lib.wgpuDeviceCreateCommandEncoder(self._gpu.handle, ffi.NULL)
-        encoder = owned(encoder, lib.wgpuCommandEncoderRelease)
+        encoder = ffi.gc(encoder, lib.wgpuCommandEncoderRelease)
         if self._batch:
             self._encode(encoder)
         if copy:
             lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *copy)
         commands = lib.wgpuCommandEncoderFinish(encoder, ffi.NULL)
-        commands = owned(commands, lib.wgpuCommandBufferRelease)
+        commands = ffi.gc(commands, lib.wgpuCommandBufferRelease)
         # Ctrl-C before here leaves the batch for next time; it must neither be lost nor run twice.
         try:
             self._gpu.check("to record its work")
@@ -69,12 +71,12 @@ class Queue:
             lib.wgpuDevicePoll(self._gpu.handle, True, [self._in_flight.popleft()])
 
     def _encode(self, encoder: Handle) -> None:
-        data = b"".join([parameters for _, _, _, parameters, _ in self._batch])
+        data = b"".join([dispatch.parameters for dispatch in self._batch])
         lib.wgpuQueueWriteBuffer(self._handle, self.parameters, 0, data, len(data))
         compute = lib.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)
-        compute = owned(compute, lib.wgpuComputePassEncoderRelease)
+        compute = ffi.gc(compute, lib.wgpuComputePassEncoderRelease)
         offset, current = ffi.new("uint32_t *"), None
-        for pipeline, bind_group, (width, height), parameters, _ in self._batch:
+        for pipeline, bind_group, width, height, parameters, _ in self._batch:
             if pipeline is not current:
                 lib.wgpuComputePassEncoderSetPipeline(compute, current := pipeline)
             lib.wgpuComputePassEncoderSetBindGroup(compute, 0, bind_group, 1, offset)
@@ -91,7 +93,7 @@ class Queue:
     def write(self, buffer: Handle, offset: int, data: Bytes) -> None:
         """The offset and the size are multiples of 4."""
         # A write runs before the next submit, so it would overtake the batch.
-        if any(buffer in uses for *_, uses in self._batch):
+        if any(buffer in dispatch.buffers for dispatch in self._batch):
             self.submit()
         for start in range(0, data.size, _STAGING_BYTES):
             piece = ffi.from_buffer(data[start : start + _STAGING_BYTES])
@@ -107,6 +109,7 @@ class Queue:
             skip = (offset + start) % 4
             size = -(-(skip + piece.size) // 4) * 4
             self.submit((buffer, offset + start - skip, self._staging, 0, size))
+            self.wait()  # Here, since a Ctrl-C that arrived in the callback below would be lost.
             self._read_staging(size, skip, piece)
 
     def _read_staging(self, size: int, skip: int, data: Bytes) -> None:

@@ -1,0 +1,202 @@
+"""The functions of C's math.h that kernels call, for float32.
+
+WGSL's own are accurate to a few digits on part of their range, and undefined elsewhere. These are
+written in the kernel language, and none of them counts on a multiply-add being fused.
+"""
+
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable
+
+from pullback import lang
+from pullback.dtypes import float32, int32, int64, uint32
+from pullback.lang import Builder, Kernel, Target, Term, Value, where
+from pullback.lang.elementary import polynomial
+
+_LN2_HEAD = 2839 / 4096
+_LN2_REST = math.log(2) - _LN2_HEAD
+# A word of zeros, and then the binary digits of 2/π.
+_TWO_OVER_PI = (0, 0xA2F9836E, 0x4E441529, 0xFC2757D1, 0xF534DDC0, 0xDB629599, 0x3C439041,
+                0xFE5163AB)  # fmt: skip
+
+
+def _is_negative(x: Value) -> Value:
+    """True of -0 too."""
+    return x.bitcast(int32) < 0
+
+
+def _signed(magnitude: Value, is_negative: Value) -> Value:
+    return where(is_negative, -magnitude, magnitude)
+
+
+def _unpack(x: Value) -> tuple[Value, Value]:
+    """Integers m and e with |x| = m * 2**(e - 150)."""
+    bits = x.bitcast(uint32) & 0x7FFFFFFF
+    exponent = lang.maximum(bits >> 23, 1)
+    return bits - ((exponent - 1) << 23), exponent
+
+
+def _head(x: Value) -> Value:
+    """The first 12 bits of `x`, so that a product of two is exact."""
+    return (x.bitcast(uint32) & 0xFFFFF000).bitcast(float32)
+
+
+def fmod(x: Value, y: Value) -> Value:
+    """Exact, by long division of the mantissas, eight bits at a time."""
+    k = lang.current_builder.get()
+    (dividend, high), (divisor, low) = _unpack(x), _unpack(y)
+    rest = k.variable(dividend % lang.maximum(divisor, 1))
+    for place in k.range(low, high, 8):
+        rest.value = (rest.value << lang.minimum(high - place, 8)) % lang.maximum(divisor, 1)
+    whole = rest.value.to(float32).bitcast(uint32)
+    is_normal = (whole != 0) & ((whole >> 23) + low > 150)
+    bits = where(is_normal, whole + ((low - 150) << 23), rest.value << lang.minimum(low - 1, 31))
+    result = where(high < low, x, _signed(bits.bitcast(float32), _is_negative(x)))
+    return where(lang.isfinite(x) & ~lang.isnan(y) & (divisor != 0), result, math.nan)
+
+
+def _long_log(x: Value) -> tuple[Value, Value]:
+    """log(x) as a head of 12 bits and the rest, together good to about 29 bits."""
+    is_subnormal = x < 2.0**-126
+    bits = where(is_subnormal, x * 2.0**24, x).bitcast(int32)
+    exponent = (bits - lang.constant(math.sqrt(0.5), float32).bitcast(int32)) >> 23
+    mantissa = (bits - (exponent << 23)).bitcast(float32)
+    octaves = (exponent - where(is_subnormal, 24, 0)).to(float32)
+    # log(m) = 2 atanh(s) with s = (m - 1) / (m + 1), and what that quotient loses is put back.
+    excess, total = _exact(mantissa - 1.0), mantissa + 1.0
+    s, total_head = _head(excess / total), _head(total)
+    total_rest = _exact(mantissa - _exact(total_head - 1.0))
+    s_rest = (_exact(excess - s * total_head) - s * total_rest) / total
+    whole = s + s_rest
+    series = whole * whole * whole * polynomial(whole * whole, [2 / n for n in range(3, 15, 2)])
+    small = 2.0 * s_rest + series + octaves * _LN2_REST
+    head = _head(octaves * _LN2_HEAD + 2.0 * s + small)
+    return head, _exact(_exact(octaves * _LN2_HEAD - head) + 2.0 * s) + small
+
+
+def _exact(x: Value) -> Value:
+    """`x`, hidden from a compiler that would regroup the sum that it is part of."""
+    zero = lang.constant(0.0, float32).bitcast(uint32)  # The shader is given it at launch.
+    return (x.bitcast(uint32) | zero).bitcast(float32)
+
+
+def _positive_power(x: Value, y: Value) -> Value:
+    head, rest = _long_log(x)
+    large, small = _head(y) * head, _exact(y - _head(y)) * head + y * rest
+    count = lang.rint((large + small) * (1 / math.log(2)))
+    power = lang.exp(_exact(large - count * _LN2_HEAD) + (small - count * _LN2_REST))
+    half = count.to(int32) >> 1
+    for exponent in (half, count.to(int32) - half):
+        power = _exact(power * ((exponent + 127) << 23).bitcast(float32))
+    is_extreme = (x == 0.0) | lang.isinf(x) | lang.isinf(y) | (abs(y * head) > 110.0)
+    return where(is_extreme, where((x > 1.0) == (y > 0.0), math.inf, 0.0), power)
+
+
+def power(x: Value, y: Value) -> Value:
+    is_whole = lang.trunc(y) == y
+    is_odd = is_whole & (lang.trunc(y * 0.5) != y * 0.5)
+    magnitude = where(abs(x) == 1.0, 1.0, _positive_power(abs(x), y))
+    result = _signed(magnitude, is_odd & _is_negative(x))
+    result = where(y == 1.0, x, where(y == 2.0, x * x, result))
+    is_undefined = lang.isnan(x) | lang.isnan(y) | ((x < 0.0) & lang.isfinite(x) & ~is_whole)
+    return where((x == 1.0) | (y == 0.0), 1.0, where(is_undefined, math.nan, result))
+
+
+def atan2(y: Value, x: Value) -> Value:
+    low, high = lang.minimum(abs(x), abs(y)), lang.maximum(abs(x), abs(y))
+    slope = where(high == 0.0, 0.0, where(low == high, 1.0, low / high))
+    is_turned = slope > math.tan(math.pi / 8)
+    t = where(is_turned, (slope - 1.0) / (slope + 1.0), slope)
+    series = polynomial(t * t, [(-1) ** n / (2 * n + 1) for n in range(1, 10)])
+    angle = _exact(lang.fma(t * t * t, series, t)) + where(is_turned, math.pi / 4, 0.0)
+    angle = where(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    angle = where(_is_negative(x), math.pi - angle, angle)
+    return where(lang.isnan(x) | lang.isnan(y), math.nan, _signed(angle, _is_negative(y)))
+
+
+def atan(x: Value) -> Value:
+    return atan2(x, lang.constant(1.0, float32))
+
+
+def _other_leg(x: Value) -> Value:
+    return where(abs(x) <= 1.0, lang.sqrt(_exact(1.0 - x) * _exact(1.0 + x)), math.nan)
+
+
+def asin(x: Value) -> Value:
+    return atan2(x, _other_leg(x))
+
+
+def acos(x: Value) -> Value:
+    return atan2(_other_leg(x), x)
+
+
+def _hyperbolic(x: Value, near_zero: Term) -> Value:
+    """Far out it is exp(|x|) / 2, which is still finite a little after exp(|x|) is not."""
+    return where(abs(x) < 10.0, near_zero, _exact(lang.exp(abs(x) - 1.0)) * (math.e / 2))
+
+
+def sinh(x: Value) -> Value:
+    grown = lang.expm1(abs(x))
+    return _signed(_hyperbolic(x, 0.5 * (grown + grown / (grown + 1.0))), _is_negative(x))
+
+
+def cosh(x: Value) -> Value:
+    grown = lang.exp(abs(x))
+    return _hyperbolic(x, 0.5 * (grown + 1.0 / grown))
+
+
+def _turns(x: Value) -> Value:
+    """|x| / 2π modulo 1, in 64 bits: of 2/π, only the digits that matter at this exponent."""
+    mantissa, exponent = _unpack(x)
+    first, shift = divmod(exponent - 120, 32)
+    words = [lang.constant(word, uint32) for word in _TWO_OVER_PI]
+    for step in (4, 2, 1):
+        words = [
+            where((first & step) != 0, b, a)
+            for a, b in zip(words, words[step:] + words[:step], strict=True)
+        ]
+    high, middle, low = (
+        (words[i] << shift) | (words[i + 1] >> 1 >> (31 - shift)) for i in range(3)
+    )
+    carried = lang.mul_high(mantissa, low).to(int64)
+    return mantissa.to(int64) * ((high.to(int64) << 32) | middle.to(int64)) + carried
+
+
+def _shifted_sine(x: Value, quarter_turns: int) -> Value:
+    """sin(|x| + quarter_turns * π / 2), by Payne and Hanek's reduction."""
+    turns, is_small = _turns(x), abs(x) < 0.75
+    quadrant = where(is_small, 0, ((turns + 2**61) >> 62).to(int32)) + quarter_turns
+    rest = where(is_small, abs(x), (turns << 2).to(float32) * (math.pi * 2.0**-65))
+    taylor = [(-1) ** (n // 2) / math.factorial(n) for n in range(11)]
+    odd, even = (polynomial(rest * rest, taylor[start::2]) for start in (1, 0))
+    value = _signed(where((quadrant & 1) == 0, rest * odd, even), (quadrant & 2) != 0)
+    return where(lang.isfinite(x), value, math.nan)
+
+
+def sin(x: Value) -> Value:
+    return _signed(_shifted_sine(x, 0), _is_negative(x))
+
+
+def cos(x: Value) -> Value:
+    return _shifted_sine(x, 1)
+
+
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "pow": power,
+    **{f.__name__: f for f in (fmod, atan2, atan, asin, acos, sinh, cosh, sin, cos)},
+}
+
+
+@functools.cache
+def library_function(name: str) -> Kernel:
+    """A kernel whose parameters are the arguments, and whose last variable is the result."""
+    function = _FUNCTIONS[name]
+
+    def write(k: Builder) -> None:
+        count = len(inspect.signature(function).parameters)
+        k.variable(function(*(k.parameter(float32, operator.itemgetter(i)) for i in range(count))))
+
+    target = Target("webgpu", "wgsl", is_gpu=True, vector_bytes=16)
+    return Builder(name, target, int32).build(write)
