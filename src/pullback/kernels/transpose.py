@@ -31,7 +31,8 @@ def try_transpose(p: PlanBuilder, source: Operand, out: Operand) -> bool:
         return False
     if p.target.is_gpu:
         narrow = min(next_power_of_two(min(rows, columns)), 32)
-        tile = (narrow, _TILE_ELEMENTS // narrow)[:: 1 if rows < columns else -1]
+        elements = min(_TILE_ELEMENTS, p.target.shared_bytes // (2 * max(x.dtype.itemsize, 4)))
+        tile = (narrow, elements // narrow)[:: 1 if rows < columns else -1]
         counts = (*batch, ceil_div(rows, tile[0]), ceil_div(columns, tile[1]))
         arguments = (x.move_axis(-2, -1), y, scalars(counts), tile)
         p.launch(_transpose_tiles, prod(counts), *arguments, threads=_THREADS, name="transpose")
