@@ -55,7 +55,8 @@ def launch_elementwise(
     views = collapse([x.expand(shape).permute(order) for x in tensors])
     if not p.target.is_gpu and views[0].rank > 1 and views[0].shape[-1] < _SHORT_ROW:
         views = [x.move_axis(-2, -1) for x in views]  # Strided vectors beat nearly empty ones.
-    remaining = iter(views[len(outputs) :])
+    # With one axis, a scalar is seen to be one as the kernel is built, so WebGPU can bind it apart.
+    remaining = (x if any(x.strides) else x.with_axes([(1, 0)]) for x in views[len(outputs) :])
     sources = [next(remaining) if isinstance(x, Operand) else x for x in inputs]
     arguments = (op, dtype, sources, views[: len(outputs)])
     lanes = _lanes(p, dtype, views)
