@@ -61,7 +61,7 @@ from pullback.functional.creation import (
     zeros_like,
 )
 from pullback.functional.indexing import chunk, diff, narrow, select, split, unbind
-from pullback.functional.linear import matmul
+from pullback.functional.linear import linear, matmul
 from pullback.functional.logic import (
     bitwise_and,
     bitwise_not,
@@ -259,6 +259,7 @@ __all__ = [
     "jvp",
     "le",
     "lerp",
+    "linear",
     "linspace",
     "load_graph",
     "log",
