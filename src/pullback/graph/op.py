@@ -106,7 +106,11 @@ class NumericOp(Op, frozen=True, eq=False):
         return hash(_encode(self))
 
 
-_encode = msgspec.msgpack.encode
+def _encode(op: object) -> bytes:
+    try:
+        return msgspec.msgpack.encode(op)
+    except OverflowError:  # An integer past 64 bits, which the op's own rule is about to refuse.
+        return repr(op).encode()
 
 
 @dataclass(frozen=True, slots=True)
