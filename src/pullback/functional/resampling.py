@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from math import isfinite
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,14 @@ from pullback.dtypes import Number, bool_
 from pullback.errors import OptionError, ShapeError
 from pullback.functional.arguments import Ints, read_choice, read_ints, read_per_axis
 from pullback.graph import Shape
-from pullback.ops.resampling import PAD_MODES, SMOOTH_MODES, Interpolate, InterpolateMode, Pad
+from pullback.ops.resampling import (
+    PAD_MODES,
+    SMOOTH_MODES,
+    Interpolate,
+    InterpolateMode,
+    Pad,
+    PadMode,
+)
 
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
@@ -39,12 +47,18 @@ def pad(
     any number of axes and any dtype. Negative amounts crop.
     """
     dispatch.check_tensor("pad", input)
-    amounts = read_ints("pad", "pad", pad)
-    if len(amounts) % 2:
-        raise OptionError(f"pad: needs two amounts for each axis; got {pad!r}")
-    number = 0 if value is None else _fill_value(dispatch.as_number("pad", value), input)
-    op = Pad(amounts[-2::-2], amounts[::-2], read_choice("pad", "mode", mode, PAD_MODES), number)
+    op = _zero_pad(read_ints("pad", "pad", pad), read_choice("pad", "mode", mode, PAD_MODES))
+    if value is not None:
+        op = Pad(op.before, op.after, op.mode, _fill_value(dispatch.as_number("pad", value), input))
     return dispatch.apply(op, input)
+
+
+@functools.lru_cache(256)
+def _zero_pad(amounts: Shape, mode: PadMode) -> Pad:
+    """Cached, since the cache of plans finds an op far sooner by identity than by equality."""
+    if len(amounts) % 2:
+        raise OptionError(f"pad: needs two amounts for each axis; got {amounts}")
+    return Pad(amounts[-2::-2], amounts[::-2], mode)
 
 
 def _fill_value(number: Number, input: Tensor) -> Number:

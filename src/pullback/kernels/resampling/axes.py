@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Generic, NamedTuple, TypeVar
 
+from pullback.kernels.arguments import TensorRef
 from pullback.kernels.operand import Operand, collapse
+from pullback.lang import Value
 
 _Map = TypeVar("_Map")
 
@@ -43,6 +45,22 @@ def in_memory_order(x: Operand, out: Operand, maps: Mapping[int, _Map]) -> Views
         out_axes += out_part.axes()
         ordered += [axis_map] * out_part.rank
     return Views(x.with_axes(x_axes), out.with_axes(out_axes), tuple(ordered))
+
+
+class Row:
+    """The last axis of `x` from `offset` on. It keeps the sum over the other axes out of loops."""
+
+    def __init__(self, x: TensorRef, offset: Value) -> None:
+        # Row 1 of a matrix whose rows lie `offset` apart.
+        self.matrix = TensorRef(x.buffer, x.shape[-2:], (offset, x.strides[-1]))
+
+    def load(
+        self, column: Value, lanes: int, mask: Value | None = None, *, aligned: bool = False
+    ) -> Value:
+        return self.matrix.load((1, column), lanes, mask, aligned=aligned)
+
+    def store(self, column: Value, value: Value, mask: Value | None = None) -> None:
+        self.matrix.store((1, column), value, mask)
 
 
 def has_wide_access(lanes: int, *views: Operand) -> bool:

@@ -8,7 +8,7 @@ from pullback.dtypes import float32, float64, widened
 from pullback.kernels.arguments import TensorRef
 from pullback.kernels.mapping import Position, ceil_div, launch_map, round_up
 from pullback.kernels.planning import PlanBuilder
-from pullback.kernels.resampling.axes import Views, has_wide_access
+from pullback.kernels.resampling.axes import Row, Views, has_wide_access
 from pullback.kernels.resampling.tables import Table, taps
 from pullback.lang import Builder
 
@@ -79,23 +79,9 @@ def _blend_channels(k: Builder, at: Position, x: TensorRef, out: TensorRef, tabl
     dtype, wide = widened(x.dtype), k.target.is_gpu
     total = k.variable(0, dtype, at.lanes)
     for offset, weight, mask in taps(k, x, tables[:-1], outer, dtype):
-        value = load_run(x, offset, column, at.lanes, lang.all_of([mask, at.mask]), aligned=wide)
+        value = Row(x, offset).load(column, at.lanes, lang.all_of([mask, at.mask]), aligned=wide)
         total.value = lang.fma(weight, value, total.value)
     at.store(out, total.value, aligned=wide)
-
-
-def load_run(
-    x: TensorRef,
-    offset: lang.Value,
-    column: lang.Value,
-    lanes: int,
-    mask: lang.Value | None,
-    *,
-    aligned: bool = False,
-) -> lang.Value:
-    """A run from `column` on, of the row of `x` that starts at `offset`."""
-    row = TensorRef(x.buffer, x.shape[-2:], (offset, x.strides[-1]))
-    return row.load((1, column), lanes, mask, aligned=aligned)
 
 
 def _blend_planes(

@@ -97,11 +97,15 @@ class AxisMap:
         step, left, right = (ceil(x * _ONE) for x in (self.step, self.left, self.right))
         if not transposed:
             return min(ceil(Fraction((count - 1) * step + right - left, _ONE)), self.inputs)
-        if step == 0:
-            return self.outputs
         return min(ceil(Fraction((count - 1) * _ONE + right - left, step)), self.outputs)
 
-    def at_launch(self, dtype: DType) -> "Windows":
+    def readers(self) -> "Readers":
+        rate = 1 / self.step
+        ended, begun = (_Fixed.of((1 - edge) * rate) for edge in (self.right, self.left))
+        sizes = Scalar(self.inputs, int32), Scalar(self.outputs, int32)
+        return Readers(*sizes, _Fixed.of(rate), ended, begun)
+
+    def windows(self, dtype: DType) -> "Windows":
         positions = (_Fixed.of(x) for x in (self.step, self.left, self.right, self.centre))
         step, left, right, centre = positions
         sizes = Scalar(self.inputs, int32), Scalar(self.outputs, int32)
@@ -144,6 +148,21 @@ class Windows(NamedTuple):
         return with_copies if self.replicates else filtered
 
 
+class Readers(NamedTuple):
+    """The edges of an `AxisMap`'s windows, solved for the output."""
+
+    inputs: Any
+    outputs: Any
+    rate: _Fixed
+    ended: _Fixed
+    begun: _Fixed
+
+    def estimates(self, source: Value) -> tuple[Value, Value]:
+        """How many windows have ended by `source`, and how many have begun; or one fewer."""
+        ended, begun = (edge.plus(source, self.rate).whole for edge in (self.ended, self.begun))
+        return lang.clamp(ended, 0, self.outputs), lang.clamp(begun, 0, self.outputs)
+
+
 def _as_meant(factor: float) -> Fraction:
     """11/10 for 1.1, whose binary value would put output 11 just short of input 10."""
     simple = Fraction(factor).limit_denominator(1 << 20)
@@ -155,7 +174,7 @@ def interpolation_map(
 ) -> AxisMap | None:
     """The map of one axis, or None if it leaves the axis as it is."""
     step = Fraction(inputs, outputs) if factor is None else 1 / _as_meant(factor)
-    if op.align_corners:
+    if op.align_corners and inputs > 1:
         step = Fraction(inputs - 1, outputs - 1) if outputs > 1 else Fraction(0)
     # As in PyTorch, these modes ignore a factor that is too near 1 to change the size.
     if inputs == outputs and (step == 1 or op.mode == "linear" or op.antialias):
@@ -174,4 +193,5 @@ def interpolation_map(
         radius, shape = 2, _Cubic(-0.5 if op.antialias else -0.75)
     left, right = (centre + 1 + side * radius * stretch for side in (-1, 1))
     replicates = op.mode == "cubic" and not op.antialias
+    step = step or Fraction(1)  # A single output takes no step, so any will do.
     return AxisMap(inputs, outputs, step, left, right, shape, centre, stretch, replicates)

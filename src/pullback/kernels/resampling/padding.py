@@ -15,11 +15,12 @@ from pullback.kernels.elementwise import fill
 from pullback.kernels.mapping import TASK_ELEMENTS, Position, ceil_div, launch_map
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder, planner
-from pullback.kernels.resampling.axes import Views, has_wide_access, in_memory_order
+from pullback.kernels.resampling.axes import Row, Views, has_wide_access, in_memory_order
 from pullback.lang import Builder, Value
 from pullback.ops.resampling import Pad, PadBackward
 
 _SHORT_ROW = 4
+_VECTORS = 4
 _ROW_COST = 16  # What finding a row costs a CPU, in elements.
 
 
@@ -35,7 +36,7 @@ class Piece(NamedTuple):
     slope: int = 1
 
     def covers(self, position: Value) -> Value:
-        return (position >= self.start) & (position < self.stop)
+        return lang.all_of([position >= self.start, position < self.stop])
 
     def read(self, position: Any) -> Any:
         return self.source + (position - self.start) * self.slope
@@ -123,8 +124,7 @@ def _launch(p: PlanBuilder, views: Views[Axis], reader: tuple[object, ...], name
             lanes = 1
         launch_map(p, _pad_run, views.out.shape, *views, *reader, lanes=lanes, name=name)
         return
-    if views.maps[-1] is None and views.out.shape[-1] < _SHORT_ROW:
-        views = views.move_axis(-2, -1)  # Strided vectors beat nearly empty ones.
+    views, channels = _interleave(views)
     rows, width = prod(views.out.shape[:-1]), views.out.shape[-1]
     lanes = p.target.lanes(float64 if views.x.dtype.itemsize == 8 else float32)
     if views.maps[-1] is None and width < lanes:
@@ -134,7 +134,16 @@ def _launch(p: PlanBuilder, views: Views[Axis], reader: tuple[object, ...], name
     task_rows = ceil_div(TASK_ELEMENTS, piece + _ROW_COST)
     tiling = scalars((rows, task_rows, pieces, piece))
     tasks = ceil_div(rows, task_rows) * pieces
-    p.launch(_pad_rows, tasks, tiling, lanes, *views, *reader, name=name)
+    p.launch(_pad_rows, tasks, tiling, lanes, channels, *views, *reader, name=name)
+
+
+def _interleave(views: Views[Axis]) -> tuple[Views[Axis], int]:
+    """Makes pixels of a few packed channels part of their row. Also returns how many there are."""
+    channels = views.out.shape[-1]
+    if views.maps[-1] or channels >= _SHORT_ROW or views.x.strides[-2:] != (channels, 1):
+        return views, 1
+    x, out = (view.with_axes([*view.axes()[:-2], (prod(view.shape[-2:]), 1)]) for view in views[:2])
+    return Views(x, out, views.maps[:-1]), channels
 
 
 def _read_source(
@@ -203,6 +212,7 @@ def _pad_rows(
     k: Builder,
     tiling: Sequence[Value],
     lanes: int,
+    channels: int,
     x: TensorRef,
     out: TensorRef,
     axes: Axes,
@@ -218,22 +228,36 @@ def _pad_rows(
     left = number * piece
     right = lang.minimum(left + piece, out.shape[-1])
     plain = axes[-1].plain if axes[-1] else Piece(left, right, left)
-    start, stop = (lang.clamp(bound, left, right) for bound in (plain.start, plain.stop))
+    start, stop = (lang.clamp(bound * channels, left, right) for bound in plain[:2])
     stop = lang.where(stop - start < lanes, start, stop)
+    shift = plain.read(0) * channels
+    wide = _VECTORS * lanes
+    wide_stop = start + (stop - start) // wide * wide
+    step = x.strides[-1]
+    pixels = TensorRef(x.buffer, (*x.shape, step), (*x.strides[:-1], step * channels, step))
 
-    def interior() -> Iterator[Value]:
-        return (lang.minimum(column, stop - lanes) for column in k.range(start, stop, lanes))
+    def vectors(first: Value) -> Iterator[Value]:
+        return (lang.minimum(column, stop - lanes) for column in k.range(first, stop, lanes))
+
+    def write_ends(result: Row, outer_axes: Axes, outer: Sequence[Value]) -> None:
+        for end in k.range(left, right - (stop - start)):
+            column = lang.where(end < start, end, end + (stop - start))
+            at = (*outer, *divmod(column, channels))
+            result.store(column, read(k, pixels, (*outer_axes, axes[-1], None), at, 1, *args))
 
     for row in k.range(block * task_rows, lang.minimum((block + 1) * task_rows, rows)):
         outer = lang.unravel(row, out.shape[:-1])
+        result = Row(out, out.offset(outer))
         is_plain, source = _plain_source(axes[:-1], outer)
         with k.when(is_plain):
-            for column in interior():
-                out.store((*outer, column), x.load((*source, plain.read(column)), lanes))
+            original = Row(x, x.offset((*source, shift)))
+            for column in k.range(start, wide_stop, wide):
+                result.store(column, original.load(column, wide))
+            for column in vectors(wide_stop):
+                result.store(column, original.load(column, lanes))
+            write_ends(result, [None] * len(source), source)
         with k.otherwise():
-            for column in interior():
-                at = (*outer, plain.read(column))
-                out.store((*outer, column), read(k, x, (*axes[:-1], None), at, lanes, *args))
-        for end in k.range(left, right - (stop - start)):
-            at = (*outer, lang.where(end < start, end, end + (stop - start)))
-            out.store(at, read(k, x, axes, at, 1, *args))
+            for column in vectors(start):
+                at = (*outer, column + shift)
+                result.store(column, read(k, x, (*axes[:-1], None), at, lanes, *args))
+            write_ends(result, axes[:-1], outer)

@@ -13,8 +13,8 @@ from pullback.dtypes import int32, widened
 from pullback.kernels.arguments import TensorRef, scalars
 from pullback.kernels.mapping import TASK_ELEMENTS, ceil_div, round_up
 from pullback.kernels.planning import PlanBuilder
-from pullback.kernels.resampling.axes import Views
-from pullback.kernels.resampling.direct import Tables, load_run
+from pullback.kernels.resampling.axes import Row, Views
+from pullback.kernels.resampling.direct import Tables
 from pullback.kernels.resampling.tables import Table, taps
 from pullback.kernels.transpose import transposed
 from pullback.lang import Buffer, Builder, Value
@@ -95,7 +95,7 @@ def _blend_line(
     def blend(column: Value, mask: Value | None) -> None:
         total = k.variable(0, lines.dtype, lanes)
         for offset, weight, _ in taps(k, x, tables, outer, lines.dtype):
-            value = load_run(x, offset, base + column, lanes, mask)
+            value = Row(x, offset).load(base + column, lanes, mask)
             total.value = lang.fma(weight, value, total.value)
         lines.store(line * _PITCH + column, total.value)
 
@@ -127,5 +127,4 @@ def _store_square(
     out: TensorRef, row_offsets: Buffer, column: Value, square: Sequence[Value], mask: Value | None
 ) -> None:
     for line, vector in enumerate(square):
-        row = TensorRef(out.buffer, out.shape[-2:], (row_offsets[line], out.strides[-1]))
-        row.store((1, column), vector, mask)
+        Row(out, row_offsets[line]).store(column, vector, mask)

@@ -3,16 +3,16 @@
 Kernels that apply a table know nothing of the mode or the direction that it came from.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import DType, float32, float64, int32, int64
-from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.mapping import Position, launch_map, round_up
+from pullback.kernels.arguments import TensorRef
+from pullback.kernels.mapping import Body, Position, launch_map, round_up
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
-from pullback.kernels.resampling.maps import AxisMap, Windows
+from pullback.kernels.resampling.maps import AxisMap, Readers, Windows
 from pullback.lang import Builder, Term, Value
 
 _FIRST, _COUNT, _WEIGHTS = range(3)
@@ -111,17 +111,16 @@ def plan_tables(
         shape = (_WEIGHTS + axis.reach(1, transposed=transposed), columns)
         return p.empty(shape, int64 if dtype is float64 else int32)
 
-    def launch(body: Any, tables: Sequence[Operand], *args: object) -> None:
+    def launch(body: Body, tables: Sequence[Operand], *args: object) -> None:
         rows, columns = map(max, zip(*(table.shape for table in tables), strict=True))
         lanes = 1 if p.target.is_gpu else p.target.lanes(dtype)
         launch_map(p, body, (columns,), tables, *args, lanes=lanes, cost=_ENTRY_COST * rows)
 
     tables = [allocate(axis, transposed=False) for axis in maps]
-    launch(_tabulate, tables, [axis.at_launch(dtype) for axis in maps])
+    launch(_tabulate, tables, [axis.windows(dtype) for axis in maps])
     if transposed:
         originals, tables = tables, [allocate(axis, transposed=True) for axis in maps]
-        sizes = [(Scalar(axis.inputs, int32), Scalar(axis.outputs, int32)) for axis in maps]
-        launch(_transpose_tables, tables, originals, sizes)
+        launch(_transpose_tables, tables, originals, [axis.readers() for axis in maps])
     return [Table(cells) for cells in tables]
 
 
@@ -166,38 +165,35 @@ def _transpose_tables(
     at: Position,
     tables: Sequence[TensorRef],
     originals: Sequence[TensorRef],
-    sizes: Sequence[tuple[Value, Value]],
+    maps: Sequence[Readers],
 ) -> None:
     """Each lane finds the outputs that read one input, and copies the weights that they give it."""
     if at.mask is not None:
         return  # Tables are whole vectors wide.
-    for table, original, (inputs, outputs) in zip(tables, originals, sizes, strict=True):
+    for table, original, readers in zip(tables, originals, maps, strict=True):
         with k.when(at.coordinates[0] < table.shape[1]):
-            source = lang.minimum(at.last.to(int32), inputs - 1)
-            _transpose_column(k, at, table, original, source, outputs)
+            _transpose_column(k, at, table, original, readers)
 
 
 def _transpose_column(
-    k: Builder, at: Position, table: TensorRef, original: TensorRef, source: Value, outputs: Value
+    k: Builder, at: Position, table: TensorRef, original: TensorRef, readers: Readers
 ) -> None:
-    """Windows only move forwards, so those that hold `source` are a run, found by bisection."""
+    """Windows only move forwards, so those that hold an input are a run.
+
+    The original settles where that run starts and ends, which makes the transpose exact.
+    """
+    source = lang.minimum(at.last.to(int32), readers.inputs - 1)
 
     def look_up(row: int, output: Value) -> Value:
-        column = lang.minimum(output, outputs - 1)
+        column = lang.minimum(output, readers.outputs - 1)
         return original.buffer.gather(original.offset((row,)), column).to(int32)
 
-    ended, begun = k.variable(0, int32, at.lanes), k.variable(0, int32, at.lanes)
-    unsearched = k.variable(outputs + 1)
-    with k.loop():
-        k.break_if(unsearched.value == 1)
-        half = unsearched.value >> 1
-        unsearched.value -= half
-        last_ended, last_begun = ended.value + (half - 1), begun.value + (half - 1)
-        has_ended = look_up(_FIRST, last_ended) + look_up(_COUNT, last_ended) <= source
-        has_begun = look_up(_FIRST, last_begun) <= source
-        ended.value += lang.where(has_ended, half, 0)
-        begun.value += lang.where(has_begun, half, 0)
-    first, end = ended.value, begun.value
+    def settle(estimate: Value, edge: Callable[[Value], Value]) -> Value:
+        return lang.minimum(estimate + (edge(estimate) <= source).to(int32), readers.outputs)
+
+    ended, begun = readers.estimates(source)
+    first = settle(ended, lambda output: look_up(_FIRST, output) + look_up(_COUNT, output))
+    end = settle(begun, lambda output: look_up(_FIRST, output))
     _store(table, at, _FIRST, first)
     _store(table, at, _COUNT, end - first)
     for tap in k.range(Table(table).taps):
