@@ -1,12 +1,36 @@
-"""Placeholder."""
+"""Matrix products."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from pullback.autodiff import dispatch
+from pullback.errors import ShapeError
+from pullback.ops.arithmetic import Add
+from pullback.ops.matmul import Matmul
+from pullback.ops.movement import Permute
+
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
 
+_MATMUL, _TRANSPOSE, _ADD = Matmul(), Permute((1, 0)), Add()
+
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
-    raise NotImplementedError
+    """The matrix product over the last two axes, broadcast over the others; also `input @ other`.
+
+    A 1-D `input` is a row and a 1-D `other` a column. Both must have the same float dtype.
+    """
+    return dispatch.apply(_MATMUL, input, other)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`, for a weight of shape (out features, in features) or a vector."""
+    dispatch.check_tensor("linear", input, weight)
+    if weight.ndim not in (1, 2) or input.shape[-1:] != weight.shape[-1:]:
+        raise ShapeError(
+            "linear: the weight must have 1 or 2 axes, the last as long as the input's; "
+            f"got an input of shape {input.shape} and a weight of shape {weight.shape}"
+        )
+    product = matmul(input, dispatch.apply(_TRANSPOSE, weight) if weight.ndim == 2 else weight)
+    return product if bias is None else dispatch.apply(_ADD, product, bias)

@@ -1,3 +1,83 @@
-"""Placeholder."""
+"""Matrix products."""
 
-__all__: list[str] = []
+from collections.abc import Iterable
+from math import prod
+
+from pullback.graph import Shape, TensorType, Typed
+from pullback.ops.convolution import check_floats
+from pullback.ops.elementwise import broadcast_shapes
+from pullback.ops.movement import Permute, Reshape
+from pullback.ops.reduction import sum_to_shape
+from pullback.ops.rules import (
+    Call,
+    Differentiable,
+    Emitter,
+    MaybeTerms,
+    Needs,
+    Term,
+    only,
+    product_rule,
+)
+
+__all__ = ["Matmul"]
+
+
+class Matmul(Differentiable, frozen=True):
+    """Multiplies the matrices in the last two axes, and broadcasts the others.
+
+    A 1-D `a` is a row and a 1-D `b` a column, and the result lacks that axis.
+    """
+
+    input_names = ("a", "b")
+
+    def matrix_shapes(self, a: Shape, b: Shape) -> tuple[Shape, Shape, Shape]:
+        """The shapes of the inputs and the result, with each vector as a matrix."""
+        left, right = (1, *a) if len(a) == 1 else a, (*b, 1) if len(b) == 1 else b
+        self.require_shape(
+            len(a) > 0 and len(b) > 0 and left[-1] == right[-2],
+            f"a's last axis must be as long as b's only or second-last one; got shapes {a} and {b}",
+        )
+        return left, right, (*broadcast_shapes(self, [left[:-2], right[:-2]]), left[-2], right[-1])
+
+    def infer(self, a: Typed, b: Typed) -> TensorType:
+        check_floats(self, a, b)
+        *batch, rows, columns = self.matrix_shapes(a.shape, b.shape)[2]
+        kept = [size for size, x in ((rows, a), (columns, b)) if len(x.shape) > 1]
+        return TensorType((*batch, *kept), a.dtype)
+
+    def reads(self, needs: Needs) -> Iterable[str]:
+        return [name for name, need in zip(("b", "a"), needs, strict=True) if need]
+
+    def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
+        a, b = (x.shape for x in call.types)
+        left, right, out = self.matrix_shapes(a, b)
+        grad = _reshaped(e, only(grads), out)
+        grad_a = grad_b = None
+        if needs[0]:
+            product = e(self, grad, _transposed(e, _reshaped(e, call.values["b"], right)))
+            grad_a = _fitted(e, product, left, a)
+        if needs[1]:
+            if len(right) == 2:  # One matrix served the batch, so one product sums over it all.
+                rows = prod(left[:-1])
+                left, grad = (rows, left[-1]), _reshaped(e, grad, (rows, out[-1]))
+            product = e(self, _transposed(e, _reshaped(e, call.values["a"], left)), grad)
+            grad_b = _fitted(e, product, right, b)
+        return grad_a, grad_b
+
+    def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
+        return (product_rule(e, self, call.values["a"], call.values["b"], tangents),)
+
+
+def _reshaped(e: Emitter, x: Term, shape: Shape) -> Term:
+    return x if x.shape == shape else e(Reshape(shape), x)
+
+
+def _transposed(e: Emitter, x: Term) -> Term:
+    rank = len(x.shape)
+    return e(Permute((*range(rank - 2), rank - 1, rank - 2)), x)
+
+
+def _fitted(e: Emitter, grad: Term, as_matrix: Shape, shape: Shape) -> Term:
+    return _reshaped(
+        e, grad if grad.shape == as_matrix else sum_to_shape(e, grad, as_matrix), shape
+    )

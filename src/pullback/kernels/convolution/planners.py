@@ -1,6 +1,7 @@
 """Chooses between the direct kernels and matrix products for each convolution."""
 
 from collections.abc import Sequence
+from math import prod
 
 from pullback.graph import Shape
 from pullback.kernels.convolution.direct import correlate_directly
@@ -10,6 +11,7 @@ from pullback.kernels.convolution.geometry import (
     correlation,
     transposed_correlations,
 )
+from pullback.kernels.convolution.products import try_correlate, try_weight_gradient
 from pullback.kernels.elementwise import fill
 from pullback.kernels.movement import copy
 from pullback.kernels.operand import Operand, channels_last
@@ -28,6 +30,12 @@ def _result_order(x: Operand, weight: Operand) -> Shape | None:
     return channels_last(x.rank) if _is_channels_last(telling) else None
 
 
+def _suits_products(p: PlanBuilder, c: Correlation) -> bool:
+    """Whether there are enough output channels for the columns, and work to pay for a tile."""
+    is_planar = not _is_channels_last(c.out.with_axes(c.out.axes()[:1] + c.out.axes()[2:]))
+    return c.out_channels >= 8 and c.in_channels * prod(c.taps) >= (32 if is_planar else 1)
+
+
 @planner(Conv, ConvTranspose)
 def plan_layer(
     p: PlanBuilder, op: Layer, x: Operand, weight: Operand, bias: Operand | None = None
@@ -43,7 +51,7 @@ def plan_layer(
             fill(p, out, 0)
         else:
             copy(p, bias, out.move_axis(1, -1))
-    if phases:
+    if phases and not (_suits_products(p, phases[0]) and try_correlate(p, phases)):
         correlate_directly(p, phases)
     return out
 
@@ -56,7 +64,9 @@ def plan_weight_backward(
     if x.size == 0:
         fill(p, out, 0)
         return out
-    weight_gradient_directly(p, correlation(op, x, out, None, output_grad))
+    c = correlation(op, x, out, None, output_grad)
+    if not (c.in_channels * c.out_channels >= 16 and try_weight_gradient(p, c)):
+        weight_gradient_directly(p, c)
     return out
 
 
