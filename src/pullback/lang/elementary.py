@@ -115,6 +115,7 @@ def log1p(x: Value) -> Value:
 def _shifted_sine(x: Value, quarter_turns: int, name: str) -> Value:
     count = rint(x * (2 / math.pi))
     rest = _subtract_multiple(x, count, math.pi / 2, parts=4)
+    rest = fma(count, -math.cos(math.pi / 2), rest)  # What a Python float lacks of π/2.
     quadrant = count.to(int32) + quarter_turns
     taylor = [(-1) ** (n // 2) / math.factorial(n) for n in range(10)]
     sine = rest * polynomial(rest * rest, taylor[1::2])
