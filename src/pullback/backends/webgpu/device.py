@@ -66,17 +66,18 @@ class _Pipeline(NamedTuple):
 
 
 class WebGpuDevice(Device):
-    """Without `large_buffers`, tensors too keep to WebGPU's portable limit of 128 MiB."""
+    """A `portable` one uses nothing that WebGPU does not promise, so tensors end at 128 MiB."""
 
-    def __init__(self, index: int, name: str, *, large_buffers: bool = True) -> None:
+    def __init__(self, index: int, name: str, *, portable: bool = False) -> None:
         adapter = adapters()[index]
         model = adapter.name + (" (software)" if adapter.is_software else "")
         dtypes = [dtype for dtype in TENSOR_DTYPES if dtype is not float64]
         super().__init__(name, model, TARGET, dtypes, index)
-        self._gpu = Gpu(adapter, large_buffers=large_buffers)
+        self._gpu = Gpu(adapter, large_buffers=not portable)
         self._queue = Queue(self._gpu)
         self._lock = threading.Lock()
-        self._dialect = Dialect(adapter.api == lib.WGPUBackendType_Vulkan, adapter.is_software)
+        is_vulkan = adapter.api == lib.WGPUBackendType_Vulkan
+        self._dialect = Dialect() if portable else Dialect(is_vulkan, adapter.is_software)
         self._pipeline = functools.lru_cache(LOADED_KERNELS)(self._compile)
         # The pool hands out the same blocks step after step, so most launches have been seen.
         self._dispatches: dict[object, Dispatch] = {}

@@ -16,7 +16,7 @@ from pullback.backends.webgpu.storage import (
     aligned_words,
     plan_storage,
 )
-from pullback.dtypes import DType, Number, bfloat16, bool_, float16, float32, int32, int64, uint8
+from pullback.dtypes import DType, bfloat16, bool_, float16, float32, int32, int64, uint8
 from pullback.lang.ir import Access, Instruction, Kernel, Opcode
 
 # Between a register and the bits of a narrow element. Decoding ignores any higher bits.

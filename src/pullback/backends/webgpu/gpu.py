@@ -53,7 +53,9 @@ class Gpu:
         """Raises what the library has reported since the last check."""
         if self._errors:
             (kind, message), self._errors = self._errors[0], []
-            error = OutOfMemoryError if kind == lib.WGPUErrorType_OutOfMemory else DeviceError
+            # For a buffer, the library reports a lack of memory as a fault of validation.
+            is_full = kind == lib.WGPUErrorType_OutOfMemory or "Not enough memory" in message
+            error = OutOfMemoryError if is_full else DeviceError
             raise error(f"WebGPU failed {doing}: {message.strip()}")
 
     def buffer(self, nbytes: int, usage: int) -> Handle:

@@ -2,7 +2,9 @@
 
 A shader compiler may assume that floats are finite, and fold `x * 0` or turn a comparison round.
 So comparisons test bits for NaN, and zeros and non-finite constants are made from `zero`, a word
-that is given at launch. Sums and products, the work of hot loops, are left as they are.
+that is given at launch. It may also regroup sums, which ruins the steps that are meant to be exact;
+so `zero` hides where the terms of a difference come from, and multiples of a constant. Plain sums
+and products, the work of hot loops, are left as they are.
 """
 
 import math
@@ -14,10 +16,14 @@ from pullback.lang.ir import Instruction, Opcode
 
 TYPES = {bool_: "bool", int32: "i32", uint32: "u32", int64: "vec2<u32>", float32: "f32"}
 
-_SELECT = "select({2}, {1}, {0})"
+
+def _hidden(value: str, operator: str = "|") -> str:
+    return f"bitcast<f32>(bitcast<u32>({value}) {operator} zero)"
+
+
 _COMMON = {
     **{opcode: f"{{0}} {symbol} {{1}}" for opcode, symbol in INFIX.items()},
-    Opcode.SELECT: _SELECT,
+    Opcode.SELECT: "select({2}, {1}, {0})",
     Opcode.NOT: "~{0}",
     Opcode.NEG: "-{0}",
     Opcode.ABS: "abs({0})",
@@ -60,6 +66,8 @@ _TEMPLATES: dict[DType, dict[Opcode, str]] = {
         Opcode.NOT_EQUAL: "any({0} != {1})",
     },
     float32: {
+        Opcode.SUB: f"{_hidden('{0}')} - {_hidden('{1}', '^')}",  # Unalike, so x - x is not 0.
+        Opcode.DIV: f"{_hidden('{0}')} / {{1}}",
         Opcode.FMA: "fma({0}, {1}, {2})",
         Opcode.NEG: "bitcast<f32>(bitcast<u32>({0}) ^ 0x80000000u)",
         Opcode.SQRT: "sqrt({0})",
@@ -113,6 +121,8 @@ def spell(instruction: Instruction, *args: str) -> str:
     if opcode is Opcode.BITCAST:
         return f"bitcast<{TYPES[result]}>({args[0]})"
     template = _TEMPLATES[source].get(opcode) or _COMMON[opcode]
+    if opcode is Opcode.FMA and instruction.args[1].constant is not None:
+        template = _hidden(template)
     tests = [
         f"((bitcast<u32>({arg}) & 0x7fffffffu) <= 0x7f800000u)"
         for arg, register in zip(args, instruction.args, strict=True)

@@ -1,0 +1,48 @@
+"""Running kernels that a test writes, on NumPy arrays."""
+
+import functools
+
+import numpy as np
+
+from pullback.backends import get_device, registry
+from pullback.dtypes import from_numpy
+from pullback.kernels.mapping import launch_map
+from pullback.kernels.plan import bind
+from pullback.kernels.planning import PlanBuilder
+from pullback.tensors.host import download, upload
+
+
+def run_plan(device, plan, *data):
+    """Runs what `plan(p, *operands)` launches on copies of `data`, and returns them afterwards."""
+    p = PlanBuilder(get_device(device))
+    arrays = [upload(values, p.device) for values in data]
+    plan(p, *(p.argument(array.layout) for array in arrays))
+    for launch in p.launches:
+        bind(p.device, launch)(arrays, 0)
+    return [download(array) for array in arrays]
+
+
+def evaluate(device, function, *inputs, dtype=None, lanes=4):
+    """`function` of each element of the inputs, stored as `dtype` or as the first of them."""
+
+    def body(k, at, out, *sources):
+        at.store(out, function(*(at.load(x, aligned=True) for x in sources)), aligned=True)
+
+    def plan(p, out, *sources):
+        launch_map(p, body, out.shape, out, *sources, lanes=lanes)
+
+    return run_plan(device, plan, np.zeros_like(inputs[0], dtype), *inputs)[0]
+
+
+def has_dtype(device, dtype):
+    return from_numpy(np.dtype(dtype)) in get_device(device).dtypes
+
+
+@functools.cache
+def portable_webgpu():
+    """The name of a device that has only what WebGPU promises of every adapter."""
+    get_device("webgpu")
+    from pullback.backends.webgpu.device import WebGpuDevice
+
+    registry._opened["portable"] = WebGpuDevice(0, "portable", portable=True)
+    return "portable"
