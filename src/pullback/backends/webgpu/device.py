@@ -86,8 +86,12 @@ class WebGpuDevice(Device):
         self.largest_tensor = min(self._gpu.binding_limit, 2**31)
         while size_class(self.largest_tensor) > self.largest_tensor:
             self.largest_tensor &= self.largest_tensor - 1
-        # A driver that is unloaded in the middle of its work may crash.
-        atexit.register(lambda: process.is_fork or self.synchronize())
+        atexit.register(self._finish)
+
+    def _finish(self) -> None:
+        """A driver that is unloaded in the middle of its work may crash."""
+        if not process.is_fork:
+            self.synchronize()
 
     def reserve(self, nbytes: int) -> Block | None:
         process.check()

@@ -48,7 +48,12 @@ def text(view: Any) -> str:
 def owned(handle: Handle, release: Callable[[Handle], None]) -> Handle:
     """`handle`, to be released when the last reference to it goes."""
     state, is_finalizing = process, sys.is_finalizing  # Globals may be gone at exit.
-    return ffi.gc(handle, lambda dead: state.is_fork or is_finalizing() or release(dead))
+
+    def finish(dead: Handle) -> None:
+        if not (state.is_fork or is_finalizing()):
+            release(dead)
+
+    return ffi.gc(handle, finish)
 
 
 class Adapter(NamedTuple):
