@@ -28,7 +28,7 @@ def main():
     import torch
 
     import pullback as pb
-    from benchmarks import kernels
+    from benchmarks import kernels, steps
     from benchmarks.rows import ROWS
 
     torch.set_num_threads(pb.get_num_threads())
@@ -43,6 +43,8 @@ def main():
         dtype = options.dtype and getattr(torch, options.dtype)
         lines = (kernels.against_pytorch(row, options.device, dtype) for row in rows)
         print_table(title, kernels.COLUMNS, lines)
+    chosen = (step for name, step in steps.STEPS.items() if re.search(options.only, name))
+    print_table("Whole jobs", steps.COLUMNS, (step(options.device) for step in chosen))
 
 
 main()

@@ -45,13 +45,14 @@ def queue_clock(work, repeats=20):
     return (time.perf_counter() - start) / repeats
 
 
-def interleaved(clock, contenders):
+def interleaved(clock, contenders, warm_up=True):
     """The median seconds of each function in a dict. They take turns, so drift hits all alike."""
     samples = {name: [] for name in contenders}
     for _ in range(ROUNDS):
         for name, work in contenders.items():
             time.sleep(0.01)  # The other library's threads stop spinning.
-            work()
+            if warm_up:
+                work()
             deadline = time.perf_counter() + SECONDS_PER_TURN
             samples[name].append(clock(work))
             while time.perf_counter() < deadline:

@@ -1,0 +1,86 @@
+"""Whole jobs and overheads: the main job, its first run, and a tiny op."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from skimage import data
+
+import pullback as pb
+from benchmarks import timing, torch_align
+from pullback.align import registration
+
+COLUMNS = ("Case", "PyTorch", "Ours", "Ratio", "Target")
+_TINY_CALLS = 2000
+
+
+def align_example(device):
+    """The optimisation alone, with warm caches, against PyTorch's quickest variant of it."""
+    left, right, disparity = data.stereo_motorcycle()
+    ours = [registration.standardised(image, device) for image in (left, right)]
+    theirs = [torch.tensor(x.numpy(), device="cpu" if device == "cpu" else "cuda") for x in ours]
+    known, errors = np.isfinite(disparity), {}
+
+    def run(variant):
+        if variant is None:
+            return registration.optimise(*ours)[0][0].numpy()
+        return torch_align.optimise(*theirs, variant)[0].cpu().numpy()
+
+    contenders = {name: functools.partial(run, name) for name in (None, *torch_align.VARIANTS)}
+    for name, work in contenders.items():
+        x, y = work()
+        errors[name] = np.hypot(x + disparity, y)[known].mean()
+    if max(errors.values()) - min(errors.values()) > 0.15:
+        raise SystemExit(f"align: the two libraries' errors differ: {errors}")
+    seconds = timing.interleaved(timing.wall_clock, contenders, warm_up=False)
+    our_time = seconds.pop(None)
+    best = min(seconds, key=seconds.get)
+    return (
+        "align the motorcycle",
+        f"{seconds[best]:.2f} s, {errors[best]:.2f} px ({best})",
+        f"{our_time:.2f} s, {errors[None]:.2f} px",
+        f"{seconds[best] / our_time:.2f}×",
+        {"cpu": "1.5×", "cuda": "1×"}.get(device, ""),
+    )
+
+
+def first_run(device):
+    """How much longer the command's alignment takes with an empty kernel cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "pullback", "align", "--example", "--force"]
+        command += ["--device", device, "--out", folder]
+        caches = dict.fromkeys(("PULLBACK_CACHE_DIR", "CUDA_CACHE_PATH"), f"{folder}/cache")
+        seconds = []
+        for _ in range(2):
+            subprocess.run(command, env=os.environ | caches, check=True, capture_output=True)
+            seconds.append(json.loads(Path(folder, "summary.json").read_text())["seconds"])
+    ours = f"{seconds[0] - seconds[1]:.1f} s ({seconds[0]:.1f} s, then {seconds[1]:.1f} s)"
+    return "align, compiling on a first run", "", ours, "", "under 10 s"
+
+
+def tiny_op(device):
+    """Adding two tensors of 16 elements that require gradients."""
+
+    def repeat(x, wait):
+        for _ in range(_TINY_CALLS):
+            _ = x + x
+        wait()
+
+    theirs = torch.ones(16, device="cpu" if device == "cpu" else "cuda", requires_grad=True)
+    ours = pb.ones(16, device=device, requires_grad=True)
+    contenders = {
+        "torch": lambda: repeat(theirs, torch.cuda.synchronize if theirs.is_cuda else lambda: None),
+        "ours": lambda: repeat(ours, pb.synchronize),
+    }
+    seconds = timing.interleaved(timing.wall_clock, contenders)
+    times = (f"{seconds[name] / _TINY_CALLS * 1e6:.1f} µs" for name in contenders)
+    return "tiny op", *times, f"{seconds['torch'] / seconds['ours']:.2f}×", "under 25 µs"
+
+
+STEPS = {"align the motorcycle": align_example, "align first run": first_run, "tiny op": tiny_op}
