@@ -31,6 +31,7 @@ from pullback.kernels.sampling.points import (
     PlannedPoints,
     Spill,
     T,
+    has_channel_vectors,
     joined,
     load_footprint,
     store_field,
@@ -38,8 +39,7 @@ from pullback.kernels.sampling.points import (
 from pullback.kernels.sampling.taps import Footprint
 from pullback.lang import Builder, Term, Value
 
-FEW_CHANNELS = 4
-_MANY_CHANNELS = 8
+_FEW_CHANNELS = 4
 
 
 class Channels(NamedTuple):
@@ -64,18 +64,13 @@ class Gather(NamedTuple, Generic[T, N]):
     dgrid: Field[T] | None
 
 
-def has_channel_vectors(x: Operand) -> bool:
-    """Whether a tensor (N, C, *spatial) is best walked along its channels."""
-    return x.shape[1] >= _MANY_CHANNELS and x.strides[1] == 1
-
-
 def launch_gather(p: PlanBuilder, points: PlannedPoints, job: Gather[Operand, Scalar]) -> None:
     rule, (count, *shape) = points.rule, job.values.shape
     name = "grid_sample" if job.dgrid is None else "grid_gradient"
     lanes = 1 if p.target.is_gpu else p.target.lanes(rule.dtype)
     cost = 2 + count * rule.width ** len(points.sizes) // 4
     if not has_channel_vectors(job.image):
-        channels = Channels(unrolled=count if count <= FEW_CHANNELS and p.target.is_gpu else 0)
+        channels = Channels(unrolled=count if count <= _FEW_CHANNELS and p.target.is_gpu else 0)
         arguments = (points, job, channels)
         launch_map(p, _along_points, tuple(shape), *arguments, lanes=lanes, cost=cost, name=name)
         return

@@ -9,8 +9,15 @@ from pullback.kernels.elementwise import fill
 from pullback.kernels.movement import copy
 from pullback.kernels.operand import Operand, channels_last
 from pullback.kernels.planning import PlanBuilder, planner
-from pullback.kernels.sampling.gather import Gather, has_channel_vectors, launch_gather
-from pullback.kernels.sampling.points import PlannedPoints, Points, field, merge_point_axes
+from pullback.kernels.sampling import splat_cpu, splat_gpu
+from pullback.kernels.sampling.gather import Gather, launch_gather
+from pullback.kernels.sampling.points import (
+    PlannedPoints,
+    Points,
+    field,
+    has_channel_vectors,
+    merge_point_axes,
+)
 from pullback.kernels.sampling.taps import Rule
 from pullback.ops.sampling import GridSample, GridSampleBackward, Sampling
 
@@ -41,7 +48,10 @@ def plan_grid_sample_backward(
         dout = p.packed(dout, channels_last(dout.rank))
     fields, results = _fields(p, op, grid, directions), []
     if op.input_grad:
-        raise NotImplementedError
+        # An input that is a broadcast stand-in has no layout to follow.
+        order = _order(dout if input.is_broadcast else input)
+        results.append(dinput := p.empty(input.shape, input.dtype, order))
+        _splat(p, op, fields, dout, dinput)
     if op.grid_grad:
         results.append(dgrid := p.empty(grid.shape, grid.dtype, grid.order))
         if dout.size == 0:
@@ -54,6 +64,21 @@ def plan_grid_sample_backward(
             p, points, Gather(_for_each_grid(input, grid), values, _fill(op, input), target)
         )
     return results
+
+
+def _splat(
+    p: PlanBuilder, op: Sampling, fields: Sequence[Operand], dout: Operand, dinput: Operand
+) -> None:
+    views = [*fields, _by_channel(dout)]
+    if dinput.shape[0] != dout.shape[0]:  # One image takes the points of the whole batch.
+        views = [x.with_axes([x.axes()[0], (1, 0), *x.axes()[1:]]) for x in views]
+    points, (values,) = _points(p, op, dinput, views[:-1], views[-1:])
+    steps = 0 if points.directions is None else points.directions.components
+    rank = len(points.sizes)
+    if dout.size == 0 or steps // rank > rank * (points.rule.width - 1):
+        fill(p, dinput, 0)
+    else:
+        (splat_gpu if p.target.is_gpu else splat_cpu).splat(p, points, values, dinput)
 
 
 def _order(like: Operand) -> tuple[int, ...] | None:
@@ -99,12 +124,10 @@ def _points(
     image: Operand,
     fields: Sequence[Operand],
     others: Sequence[Operand],
-    *,
-    merge: bool = True,
 ) -> tuple[PlannedPoints, Sequence[Operand]]:
     """The points as kernels take them, and `others` with the same point axes."""
     views = [*fields, *others]
-    if merge and op.coordinates != "displacement":
+    if op.coordinates != "displacement":
         views = merge_point_axes(views)
     grid, *directions = (field(x, is_gpu=p.target.is_gpu) for x in views[: len(fields)])
     sizes = image.shape[2:]

@@ -16,6 +16,13 @@ from pullback.lang import Builder, Value
 T = TypeVar("T", Operand, TensorRef)
 N = TypeVar("N", Scalar, Value)
 
+_MANY_CHANNELS = 8
+
+
+def has_channel_vectors(x: Operand) -> bool:
+    """Whether a tensor (N, C, *spatial) is best walked along its channels."""
+    return x.shape[1] >= _MANY_CHANNELS and x.strides[1] == 1
+
 
 class Field(NamedTuple, Generic[T]):
     """A vector for each point: a grid, its directions laid end to end, or its gradient."""

@@ -1,0 +1,77 @@
+"""Sums in fixed point, which do not depend on the order of their terms.
+
+A sum is a two's complement integer in several 32-bit words, lowest first, so that the atomics of
+every GPU can add to it: 64 bits for float32 terms and 128 for float64.
+"""
+
+from collections.abc import Sequence
+
+from pullback import lang
+from pullback.dtypes import DType, float32, float64, int32, int64, uint32
+from pullback.lang import Buffer, Term, Value
+
+# The integer of the same width, the bits of the fraction, and the exponent's bias.
+_FORMATS = {float32: (int32, 23, 127), float64: (int64, 52, 1023)}
+
+
+def word_count(dtype: DType) -> int:
+    return dtype.itemsize // 2
+
+
+def exponent(x: Value) -> Value:
+    """The biased exponent of a finite `x`, and 0 of any other."""
+    integer, fraction_bits, bias = _FORMATS[x.dtype]
+    bits = ((x.bitcast(integer) >> fraction_bits) & (2 * bias + 1)).to(uint32)
+    return lang.where(bits == 2 * bias + 1, 0, bits)
+
+
+def scale_shift(largest: Value, count: Value, dtype: DType) -> Value:
+    """The power of two by which `count` (a float32) terms of `exponent` `largest` still fit."""
+    count_bits = exponent(count).to(int32) - 126
+    term_bits = largest.to(int32) - (_FORMATS[dtype][2] - 1)
+    return 32 * word_count(dtype) - 2 - count_bits - term_bits
+
+
+def powers_of_two(shift: Value, dtype: DType) -> tuple[Value, Value]:
+    """Two factors of 2 ** shift, which itself may lie outside the range of `dtype`."""
+    integer, fraction_bits, bias = _FORMATS[dtype]
+    first, second = (
+        ((part + bias).to(integer) << fraction_bits).bitcast(dtype)
+        for part in (shift >> 1, shift - (shift >> 1))
+    )
+    return first, second
+
+
+def to_words(x: Value) -> list[Value]:
+    """The whole part of `x`."""
+    if x.dtype is float32 and lang.current_builder.get().target.has_wide_indices:
+        return [x.to(int64).to(uint32), (x.to(int64) >> 32).to(uint32)]
+    left, magnitude = abs(x), []
+    for place in reversed(range(word_count(x.dtype))):
+        digit = lang.floor(left * 2.0 ** (-32 * place))
+        left -= digit * 2.0 ** (32 * place)
+        magnitude.append(digit.to(uint32))
+    words, borrows = [], lang.constant(0, uint32)
+    for digit in reversed(magnitude):
+        words.append(lang.where(x < 0.0, 0 - digit - borrows, digit))
+        borrows |= (digit != 0).to(uint32)
+    return words
+
+
+def add_words(sums: Buffer, index: Value, stride: Term, words: Sequence[Value]) -> None:
+    """Adds atomically. Whichever thread makes a word overflow carries into the next."""
+    carry = None
+    for place, word in enumerate(words):
+        term = word if carry is None else word + carry.to(uint32)
+        overflows = sums.atomic("add", index + place * stride, term) + term < term
+        carry = overflows if carry is None else overflows | (term < word)
+
+
+def from_words(words: Sequence[Value], dtype: DType) -> Value:
+    """The sum as a float. Words are read as signed, so that a small negative sum is exact."""
+    total, carry = words[0].to(int32).to(dtype), words[0] >> 31
+    for place, word in enumerate(words[1:], 1):
+        digit = word + carry
+        total = lang.fma(digit.to(int32).to(dtype), 2.0 ** (32 * place), total)
+        carry = (digit | word) >> 31
+    return total

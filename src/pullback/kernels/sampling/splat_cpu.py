@@ -1,0 +1,332 @@
+"""Splatting on a CPU: each task owns a tile of the image, and sums it in float64 on its stack.
+
+A first launch cuts the rows of points into pieces that fall in one bucket, and sorts them. A smooth
+grid gives long pieces and a random one single points; either way a task reads only its own.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Generic, NamedTuple
+
+from pullback import lang
+from pullback.dtypes import float64, int32, widened
+from pullback.kernels.arguments import Scalar, TensorRef, scalars
+from pullback.kernels.mapping import Position, ceil_div, next_power_of_two, round_up
+from pullback.kernels.operand import Operand
+from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.reduction import sum_into
+from pullback.kernels.sampling.points import (
+    KernelPoints,
+    N,
+    PlannedPoints,
+    Spill,
+    T,
+    has_channel_vectors,
+    load_footprint,
+)
+from pullback.kernels.sampling.tiles import (
+    Tiles,
+    Tiling,
+    axis_buckets,
+    choose_tiling,
+    flat_bucket,
+    source_bucket,
+    sources,
+    taps_in_tile,
+)
+from pullback.lang import Buffer, Builder, Value
+
+_TILE_SUMS = 1 << 15
+_ROW_PADDING = 2
+_TASKS = 48
+"""Enough to keep many cores busy. It is fixed, since the order of the sums follows from it."""
+_LEAST_SEGMENT = 1 << 12
+_FEW_POINTS = 256
+# A piece is stored as its first point within the segment, and then its length less one.
+_LENGTH_BITS = 7
+_LONGEST_SEGMENT = 1 << (31 - _LENGTH_BITS)
+_PREFETCH_PIECES = 6
+
+
+class _Lists(NamedTuple, Generic[T, N]):
+    """Each segment of a sample's points has its pieces sorted by bucket, and else in order."""
+
+    pieces: T
+    ends: T
+    """(sample, segment, bucket + 1): where the bucket's pieces end. The first starts at 0."""
+    segment: N
+
+
+class _Shape(NamedTuple):
+    lanes: int
+    """Points located at once."""
+    group: int
+    """Channels in a task. Their sums for a pixel form one vector."""
+    channel_vectors: bool
+    has_tail: bool
+
+
+def splat(p: PlanBuilder, points: PlannedPoints, dout: Operand, dinput: Operand) -> None:
+    (samples, channels, *sizes), count = dinput.shape, math.prod(dout.shape[2:])
+    vectors = has_channel_vectors(dinput) and dout.strides[0] == 1
+    group = min(next_power_of_two(channels), 32 if vectors else 8)
+    lanes = p.target.lanes(points.rule.dtype)
+    shape = _Shape(lanes if dout.shape[-1] >= lanes else 1, group, vectors, channels % group != 0)
+    groups = ceil_div(channels, group)
+    pixels = range(_TILE_SUMS // 8 // group, _TILE_SUMS // group + 1)
+    tiling = choose_tiling(tuple(sizes), pixels, ceil_div(_TASKS, samples * groups), stretch=4)
+    segments = min(ceil_div(_TASKS, samples), ceil_div(count, _LEAST_SEGMENT))
+    segment = min(round_up(ceil_div(count, segments), lanes), _LONGEST_SEGMENT)
+    # Many points on few tiles are summed in parts, which take less memory than dout does.
+    owners = samples * groups * tiling.tiles
+    parts = max(min(_TASKS // owners, segments, count // (8 * math.prod(sizes))), 1)
+    lists = None
+    if parts > 1 or (tiling.tiles > 1 and count > _FEW_POINTS):
+        lists = _sort(p, points, tiling, segment, shape.lanes)
+    out = whole = dinput.expand((1, *dinput.shape))
+    if parts > 1:
+        out = p.empty((parts, *dinput.shape), float64, (0, *(axis + 1 for axis in dinput.order)))
+    tasks = scalars((parts, samples, groups, *tiling.counts))
+    arguments = (points, dout, out, tiling.argument, _pitches(tiling), lists, tasks, shape)
+    p.launch(_splat_tile, parts * owners, *arguments, name="splat")
+    if parts > 1:
+        sum_into(p, out, whole)
+
+
+def _pitches(tiling: Tiling) -> tuple[Scalar, ...]:
+    """A tile's size and strides, in pixels. Padding keeps its rows apart in the cache's sets."""
+    pitches = [1]
+    for side in reversed(tiling.sides):
+        pitches.insert(0, side * pitches[0] + (_ROW_PADDING if side * pitches[0] >= 32 else 0))
+    return scalars(pitches[:-1])
+
+
+def _sort(
+    p: PlanBuilder, points: PlannedPoints, tiling: Tiling, segment: int, lanes: int
+) -> _Lists[Operand, Scalar]:
+    _, samples, *axes = points.grid.tensor.shape
+    count = math.prod(axes)
+    ends = p.empty((samples, ceil_div(count, segment), tiling.buckets + 1), int32)
+    lists = _Lists(p.empty((samples, count), int32), ends, Scalar(segment))
+    arguments = (points._replace(directions=None), tiling.argument, lists, lanes)
+    p.launch(_sort_pieces, samples * ends.shape[1], *arguments, name="sort_points")
+    return lists
+
+
+def _vectors(
+    k: Builder, points: KernelPoints, row: Sequence[Value], start: Value, end: Value, lanes: int
+) -> Iterator[tuple[Position, Value, Value]]:
+    """Whole vectors that cover part of a row, each with the range of its lanes that is new."""
+    for column in k.range(start, end, lanes):
+        first = lang.minimum(column, points.grid.tensor.shape[-1] - lanes)
+        yield Position((*row, first), lanes, None), column - first, lang.minimum(end - first, lanes)
+
+
+def _sort_pieces(
+    k: Builder,
+    points: KernelPoints,
+    tiles: Tiles[Value],
+    lists: _Lists[TensorRef, Value],
+    lanes: int,
+) -> None:
+    """A task counting-sorts one segment. It finds the pieces twice: to count, and to place them."""
+    sample, segment = lang.unravel(k.group, lists.ends.shape[:2])
+    ends, table = lists.ends.buffer, lists.ends.offset((sample, segment))
+    first = segment * lists.segment
+    for bucket in k.range(lists.ends.shape[2]):
+        ends[table + bucket] = 0
+    for phase in k.range(2):
+        for bucket, start, length in _pieces(k, points, tiles, sample, first, lists, lanes):
+            place = ends[table + 1 + bucket]
+            ends[table + 1 + bucket] = place + 1
+            piece = ((start - first) << _LENGTH_BITS) + length - 1
+            lists.pieces.store((sample, first + place), piece, phase == 1)
+        with k.when(phase == 0):
+            total = k.variable(0, int32)
+            for bucket in k.range(lists.ends.shape[2]):
+                ends[table + bucket], total.value = total.value, total.value + ends[table + bucket]
+
+
+def _pieces(
+    k: Builder,
+    points: KernelPoints,
+    tiles: Tiles[Value],
+    sample: Value,
+    first: Value,
+    lists: _Lists[TensorRef, Value],
+    lanes: int,
+) -> Iterator[tuple[Value, Value, Value]]:
+    """The bucket, first point and length of each piece of a segment that touches the image."""
+    *outer, width = points.grid.tensor.shape[2:]
+    end, longest = lang.minimum(first + lists.segment, lists.pieces.shape[1]), 1 << _LENGTH_BITS
+    keys = k.local(points.rule.index, longest + lanes)
+    for row in k.range(first // width, lang.ceil_div(end, width)):
+        coordinates = (sample, *lang.unravel(row, outer))
+        row_end = lang.minimum(end - row * width, width)
+        for start in k.range(lang.maximum(first - row * width, 0), row_end, longest):
+            stop = lang.minimum(start + longest, row_end)
+            for at, _, _ in _vectors(k, points, coordinates, start, stop, lanes):
+                touches, buckets = axis_buckets(load_footprint(k, points, at), tiles)
+                key = lang.where(touches, flat_bucket(buckets, tiles), -1)
+                keys.store(at.coordinates[-1] - start + lanes, key)
+            for key, begin, length in _equal_runs(k, keys, lanes, lanes + stop - start, lanes):
+                with k.when(key >= 0):
+                    yield key, row * width + start + begin - lanes, length
+
+
+def _equal_runs(
+    k: Builder, keys: Buffer, first: int, end: Value, lanes: int
+) -> Iterator[tuple[Value, Value, Value]]:
+    at = k.variable(first, k.index)
+    with k.loop():
+        begin = at.value
+        k.break_if(begin >= end)
+        key, at.value = keys[begin], begin + 1
+        with k.loop():
+            k.break_if(at.value >= end)
+            k.break_if(keys[at.value] != key)
+            at.value += 1
+            with k.loop():
+                k.break_if(at.value + lanes > end)
+                k.break_if(lang.any_lane(keys.load(at.value, lanes) != key))
+                at.value += lanes
+        yield key, begin, at.value - begin
+
+
+def _splat_tile(
+    k: Builder,
+    points: KernelPoints,
+    dout: TensorRef,
+    out: TensorRef,
+    tiles: Tiles[Value],
+    pitches: Sequence[Value],
+    lists: _Lists[TensorRef, Value] | None,
+    tasks: Sequence[Value],
+    shape: _Shape,
+) -> None:
+    """Locates a vector of points, and then adds their taps lane by lane, all channels at once."""
+    part, sample, group_number, *tile = lang.unravel(k.group, tasks)
+    group, channel = shape.group, group_number * shape.group
+    spare, strides = pitches[0], (*pitches[1:], 1)  # Taps that are not ours land on a spare pixel.
+    sums = k.local(float64, _TILE_SUMS * 5 // 4)
+    step = max(group, k.target.lanes(float64))
+    for index in k.range(0, (spare + 1) * group, step):
+        sums.store(index, lang.constant(0, float64, step))
+    if lists is None:
+        spans = _whole_rows(k, dout, sample)
+    else:
+        spans = _own_pieces(k, points, dout, tiles, lists, (part, tasks[0]), sample, channel, tile)
+    for row, start, end in spans:
+        for at, first_lane, end_lane in _vectors(k, points, row, start, end, shape.lanes):
+            footprint, spill = load_footprint(k, points, at), Spill(k)
+            taps = taps_in_tile(footprint, tiles, tile, strides)
+            cells = [spill.park(lang.where(own, i, spare.to(i.dtype)) * group) for i, own in taps]
+            weights = [spill.park(weight.to(float64)) for weight in footprint.weights()]
+            for lane in k.range(first_lane, end_lane):
+                point = (*row, at.coordinates[-1] + lane)
+                values = _load_channels(dout, channel, point, shape).to(float64)
+                for cell, weight in zip(cells, weights, strict=True):
+                    index = spill.lane(cell, lane)
+                    total = lang.fma(spill.lane(weight, lane), values, sums.load(index, group))
+                    sums.store(index, total)
+    _write_tile(k, sums, out, (part, sample, channel), tiles, tile, strides, shape)
+
+
+Span = tuple[Sequence[Value], Value, Value]
+"""The coordinates of a row of points, and a range of columns."""
+
+
+def _whole_rows(k: Builder, dout: TensorRef, sample: Value) -> Iterator[Span]:
+    *outer, width = dout.shape[2:]
+    for row in k.range(math.prod(outer)):
+        yield (sample, *lang.unravel(row, outer)), lang.constant(0, k.index), width
+
+
+def _own_pieces(
+    k: Builder,
+    points: KernelPoints,
+    dout: TensorRef,
+    tiles: Tiles[Value],
+    lists: _Lists[TensorRef, Value],
+    part: tuple[Value, Value],
+    sample: Value,
+    channel: Value,
+    tile: Sequence[Value],
+) -> Iterator[Span]:
+    buckets, count = k.local(k.index, sources(points.rule, len(tile))), k.variable(0, k.index)
+    for number in k.range(buckets.memory.size):
+        buckets[count.value], exists = source_bucket(points.rule, tiles, tile, number)
+        count.value += exists.to(k.index)
+    for segment in k.range(part[0], lists.ends.shape[1], part[1]):
+        first = segment * lists.segment
+
+        def decode(place: Value, first: Value = first) -> tuple[Sequence[Value], Value]:
+            piece = lists.pieces.load((sample, first + place)).to(k.index)
+            point = lang.unravel(first + (piece >> _LENGTH_BITS), dout.shape[2:])
+            return (sample, *point), (piece & ((1 << _LENGTH_BITS) - 1)) + 1
+
+        for number in k.range(count.value):
+            low, high = (lists.ends.load((sample, segment, buckets[number] + i)) for i in (0, 1))
+            for place in k.range(low, high):
+                ahead, _ = decode(lang.minimum(place + _PREFETCH_PIECES, high - 1))
+                points.grid.tensor.buffer.prefetch(points.grid.tensor.offset((0, *ahead)))
+                dout.buffer.prefetch(dout.offset((channel, *ahead)))
+                (*row, start), length = decode(place)
+                yield row, start, start + length
+
+
+def _channel_mask(count: Value, channel: Value, shape: _Shape) -> Value | None:
+    left = lang.minimum(count - channel, shape.group).to(int32)
+    return lang.iota(shape.group) < left if shape.has_tail else None
+
+
+def _load_channels(dout: TensorRef, channel: Value, point: Sequence[Value], shape: _Shape) -> Value:
+    """A group of channels. Those past the last hold anything, and their sums are never written."""
+    count = dout.shape[0]
+    if shape.channel_vectors:
+        mask = _channel_mask(count, channel, shape)
+        return dout.buffer.load(dout.offset((channel, *point)), shape.group, mask)
+    channels = (lang.minimum(channel + j, count - 1) for j in range(shape.group))
+    return lang.pack([dout.load((c, *point)) for c in channels])
+
+
+def _write_tile(
+    k: Builder,
+    sums: Buffer,
+    out: TensorRef,
+    plane: tuple[Value, Value, Value],
+    tiles: Tiles[Value],
+    tile: Sequence[Value],
+    strides: Sequence[lang.Term],
+    shape: _Shape,
+) -> None:
+    (*outer, channel), group, dtype = plane, shape.group, widened(out.dtype)
+    origin = [at << shift for at, shift in zip(tile, tiles.shifts, strict=True)]
+    *heights, width = (
+        lang.minimum(1 << shift, size - start)
+        for shift, size, start in zip(tiles.shifts, out.shape[3:], origin, strict=True)
+    )
+    lanes = k.target.lanes(dtype)
+
+    def write_vectors(row: Sequence[Value], cell: Value, x: Value, mask: Value | None) -> None:
+        block = sums.load((cell + x) * group, lanes * group).to(dtype)
+        for j in range(group):
+            with k.when(channel + j < out.shape[2]):
+                line = lang.shuffle(block, block, range(j, block.lanes, group))
+                out.store((*outer, channel + j, *row, origin[-1] + x), line, mask)
+
+    for number in k.range(math.prod(heights)):
+        local = lang.unravel(number, heights)
+        row = [start + i for start, i in zip(origin, local, strict=False)]
+        cell = lang.lift(sum(i * pitch for i, pitch in zip(local, strides, strict=False)), k.index)
+        if shape.channel_vectors:
+            for x in k.range(width):
+                values = sums.load((cell + x) * group, group)
+                mask = _channel_mask(out.shape[2], channel, shape)
+                out.buffer.store(out.offset((*plane, *row, origin[-1] + x)), values, mask)
+            continue
+        whole = width // lanes * lanes
+        for x in k.range(0, whole, lanes):
+            write_vectors(row, cell, x, None)
+        with k.when(whole < width):
+            write_vectors(row, cell, whole, lang.iota(lanes) < (width - whole).to(int32))
