@@ -428,6 +428,27 @@ def test_branches_and_loops(device):
     assert out.tolist() == [2000, 3001, 4008, 8111]
 
 
+def test_unrolled_loops(device):
+    def body(k, at, x, out):
+        total = k.variable(0, int32)
+        for bounds in [(1, at.load(x), 2), (3,), (8,), (2, 13), (5, 5)]:
+            for i in k.range(*bounds, unroll=4):
+                total.value = total.value * 3 + i.to(int32)
+        at.store(out, total.value)
+
+    def plan(p, x, out):
+        launch_map(p, body, x.shape, x, out, lanes=1)
+
+    def expected(stop):
+        steps = [*range(1, stop, 2), *range(3), *range(8), *range(2, 13)]
+        return sum(step * 3**place for place, step in enumerate(reversed(steps))) % 2**32
+
+    x = np.arange(-2, 20, dtype=np.int32)
+    for name in with_portable(device):
+        out = run_plan(name, plan, x, x)[1]
+        assert out.view(np.uint32).tolist() == [expected(stop) for stop in x.tolist()]
+
+
 def test_parameters_of_every_type(device):
     def kernel(k, whole, real, *numbers):
         for i, number in enumerate(numbers):

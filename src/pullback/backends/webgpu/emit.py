@@ -15,6 +15,7 @@ from pullback.backends.webgpu.storage import (
     Storage,
     aligned_words,
     plan_storage,
+    walk,
 )
 from pullback.dtypes import DType, bfloat16, bool_, float16, float32, int32, int64, uint8
 from pullback.lang.ir import Access, Instruction, Kernel, Opcode
@@ -34,7 +35,8 @@ class Dialect:
 
     component_stores: bool = False
     """A store to one component of a vector leaves the others alone."""
-    exact_division: bool = False
+    is_software: bool = False
+    """It divides exactly, and gains nothing from unrolled loops but a slower compile."""
 
 
 @dataclass(frozen=True)
@@ -169,7 +171,7 @@ class _Emitter(ScalarEmitter):
             self.called[_library_source(instruction.detail, self.dialect)] = None
             return f"math_{instruction.detail}({', '.join(args)})"
         is_float_division = (instruction.opcode, instruction.args[0].dtype) == (Opcode.DIV, float32)
-        if is_float_division and not self.dialect.exact_division:
+        if is_float_division and not self.dialect.is_software:
             return f"divide({args[0]}, {args[1]})"
         return spell(instruction, *args)
 
@@ -201,6 +203,34 @@ class _Emitter(ScalarEmitter):
             test = f"long_less({counter}, {stop})"
             advance = f"{counter} = long_add({counter}, {step})"
         return f"for (var {counter}: {TYPES[dtype]} = {start}; {test}; {advance})"
+
+    def emit_for(self, loop: Instruction, start: Lanes, stop: Lanes, step: Lanes) -> None:
+        """WGSL has no way to ask for unrolling, so the copies are written out."""
+        copies, breaks = loop.detail, (i.opcode is Opcode.BREAK_IF for i in walk(loop.blocks[0]))
+        if (
+            copies == 1
+            or self.dialect.is_software
+            or loop.args[0].dtype is not int32
+            or any(breaks)
+        ):
+            super().emit_for(loop, start, stop, step)
+            return
+        bounds = [int(arg.constant) for arg in loop.args if arg.constant is not None]
+        if len(bounds) == 3 and len(range(*bounds)) <= copies:
+            self.repeat(loop, start[0], step[0], len(range(*bounds)))
+            return
+        counter = self.define(int32, start[0], mutable=True)
+        with self.braces(f"while ({counter} + {copies - 1} * {step[0]} < {stop[0]})"):
+            self.repeat(loop, counter, step[0], copies)
+            self.line(f"{counter} += {copies} * {step[0]};")
+        if len(bounds) < 3 or len(range(*bounds)) % copies:
+            super().emit_for(loop, [counter], stop, step)
+
+    def repeat(self, loop: Instruction, first: str, step: str, copies: int) -> None:
+        assert loop.result is not None
+        for copy in range(copies):
+            self.values[loop.result.id] = [self.define(int32, f"{first} + {copy} * {step}")]
+            self.block(loop.blocks[0])
 
     def emit_barrier(self, _: Instruction) -> None:
         self.line("workgroupBarrier();")

@@ -57,51 +57,63 @@ def fmod(x: Value, y: Value) -> Value:
     return where(lang.isfinite(x) & ~lang.isnan(y) & (divisor != 0), result, math.nan)
 
 
-def _long_log(x: Value) -> tuple[Value, Value]:
-    """log(x) as a head of 12 bits and the rest, together good to about 29 bits."""
-    is_subnormal = x < 2.0**-126
-    bits = where(is_subnormal, x * 2.0**24, x).bitcast(int32)
-    exponent = (bits - lang.constant(math.sqrt(0.5), float32).bitcast(int32)) >> 23
-    mantissa = (bits - (exponent << 23)).bitcast(float32)
-    octaves = (exponent - where(is_subnormal, 24, 0)).to(float32)
-    # log(m) = 2 atanh(s) with s = (m - 1) / (m + 1), and what that quotient loses is put back.
-    excess, total = _exact(mantissa - 1.0), mantissa + 1.0
-    s, total_head = _head(excess / total), _head(total)
-    total_rest = _exact(mantissa - _exact(total_head - 1.0))
-    s_rest = (_exact(excess - s * total_head) - s * total_rest) / total
-    whole = s + s_rest
-    series = whole * whole * whole * polynomial(whole * whole, [2 / n for n in range(3, 15, 2)])
-    small = 2.0 * s_rest + series + octaves * _LN2_REST
-    head = _head(octaves * _LN2_HEAD + 2.0 * s + small)
-    return head, _exact(_exact(octaves * _LN2_HEAD - head) + 2.0 * s) + small
-
-
 def _exact(x: Value) -> Value:
-    """`x`, hidden from a compiler that would regroup the sum that it is part of."""
+    """`x`, hidden from a compiler that would regroup the sum or product that it is part of."""
     zero = lang.constant(0.0, float32).bitcast(uint32)  # The shader is given it at launch.
     return (x.bitcast(uint32) | zero).bitcast(float32)
 
 
-def _positive_power(x: Value, y: Value) -> Value:
-    head, rest = _long_log(x)
-    large, small = _head(y) * head, _exact(y - _head(y)) * head + y * rest
+def _long_log(x: Value) -> tuple[Value, Value]:
+    """log |x| as a head of 12 bits and the rest, together good to about 29 bits."""
+    whole, exponent = _unpack(x)
+    bits = whole.to(float32).bitcast(int32)  # This makes a subnormal normal.
+    shift = (bits - lang.constant(math.sqrt(0.5), float32).bitcast(int32)) >> 23
+    mantissa = (bits - (shift << 23)).bitcast(float32)
+    octaves = (exponent.to(int32) + shift - 150).to(float32)
+    # log(m) = 2 atanh(s) with s = (m - 1) / (m + 1), and what that quotient loses is put back.
+    excess, total = mantissa - 1.0, mantissa + 1.0
+    inverse, total_head = 1.0 / total, _head(total)
+    s_head = _head(excess * inverse)
+    s_rest = (excess - s_head * total_head - s_head * (mantissa - (total_head - 1.0))) * inverse
+    s = s_head + s_rest
+    series = s * s * s * polynomial(s * s, [2 / n for n in range(3, 15, 2)])
+    small = 2.0 * s_rest + series + octaves * _LN2_REST
+    head = _head(octaves * _LN2_HEAD + 2.0 * s_head + small)
+    return head, _exact(_exact(octaves * _LN2_HEAD - head) + 2.0 * s_head) + small
+
+
+def _exp_of_product(y: Value, head: Value, rest: Value) -> Value:
+    """exp(y * (head + rest)), for a product that is at most 110 in size."""
+    large, small = _head(y) * head, (y - _head(y)) * head + y * rest
     count = lang.rint((large + small) * (1 / math.log(2)))
-    power = lang.exp(_exact(large - count * _LN2_HEAD) + (small - count * _LN2_REST))
+    reduced = _exact(large - count * _LN2_HEAD) + (small - count * _LN2_REST)
+    result = polynomial(reduced, [1 / math.factorial(n) for n in range(8)])
     half = count.to(int32) >> 1
     for exponent in (half, count.to(int32) - half):
-        power = _exact(power * ((exponent + 127) << 23).bitcast(float32))
-    is_extreme = (x == 0.0) | lang.isinf(x) | lang.isinf(y) | (abs(y * head) > 110.0)
-    return where(is_extreme, where((x > 1.0) == (y > 0.0), math.inf, 0.0), power)
+        result = _exact(result * ((exponent + 127) << 23).bitcast(float32))
+    return result
+
+
+def _unusual_power(x: Value, y: Value, magnitude: Value, in_range: Value) -> Value:
+    extreme = where((abs(x) > 1.0) == (y > 0.0), math.inf, 0.0)
+    magnitude = where(in_range & lang.isfinite(x) & (x != 0.0), magnitude, extreme)
+    is_whole = lang.trunc(y) == y
+    is_odd = is_whole & (lang.trunc(y * 0.5) != y * 0.5)
+    result = _signed(where(abs(x) == 1.0, 1.0, magnitude), is_odd & _is_negative(x))
+    is_undefined = lang.isnan(x) | lang.isnan(y) | ((x < 0.0) & lang.isfinite(x) & ~is_whole)
+    return where((x == 1.0) | (y == 0.0), 1.0, where(is_undefined, math.nan, result))
 
 
 def power(x: Value, y: Value) -> Value:
-    is_whole = lang.trunc(y) == y
-    is_odd = is_whole & (lang.trunc(y * 0.5) != y * 0.5)
-    magnitude = where(abs(x) == 1.0, 1.0, _positive_power(abs(x), y))
-    result = _signed(magnitude, is_odd & _is_negative(x))
-    result = where(y == 1.0, x, where(y == 2.0, x * x, result))
-    is_undefined = lang.isnan(x) | lang.isnan(y) | ((x < 0.0) & lang.isfinite(x) & ~is_whole)
-    return where((x == 1.0) | (y == 0.0), 1.0, where(is_undefined, math.nan, result))
+    k = lang.current_builder.get()
+    result = k.variable(where(y == 1.0, x, x * x))
+    with k.when((y != 1.0) & (y != 2.0)):
+        head, rest = _long_log(x)
+        result.value, in_range = _exp_of_product(y, head, rest), abs(y * head) < 110.0
+        is_positive_and_normal = x.bitcast(uint32) - 0x00800000 < 0x7F000000
+        with k.when(~(is_positive_and_normal & in_range)):
+            result.value = _unusual_power(x, y, result.value, in_range)
+    return result.value
 
 
 def atan2(y: Value, x: Value) -> Value:

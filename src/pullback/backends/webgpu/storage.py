@@ -172,7 +172,7 @@ def _fit_bindings(kernel: Kernel, buffers: Sequence[Storage], uses: dict[int, _U
 def _find_uses(body: Sequence[Instruction]) -> dict[int, _Uses]:
     uses: dict[int, _Uses] = defaultdict(_Uses)
     splats: set[int] = set()
-    for instruction in _walk(body):
+    for instruction in walk(body):
         opcode, args, result = instruction.opcode, instruction.args, instruction.result
         if opcode is Opcode.SPLAT and result is not None:
             splats.add(result.id)
@@ -186,8 +186,8 @@ def _find_uses(body: Sequence[Instruction]) -> dict[int, _Uses]:
     return uses
 
 
-def _walk(block: Sequence[Instruction]) -> Iterator[Instruction]:
+def walk(block: Sequence[Instruction]) -> Iterator[Instruction]:
     for instruction in block:
         yield instruction
         for inner in instruction.blocks:
-            yield from _walk(inner)
+            yield from walk(inner)

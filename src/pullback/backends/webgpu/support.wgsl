@@ -7,9 +7,9 @@ fn mul_high(a: u32, b: u32) -> u32 {
 }
 
 // A GPU's quotient may be 2.5 units off in the last place, so that 21 / 7 is under 3. One fused
-// step mends that. The reciprocal of a huge divisor would be subnormal, so both are scaled first.
+// step mends that. Both are scaled first if the reciprocal or the residue would be subnormal.
 fn divide(a: f32, b: f32) -> f32 {
-  let scale = select(1.0, 0.25, (bitcast<u32>(b) & 0x7fffffffu) > 0x7e000000u);
+  let scale = select(select(1.0, 0x1p32f, abs(a) < 0x1p-90f), 0x1p-32f, abs(b) > 0x1p90f);
   let divisor = b * scale;
   let inverse = 1.0 / divisor;
   let rough = a * scale * inverse;
@@ -52,14 +52,16 @@ fn long_from_float(x: f32) -> vec2<u32> {
   let exponent = (bits >> 23u) & 0xffu;
   let mantissa = vec2((bits & 0x7fffffu) | 0x800000u, 0u);
   let fraction_dropped = vec2(mantissa.x >> min(150u - exponent, 31u), 0u);
-  let magnitude = select(long_shift_left(mantissa, exponent - 150u), fraction_dropped, exponent < 150u);
+  let whole = long_shift_left(mantissa, exponent - 150u);
+  let magnitude = select(whole, fraction_dropped, exponent < 150u);
   return select(magnitude, long_neg(magnitude), i32(bits) < 0);
 }
 
 // Rounds to nearest even, from the top 32 bits and whether any bit below them is set.
 fn long_to_float(x: vec2<u32>) -> f32 {
   let magnitude = long_abs(x);
-  let zeros = select(countLeadingZeros(magnitude.y), 32u + countLeadingZeros(magnitude.x), magnitude.y == 0u);
+  let each = countLeadingZeros(magnitude);
+  let zeros = each.y + select(0u, each.x, magnitude.y == 0u);
   let top = long_shift_left(magnitude, zeros);
   let round_up = ((top.y & 0xffu) | u32(top.x != 0u)) + ((top.y >> 8u) & 1u) > 0x80u;
   let bits = ((189u - zeros) << 23u) + (top.y >> 8u) + u32(round_up);
