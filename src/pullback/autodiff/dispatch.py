@@ -56,14 +56,12 @@ def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
     except AttributeError:
         raise not_a_tensor(op.name, x) from None
     results = _runner(op, *layouts)(arrays)
-    if any(edges) and mode.grad_enabled and isinstance(op, Differentiable):
+    outputs = [wrap(results[0])] if len(results) == 1 else list(map(wrap, results))
+    if mode.grad_enabled and any(edges) and isinstance(op, Differentiable):
         record = Record(op, edges, layouts, arrays, results)
-        outputs = [
-            wrap(result, (record, i) if result.layout.dtype.is_floating_point else None)
-            for i, result in enumerate(results)
-        ]
-    else:
-        outputs = list(map(wrap, results))
+        for i, output in enumerate(outputs):
+            if output._array.layout.dtype.is_floating_point:
+                output._edge = (record, i)
     if mode.observers:
         _notify(op, inputs, outputs)
     return outputs
@@ -153,9 +151,14 @@ def _cached_scalar(number: Number, dtype: DType, device: Device) -> Tensor:
 
 def apply_elementwise(op: Op, *terms: Any) -> Tensor:
     """`apply` that also takes Python numbers. As in PyTorch, they never widen a tensor's kind."""
+    for term in terms:
+        if type(term) is not core.Tensor:
+            return _apply_with_numbers(op, terms)
+    return apply_all(op, terms)[0]
+
+
+def _apply_with_numbers(op: Op, terms: Sequence[Any]) -> Tensor:
     tensors = [term for term in terms if isinstance(term, core.Tensor)]
-    if len(tensors) == len(terms):
-        return apply_all(op, terms)[0]
     if not tensors:
         raise not_a_tensor(op.name, terms[0])
     layout = tensors[0]._array.layout

@@ -150,39 +150,39 @@ def _propagate(
     """
     schedule = _schedule([edge[0] for edge, _ in seeds], wanted)
     pending: dict[Edge, Tensor] = {}
-
-    def accumulate(edge: Edge, g: Tensor) -> None:
-        earlier = pending.get(edge)
-        pending[edge] = g if earlier is None else dispatch.apply_all(_ADD, (earlier, g))[0]
-
     with GradMode(create_graph):
         for edge, g in seeds:
-            accumulate(edge, g if create_graph else dispatch.wrap(g._array))
+            _accumulate(pending, edge, g if create_graph else dispatch.wrap(g._array))
         for record, needs in schedule:
             grads, reached = [], False
             for i in range(record.output_count):
-                keep = wanted is not None and (record, i) in wanted
-                grads.append(pending.get((record, i)) if keep else pending.pop((record, i), None))
+                edge = (record, i)
+                grads.append(
+                    pending.get(edge) if wanted and edge in wanted else pending.pop(edge, None)
+                )
                 reached = reached or grads[-1] is not None
             if reached:
-                _pull_back(record, grads, needs, accumulate)
+                _pull_back(record, grads, needs, pending)
             if record.saved and not retain:
                 record.saved = None
     return pending
 
 
-def _pull_back(
-    record: Record, grads: Any, needs: Needs, accumulate: Callable[[Edge, Tensor], None]
-) -> None:
+def _accumulate(pending: dict[Edge, Tensor], edge: Edge, g: Tensor) -> None:
+    pending[edge] = dispatch.apply_all(_ADD, (pending[edge], g))[0] if edge in pending else g
+
+
+def _pull_back(record: Record, grads: Any, needs: Needs, pending: dict[Edge, Tensor]) -> None:
     values: dict[str, Any] = {}
     for name, position, array in record.saved or ():
         values[name] = dispatch.wrap(array, record.edge_at(position) if mode.grad_enabled else None)
     results: Any = record.op.vjp(emitter.emit, Call(values, record.types), grads, needs)
-    for g, need, edge, layout in zip(results, needs, record.edges, record.types, strict=True):
-        if need and edge and g is not None:
-            found = g._array.layout
-            fits = found.shape == layout.shape and found.dtype is layout.dtype
-            accumulate(edge, g if fits else emitter.fit_gradient(g, layout))
+    for i, edge in enumerate(record.edges):
+        if edge and needs[i] and (g := results[i]) is not None:
+            found, layout = g._array.layout, record.types[i]
+            if found is not layout and (found.shape, found.dtype) != (layout.shape, layout.dtype):
+                g = emitter.fit_gradient(g, layout)
+            _accumulate(pending, edge, g)
 
 
 def _schedule(roots: list[Origin], wanted: Collection[Edge] | None) -> list[tuple[Record, Needs]]:

@@ -41,7 +41,7 @@ def _bindings(launch: PlannedLaunch, places: Callable[[int], Binding] | None) ->
 def make_runner(device: Device, op: Op, layouts: tuple[Layout, ...]) -> Runner:
     """A function that runs `op` on arrays of these layouts."""
     if (option := _LAUNCH_OPTIONS.get(type(op))) is None:
-        return Plan(device, op, layouts).run
+        return Plan(device, op, layouts).runner()
     op.infer(*layouts)
     general = _general_plan(device, msgspec.structs.replace(op, **{option: 0}), layouts)
     return general.with_number(getattr(op, option))
@@ -72,26 +72,40 @@ class Plan:
         ]
 
     def with_number(self, number: Number) -> Runner:
-        """`run`, with `number` for each typed scalar of its launches."""
+        """Its runner, with `number` for each typed scalar of its launches."""
         launches = []
         for launch, bindings in self._planned:
             numbers = launch.values.numbers.copy()
             for position in launch.values.typed:
                 numbers[position] = number
             launches.append(self._device.bind(launch.kernel, launch.groups, numbers, bindings))
-        return functools.partial(self.run, launches=launches)
+        return self.runner(launches)
 
-    def run(self, inputs: list[Array], launches: list[Launch] | None = None) -> list[Array]:
-        """Each result is a new `Array`, even one that views an input."""
-        arrays = inputs.copy()
-        for allocate in self._allocators:
-            arrays.append(allocate())
-        for launch in launches or self._launches:
-            launch(arrays, 0)
-        return [
-            arrays[slot] if layout is None else arrays[slot].view(layout, offset_bytes)
-            for slot, layout, offset_bytes in self._results
-        ]
+    def runner(self, launches: list[Launch] | None = None) -> Runner:
+        """The function that runs it. Each result is a new `Array`, even one that views an input."""
+        launches = self._launches if launches is None else launches
+        allocators, results = self._allocators, self._results
+        if len(launches) == len(allocators) == len(results) == 1 and results[0][1] is None:
+            # Most ops are like this, and for a small one the loops below cost more than its kernel.
+            (launch,), (allocate,) = launches, allocators
+
+            def run_one(inputs: list[Array]) -> list[Array]:
+                result = allocate()
+                launch([*inputs, result], 0)
+                return [result]
+
+            return run_one
+
+        def run(inputs: list[Array]) -> list[Array]:
+            arrays = inputs + [allocate() for allocate in allocators]
+            for launch in launches:
+                launch(arrays, 0)
+            return [
+                arrays[slot] if layout is None else arrays[slot].view(layout, offset_bytes)
+                for slot, layout, offset_bytes in results
+            ]
+
+        return run
 
 
 _general_plan = functools.lru_cache(1024)(Plan)

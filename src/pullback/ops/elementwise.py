@@ -104,7 +104,7 @@ class Smooth(Elementwise, Differentiable, frozen=True):
         rule = _rules(type(self))[index]
         if rule is None:
             return e.zeros(g, call.types[index].shape, g.dtype)
-        values = [call.values[name] for name in rule.reads]
+        values = map(call.values.__getitem__, rule.reads)
         if self.fuses_rules:
             return e(Derivative(self, index), g, *values)
         return rule.apply(self, e, g, *values)

@@ -9,7 +9,8 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pullback.dtypes import DType, Number
 from pullback.graph import Op, Shape, Typed
@@ -67,7 +68,8 @@ class Emitter(Protocol):
         """Differentiates `fn(e, *inputs)` in forward mode."""
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     """One application of an op."""
 
     values: Mapping[str, Term]

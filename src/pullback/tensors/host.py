@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pullback.backends import Array, Device, Layout
 from pullback.dtypes import from_numpy, to_numpy
-from pullback.kernels.plan import Plan
+from pullback.kernels.plan import Runner, make_runner
 from pullback.ops.movement import Copy
 
 
@@ -27,11 +27,11 @@ def download(array: Array) -> NDArray[Any]:
     layout = array.layout
     data = np.empty(layout.shape, to_numpy(layout.dtype))
     if data.size:
-        (packed,) = _packing(layout).run([array])
+        (packed,) = _packing(layout)([array])
         layout.device.read(packed, data.reshape(-1).view(np.uint8))
     return data
 
 
 @functools.lru_cache(256)
-def _packing(layout: Layout) -> Plan:
-    return Plan(layout.device, Copy(tuple(range(len(layout.shape)))), [layout])
+def _packing(layout: Layout) -> Runner:
+    return make_runner(layout.device, Copy(tuple(range(len(layout.shape)))), (layout,))
