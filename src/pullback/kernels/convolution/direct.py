@@ -2,77 +2,105 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from math import prod
-from typing import Any
+from math import gcd, prod
+from typing import Any, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import widened
 from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.convolution.geometry import SPATIAL, Correlation, Window
+from pullback.kernels.convolution.geometry import CHANNEL, GROUP, SPATIAL, Correlation, Window
 from pullback.kernels.convolution.stencil import (
-    GROUP_AXIS,
+    Place,
+    Source,
     Tile,
     arranged,
     choose_tile,
-    is_interior,
-    lane_offsets,
-    lanes_inside,
+    is_inside,
     launch_windows,
-    runs_across_groups,
     source_coordinate,
-    source_line,
+    source_with_dense_lanes,
 )
 from pullback.kernels.mapping import Position, ceil_div, launch_map
-from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Term, Value, Variable
 
-_CHANNEL_AXIS = 2
 _GPU_REGISTERS = 32
+_RUN_TILES = 128
 
 
-def with_dense_lanes(p: PlanBuilder, c: Correlation, x: Operand) -> Operand:
-    """The source or the output of `c`, copied if a CPU would have to gather its lanes."""
-    lane = GROUP_AXIS if runs_across_groups(c) else arranged_lane(c)
-    if p.target.is_gpu or x.strides[lane] == 1 or x.shape[lane] == 1:
-        return x
-    return p.packed(x, (*(axis for axis in range(x.rank) if axis != lane), lane))
+class _Block(NamedTuple):
+    """What a thread computes beyond one tile."""
 
-
-def arranged_lane(c: Correlation) -> int:
-    return max(range(SPATIAL, c.out.rank), key=lambda axis: (c.out.shape[axis] > 1, axis))
+    channels: int
+    folds: bool
+    """Whether the lanes hold parts of one output."""
+    weight_pitch: int | None
+    """The stride of the weight's last taps, if it is known while building."""
 
 
 def correlate_directly(p: PlanBuilder, phases: Sequence[Correlation]) -> None:
     """Plans correlations that have one source."""
-    source = with_dense_lanes(p, phases[0], phases[0].source)
+    first = phases[0]
+    lanes = gcd(first.in_channels, p.target.lanes(widened(first.out.dtype)))
+    is_deep = first.groups == 1 and first.source.strides[CHANNEL] == 1 and lanes >= 4
+    if is_deep and not p.target.is_gpu:
+        for phase in phases:
+            _launch(p, _with_channels_as_groups(arranged(phase), lanes), folds=True)
+        return
+    source = source_with_dense_lanes(p, first)
     for phase in phases:
-        _launch(p, arranged(phase._replace(source=source)))
+        _launch(p, arranged(phase._replace(source=source)), folds=False)
 
 
-def _launch(p: PlanBuilder, c: Correlation) -> None:
-    registers = _GPU_REGISTERS if p.target.is_gpu else p.target.vector_registers
-    channels = max(count for count in (1, 2, 3, 4) if c.out_channels % count == 0)
+def _with_channels_as_groups(c: Correlation, lanes: int) -> Correlation:
+    """Deals the input channels out to `lanes` groups, all of which add to the same output."""
+    source, weight, out = c.source.axes(), c.weight.axes(), c.out.axes()
+    deep, step = c.in_channels // lanes, c.weight.strides[CHANNEL]
+    source[GROUP], source[CHANNEL] = (lanes, 1), (deep, lanes)
+    weight[0], weight[CHANNEL] = (lanes, step), (deep, lanes * step)
+    out[GROUP] = (lanes, 0)
+    return c._replace(
+        source=c.source.with_axes(source),
+        weight=c.weight.with_axes(weight),
+        out=c.out.with_axes(out),
+    )
+
+
+def _choose(p: PlanBuilder, c: Correlation, channels: int) -> Tile:
+    target = p.target
+    registers = _GPU_REGISTERS if target.is_gpu else target.vector_registers
     length = min(registers * 3 // 4 // channels, 8)
-    if p.target.is_gpu and c.out.size < 2048 * length * channels * p.target.multiprocessors:
+    if target.is_gpu and c.out.size < 2048 * length * channels * target.multiprocessors:
         length = 2  # Too small to fill the GPU, so latency counts for more than reuse.
-    tile = choose_tile(p.target, c, length, max((registers - 1) // channels - length, 1))
-    if tile.length == 1 and not tile.across_groups and not p.target.is_gpu:
-        tile = tile._replace(lanes=tile.lanes * (4 if channels == 1 else 2))
+    tile = choose_tile(target, c, length, max((registers - 3) // channels - length, 1))
+    if tile.length == 1 and not tile.across_groups and not target.is_gpu:
+        return tile._replace(lanes=tile.lanes * (4 if channels == 1 else 2))
+    return tile
+
+
+def _launch(p: PlanBuilder, c: Correlation, *, folds: bool) -> None:
+    channels = max(count for count in (1, 2, 3, 4) if c.out_channels % count == 0)
+    tile = _choose(p, c, channels)
     weight, bias = c.weight.move_axis(0, -1), c.bias and c.bias.move_axis(0, -1)
+    block = _Block(channels, folds, None)
     if tile.across_groups and not p.target.is_gpu:
-        weight = p.packed(weight)
-    counts = tile.counts(c.out)
-    counts[_CHANNEL_AXIS] //= channels
-    if tile.across_groups:
-        counts.append(counts.pop(GROUP_AXIS))
+        weight, block = p.packed(weight), block._replace(weight_pitch=c.groups)
+    counts = list(c.out.shape)
+    counts[CHANNEL] //= channels
+    counts[tile.slide_axis] = ceil_div(counts[tile.slide_axis], tile.length)
+    tiles = ceil_div(counts.pop(tile.lane_axis), tile.lanes)
+    run = 1 if p.target.is_gpu else ceil_div(tiles, ceil_div(tiles, _RUN_TILES))
     depth = 1 if c.in_channels == 1 else Scalar(c.in_channels)
-    arguments = (tile, channels, depth, *launch_windows(tile, c), c.source, weight, bias, c.out)
-    work = channels * tile.length * tile.lanes * (c.in_channels * prod(c.taps) + 8)
-    launch_map(p, _correlate, tuple(counts), *arguments, lanes=1, cost=ceil_div(work, 32))
+    work = run * channels * tile.length * tile.lanes * (c.in_channels * prod(c.taps) + 8)
+    launch_map(
+        *(p, _correlate, (*counts, ceil_div(tiles, run)), tile, block, Scalar(run * tile.lanes)),
+        *(depth, *launch_windows(tile, c), c.source, weight, bias, c.out),
+        lanes=1,
+        cost=ceil_div(work, 16),
+    )
 
 
-def _repeat(k: Builder, count: Term, body: Callable[[Term], None]) -> None:
+def _repeat(k: Builder, count: Term, body: Callable[[Any], None]) -> None:
     if isinstance(count, int) and count <= 1:
         for index in range(count):
             body(index)
@@ -85,163 +113,206 @@ def _correlate(
     k: Builder,
     at: Position,
     tile: Tile,
-    channels: int,
+    block: _Block,
+    run: Value,
     depth: Term,
     windows: Sequence[Window],
     taps: Sequence[Any],
-    source: TensorRef,
+    x: TensorRef,
     weight: TensorRef,
     bias: TensorRef | None,
     out: TensorRef,
 ) -> None:
     """Keeps a tile of a few output channels in registers, and sweeps the taps over it.
 
-    A CPU has a second copy of the sweep, without masks, for tiles that touch no edge. The weight
-    is (out channel, in channel, taps, group), and the bias (out channel, group).
+    A GPU thread has one tile. A CPU has a run of them along the lanes, and a second copy of the
+    sweep, without masks, for those that touch no edge. The weight is (out channel, in channel,
+    taps, group), and the bias (out channel, group).
     """
-    numbers = list(at.coordinates)
-    if tile.across_groups:
-        numbers.insert(GROUP_AXIS, numbers.pop())
-    numbers[_CHANNEL_AXIS] *= channels
-    corner = tile.corner(numbers)
-
-    def compute(*, at_edge: bool) -> None:
-        sweep = _Sweep(k, tile, corner, windows, taps, source, weight, out, at_edge)
-        sweep.start(channels, bias)
-        _repeat(k, depth, lambda channel: sweep.add_outer_taps(channel, []))
-        sweep.store()
-
+    corner: list[Any] = list(at.coordinates[:-1])
+    corner.insert(GROUP if tile.across_groups else len(corner), 0)
+    corner[CHANNEL] *= block.channels
+    corner[tile.slide_axis] *= tile.length
+    sweep = _Sweep(k, tile, block, depth, windows, taps, (x, weight, out), bias, corner)
     if k.target.is_gpu:
-        compute(at_edge=True)
+        sweep.compute(at.coordinates[-1], at_edge=True)
         return
-    last_taps = [count - 1 for count in taps]
-    with k.when(is_interior(tile, source, out, windows, corner, [0] * len(taps), last_taps)):
-        compute(at_edge=False)
-    with k.otherwise():
-        compute(at_edge=True)
+    first = at.coordinates[-1] * run
+    for column in k.range(first, lang.minimum(first + run, out.shape[tile.lane_axis]), tile.lanes):
+        with k.when(sweep.is_interior(column)):
+            sweep.compute(column, at_edge=False)
+        with k.otherwise():
+            sweep.compute(column, at_edge=True)
 
 
 class _Sweep:
-    """The sums of one tile, and the loops over taps that build them."""
+    """The loops over taps for the tiles along the lane axis from `corner`."""
 
     def __init__(
         self,
         k: Builder,
         tile: Tile,
-        corner: Sequence[Value],
+        block: _Block,
+        depth: Term,
         windows: Sequence[Window],
         taps: Sequence[Any],
-        source: TensorRef,
-        weight: TensorRef,
-        out: TensorRef,
-        at_edge: bool,
+        tensors: tuple[TensorRef, TensorRef, TensorRef],
+        bias: TensorRef | None,
+        corner: Sequence[Any],
     ) -> None:
-        self.k, self.tile, self.corner, self.windows, self.taps = k, tile, corner, windows, taps
-        self.source, self.weight, self.out, self.at_edge = source, weight, out, at_edge
-        self.lanes_left = out.shape[tile.lane_axis] - corner[tile.lane_axis]
-        self.sums: list[list[Variable]] = []
+        self.k, self.tile, self.block, self.depth = k, tile, block, depth
+        self.windows, self.taps, self.bias, self.corner = windows, taps, bias, corner
+        self.x, self.weight, self.out = x, weight, out = tensors
+        self.source = Source(k, tile, x, windows)
+        pairs = zip(windows, corner[SPATIAL:], strict=True)
+        self.first = [corner[0], corner[GROUP], 0, *(source_coordinate(*at, 0) for at in pairs)]
+        self.source_start, self.out_start = x.offset(self.first), out.offset(corner)
+        self.weight_start = weight.offset([corner[CHANNEL], *[0] * (len(taps) + 1), corner[GROUP]])
+        self.source_steps = [
+            w.dilation * s for w, s in zip(windows, x.strides[SPATIAL:], strict=True)
+        ]
+        self.weight_steps = [*weight.strides[2:-2], block.weight_pitch or weight.strides[-2]]
+        self.rows_left = out.shape[tile.slide_axis] - corner[tile.slide_axis]
+        self.lane_reach = (taps[-1] - 1) * windows[-1].dilation
 
-    def parameter(self, x: TensorRef, channel: int, *others: Term) -> Value:
-        """A weight or bias for one of the tile's channels: a vector if lanes cross groups."""
-        where = (self.corner[_CHANNEL_AXIS] + channel, *others, self.corner[GROUP_AXIS])
-        if not self.tile.across_groups:
-            return x.load(where)
-        mask = lanes_inside(self.tile, self.out, self.corner) if self.at_edge else None
-        return x.load(where, self.tile.lanes, mask)
+    def place(self, column: Value) -> Place:
+        """What the first tap meets for the first output of the tile at `column`."""
+        return Place(
+            self.source_start + column * self.source.lane_step,
+            self.first[self.tile.slide_axis],
+            self.first[self.tile.lane_axis] + column * self.source.stride,
+        )
 
-    def start(self, channels: int, bias: TensorRef | None) -> None:
-        dtype, tile = widened(self.out.dtype), self.tile
-        for channel in range(channels):
-            first = 0.0 if bias is None else self.parameter(bias, channel)
-            self.sums.append(
-                [self.k.variable(first, dtype, tile.lanes) for _ in range(tile.length)]
-            )
+    def is_interior(self, column: Value) -> Value:
+        tile, window = self.tile, self.windows[self.tile.slide_axis]
+        rows = (tile.length - 1) * window.stride + (
+            self.taps[tile.slide_axis] - 1
+        ) * window.dilation
+        is_whole = column + tile.lanes <= self.out.shape[tile.lane_axis]
+        is_whole &= self.rows_left >= tile.length
+        return is_whole & self.source.holds(self.place(column), rows, self.lane_reach)
 
-    def add_outer_taps(self, channel: Term, chosen: list[Term]) -> None:
+    def compute(self, column: Value, *, at_edge: bool) -> None:
+        k, tile, dtype = self.k, self.tile, widened(self.out.dtype)
+        self.lanes_left = self.out.shape[tile.lane_axis] - column if at_edge else None
+        self.mask = None if self.lanes_left is None else tile.mask(self.lanes_left)
+        self.sums: list[list[Variable]] = [
+            [k.variable(0.0, dtype, tile.lanes) for _ in range(tile.length)]
+            for _ in range(self.block.channels)
+        ]
+        at, weights = self.place(column), self.weight_start
+        if tile.across_groups:
+            weights += column * self.weight.strides[-1]
+        self.add_outer_taps(0, at, weights)
+        self.store(column)
+
+    def add_outer_taps(self, axis: int, at: Place, weights: Value) -> None:
         """Loops over the axes before the slide axis, and skips the taps that fall outside."""
-        axis = len(chosen)
         if axis == len(self.taps) + self.tile.slide_axis:
-            self.add_slide_taps(channel, chosen)
+            self.add_slide_taps(at, weights)
             return
 
-        def visit(tap: Term) -> None:
-            at = source_coordinate(self.windows[axis], self.corner[SPATIAL + axis], tap)
-            with self.k.when((at >= 0) & (at < self.source.shape[SPATIAL + axis])):
-                self.add_outer_taps(channel, [*chosen, tap])
+        def visit(tap: Any) -> None:
+            coordinate = self.first[SPATIAL + axis] + tap * self.windows[axis].dilation
+            with self.k.when(is_inside(coordinate, self.x.shape[SPATIAL + axis])):
+                moved = at._replace(offset=at.offset + tap * self.source_steps[axis])
+                self.add_outer_taps(axis + 1, moved, weights + tap * self.weight_steps[axis])
 
         _repeat(self.k, self.taps[axis], visit)
 
-    def add_slide_taps(self, channel: Term, outer: list[Term]) -> None:
-        def add(first: Term, count: int) -> None:
-            if self.tile.across_groups:
-                self.add_chunk(channel, [*outer, first], count)
-            else:
-                lane_taps = self.taps[-1]
-                _repeat(
-                    self.k, lane_taps, lambda t: self.add_chunk(channel, [*outer, first, t], count)
-                )
+    def add_slide_taps(self, at: Place, weights: Value) -> None:
+        slide, chunk = self.tile.slide_axis, self.tile.chunk
 
-        chunk = self.tile.chunk
-        whole, rest = divmod(self.taps[self.tile.slide_axis], chunk)
-        _repeat(self.k, whole, lambda number: add(number * chunk, chunk))
+        def visit(tap: Any, count: int) -> None:
+            rows = tap * self.windows[slide].dilation
+            moved = Place(at.offset + rows * self.source.pitch, at.row + rows, at.column)
+            self.add_channels(moved, weights + tap * self.weight_steps[slide], count)
+
+        whole, rest = divmod(self.taps[slide], chunk)
+        _repeat(self.k, whole, lambda number: visit(number * chunk, chunk))
         if rest:
-            add(whole * chunk, rest)
+            visit(whole * chunk, rest)
 
-    def add_chunk(self, channel: Term, first_taps: list[Term], count: int) -> None:
-        """Holds `count` weights, and streams past them each input that they meet."""
-        tile, slide = self.tile, self.tile.slide_axis
-        weights = []
-        for tap in range(count):
-            taps = first_taps.copy()
-            taps[slide] += tap
-            weights.append(
-                [self.parameter(self.weight, m, channel, *taps) for m in range(len(self.sums))]
-            )
-        first = [
-            *self.corner[:_CHANNEL_AXIS],
-            lang.lift(channel, self.k.index),
-            *map(source_coordinate, self.windows, self.corner[SPATIAL:], first_taps),
+    def add_channels(self, at: Place, weights: Value, count: int) -> None:
+        def visit(channel: Any) -> None:
+            moved = at._replace(offset=at.offset + channel * self.x.strides[CHANNEL])
+            add = self.add_chunk if self.tile.across_groups else self.add_lane_taps
+            add(moved, weights + channel * self.weight.strides[1], count)
+
+        _repeat(self.k, self.depth, visit)
+
+    def add_lane_taps(self, at: Place, weights: Value, count: int) -> None:
+        def visit(tap: Any) -> None:
+            column = at.column + tap * self.windows[-1].dilation
+            moved = Place(at.offset + tap * self.source_steps[-1], at.row, column)
+            self.add_chunk(moved, weights + tap * self.weight_steps[-1], count)
+
+        _repeat(self.k, self.taps[-1], visit)
+
+    def add_chunk(self, at: Place, weights: Value, count: int) -> None:
+        """Holds `count` weights for each channel, and streams past them each input they meet."""
+        tile, window = self.tile, self.windows[self.tile.slide_axis]
+        step, read = self.weight_steps[tile.slide_axis], self.source.line(at, self.lanes_left)
+        lanes, mask = (tile.lanes, self.mask) if tile.across_groups else (1, None)
+        starts = [weights + self.weight.strides[0] * m for m in range(self.block.channels)]
+        held = [
+            [self.weight.buffer.load(start + step * tap, lanes, mask) for start in starts]
+            for tap in range(count)
         ]
-        lane_stride = 1 if tile.across_groups else self.windows[-1].stride
-        lanes_left = self.lanes_left if self.at_edge else None
-        read = source_line(tile, self.source, first, lane_stride, lanes_left)
         meetings = defaultdict(list)
         for output in range(tile.length):
             for tap in range(count):
-                distance = output * self.windows[slide].stride + tap * self.windows[slide].dilation
-                meetings[distance].append((output, tap))
-        for distance in sorted(meetings):
-            value = read(distance)
-            for output, tap in meetings[distance]:
-                for line, factor in zip(self.sums, weights[tap], strict=True):
+                meetings[output * window.stride + tap * window.dilation].append((output, tap))
+        for row in sorted(meetings):
+            value = read(row)
+            for output, tap in meetings[row]:
+                for line, factor in zip(self.sums, held[tap], strict=True):
                     line[output].value = lang.fma(value, factor, line[output].value)
 
-    def store(self) -> None:
-        k, tile, out, slide = self.k, self.tile, self.out, self.tile.slide_axis
-        base, mask = out.offset(self.corner), lanes_inside(tile, out, self.corner)
+    def results(self, column: Value) -> list[list[Value]]:
+        """For each channel, each output with its bias."""
+        has_vectors = self.tile.across_groups and not self.block.folds
+        results = []
+        for channel, line in enumerate(self.sums):
+            values = [lang.fold_lanes(x.value) if self.block.folds else x.value for x in line]
+            if self.bias is not None:
+                where = (
+                    self.corner[CHANNEL] + channel,
+                    column if has_vectors else self.corner[GROUP],
+                )
+                lanes, mask = (self.tile.lanes, self.mask) if has_vectors else (1, None)
+                bias = self.bias.load(where, lanes, mask)
+                values = [value + bias for value in values]
+            results.append(values)
+        return results
+
+    def store(self, column: Value) -> None:
+        k, tile, out, results = self.k, self.tile, self.out, self.results(column)
+        start = self.out_start + column * out.strides[tile.lane_axis]
 
         def store_output(output: int, mask: Value | None) -> None:
-            for channel, line in enumerate(self.sums):
-                offset = base + out.strides[slide] * output + out.strides[_CHANNEL_AXIS] * channel
-                if tile.out_is_dense:
-                    out.buffer.store(offset, line[output].value, mask)
+            for channel, values in enumerate(results):
+                offset = start + out.strides[tile.slide_axis] * output
+                offset += out.strides[CHANNEL] * channel
+                if tile.out_is_dense or self.block.folds:
+                    out.buffer.store(offset, values[output], mask)
                 else:
-                    offsets = lane_offsets(tile, out.strides[tile.lane_axis])
-                    out.buffer.scatter(offset, offsets, line[output].value, mask)
+                    offsets = tile.offsets(out.strides[tile.lane_axis])
+                    out.buffer.scatter(offset, offsets, values[output], mask)
 
         def store_inside(mask: Value | None) -> None:
             for output in range(tile.length):
-                with k.when(self.corner[slide] + output < out.shape[slide]):
+                with k.when(self.rows_left > output):
                     store_output(output, mask)
 
-        if not self.at_edge:
+        if self.lanes_left is None:
             for output in range(tile.length):
                 store_output(output, None)
-        elif mask is None or not tile.out_is_dense:
-            store_inside(mask)
+        elif self.mask is None or not tile.out_is_dense:
+            store_inside(self.mask)
         else:
             # Some CPUs take many times longer over a masked store, whatever its mask.
             with k.when(self.lanes_left >= tile.lanes):
                 store_inside(None)
             with k.otherwise():
-                store_inside(mask)
+                store_inside(self.mask)

@@ -8,59 +8,60 @@ from typing import Any
 
 from pullback import lang
 from pullback.dtypes import widened
-from pullback.kernels.arguments import Scalar, TensorRef, scalars
-from pullback.kernels.convolution.direct import with_dense_lanes
-from pullback.kernels.convolution.geometry import SPATIAL, Correlation, Window
+from pullback.kernels.arguments import TensorRef, scalars
+from pullback.kernels.convolution.geometry import GROUP, SPATIAL, Correlation, Window
 from pullback.kernels.convolution.stencil import (
-    GROUP_AXIS,
+    Place,
+    Source,
     Tile,
     arranged,
     choose_tile,
-    is_interior,
-    lane_offsets,
-    lanes_inside,
+    is_inside,
     launch_windows,
     source_coordinate,
-    source_line,
+    source_with_dense_lanes,
 )
 from pullback.kernels.mapping import ceil_div
 from pullback.kernels.odometer import Odometer
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.reduction import fold_team, sum_into
-from pullback.lang import Builder, Term, Value, Variable
+from pullback.lang import Builder, Value, Variable
 
 _GPU_THREADS = 128
 _GPU_TEAM = 32
-_CPU_STEPS = 128
-_GPU_STEPS = range(4, 512)
+_STRIP_TILES = 16
+_CPU_RUN_BYTES = 96 << 10
 
 
 def weight_gradient_directly(p: PlanBuilder, c: Correlation) -> None:
-    """Splits the tiles of `c.out` into runs, sums over each run, and then adds up the runs."""
-    c = arranged(c)
-    c = c._replace(source=with_dense_lanes(p, c, c.source))
+    """Cuts `c.out` into strips of tiles along its last axis, sums runs of those, and adds up."""
+    c = arranged(c._replace(source=source_with_dense_lanes(p, c)))
     most_taps = 16 if p.target.is_gpu else (p.target.vector_registers - 1) // 2
     tile = choose_tile(p.target, c, 8, most_taps)
     team = _GPU_TEAM if p.target.is_gpu and not tile.across_groups else 1
-    batch, groups, _, *tiles = tile.counts(c.out)
-    tiles[-1] = ceil_div(tiles[-1], team)
+    tile_width = tile.length if tile.across_groups else tile.lanes * team
+    tiles = ceil_div(c.out.shape[-1], tile_width)
+    strip = ceil_div(tiles, ceil_div(tiles, _STRIP_TILES))
+    strips = [c.out.shape[0], *c.out.shape[SPATIAL:-1], ceil_div(tiles, strip)]
     chunks = list(c.taps)
     chunks[tile.slide_axis] = ceil_div(chunks[tile.slide_axis], tile.chunk)
-    jobs = [c.out_channels, c.in_channels, *chunks]
-    jobs.insert(len(jobs) if tile.across_groups else 0, groups)
-    total = batch * prod(tiles)
-    steps = _run_length(p, c, total, prod(jobs) * team)
-    runs = ceil_div(total, steps)
+    if tile.across_groups:
+        jobs = [c.out_channels, c.in_channels, *chunks, ceil_div(c.groups, tile.lanes)]
+    else:
+        jobs = [c.groups, c.out_channels, c.in_channels, *chunks]
+        strips[-2] = ceil_div(strips[-2], tile.length)
+    total = prod(strips)
+    run = ceil_div(total, _count_runs(p, c, tile, total, prod(jobs) * team))
+    runs = ceil_div(total, run)
     weight = c.weight.move_axis(0, -1)
     weight = weight.with_axes([(1, 0), *weight.axes()])
     partial = weight if runs == 1 else p.empty((runs, *weight.shape[1:]), widened(weight.dtype))
-    count = runs * prod(jobs)
-    threads = _GPU_THREADS if p.target.is_gpu else 1
+    count, threads = runs * prod(jobs), _GPU_THREADS if p.target.is_gpu else 1
     p.launch(
         _correlate_weights,
         ceil_div(count * team, threads),
-        *(tile, team, scalars((runs, *jobs)), Scalar(count)),
-        *(scalars((batch, *tiles)), Scalar(steps), Scalar(total)),
+        *(tile, team, scalars((runs, *jobs)), scalars(strips)),
+        scalars((count, total, run, strip * tile_width)),
         *(*launch_windows(tile, c), c.source, c.out, partial),
         threads=threads,
     )
@@ -68,14 +69,15 @@ def weight_gradient_directly(p: PlanBuilder, c: Correlation) -> None:
         sum_into(p, partial, weight)
 
 
-def _run_length(p: PlanBuilder, c: Correlation, total: int, threads: int) -> int:
-    """Tiles in a run: few enough to share out and to sum accurately, as workspace allows."""
-    steps = _CPU_STEPS
+def _count_runs(p: PlanBuilder, c: Correlation, tile: Tile, strips: int, threads: int) -> int:
+    """Enough to fill a GPU or to fit a CPU's cache, and to sum accurately, as workspace allows."""
+    positions = c.out.size // (c.groups * c.out_channels)
     if p.target.is_gpu:
-        steps = total * threads // (4096 * p.target.multiprocessors)
-        steps = min(max(steps, _GPU_STEPS.start), _GPU_STEPS.stop)
-    most_runs = max(c.out.size // (4 * c.weight.size), 1)
-    return ceil_div(total, min(ceil_div(total, steps), most_runs))
+        wanted = max(4096 * p.target.multiprocessors // threads, positions // 8192)
+    else:
+        side_by_side = c.groups if tile.across_groups else 1
+        wanted = ceil_div(positions * side_by_side * c.out.dtype.itemsize, _CPU_RUN_BYTES)
+    return max(min(wanted, strips, c.out.size // (8 * c.weight.size)), 1)
 
 
 def _correlate_weights(
@@ -83,24 +85,23 @@ def _correlate_weights(
     tile: Tile,
     team: int,
     jobs: Sequence[Value],
-    count: Value,
-    tiles: Sequence[Value],
-    steps: Value,
-    total: Value,
+    strips: Sequence[Value],
+    sizes: Sequence[Value],
     windows: Sequence[Window],
     taps: Sequence[Any],
-    source: TensorRef,
+    x: TensorRef,
     grad: TensorRef,
     partial: TensorRef,
 ) -> None:
-    """A job keeps the sums for one chunk of taps in registers, over one run of tiles.
+    """A job keeps the sums for one chunk of taps in registers, over one run of strips.
 
     Where lanes lie along the width they are folded at the end; on a GPU those lanes are a team of
     threads. `partial` is (run, out channel, in channel, taps, group).
     """
+    count, total, run_strips, width = sizes
     job, member = divmod(k.group * k.threads + k.thread, team)
     run, *rest = lang.unravel(lang.minimum(job, count - 1), jobs)
-    group = rest.pop(-1 if tile.across_groups else 0)
+    group = rest.pop() * tile.lanes if tile.across_groups else rest.pop(0)
     out_channel, channel, *first_taps = rest
     slide = tile.slide_axis
     # The last chunk steps back to stay whole, and leaves what it repeats to the one before.
@@ -108,18 +109,20 @@ def _correlate_weights(
     first_taps[slide] = lang.minimum(own_tap, taps[slide] - tile.chunk)
     sums = [k.variable(0.0, widened(grad.dtype), tile.lanes) for _ in range(tile.chunk)]
 
-    odometer = Odometer(k, tiles, run * steps)
-    for _ in k.range(lang.minimum(steps, total - run * steps)):
+    odometer = Odometer(k, strips, run * run_strips)
+    for _ in k.range(lang.minimum(run_strips, total - run * run_strips)):
         sample, *position = odometer.coordinates
-        position[-1] = position[-1] * team + member
-        corner = tile.corner([sample, group, out_channel, *position])
-        _add_tile(k, tile, sums, windows, source, grad, corner, channel, first_taps)
+        length = lang.minimum(width, grad.shape[-1] - position[-1] * width) - member
+        position[-1] = position[-1] * width + member
+        if not tile.across_groups:
+            position[-2] *= tile.length
+        spatial = list(map(source_coordinate, windows, position, first_taps))
+        with k.when(lang.all_of(map(is_inside, spatial[:slide], x.shape[SPATIAL:]))):
+            corners = [sample, group, channel, *spatial], [sample, group, out_channel, *position]
+            _add_strip(k, tile, team, sums, windows, x, grad, corners, length)
         odometer.advance()
 
-    mask = None
-    if tile.across_groups:
-        mask = lanes_inside(tile, grad, [group, group * tile.lanes])
-        group *= tile.lanes
+    mask = tile.mask(grad.shape[GROUP] - group) if tile.across_groups else None
     for tap, variable in enumerate(sums):
         value = variable.value
         if not tile.across_groups:
@@ -130,51 +133,59 @@ def _correlate_weights(
             partial.store((run, out_channel, channel, *where, group), value, mask)
 
 
-def _add_tile(
+def _add_strip(
     k: Builder,
     tile: Tile,
+    team: int,
     sums: Sequence[Variable],
     windows: Sequence[Window],
-    source: TensorRef,
+    x: TensorRef,
     grad: TensorRef,
-    corner: Sequence[Value],
-    channel: Value,
-    first_taps: Sequence[Value],
+    corners: tuple[list[Value], list[Value]],
+    length: Value,
 ) -> None:
-    slide, lane = tile.slide_axis, tile.lane_axis
-    spatial = list(map(source_coordinate, windows, corner[SPATIAL:], first_taps))
-    first = [corner[0], corner[GROUP_AXIS], channel, *spatial]
-    outer = zip(spatial[:slide], source.shape[SPATIAL:], strict=False)
+    """Adds `length` positions along the last axis, from these corners of `x` and `grad`."""
+    slide, lane, (first, corner) = tile.slide_axis, tile.lane_axis, corners
+    source, window = Source(k, tile, x, windows), windows[slide]
+    source_start, source_step = x.offset(first), x.strides[-1] * windows[-1].stride
+    grad_start = grad.offset(corner)
+    rows, lanes = (grad.shape[axis] - corner[axis] for axis in (slide, lane))
+    reach = (tile.length - 1) * window.stride + (tile.chunk - 1) * window.dilation
 
-    def add(*, at_edge: bool) -> None:
-        lanes_left = grad.shape[lane] - corner[lane] if at_edge else None
-        lane_stride = 1 if tile.across_groups else windows[-1].stride
-        read = functools.cache(source_line(tile, source, first, lane_stride, lanes_left))
-        mask = lanes_inside(tile, grad, corner) if at_edge else None
+    def add(at: Place, start: Value, rows_left: Value, lanes_left: Value | None) -> None:
+        read = functools.cache(source.line(at, lanes_left))
+        mask = None if lanes_left is None else tile.mask(lanes_left)
         with ExitStack() as nested:
             for output in range(tile.length):
                 # Outputs past the end are skipped, since zero times an infinite input is NaN.
-                if at_edge and output:
-                    nested.enter_context(k.when(corner[slide] + output < grad.shape[slide]))
-                offset = grad.offset(corner) + grad.strides[slide] * output
+                if lanes_left is not None and output:
+                    nested.enter_context(k.when(rows_left > output))
+                offset = start + grad.strides[slide] * output
                 if tile.out_is_dense:
                     factor = grad.buffer.load(offset, tile.lanes, mask)
                 else:
-                    factor = grad.buffer.gather(
-                        offset, lane_offsets(tile, grad.strides[lane]), mask
-                    )
+                    factor = grad.buffer.gather(offset, tile.offsets(grad.strides[lane]), mask)
                 for tap, total in enumerate(sums):
-                    value = read(output * windows[slide].stride + tap * windows[slide].dilation)
+                    value = read(output * window.stride + tap * window.dilation)
                     total.value = lang.fma(value, factor, total.value)
 
-    inside = lang.all_of((at >= 0) & (at < size) for at, size in outer)
-    with k.when(inside & (corner[lane] < grad.shape[lane])):
+    for done in k.range(0, length, tile.length if tile.across_groups else tile.lanes * team):
+        down, along = (done, 0) if tile.across_groups else (0, done)
+        at = Place(
+            source_start + done * source_step,
+            first[slide] + down * window.stride,
+            first[lane] + along * source.stride,
+        )
+        start, rows_left, lanes_left = (
+            grad_start + done * grad.strides[-1],
+            rows - down,
+            lanes - along,
+        )
         if k.target.is_gpu:
-            add(at_edge=True)
-            return
-        last_taps: list[Term] = list(first_taps)
-        last_taps[slide] += tile.chunk - 1
-        with k.when(is_interior(tile, source, grad, windows, corner, first_taps, last_taps)):
-            add(at_edge=False)
+            add(at, start, rows_left, lanes_left)
+            continue
+        is_whole = (rows_left >= tile.length) & (lanes_left >= tile.lanes)
+        with k.when(is_whole & source.holds(at, reach, 0)):
+            add(at, start, rows_left, None)
         with k.otherwise():
-            add(at_edge=True)
+            add(at, start, rows_left, lanes_left)

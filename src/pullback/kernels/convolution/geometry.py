@@ -2,26 +2,29 @@
 
 import itertools
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pullback.kernels.mapping import ceil_div
 from pullback.kernels.operand import Operand
 from pullback.ops.convolution import Convolution
 
-SPATIAL = 3
-"""Where the spatial axes start, in the operands of a `Correlation`."""
+GROUP, CHANNEL, SPATIAL = 1, 2, 3
+"""Axes of a `Correlation`'s source and output. The weight's taps also start at `SPATIAL`."""
 
 
 class Window(NamedTuple):
-    """Output `o` and tap `t` meet the source at `start + o * stride + t * dilation`."""
+    """Output `o` and tap `t` meet the source at `start + o * stride + t * dilation`.
 
-    start: int
-    stride: int
-    dilation: int
+    They are integers in a plan, and may be values in a kernel.
+    """
+
+    start: Any
+    stride: Any
+    dilation: Any
 
 
 class Correlation(NamedTuple):
-    """out[n, g, m, o] = bias[g, m] + the sum over c and t of weight[g, m, c, t] * source[n, g, c, i].
+    """out[n, g, m, o] = bias[g, m] + sum over c, t of weight[g, m, c, t] * source[n, g, c, i].
 
     On each spatial axis a window gives `i`, and the source is zero outside its bounds. The weight
     gradient has the same geometry: it reads `out` and writes `weight`.

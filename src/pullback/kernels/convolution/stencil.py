@@ -4,6 +4,8 @@ A tile is a line of outputs along the *slide* axis, each a vector along the *lan
 data has its lanes along the width and slides down the height. Channels-last data has its lanes
 across the groups and slides along the width. Neighbours on the line share most of their inputs,
 so each input is loaded once for several taps.
+
+Offsets are carried from loop to loop by hand, because the CPU's compiler hoists very little.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,12 +14,11 @@ from typing import Any, NamedTuple
 from pullback import lang
 from pullback.dtypes import int32, widened
 from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.convolution.geometry import SPATIAL, Correlation, Window
+from pullback.kernels.convolution.geometry import GROUP, SPATIAL, Correlation, Window
 from pullback.kernels.mapping import ceil_div, next_power_of_two
 from pullback.kernels.operand import Operand
-from pullback.lang import Target, Term, Value
-
-GROUP_AXIS = 1
+from pullback.kernels.planning import PlanBuilder
+from pullback.lang import Builder, Target, Term, Value
 
 
 class Tile(NamedTuple):
@@ -32,6 +33,10 @@ class Tile(NamedTuple):
     source_step: int | None
     """Elements between the source's lanes, if few enough for plain loads; else it is gathered."""
     out_is_dense: bool
+    has_whole_vectors: bool
+    """Whether the lanes never need a mask."""
+    source_pitch: int | None
+    """The source's stride along the slide axis, if that is just its number of channels."""
 
     @property
     def slide_axis(self) -> int:
@@ -39,68 +44,73 @@ class Tile(NamedTuple):
 
     @property
     def lane_axis(self) -> int:
-        return GROUP_AXIS if self.across_groups else -1
+        return GROUP if self.across_groups else -1
 
-    def counts(self, out: Operand) -> list[int]:
-        """How many tiles lie along each axis of `out`."""
-        counts = list(out.shape)
-        counts[self.slide_axis] = ceil_div(counts[self.slide_axis], self.length)
-        counts[self.lane_axis] = ceil_div(counts[self.lane_axis], self.lanes)
-        return counts
+    def mask(self, lanes_left: Value) -> Value | None:
+        """The lanes that have an output."""
+        if self.lanes == 1 or self.has_whole_vectors:
+            return None
+        return lang.iota(self.lanes) < lang.minimum(lanes_left, self.lanes).to(int32)
 
-    def corner(self, numbers: Sequence[Value]) -> list[Value]:
-        """The first output of the tile with these numbers."""
-        corner = list(numbers)
-        corner[self.slide_axis] *= self.length
-        corner[self.lane_axis] *= self.lanes
-        return corner
+    def offsets(self, step: Value) -> Value:
+        return lang.iota(self.lanes, step.dtype) * step
 
 
 def runs_across_groups(c: Correlation) -> bool:
     """Whether the groups lie side by side in memory, and are enough to fill vectors."""
     strides = [abs(stride) for size, stride in c.out.axes()[SPATIAL:] if size > 1]
-    is_fastest = 0 < c.out.strides[GROUP_AXIS] < min(strides, default=c.out.size + 1)
-    return c.groups >= 4 and is_fastest
+    return c.groups >= 4 and abs(c.out.strides[GROUP]) < min(strides, default=c.out.size + 1)
+
+
+def _spatial_order(c: Correlation) -> list[int]:
+    return sorted(range(SPATIAL, c.out.rank), key=lambda axis: c.out.shape[axis] > 1)
+
+
+def source_with_dense_lanes(p: PlanBuilder, c: Correlation) -> Operand:
+    """The source, copied if a CPU would have to gather its lanes."""
+    x, lane = c.source, GROUP if runs_across_groups(c) else _spatial_order(c)[-1]
+    if p.target.is_gpu or x.strides[lane] == 1 or x.shape[lane] == 1:
+        return x
+    return p.packed(x, (*(axis for axis in range(x.rank) if axis != lane), lane))
 
 
 def arranged(c: Correlation) -> Correlation:
     """`c` with at least two spatial axes, and with those that have one output first."""
-    source, weight, _, out, windows = c
+    axes = _spatial_order(c)
+    windows = tuple(c.windows[axis - SPATIAL] for axis in axes)
+    source, weight, out = (x.permute([*range(SPATIAL), *axes]) for x in (c.source, c.weight, c.out))
     if len(windows) == 1:
         windows = (Window(0, 1, 1), *windows)
         source, weight, out = (
             x.with_axes([*x.axes()[:SPATIAL], (1, 0), x.axes()[-1]]) for x in (source, weight, out)
         )
-    axes = sorted(range(SPATIAL, out.rank), key=lambda axis: out.shape[axis] > 1)
-    source, weight, out = (x.permute([*range(SPATIAL), *axes]) for x in (source, weight, out))
-    return Correlation(source, weight, c.bias, out, tuple(windows[a - SPATIAL] for a in axes))
+    return Correlation(source, weight, c.bias, out, windows)
 
 
 def choose_tile(target: Target, c: Correlation, length: int, most_taps: int) -> Tile:
     """The tile of about `length` vectors, with at most `most_taps` in a chunk."""
     across_groups = runs_across_groups(c)
-    slide, lane = (-1, GROUP_AXIS) if across_groups else (-2, -1)
-    lanes = 1 if target.is_gpu else target.lanes(widened(c.out.dtype))
+    slide, lane = (-1, GROUP) if across_groups else (-2, -1)
+    length = 1 if c.out.shape[slide] == 1 else length
+    chunk = ceil_div(c.taps[slide], ceil_div(c.taps[slide], most_taps))
+    if target.is_gpu:
+        return Tile(across_groups, 1, length, chunk, 1, True, across_groups, None)
+    lanes, step, pitch = target.lanes(widened(c.out.dtype)), c.windows[-1].stride, None
     if across_groups:
-        lanes = min(lanes, next_power_of_two(c.groups))
-    if c.out.shape[slide] == 1:
-        length = 1
-    taps = c.taps[slide]
-    step = c.source.strides[lane] * (1 if across_groups else c.windows[-1].stride)
-    is_plain = target.is_gpu or (c.source.strides[lane] == 1 and step <= 2)
+        lanes, step = min(lanes, next_power_of_two(c.groups)), 1
+        pitch = c.groups * c.in_channels
     return Tile(
-        across_groups,
-        lanes,
-        length,
-        chunk=ceil_div(taps, ceil_div(taps, most_taps)),
-        source_step=(1 if target.is_gpu else step) if is_plain else None,
-        out_is_dense=target.is_gpu or c.out.strides[lane] == 1,
+        *(across_groups, lanes, length, chunk),
+        source_step=step if c.source.strides[lane] == 1 and step <= 2 else None,
+        out_is_dense=c.out.strides[lane] == 1,
+        has_whole_vectors=across_groups and c.groups % lanes == 0,
+        source_pitch=pitch if c.source.strides[slide] == pitch else None,
     )
 
 
 def launch_windows(tile: Tile, c: Correlation) -> tuple[list[Any], list[Any]]:
     """The windows and tap counts as a kernel takes them: known while building only if need be."""
-    windows: list[Any] = [Window._make(map(Scalar, window)) for window in c.windows]  # type: ignore[arg-type]
+    windows = [Window(*map(Scalar, window)) for window in c.windows]
     taps: list[Any] = [1 if count == 1 else Scalar(count) for count in c.taps]
     slide = tile.slide_axis
     windows[slide] = c.windows[slide]._replace(start=windows[slide].start)
@@ -108,95 +118,86 @@ def launch_windows(tile: Tile, c: Correlation) -> tuple[list[Any], list[Any]]:
     return windows, taps
 
 
-def source_coordinate(window: Window, output: Value, tap: Term) -> Value:
-    return output * window.stride + window.start + tap * window.dilation
+def source_coordinate(window: Window, output: Term, tap: Term) -> Value:
+    coordinate: Value = window.start + output * window.stride + tap * window.dilation
+    return coordinate
 
 
-def is_interior(
-    tile: Tile,
-    source: TensorRef,
-    out: TensorRef,
-    windows: Sequence[Window],
-    corner: Sequence[Value],
-    first_taps: Sequence[Term],
-    last_taps: Sequence[Term],
-) -> Value:
-    """Whether a tile and all that these taps read lie inside, along the slide and lane axes."""
-    sizes = {tile.slide_axis: tile.length, tile.lane_axis: tile.lanes}
-    conditions = []
-    for axis, size in sizes.items():
-        conditions.append(corner[axis] + size <= out.shape[axis])
-        if axis != GROUP_AXIS:
-            low = source_coordinate(windows[axis], corner[axis], first_taps[axis])
-            high = source_coordinate(windows[axis], corner[axis] + (size - 1), last_taps[axis])
-            # A load of every other element runs on by one.
-            spare = (tile.source_step or 1) - 1 if axis == tile.lane_axis else 0
-            conditions += [low >= 0, high + spare < source.shape[axis]]
-    return lang.all_of(conditions)
+def is_inside(at: Value, size: Value) -> Value:
+    return (at >= 0) & (at < size)
 
 
-def lanes_inside(tile: Tile, out: TensorRef, corner: Sequence[Value]) -> Value | None:
-    """The mask of a tile's lanes that have an output."""
-    if tile.lanes == 1:
-        return None
-    left = lang.minimum(out.shape[tile.lane_axis] - corner[tile.lane_axis], tile.lanes)
-    return lang.iota(tile.lanes) < left.to(int32)
+class Place(NamedTuple):
+    """An element of the source: its offset, and its coordinates on the slide and lane axes."""
+
+    offset: Value
+    row: Value
+    column: Value
 
 
-def lane_offsets(tile: Tile, step: Value) -> Value:
-    return lang.iota(tile.lanes, step.dtype) * step
+class Source:
+    """Reads vectors from the source."""
 
+    def __init__(self, k: Builder, tile: Tile, x: TensorRef, windows: Sequence[Window]) -> None:
+        self.k, self.tile, self.buffer = k, tile, x.buffer
+        self.rows, self.columns = x.shape[tile.slide_axis], x.shape[tile.lane_axis]
+        self.pitch = tile.source_pitch or x.strides[tile.slide_axis]
+        self.stride = 1 if tile.across_groups else windows[-1].stride
+        """Columns from one lane to the next."""
+        self.lane_step = x.strides[tile.lane_axis] * self.stride
 
-def source_line(
-    tile: Tile,
-    source: TensorRef,
-    first: Sequence[Value],
-    lane_stride: Term,
-    lanes_left: Value | None,
-) -> Callable[[int], Value]:
-    """Reads the vectors that lie some way along the slide axis from the coordinates `first`.
+    def holds(self, at: Place, rows: Term, columns: Term) -> Value:
+        """Whether all vectors are inside that start up to `rows` and `columns` on from `at`."""
+        inside = (at.row >= 0) & (at.row < self.rows - rows)
+        if self.tile.across_groups:
+            return inside
+        # A load of every other element runs on by one.
+        span = self.stride * (self.tile.lanes - 1) + (self.tile.source_step or 1) - 1
+        return inside & (at.column >= 0) & (at.column < self.columns - columns - span)
 
-    With `lanes_left`, the number of lanes that have an output, it reads zeros for the others and
-    outside the source. Without, all must be inside.
-    """
-    slide, lane, step = tile.slide_axis, tile.lane_axis, tile.source_step
-    base, span = source.offset(first), tile.lanes * (step or 1)
-    if lanes_left is not None and tile.lanes > 1:
-        lanes_word = _lanes_word(tile, first[lane], source.shape[lane], lane_stride, lanes_left)
+    def line(self, at: Place, lanes_left: Value | None) -> Callable[[int], Value]:
+        """Reads the vectors that lie some number of rows on from `at`.
 
-    def mask(distance: int) -> Value | None:
+        With `lanes_left`, the number of lanes that have an output, it reads zeros for the others
+        and outside the source. Without, all must be inside.
+        """
         if lanes_left is None:
-            return None
-        row, rows = first[slide] + distance, source.shape[slide]
-        if tile.lanes == 1:
-            in_lane = (first[lane] >= 0) & (first[lane] < source.shape[lane]) & (lanes_left > 0)
-            return in_lane & (row >= 0) & (row < rows)
-        return (lanes_word & _sign((row - rows) & ~row)) < 0
+            return lambda row: self._load(at.offset + self.pitch * row, None)
+        before, after = -at.row, self.rows - at.row
+        word = self._lanes_word(at.column, lanes_left)
 
-    def read(distance: int) -> Value:
-        offset = base + source.strides[slide] * distance
+        def read(row: int) -> Value:
+            offset, inside = at.offset + self.pitch * row, (before <= row) & (after > row)
+            if self.tile.lanes == 1:
+                in_row = None if word is None else word < 0
+                return self._load(offset, lang.all_of([inside, in_row]))
+            value = self.k.variable(0.0, widened(self.buffer.dtype), self.tile.lanes)
+            with self.k.when(inside):
+                value.value = self._load(offset, None if word is None else word < 0)
+            return value.value
+
+        return read
+
+    def _load(self, offset: Value, mask: Value | None) -> Value:
+        lanes, step = self.tile.lanes, self.tile.source_step
         if step is None:
-            offsets = lane_offsets(tile, source.strides[lane] * lane_stride)
-            return source.buffer.gather(offset, offsets, mask(distance))
-        loaded = source.buffer.load(offset, span, mask(distance))
-        return loaded if step == 1 else lang.shuffle(loaded, loaded, range(0, span, step))
+            return self.buffer.gather(offset, self.tile.offsets(self.lane_step), mask)
+        loaded = self.buffer.load(offset, lanes * step, mask)
+        return loaded if step == 1 else lang.shuffle(loaded, loaded, range(0, lanes * step, step))
 
-    return read
+    def _lanes_word(self, column: Value, lanes_left: Value) -> Value | None:
+        """Integers that are negative for the elements to be loaded.
 
-
-def _sign(word: Value) -> Value:
-    return (word >> (8 * word.dtype.itemsize - 1)).to(int32)
-
-
-def _lanes_word(tile: Tile, first: Value, size: Value, stride: Term, lanes_left: Value) -> Value:
-    """Integers that are negative for the elements to be loaded.
-
-    Masks are combined in this form because AVX2 has no registers for vectors of bool.
-    """
-    if tile.source_step is None:
-        at = first + lang.iota(tile.lanes, first.dtype) * stride
-        return _sign((at - lang.minimum(size, first + lanes_left * stride)) & ~at)
-    span = tile.lanes * tile.source_step
-    end = lang.minimum(size - first, lanes_left * tile.source_step)
-    low, high = (lang.clamp(bound, 0, span).to(int32) for bound in (-first, end))
-    return (lang.iota(span) - high) & ~(lang.iota(span) - low)
+        A mask is held in this form because AVX2 has no registers for vectors of bool.
+        """
+        lanes, step = self.tile.lanes, self.tile.source_step
+        if self.tile.has_whole_vectors:
+            return None
+        if lanes == 1:
+            return (column - self.columns) & ~column
+        end = lang.minimum(self.columns - column, lanes_left * self.stride)
+        if step is None:
+            at = lang.iota(lanes, column.dtype) * self.stride
+            return (at - end) & ~(at + column)
+        low, high = (lang.clamp(bound, 0, lanes * step).to(int32) for bound in (-column, end))
+        return (lang.iota(lanes * step) - high) & ~(lang.iota(lanes * step) - low)
