@@ -182,11 +182,28 @@ def test_views_act_as_packed_copies(function, device):
 
 
 @pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+def test_negative_strides_act_as_packed_copies(function):
+    flipped = np.random.default_rng(0).random((2, 3, 12, 41), np.float32)[:, ::-1, ::-1, ::-1]
+    expected = function(pb.tensor(flipped.copy())).numpy()
+    table.assert_close(function(pb.from_dlpack(flipped)).numpy(), expected, 1e-6)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 def test_results_keep_the_layout(function, device):
     x = pb.ones(2, 12, 5, 6, device=device)
     assert function(x).is_contiguous()
     out = function(x.contiguous(memory_format=pb.channels_last))
     assert out.is_contiguous(memory_format=pb.channels_last)
+
+
+@pytest.mark.parametrize("size", [(1, 1500), (1500, 1)])
+def test_an_axis_of_one_stays_channels_last(size, device):
+    values = np.random.default_rng(0).random((1, *size, 3), np.float32)
+    x = pb.tensor(values, device=device).permute(0, 3, 1, 2)
+    out = pb.interpolate(x, (40, 40), mode="bilinear")
+    assert out.is_contiguous(memory_format=pb.channels_last)
+    expected = F.interpolate(torch.tensor(x.numpy()).double(), (40, 40), mode="bilinear")
+    table.assert_close(out.numpy(), expected.numpy(), 1e-6)
 
 
 @pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
@@ -273,6 +290,6 @@ def test_ops_check_what_the_functions_never_pass(op, message):
 
 @pytest.mark.parametrize("arch", ["avx512", "neon"])
 def test_compiles_for_other_processors(arch):
-    names = ("pad-replicate", "interpolate-nearest", "interpolate-bilinear-channels-last")
-    for row in (row for row in CASES if row.name in names):
-        assert table.run(row, pb.float32, compiling_device(arch), higher=False).gradients
+    rows = {row.name: row for row in CASES}
+    for name in ("pad-replicate", "interpolate-nearest", "interpolate-bilinear-channels-last"):
+        assert table.run(rows[name], pb.float32, compiling_device(arch), higher=False).gradients

@@ -39,6 +39,12 @@ CASES = [
     resized("trilinear-channels-last", channels_last(1, 8, 3, 4, 5), "trilinear", scale_factor=3),
     resized("bicubic", IMAGE, "bicubic", scale_factor=(2, 1.7)),
     resized("bicubic-channels-last", channels_last(2, 8, 5, 6), "bicubic", size=(9, 4)),
+    case(
+        "interpolate-bicubic-large",
+        lambda m, x: m.interpolate(x, scale_factor=2, mode="bicubic"),
+        channels_last(1, 8, 170, 160),
+        second_order=False,
+    ),
     resized("antialias", (2, 3, 30, 43), "bilinear", size=(7, 20), antialias=True),
     resized(
         "antialias-in-two-passes",

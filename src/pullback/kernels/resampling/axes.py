@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Generic, NamedTuple, TypeVar
 
+from pullback.graph import Shape
 from pullback.kernels.arguments import TensorRef
-from pullback.kernels.operand import Operand, collapse
+from pullback.kernels.operand import Operand, channels_last, collapse
 from pullback.lang import Value
 
 _Map = TypeVar("_Map")
@@ -25,12 +26,19 @@ class Views(NamedTuple, Generic[_Map]):
         return Views(x, out, tuple(maps))
 
 
-def in_memory_order(x: Operand, out: Operand, maps: Mapping[int, _Map]) -> Views[_Map]:
-    """Orders the axes as `out` has them, and merges the neighbours that pass through.
+def result_order(x: Operand) -> Shape:
+    """The order of `x` in memory, with a place for axes of size 1, which are about to grow."""
+    spread = [axis for axis in x.order if x.shape[axis] > 1]
+    is_channels_last = spread == [axis for axis in channels_last(x.rank) if axis in spread]
+    return channels_last(x.rank) if is_channels_last and spread != sorted(spread) else x.order
+
+
+def in_order(x: Operand, out: Operand, order: Shape, maps: Mapping[int, _Map]) -> Views[_Map]:
+    """Puts the axes in `order`, and merges the neighbours that pass through.
 
     The first axis always passes through, so that a batch of one needs no kernel of its own.
     """
-    kept = [axis for axis in out.order if axis in maps or out.shape[axis] > 1]
+    kept = [axis for axis in order if axis in maps or out.shape[axis] > 1]
     runs = [list(run) for _, run in groupby(kept, lambda axis: axis if axis in maps else None)]
     if not runs or runs[0][0] in maps:
         runs.insert(0, [])

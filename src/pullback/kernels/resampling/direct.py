@@ -1,5 +1,6 @@
 """Applying tables with no staging: each result reads its own taps from memory."""
 
+import functools
 from collections.abc import Sequence
 from math import prod
 
@@ -12,7 +13,7 @@ from pullback.kernels.resampling.axes import Row, Views, has_wide_access
 from pullback.kernels.resampling.tables import Table, taps
 from pullback.lang import Builder
 
-_CPU_VECTORS = 4
+_CPU_VECTORS = 8
 _GPU_PLANES = 4
 _UNROLLED_TAPS = 16
 
@@ -44,23 +45,24 @@ def _pick(k: Builder, at: Position, x: TensorRef, out: TensorRef, tables: Tables
 
 
 def launch_direct(p: PlanBuilder, views: Views[Table]) -> None:
+    """Shares the weights of a position among many channels, however those lie in memory."""
     x, out, tables = views
     cost = prod(table.taps for table in tables if table)
-    if not p.target.is_gpu:
-        widest = 1 if tables[-1] else _CPU_VECTORS * p.target.lanes(widened(x.dtype))
+    launch = functools.partial(launch_map, p, cost=cost, name="resample")
+    if p.target.is_gpu:
+        tables = _unroll(tables)
+        lanes = min(p.target.lanes(x.dtype), 8)
+        has_runs = has_wide_access(lanes, x, out)
+        planes = _GPU_PLANES if out.shape[0] > 2 else out.shape[0]
+    else:
+        widest = _CPU_VECTORS * p.target.lanes(widened(x.dtype))
         lanes = min(widest, 1 << (out.shape[-1].bit_length() - 1))
-        body = _blend_planes if tables[-1] else _blend_channels
-        extra = (1,) if tables[-1] else ()
-        launch_map(p, body, out.shape, *views, *extra, lanes=lanes, cost=cost, name="resample")
-        return
-    views = Views(x, out, _unroll(tables))
-    lanes = min(p.target.lanes(x.dtype), 8)
-    if tables[-1] is None and has_wide_access(lanes, x, out):
-        launch_map(p, _blend_channels, out.shape, *views, lanes=lanes, name="resample")
-        return
-    planes = _GPU_PLANES if out.shape[0] > 2 else out.shape[0]
-    shape = (ceil_div(out.shape[0], planes), *out.shape[1:])
-    launch_map(p, _blend_planes, shape, *views, planes, lanes=1, name="resample")
+        has_runs, planes = True, 1
+    if tables[-1] is None and has_runs:
+        launch(_blend_run, out.shape, x, out, tables, lanes=lanes)
+    else:
+        shape = (ceil_div(out.shape[0], planes), *out.shape[1:])
+        launch(_blend_planes, shape, x, out, tables, planes, lanes=1)
 
 
 def _unroll(tables: Tables) -> tuple[Table | None, ...]:
@@ -73,15 +75,22 @@ def _unroll(tables: Tables) -> tuple[Table | None, ...]:
     return tuple(reversed(unrolled))
 
 
-def _blend_channels(k: Builder, at: Position, x: TensorRef, out: TensorRef, tables: Tables) -> None:
-    """The last axis passes through, so a run of it shares its weights and loads whole vectors."""
+def _blend_run(k: Builder, at: Position, x: TensorRef, out: TensorRef, tables: Tables) -> None:
+    """The last axis passes through, so a run of it shares its weights and loads whole vectors.
+
+    A run that would pass the end of the axis overlaps the one before it, and so needs no mask.
+    """
     *outer, column = at.coordinates
+    if at.mask is not None:
+        if k.target.is_gpu:
+            return  # A GPU is given whole runs only.
+        column = out.shape[-1] - at.lanes
     dtype, wide = widened(x.dtype), k.target.is_gpu
     total = k.variable(0, dtype, at.lanes)
     for offset, weight, mask in taps(k, x, tables[:-1], outer, dtype):
-        value = Row(x, offset).load(column, at.lanes, lang.all_of([mask, at.mask]), aligned=wide)
+        value = Row(x, offset).load(column, at.lanes, mask, aligned=wide)
         total.value = lang.fma(weight, value, total.value)
-    at.store(out, total.value, aligned=wide)
+    out.store((*outer, column), total.value, aligned=wide)
 
 
 def _blend_planes(

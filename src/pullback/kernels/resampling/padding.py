@@ -15,7 +15,7 @@ from pullback.kernels.elementwise import fill
 from pullback.kernels.mapping import TASK_ELEMENTS, Position, ceil_div, launch_map
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder, planner
-from pullback.kernels.resampling.axes import Row, Views, has_wide_access, in_memory_order
+from pullback.kernels.resampling.axes import Row, Views, has_wide_access, in_order, result_order
 from pullback.lang import Builder, Value
 from pullback.ops.resampling import Pad, PadBackward
 
@@ -96,7 +96,8 @@ def plan_padding(p: PlanBuilder, op: Pad | PadBackward, x: Operand) -> Operand:
     padded = {axis: pair for axis, pair in amounts if pair != (0, 0)}
     if not padded:
         return x
-    out = p.empty(*op.infer(x), x.order)
+    order = result_order(x)
+    out = p.empty(*op.infer(x), order)
     unpadded, value = (x, op.value) if isinstance(op, Pad) else (out, 0)
     if x.size == 0:
         fill(p, out, value)
@@ -113,7 +114,7 @@ def plan_padding(p: PlanBuilder, op: Pad | PadBackward, x: Operand) -> Operand:
     carrier = widened(x.dtype) if widened(x.dtype).itemsize >= 4 else float32  # Not bool.
     reader = (_read_source, Scalar(value, carrier)) if isinstance(op, Pad) else (_sum_copies,)
     name = "pad" if isinstance(op, Pad) else "pad_backward"
-    _launch(p, in_memory_order(x, out, axes), reader, name)
+    _launch(p, in_order(x, out, order, axes), reader, name)
     return out
 
 

@@ -5,18 +5,20 @@ many rows as a vector has lanes, and turns them over: each lane is then a row, a
 whole vector.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from math import prod
 
 from pullback import lang
 from pullback.dtypes import int32, widened
+from pullback.kernels import transpose
 from pullback.kernels.arguments import TensorRef, scalars
 from pullback.kernels.mapping import TASK_ELEMENTS, ceil_div, round_up
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.resampling.axes import Row, Views
 from pullback.kernels.resampling.direct import Tables
+from pullback.kernels.resampling.maps import AxisMap
 from pullback.kernels.resampling.tables import Table, taps
-from pullback.kernels.transpose import transposed
 from pullback.lang import Buffer, Builder, Value
 
 _SPAN = 1024
@@ -25,8 +27,10 @@ _PITCH = _SPAN + 16  # Keeps the lines in different sets of the cache.
 _VECTORS = 4
 
 
-def try_rows(p: PlanBuilder, views: Views[Table], reach: Callable[[int], int]) -> bool:
-    """Plans the pass unless its windows are too long. `reach` is that of the last axis's map."""
+def try_rows(p: PlanBuilder, views: Views[Table], last: AxisMap, *, transposed: bool) -> bool:
+    """Plans the pass, unless the windows of `last`, its fastest axis's map, are too long."""
+    views = views.move_axis(max(axis for axis, table in enumerate(views.maps) if table), -1)
+    reach = functools.partial(last.reach, transposed=transposed)
     side = min(p.target.lanes(widened(views.x.dtype)), 8)
     if reach(side) > _SPAN:
         return False
@@ -68,10 +72,10 @@ def _resample_rows(
             _blend_line(k, x, outer_tables, outer, base, span, lines, line, side * _VECTORS)
         for column in k.range(0, span, side):
             square = [lines.load(line * _PITCH + column, side) for line in range(side)]
-            for step, vector in enumerate(transposed(square)):
+            for step, vector in enumerate(transpose.transposed(square)):
                 columns.store((column + step) * side, vector)
         for column in k.range(left, right, side):
-            square = transposed(_blend_columns(k, table, columns, base, column, side))
+            square = transpose.transposed(_blend_columns(k, table, columns, base, column, side))
             with k.when(column + side <= right):
                 _store_square(out, row_offsets, column, square, None)
             with k.otherwise():
@@ -113,13 +117,17 @@ def _blend_columns(
 
     A weight of 0 would not do: it would spread a neighbour that is not finite.
     """
-    results = [first + step for step in range(side)]
-    windows = [(table.first(result) - base, table.length(result)) for result in results]
-    totals = [k.variable(0, table.dtype, side) for _ in results]
+    starts = table.first(first, side).to(int32) - base.to(int32)
+    lengths = table.length(first, side).to(int32)
+    # Reading these back from memory is quicker than taking lanes out of a vector.
+    places = k.local(int32, side * _SPAN)
+    totals = [k.variable(0, table.dtype, side) for _ in range(side)]
     for tap in k.range(table.taps):
-        for result, (start, length), total in zip(results, windows, totals, strict=True):
-            value = columns.load(lang.where(tap < length, start + tap, _SPAN) * side, side)
-            total.value = lang.fma(table.weight(result, tap), value, total.value)
+        narrow = tap.to(int32)
+        places.store(tap * side, lang.where(narrow < lengths, starts + narrow, _SPAN) * side)
+        for step, total in enumerate(totals):
+            value = columns.load(places[tap * side + step], side)
+            total.value = lang.fma(table.weight(first + step, tap), value, total.value)
     return [total.value for total in totals]
 
 

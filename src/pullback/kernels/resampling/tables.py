@@ -43,8 +43,8 @@ class Table(NamedTuple):
     def first(self, result: Value, lanes: int = 1) -> Value:
         return self._load(_FIRST, result, lanes).to(result.dtype)
 
-    def length(self, result: Value) -> Value:
-        return self._load(_COUNT, result).to(result.dtype)
+    def length(self, result: Value, lanes: int = 1) -> Value:
+        return self._load(_COUNT, result, lanes).to(result.dtype)
 
     def weight(self, result: Value, tap: Term, mask: Value | None = None) -> Value:
         return self._load(_WEIGHTS + tap, result, mask=mask).bitcast(self.dtype)
