@@ -331,7 +331,7 @@ def test_vectors(device):
         a, b = x.load((0,), 4), x.load((4,), 4)
         out.store((0, 0), lang.shuffle(a, b, (7, 0, 5, 2)))
         out.store((1, 0), lang.pack([b[1], 9, a[3], lang.fold_lanes(a)]))
-        out.store((2, 0), a[2].splat(4) + lang.iota(4))
+        out.store((2, 0), a[1].splat(4) + (lang.iota(4) + 1) + lang.iota(4) * 2**30 * 4)
         tests = [f(a > limit) for f in (lang.any_lane, lang.all_lanes) for limit in (0, 4)]
         out.store((3, 0), lang.pack(tests))
 
@@ -358,7 +358,7 @@ def test_accesses_of_every_width_touch_only_their_own_elements(device, dtype):
         target.store(48, source.load(10**6, 4, ~yes, aligned=True), aligned=True)
         lane = lang.iota(4)
         target.store(52, source.load(8, 4, lane < 2, aligned=True), lane < 3, aligned=True)
-        target.scatter(63, lane * -2, source.gather(9, lane * -3, lane != 1), lane != 2)
+        target.scatter(63, lane * -2, source.gather(9, lane.to(int64) * -3, lane != 1), lane != 2)
 
     def plan(p, x, out):
         p.launch(kernel, 1, x.narrow(0, 16, 64), out.narrow(0, 16, 64))

@@ -73,6 +73,24 @@ def test_long_reductions(portable):
     np.testing.assert_array_equal(x.to(pb.int64).sum(0).numpy(), values.sum(0))
 
 
+def test_a_long_loop_is_never_cut_short_in_silence(device):
+    def kernel(k, x):
+        total = k.variable(0, pb.int32)
+        for step in k.range(x.load((0,))):
+            total.value ^= step
+        x.store((0,), total.value)
+
+    def run(steps):
+        return run_plan(device, lambda p, x: p.launch(kernel, 1, x), np.int32([steps]))[0].item()
+
+    if "llvmpipe" in get_device(device).model:
+        with pytest.raises(pb.PullbackError, match="stopped a kernel after 65,535 steps"):
+            run(100_001)
+    else:
+        assert run(100_001) == 100_000
+    assert run(60_001) == 60_000
+
+
 def add_up(k, out, vectors, scalars, unused):
     terms = [x.load((k.thread,)) for x in vectors] + [x.load(()) for x in scalars]
     out.store((k.thread,), sum(term.to(out.dtype) for term in terms))

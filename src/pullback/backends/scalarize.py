@@ -85,6 +85,10 @@ class ScalarEmitter(ABC):
     def consecutive(self, index: str, count: int) -> Lanes:
         return [f"({index} + {lane})" if lane else index for lane in range(count)]
 
+    def displaced(self, base: str, offsets: Lanes, dtype: DType) -> Lanes:
+        """`base` plus each of `offsets`, which have the type `dtype`."""
+        return [f"({base} + {offset})" for offset in offsets]
+
     # The walk.
 
     def body(self) -> None:
@@ -145,7 +149,7 @@ class ScalarEmitter(ABC):
     def emit_gather(
         self, gather: Instruction, base: Lanes, offsets: Lanes, mask: Lanes | None = None
     ) -> Lanes:
-        return self._load_each(gather, [f"({base[0]} + {offset})" for offset in offsets], mask)
+        return self._load_each(gather, self.displaced(base[0], offsets, gather.args[1].dtype), mask)
 
     def emit_store(
         self, store: Instruction, index: Lanes, value: Lanes, mask: Lanes | None = None
@@ -159,7 +163,8 @@ class ScalarEmitter(ABC):
     def emit_scatter(
         self, scatter: Instruction, base: Lanes, offsets: Lanes, x: Lanes, mask: Lanes | None = None
     ) -> None:
-        self._store_each(scatter.detail, [f"({base[0]} + {offset})" for offset in offsets], x, mask)
+        indices = self.displaced(base[0], offsets, scatter.args[1].dtype)
+        self._store_each(scatter.detail, indices, x, mask)
 
     @staticmethod
     def _is_uniform(mask: Lanes | None) -> bool:

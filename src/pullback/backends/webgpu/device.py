@@ -63,6 +63,7 @@ class _Pipeline(NamedTuple):
     handle: Handle
     layout: Handle
     bindings: tuple[tuple[int, Binds], ...]
+    watches_loops: bool
 
 
 class WebGpuDevice(Device):
@@ -73,8 +74,9 @@ class WebGpuDevice(Device):
         model = adapter.name + (" (software)" if adapter.is_software else "")
         dtypes = [dtype for dtype in TENSOR_DTYPES if dtype is not float64]
         super().__init__(name, model, TARGET, dtypes, index)
-        self._gpu = Gpu(adapter, large_buffers=not portable)
+        self._gpu = Gpu(adapter, portable=portable)
         self._queue = Queue(self._gpu)
+        self._cut_short = self._gpu.buffer(4, _USAGE)
         self._lock = threading.Lock()
         is_vulkan = adapter.api == lib.WGPUBackendType_Vulkan
         self._dialect = Dialect() if portable else Dialect(is_vulkan, adapter.is_software)
@@ -116,10 +118,13 @@ class WebGpuDevice(Device):
 
     def _compile(self, kernel: Kernel, overwritten: frozenset[int]) -> _Pipeline:
         shader = emit_wgsl(kernel, self._dialect, overwritten)
+        kinds = tuple(kind for _, kind in shader.bindings)
+        if shader.watches_loops:
+            kinds += ("read_write",)
         with self._lock:
-            layout = self._gpu.layout(tuple(kind for _, kind in shader.bindings))
+            layout = self._gpu.layout(kinds)
             handle = self._gpu.pipeline(kernel.name, shader.source, layout)
-        return _Pipeline(handle, layout, shader.bindings)
+        return _Pipeline(handle, layout, shader.bindings, shader.watches_loops)
 
     def bind(
         self, kernel: Kernel, groups: int, numbers: Sequence[Number], bindings: Sequence[Binding]
@@ -157,6 +162,8 @@ class WebGpuDevice(Device):
             else:
                 ranges.append((block.handle, 0, block.size))
             starts.append(start // kernel.buffers[number].dtype.itemsize)
+        if pipeline.watches_loops:
+            ranges.append((self._cut_short, 0, 4))
         parameters = bound.parameters + struct.pack(f"<{len(starts)}i", *starts)
         parameters += bytes(-len(parameters) % 256)
         key = (pipeline.layout, *ranges)
@@ -181,6 +188,18 @@ class WebGpuDevice(Device):
         process.check()
         with self._lock:
             self._queue.read(array.block.handle, array.address, data)
+            if self._dialect.is_software:
+                self._check_loops()
+
+    def _check_loops(self) -> None:
+        flag = np.zeros(4, np.uint8)
+        self._queue.read(self._cut_short, 0, flag)
+        if flag.any():
+            self._queue.write(self._cut_short, 0, np.zeros_like(flag))
+            raise DeviceError(
+                f"{self.model} stopped a kernel after 65,535 steps of its loops, so results since "
+                "the last copy to the host are wrong. Use smaller tensors, or the device 'cpu'"
+            )
 
     def synchronize(self) -> None:
         process.check()

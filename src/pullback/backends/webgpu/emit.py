@@ -7,7 +7,7 @@ from importlib import resources
 
 from pullback.backends.scalarize import Lanes, ScalarEmitter
 from pullback.backends.webgpu.library import library_function
-from pullback.backends.webgpu.spelling import TYPES, literal, spell
+from pullback.backends.webgpu.spelling import TYPES, cast, literal, spell
 from pullback.backends.webgpu.storage import (
     WINDOW_BYTES,
     Binds,
@@ -27,6 +27,7 @@ _ENCODE = {bool_: "u32({})", uint8: "(u32({}) & 0xffu)", float16: "to_float16({}
            bfloat16: "to_bfloat16({})"}  # fmt: skip
 _ATOMICS = {"add": "atomicAdd", "min": "atomicMin", "max": "atomicMax", "or": "atomicOr",
             "exchange": "atomicExchange"}  # fmt: skip
+_NAME = re.compile(r"\b[vp]\d")
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Dialect:
     component_stores: bool = False
     """A store to one component of a vector leaves the others alone."""
     is_software: bool = False
-    """It divides exactly, and gains nothing from unrolled loops but a slower compile."""
+    """It divides exactly, gains nothing from unrolling, and may cut long loops short."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Shader:
     source: str
     bindings: tuple[tuple[int, Binds], ...]
     """For each, its number among the kernel's buffers."""
+    watches_loops: bool
+    """It has one more binding: a word that it sets if its loops were cut short."""
 
 
 def emit_wgsl(kernel: Kernel, dialect: Dialect, overwritten: frozenset[int]) -> Shader:
@@ -107,6 +110,12 @@ class _Emitter(ScalarEmitter):
         self.values[kernel.thread.id] = [self.define(int32, "i32(thread)")]
         variables += self.declare_arrays()
         self.body()
+        loops = (i.opcode in (Opcode.FOR, Opcode.LOOP) for i in walk(kernel.body))
+        watches_loops = self.dialect.is_software and any(loops)
+        if watches_loops:
+            flag = "var<storage, read_write> cut_short: u32;"
+            variables.append(f"@group(0) @binding({len(bindings) + 1}) {flag}")
+            self.line("if (!can_loop(zero)) { cut_short = 1u; }")
         source = [
             f"struct Launch {{ {', '.join(f'{name}: {type_}' for name, type_ in fields)} }}",
             "@group(0) @binding(0) var<uniform> launch: Launch;",
@@ -119,7 +128,7 @@ class _Emitter(ScalarEmitter):
             *self.lines,
             "}",
         ]
-        return Shader(_with_support("\n".join(source)), tuple(bindings))
+        return Shader(_with_support("\n".join(source)), tuple(bindings), watches_loops)
 
     def function(self) -> str:
         kernel = self.kernel
@@ -164,7 +173,7 @@ class _Emitter(ScalarEmitter):
         return f"{'var' if mutable else 'let'} {name}: {TYPES[dtype]} = {value};"
 
     def expression(self, instruction: Instruction, *args: str) -> str:
-        if all(arg.constant is not None for arg in instruction.args):
+        if not any(map(_NAME.search, args)):
             # An overflow in a constant expression is an error; in one of named values it is not.
             args = (self.define(instruction.args[0].dtype, args[0]), *args[1:])
         if instruction.opcode is Opcode.CALL:
@@ -182,7 +191,7 @@ class _Emitter(ScalarEmitter):
                 left, right = map(self.as_sum, terms)
                 if (left.offset or right.offset) and abs(left.offset + right.offset) < 2**24:
                     bases = [term.base for term in (left, right) if term.base != "0i"]
-                    base = self.define(int32, " + ".join(bases)) if len(bases) != 1 else bases[0]
+                    base = self.define(int32, " + ".join(bases)) if bases[1:] else [*bases, "0i"][0]
                     self.sums[name] = Index(base, left.offset + right.offset)
         return names
 
@@ -244,6 +253,10 @@ class _Emitter(ScalarEmitter):
         elif element.base == "0i" and not 0 <= element.offset < memory.size:
             element = Index("0i")  # It is masked off, but WGSL would refuse it.
         return self.storages[memory.id], element
+
+    def displaced(self, base: str, offsets: Lanes, dtype: DType) -> Lanes:
+        narrowed = [cast(offset, dtype, int32) for offset in offsets]
+        return super().displaced(base, narrowed, int32)
 
     def load_element(self, access: Access, index: str) -> str:
         storage, element = self.locate(access, index)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pullback.backends.webgpu.native import Adapter, Handle, ffi, lib, new, owned, text
-from pullback.backends.webgpu.storage import Binds
+from pullback.backends.webgpu.storage import SHARED_BYTES, STORAGE_BUFFERS, UNIFORM_BUFFERS, Binds
 from pullback.errors import DeviceError, OutOfMemoryError
 
 PARAMETER_BYTES = 4096
@@ -18,16 +18,16 @@ _BINDING_TYPES = {
 
 
 class Gpu:
-    """It has WebGPU's portable limits, but for the size of buffers if `large_buffers`."""
+    """It has WebGPU's portable limits; unless `portable`, its buffers may be as large as any."""
 
-    def __init__(self, adapter: Adapter, *, large_buffers: bool) -> None:
+    def __init__(self, adapter: Adapter, *, portable: bool) -> None:
         self.adapter = adapter
         self._errors: list[tuple[int, str]] = []
         self._on_error = ffi.callback(
             "WGPUUncapturedErrorCallback",
             lambda _, kind, message, *__: self._errors.append((kind, text(message))),
         )
-        self.handle = self._request(_limits(adapter, large_buffers))
+        self.handle = self._request(_limits(adapter, portable))
         granted = new("Limits")
         lib.wgpuDeviceGetLimits(self.handle, granted)
         self.binding_limit: int = min(granted.maxStorageBufferBindingSize, granted.maxBufferSize)
@@ -117,15 +117,17 @@ class Gpu:
         return owned(module, lib.wgpuShaderModuleRelease)
 
 
-def _limits(adapter: Adapter, large_buffers: bool) -> Any:
+def _limits(adapter: Adapter, portable: bool) -> Any:
     limits = new("Limits")
     lib.wgpuAdapterGetLimits(adapter.handle, limits)
-    limits.maxStorageBuffersPerShaderStage = 8
-    limits.maxUniformBuffersPerShaderStage = 12
-    limits.maxComputeWorkgroupStorageSize = 16 << 10
+    limits.maxStorageBuffersPerShaderStage = STORAGE_BUFFERS
+    limits.maxUniformBuffersPerShaderStage = UNIFORM_BUFFERS
+    limits.maxComputeWorkgroupStorageSize = SHARED_BYTES
     limits.maxComputeInvocationsPerWorkgroup = limits.maxComputeWorkgroupSizeX = 256
     limits.maxComputeWorkgroupsPerDimension = 65535
     limits.minUniformBufferOffsetAlignment = limits.minStorageBufferOffsetAlignment = 256
-    if not large_buffers:
+    if portable:
         limits.maxStorageBufferBindingSize, limits.maxBufferSize = 128 << 20, 256 << 20
+    elif adapter.is_software:
+        limits.maxStorageBuffersPerShaderStage += 1  # For the flag that a loop was cut short.
     return limits

@@ -13,7 +13,7 @@ from pullback.backends.webgpu.native import Handle, ffi, lib, new, text
 from pullback.errors import DeviceError
 
 _BATCH_BYTES = 64 * 256
-_BATCH_GROUPS = 1 << 17  # With this much to do, the GPU had better start.
+_BATCH_GROUPS = 1 << 16  # With this much to do, an idle GPU had better start.
 _BATCHES_IN_FLIGHT = 16
 _STAGING_BYTES = 16 << 20
 
@@ -43,11 +43,15 @@ class Queue:
         self._on_map = ffi.callback("WGPUBufferMapCallback", self._mapped)
 
     def add(self, dispatch: Dispatch) -> None:
-        if self._bytes >= _BATCH_BYTES or self._groups >= _BATCH_GROUPS:
+        if self._bytes >= _BATCH_BYTES:
             self.submit()
         self._bytes += len(dispatch.parameters)
         self._groups += dispatch.width * dispatch.height
         self._batch.append(dispatch)
+        if self._groups >= _BATCH_GROUPS:
+            self._groups = 0
+            if lib.wgpuDevicePoll(self._gpu.handle, False, ffi.NULL):
+                self.submit()
 
     def submit(self, copy: tuple[Handle, int, Handle, int, int] | None = None) -> None:
         """Starts the batch, and after it a copy between buffers."""

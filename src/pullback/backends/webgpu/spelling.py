@@ -109,6 +109,10 @@ def literal(number: Number, dtype: DType) -> str:
     return f"bitcast<f32>(zero | 0x{struct.pack('>f', number).hex()}u)"
 
 
+def cast(value: str, source: DType, result: DType) -> str:
+    return _CASTS.get((source, result), f"{TYPES[result]}({{}})").format(value)
+
+
 def spell(instruction: Instruction, *args: str) -> str:
     assert instruction.result is not None
     opcode, source, result = (
@@ -117,7 +121,7 @@ def spell(instruction: Instruction, *args: str) -> str:
         instruction.result.dtype,
     )
     if opcode is Opcode.CAST:
-        return _CASTS.get((source, result), f"{TYPES[result]}({{}})").format(*args)
+        return cast(args[0], source, result)
     if opcode is Opcode.BITCAST:
         return f"bitcast<{TYPES[result]}>({args[0]})"
     template = _TEMPLATES[source].get(opcode) or _COMMON[opcode]

@@ -17,6 +17,15 @@ fn divide(a: f32, b: f32) -> f32 {
   return select(rough, mended, (bitcast<u32>(mended) & 0x7fffffffu) - 1u < 0x7f7fffffu);
 }
 
+// Mesa's software adapter gives a thread 65,535 steps in all, and then leaves each loop after one.
+fn can_loop(zero: u32) -> bool {
+  var steps = 0u;
+  while (steps < zero + 2u) {
+    steps++;
+  }
+  return steps == 2u;
+}
+
 // The half types. WGSL's own packing may round either way, and may drop subnormals and infinities.
 
 fn from_float16(bits: u32) -> f32 {
