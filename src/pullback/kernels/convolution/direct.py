@@ -6,7 +6,7 @@ from math import gcd, prod
 from typing import Any, NamedTuple
 
 from pullback import lang
-from pullback.dtypes import widened
+from pullback.dtypes import float32, int32, widened
 from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.convolution.geometry import CHANNEL, GROUP, SPATIAL, Correlation, Window
 from pullback.kernels.convolution.stencil import (
@@ -26,6 +26,8 @@ from pullback.lang import Builder, Term, Value, Variable
 
 _GPU_REGISTERS = 32
 _RUN_TILES = 128
+_QUAD = 4
+"""The float32 in 128 bits, within which any CPU shifts a pair of vectors in one instruction."""
 
 
 class _Block(NamedTuple):
@@ -36,6 +38,8 @@ class _Block(NamedTuple):
     """Whether the lanes hold parts of one output."""
     weight_pitch: int | None
     """The stride of the weight's last taps, if it is known while building."""
+    shifts: bool
+    """Whether taps along the lanes get their inputs by shifting vectors."""
 
 
 def correlate_directly(p: PlanBuilder, phases: Sequence[Correlation]) -> None:
@@ -82,7 +86,9 @@ def _launch(p: PlanBuilder, c: Correlation, *, folds: bool) -> None:
     channels = max(count for count in (1, 2, 3, 4) if c.out_channels % count == 0)
     tile = _choose(p, c, channels)
     weight, bias = c.weight.move_axis(0, -1), c.bias and c.bias.move_axis(0, -1)
-    block = _Block(channels, folds, None)
+    is_row = tile.chunk == channels == 1 and c.taps[-1] > _QUAD and c.windows[-1][1:] == (1, 1)
+    has_quads = widened(c.out.dtype) is float32 and tile.source_step == 1 and tile.lanes >= _QUAD
+    block = _Block(channels, folds, None, is_row and has_quads and not tile.across_groups)
     if tile.across_groups and not p.target.is_gpu:
         weight, block = p.packed(weight), block._replace(weight_pitch=c.groups)
     counts = list(c.out.shape)
@@ -172,6 +178,7 @@ class _Sweep:
             w.dilation * s for w, s in zip(windows, x.strides[SPATIAL:], strict=True)
         ]
         self.weight_steps = [*weight.strides[2:-2], block.weight_pitch or weight.strides[-2]]
+        self.last_tap = sum((n - 1) * step for n, step in zip(taps, self.source_steps, strict=True))
         self.rows_left = out.shape[tile.slide_axis] - corner[tile.slide_axis]
         self.lane_reach = (taps[-1] - 1) * windows[-1].dilation
 
@@ -203,8 +210,19 @@ class _Sweep:
         at, weights = self.place(column), self.weight_start
         if tile.across_groups:
             weights += column * self.weight.strides[-1]
+            if not self.block.folds:
+                self.prefetch(at, column)
         self.add_outer_taps(0, at, weights)
         self.store(column)
+
+    def prefetch(self, at: Place, column: Value) -> None:
+        """Asks for what is new to the next tile; no CPU foresees a walk across groups."""
+        length, stride = self.tile.length, self.windows[-1].stride
+        for output in range(length, 2 * length):
+            self.x.buffer.prefetch(
+                at.offset + self.last_tap + self.source.pitch * (output * stride)
+            )
+            self.out.buffer.prefetch(self.out_start + column + self.out.strides[-1] * output)
 
     def add_outer_taps(self, axis: int, at: Place, weights: Value) -> None:
         """Loops over the axes before the slide axis, and skips the taps that fall outside."""
@@ -247,7 +265,32 @@ class _Sweep:
             moved = Place(at.offset + tap * self.source_steps[-1], at.row, column)
             self.add_chunk(moved, weights + tap * self.weight_steps[-1], count)
 
-        _repeat(self.k, self.taps[-1], visit)
+        if not self.block.shifts or self.lanes_left is not None:
+            _repeat(self.k, self.taps[-1], visit)
+            return
+        in_quads = (self.taps[-1] - 1) // _QUAD * _QUAD
+        for tap in self.k.range(0, in_quads, _QUAD):
+            self.add_quad(at.offset + tap, weights + tap * self.weight_steps[-1])
+        for tap in self.k.range(in_quads, self.taps[-1]):
+            visit(tap)
+
+    def add_quad(self, start: Value, weights: Value) -> None:
+        """Four taps along the lanes from two loads, since unaligned loads are slower than shifts."""
+        lanes, rows = self.tile.lanes, self.windows[-2].stride
+        held = [self.weight.buffer[weights + self.weight_steps[-1] * tap] for tap in range(_QUAD)]
+        for output, total in enumerate(self.sums[0]):
+            offset = start + self.source.pitch * (output * rows)
+            # Only integers have an instruction that shifts by any amount.
+            near, far = (
+                self.x.buffer.load(offset + shift, lanes).bitcast(int32) for shift in (0, _QUAD)
+            )
+            for tap, factor in enumerate(held):
+                picks = (
+                    i + tap + (i % _QUAD + tap) // _QUAD * (lanes - _QUAD) for i in range(lanes)
+                )
+                total.value = lang.fma(
+                    lang.shuffle(near, far, picks).bitcast(float32), factor, total.value
+                )
 
     def add_chunk(self, at: Place, weights: Value, count: int) -> None:
         """Holds `count` weights for each channel, and streams past them each input they meet."""

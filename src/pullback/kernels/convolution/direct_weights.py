@@ -161,6 +161,11 @@ def _add_strip(
                 if lanes_left is not None and output:
                     nested.enter_context(k.when(rows_left > output))
                 offset = start + grad.strides[slide] * output
+                if tile.across_groups:  # For the jobs that come next, with the next groups.
+                    grad.buffer.prefetch(offset + 2 * tile.lanes)
+                    x.buffer.prefetch(
+                        at.offset + source.pitch * (output * window.stride) + 2 * tile.lanes
+                    )
                 if tile.out_is_dense:
                     factor = grad.buffer.load(offset, tile.lanes, mask)
                 else:

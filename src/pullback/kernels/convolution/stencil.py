@@ -12,13 +12,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pullback import lang
-from pullback.dtypes import int32, widened
+from pullback.dtypes import int32, uint32, widened
 from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.convolution.geometry import GROUP, SPATIAL, Correlation, Window
 from pullback.kernels.mapping import ceil_div, next_power_of_two
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Target, Term, Value
+
+_SIGN_BIT = 1 << 63
 
 
 class Tile(NamedTuple):
@@ -124,7 +126,10 @@ def source_coordinate(window: Window, output: Term, tap: Term) -> Value:
 
 
 def is_inside(at: Value, size: Value) -> Value:
-    return (at >= 0) & (at < size)
+    """Whether 0 <= at < size, in one comparison: a negative `at` wraps past any size."""
+    if at.dtype is int32:
+        return at.to(uint32) < size.to(uint32)
+    return (at ^ _SIGN_BIT) < (size ^ _SIGN_BIT)
 
 
 class Place(NamedTuple):
@@ -163,11 +168,10 @@ class Source:
         """
         if lanes_left is None:
             return lambda row: self._load(at.offset + self.pitch * row, None)
-        before, after = -at.row, self.rows - at.row
         word = self._lanes_word(at.column, lanes_left)
 
         def read(row: int) -> Value:
-            offset, inside = at.offset + self.pitch * row, (before <= row) & (after > row)
+            offset, inside = at.offset + self.pitch * row, is_inside(at.row + row, self.rows)
             if self.tile.lanes == 1:
                 in_row = None if word is None else word < 0
                 return self._load(offset, lang.all_of([inside, in_row]))
