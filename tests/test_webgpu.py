@@ -33,7 +33,7 @@ def python(script, **environment):
     inherited = {name: value for name, value in os.environ.items() if name != "XDG_RUNTIME_DIR"}
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(script)]
     done = subprocess.run(
-        command, env=inherited | environment, capture_output=True, text=True, timeout=120
+        command, env=inherited | environment, capture_output=True, text=True, timeout=60
     )
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
@@ -228,11 +228,11 @@ def test_an_inherited_device_raises_and_the_parent_goes_on(device):
                     use()
                 except pb.PullbackError as error:
                     print(error)
-            sys.exit()
-        print(os.wait()[1], y.sum().item())
+            sys.exit(3)
+        print(os.waitstatus_to_exitcode(os.wait()[1]), y.sum().item())
     """)
     refusal = "WebGPU cannot be used after fork; start workers with 'spawn'"
-    assert output.splitlines() == [refusal] * 3 + ["0 6.0"]
+    assert output.splitlines() == [refusal] * 3 + ["3 6.0"]
 
 
 @on_linux

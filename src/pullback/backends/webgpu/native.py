@@ -5,6 +5,7 @@ off the checks that wgpu adds to loops. Its C interface is the standard webgpu.h
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import sys
@@ -27,6 +28,13 @@ Handle = Any
 class _Process:
     is_fork = False
     """The driver was started by a parent process, and its threads did not come along."""
+
+    def disown(self) -> None:
+        """Runs in a child. There NVIDIA's exit handler would crash, and hang the parent's GPU."""
+        self.is_fork = True
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "on_exit"):
+            libc.on_exit(libc._exit, None)  # It runs after Python's own exit, and before theirs.
 
     def check(self) -> None:
         if self.is_fork:
@@ -83,7 +91,7 @@ def arrange(found: list[Adapter]) -> list[Adapter]:
 @functools.cache
 def adapters() -> list[Adapter]:
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=lambda: setattr(process, "is_fork", True))
+        os.register_at_fork(after_in_child=process.disown)
     # OpenGL would list the same GPUs again, with weaker compute shaders.
     extras = new("InstanceExtras", chain={"sType": lib.WGPUSType_InstanceExtras})
     extras.backends = 0b1101  # Direct3D 12, Metal and Vulkan; cffi cannot read these constants.

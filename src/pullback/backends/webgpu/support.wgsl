@@ -31,7 +31,7 @@ fn can_loop(zero: u32) -> bool {
 fn from_float16(bits: u32) -> f32 {
   let magnitude = bits & 0x7fffu;
   let normal = (magnitude << 13u) + select(0x38000000u, 0x70000000u, magnitude >= 0x7c00u);
-  let subnormal = bitcast<u32>(f32(magnitude) * 0x1p-24f);
+  let subnormal = bitcast<u32>(bitcast<f32>(magnitude | 0x3f000000u) - 0.5);
   return bitcast<f32>(select(normal, subnormal, magnitude < 0x400u) | ((bits & 0x8000u) << 16u));
 }
 
