@@ -62,6 +62,7 @@ class Opcode(StrEnum):
     SCATTER = auto()  # (base, offsets, value[, mask])
     ATOMIC = auto()  # (index, value) on 32-bit integers; gives the old value. GPUs only.
     PREFETCH = auto()  # (index): a hint, for any index.
+    ADDRESS = auto()  # (index): an `origin` for other accesses. CPUs only.
     GET = auto()  # Reads the variable `detail`.
     SET = auto()
 
@@ -106,6 +107,8 @@ class Access:
     aligned: bool = False
     """The address is a multiple of the access's size in bytes, or of 16 if that is smaller."""
     atomic: AtomicKind = "add"
+    origin: Register | None = None
+    """The address from which indices count, if not the start of the memory."""
 
 
 @dataclass(eq=False, slots=True)

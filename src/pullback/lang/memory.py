@@ -18,31 +18,39 @@ class Buffer:
     """
 
     memory: Memory
+    origin: Value | None = None
 
     @property
     def dtype(self) -> DType:
         return self.memory.dtype
+
+    def at(self, index: Term) -> Buffer:
+        """The elements from `index` on, for CPUs: an inner loop then keeps the address at hand."""
+        k = current_builder.get()
+        assert not k.target.is_gpu, "a GPU's shading language may have no addresses"
+        address = k.produce(Opcode.ADDRESS, k.index, 1, (_index(index),), self._access())
+        return Buffer(self.memory, address)
 
     def load(
         self, index: Term, lanes: int = 1, mask: Value | None = None, *, aligned: bool = False
     ) -> Value:
         """`lanes` consecutive elements. Lanes that are masked off touch no memory and read 0."""
         args = (_index(index), *_mask(mask, lanes))
-        return self._read(Opcode.LOAD, lanes, args, Access(self.memory, aligned))
+        return self._read(Opcode.LOAD, lanes, args, self._access(aligned))
 
     def store(
         self, index: Term, value: Term, mask: Value | None = None, *, aligned: bool = False
     ) -> None:
         stored = self._stored(value, 1 if mask is None else mask.lanes)
         args = (_index(index), stored, *_mask(mask, stored.lanes))
-        self._write(Opcode.STORE, args, Access(self.memory, aligned))
+        self._write(Opcode.STORE, args, self._access(aligned))
 
     def gather(self, base: Term, offsets: Value, mask: Value | None = None) -> Value:
         """The element at `base + offset` for each lane. int32 offsets are the quickest."""
         if offsets.lanes == 1:
             return self.load(_index(base) + offsets, 1, mask)
         args = (_index(base), offsets, *_mask(mask, offsets.lanes))
-        return self._read(Opcode.GATHER, offsets.lanes, args, Access(self.memory))
+        return self._read(Opcode.GATHER, offsets.lanes, args, self._access())
 
     def scatter(self, base: Term, offsets: Value, value: Term, mask: Value | None = None) -> None:
         if offsets.lanes == 1:
@@ -50,7 +58,7 @@ class Buffer:
             return
         stored = self._stored(value, offsets.lanes)
         args = (_index(base), offsets, stored, *_mask(mask, offsets.lanes))
-        self._write(Opcode.SCATTER, args, Access(self.memory))
+        self._write(Opcode.SCATTER, args, self._access())
 
     def atomic(self, kind: AtomicKind, index: Term, value: Term) -> Value:
         """Updates one 32-bit integer and returns what it held. No float has atomics, by design."""
@@ -60,13 +68,16 @@ class Buffer:
         return self._read(Opcode.ATOMIC, 1, args, Access(self.memory, atomic=kind))
 
     def prefetch(self, index: Term) -> None:
-        current_builder.get().effect(Opcode.PREFETCH, (_index(index),), Access(self.memory))
+        current_builder.get().effect(Opcode.PREFETCH, (_index(index),), self._access())
 
     def __getitem__(self, index: Term) -> Value:
         return self.load(index)
 
     def __setitem__(self, index: Term, value: Term) -> None:
         self.store(index, value)
+
+    def _access(self, aligned: bool = False) -> Access:
+        return Access(self.memory, aligned, origin=self.origin)
 
     def _stored(self, value: Term, lanes: int) -> Value:
         lanes = max(lanes, value.lanes if isinstance(value, Value) else 1)

@@ -272,7 +272,7 @@ class _Emitter:
     # Memory.
 
     def address(self, access: Access, *indices: _Text) -> _Text:
-        address = self.values[access.memory.id]
+        address = self.values[(access.memory if access.origin is None else access.origin).id]
         for index in indices:
             text = f"getelementptr {_STORED_TYPES[access.memory.dtype]}, {address}, {index}"
             address = self.op("ptr", index.lanes, text)
@@ -352,6 +352,9 @@ class _Emitter:
         self, scatter: Instruction, base: _Text, offsets: _Text, x: _Text, mask: _Text | None = None
     ) -> None:
         self.write(scatter.detail, self.address(scatter.detail, base, offsets), x, mask)
+
+    def emit_address(self, instruction: Instruction, index: _Text) -> _Text:
+        return self.address(instruction.detail, index)
 
     def emit_prefetch(self, prefetch: Instruction, index: _Text) -> None:
         read_data_into_all_levels = [_Text("i32", 1, flag) for flag in "031"]
