@@ -48,6 +48,8 @@ from pullback.functional.convolution import (
 )
 from pullback.functional.creation import (
     arange,
+    empty,
+    empty_like,
     eye,
     from_dlpack,
     full,
@@ -229,6 +231,8 @@ __all__ = [
     "diff",
     "div",
     "dtype",
+    "empty",
+    "empty_like",
     "enable_grad",
     "eq",
     "equal",
