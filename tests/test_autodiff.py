@@ -153,7 +153,8 @@ def test_no_grad_nests_decorates_and_is_local_to_a_thread():
         thread.start()
         thread.join()
     assert elsewhere == [True]
-    assert not pb.no_grad()(lambda: x * 2)().requires_grad
+    for decorate in (pb.no_grad, pb.no_grad()):
+        assert not decorate(lambda: x * 2)().requires_grad
     with pytest.raises(ZeroDivisionError), pb.no_grad():
         _ = 1 / 0
     assert pb.is_grad_enabled()

@@ -61,6 +61,15 @@ def test_nodes_are_frozen_comparable_hashable_and_picklable():
             setattr(frozen, field, None)
 
 
+def test_create_checks_the_types_of_options():
+    node = ir.Sum([0]).create(value(0, 2), new_id=ids_from(1))
+    assert {node.op} == {ir.Sum((0,))}
+    assert ir.Scale(2).create(value(0), new_id=ids_from(1)).op == ir.Scale(2.0)
+    for op in (ir.Scale("2"), ir.Derivative(ir.Sum((0,)), 0)):
+        with pytest.raises(pb.PullbackError, match="Expected"):
+            op.create(value(0), new_id=ids_from(1))
+
+
 def test_every_op_is_exported():
     assert {name: getattr(ir, name) for name in OPS} == OPS
     assert set(OPS) <= set(ir.__all__)
@@ -239,8 +248,9 @@ def test_file_errors_name_the_path_and_lose_nothing(saved, monkeypatch):
     assert [path.read_bytes() for path in saved.parent.iterdir()] == [before]
 
 
-def test_a_program_is_frozen(saved):
+def test_a_program_is_frozen_and_picklable(saved):
     program = pb.load_graph(saved)
+    assert pickle.loads(pickle.dumps(program))(pb.ones(3, 2)).tolist() == [6, 9]
     with pytest.raises(dataclasses.FrozenInstanceError):
         program.nodes = ()
     with pytest.raises(TypeError):

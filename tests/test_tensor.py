@@ -96,6 +96,7 @@ def test_integer_division_never_traps(device):
         lambda m, **on: m.linspace(0, 10, 4, dtype=m.int32, **on),
         lambda m, **on: m.eye(3, 4, **on),
         lambda m, **on: m.zeros(2, 3, **on),
+        lambda m, **on: m.zeros(size=[4], **on),
         lambda m, **on: m.ones((), **on),
         lambda m, **on: m.full((2, 0), 3, **on),
         lambda m, **on: m.full_like(m.arange(3, **on), 2.7),
@@ -145,6 +146,12 @@ def test_python_protocols():
     assert x not in (None, "x")
     for twin in (copy.deepcopy(x), pickle.loads(pickle.dumps(x))):
         assert (twin.tolist(), twin.requires_grad) == (x.tolist(), True)
+
+
+def test_whole_tensors_compare():
+    x = pb.tensor([1.0, math.inf])
+    assert (pb.equal(x, x + 0), pb.equal(x, x[None]), pb.equal(x, x + 1e-6)) == (True, False, False)
+    assert (pb.allclose(x, x + 1e-6), pb.allclose(x, x + 1e-4)) == (True, False)
 
 
 def test_repr():

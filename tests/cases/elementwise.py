@@ -128,5 +128,7 @@ CASES = [
     on_special_values(
         "exp", "expm1", "log", "log1p", "sqrt", "tanh", "sigmoid", "erf", "sin", "relu"
     ),
-    on_special_values("maximum", "minimum", "add", "mul", "div", "eq", "ne", "lt", "ge", inputs=2),
+    on_special_values(
+        "maximum", "minimum", "add", "mul", "div", "isclose", "eq", "ne", "lt", "ge", inputs=2
+    ),
 ]

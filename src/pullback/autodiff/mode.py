@@ -6,7 +6,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, TypeVar, overload
 
 from pullback.graph import Op
 
@@ -79,9 +79,13 @@ class GradMode:
         return wrapper
 
 
-def no_grad() -> GradMode:
-    """Stops recording on the tape: `with pb.no_grad():` or `@pb.no_grad()`."""
-    return GradMode(False)
+@overload
+def no_grad() -> GradMode: ...
+@overload
+def no_grad(function: Callable[_P, _R], /) -> Callable[_P, _R]: ...
+def no_grad(function: Callable[_P, _R] | None = None, /) -> GradMode | Callable[_P, _R]:
+    """Stops recording on the tape: `with pb.no_grad():`, `@pb.no_grad()` or `@pb.no_grad`."""
+    return GradMode(False) if function is None else GradMode(False)(function)
 
 
 def enable_grad() -> GradMode:

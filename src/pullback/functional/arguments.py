@@ -32,6 +32,13 @@ def read_spread(where: str, name: str, values: tuple[Any, ...]) -> Shape:
     return read_ints(where, name, values[0] if len(values) == 1 else values)
 
 
+def read_size(where: str, spread: tuple[Any, ...], size: Ints | None) -> Shape:
+    """A constructor's shape, which may also come by keyword."""
+    if spread and size is not None:
+        raise OptionError(f"{where}: got the size twice, as {spread} and {size}")
+    return read_spread(where, "size", spread if size is None else (size,))
+
+
 def read_per_axis(where: str, name: str, value: Any, rank: int) -> Shape:
     """An integer for each of `rank` axes, from one for all of them or one for each."""
     values = read_ints(where, name, value)

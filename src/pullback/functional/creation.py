@@ -21,7 +21,14 @@ from pullback.dtypes import (
     to_numpy,
 )
 from pullback.errors import DTypeError, OptionError, ShapeError
-from pullback.functional.arguments import Ints, read_choice, read_int, read_ints, read_spread
+from pullback.functional.arguments import (
+    Ints,
+    read_choice,
+    read_int,
+    read_ints,
+    read_size,
+    read_spread,
+)
 from pullback.graph import Op
 from pullback.ops.creation import Full, Ramp
 from pullback.tensors import core, dlpack, host
@@ -97,12 +104,12 @@ def full(size: Ints, fill_value: Number, **options: Unpack[Options]) -> Tensor:
     return _filled("full", size, fill_value, options, None)
 
 
-def zeros(*size: Ints, **options: Unpack[Options]) -> Tensor:
-    return _filled("zeros", read_spread("zeros", "size", size), 0.0, options, None)
+def zeros(*sizes: Ints, size: Ints | None = None, **options: Unpack[Options]) -> Tensor:
+    return _filled("zeros", read_size("zeros", sizes, size), 0.0, options, None)
 
 
-def ones(*size: Ints, **options: Unpack[Options]) -> Tensor:
-    return _filled("ones", read_spread("ones", "size", size), 1.0, options, None)
+def ones(*sizes: Ints, size: Ints | None = None, **options: Unpack[Options]) -> Tensor:
+    return _filled("ones", read_size("ones", sizes, size), 1.0, options, None)
 
 
 def full_like(input: Tensor, fill_value: Number, **options: Unpack[Options]) -> Tensor:
@@ -116,6 +123,10 @@ def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
 
 def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     return full_like(input, 1, **options)
+
+
+# Memory that was never written would make results differ between runs.
+empty, empty_like = zeros, zeros_like
 
 
 def new_full(input: Tensor, size: Ints, fill_value: Number, **options: Unpack[Options]) -> Tensor:

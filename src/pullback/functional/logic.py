@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pullback.autodiff import dispatch
-from pullback.dtypes import Number, bfloat16, bool_, to_numpy, uint8
+from pullback.dtypes import Number, bfloat16, bool_, float32, promote, to_numpy, uint8
 from pullback.ops import logic as ops
 
 if TYPE_CHECKING:
@@ -50,6 +50,30 @@ def _rounded(other: Any, input: Tensor) -> Any:
         with np.errstate(over="ignore"):
             return float(np.array(float(other)).astype(to_numpy(input.dtype)))
     return other
+
+
+def isclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    """Whether |input - other| ≤ atol + rtol · |other|. An infinity is close only to itself."""
+    dispatch.check_tensor("isclose", input, other)
+    a, b = (x.to(promote(x.dtype, float32)) for x in (input, other))
+    gap = (a - b).abs()
+    close = eq(a, b) | (isfinite(gap) & (gap <= b.abs() * rtol + atol))
+    return close | (isnan(a) & isnan(b)) if equal_nan else close
+
+
+def allclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    """Whether `isclose` holds everywhere."""
+    return bool(isclose(input, other, rtol, atol, equal_nan).all())
+
+
+def equal(input: Tensor, other: Tensor) -> bool:
+    """Whether the two have one shape and the same elements."""
+    dispatch.check_tensor("equal", input, other)
+    return input.shape == other.shape and bool(eq(input, other).all())
 
 
 def isnan(input: Tensor) -> Tensor:

@@ -2,13 +2,13 @@
 
 import hashlib
 import itertools
-from typing import Any, Literal, Unpack
+from typing import Literal, Unpack
 
 from pullback.autodiff import dispatch
 from pullback.backends import get_device
 from pullback.dtypes import DType, float32, int64
 from pullback.errors import OptionError
-from pullback.functional.arguments import Ints, read_int, read_ints, read_spread
+from pullback.functional.arguments import Ints, read_int, read_ints, read_size
 from pullback.functional.creation import Options, read_options
 from pullback.graph import Shape
 from pullback.ops.creation import Full, Random
@@ -37,21 +37,24 @@ def _draw(shape: Shape, distribution: Distribution, dtype: DType, device: str | 
 
 
 def _floats(
-    where: str, distribution: Distribution, size: Any, options: Options, like: Tensor | None = None
+    where: str,
+    distribution: Distribution,
+    shape: Shape,
+    options: Options,
+    like: Tensor | None = None,
 ) -> Tensor:
     dtype, device, requires_grad = read_options(where, options, float32, like)
-    shape = read_spread(where, "size", size)
     return _draw(shape, distribution, dtype, device).requires_grad_(requires_grad)
 
 
-def rand(*size: Ints, **options: Unpack[Options]) -> Tensor:
+def rand(*sizes: Ints, size: Ints | None = None, **options: Unpack[Options]) -> Tensor:
     """Uniform numbers in [0, 1)."""
-    return _floats("rand", "uniform", size, options)
+    return _floats("rand", "uniform", read_size("rand", sizes, size), options)
 
 
-def randn(*size: Ints, **options: Unpack[Options]) -> Tensor:
+def randn(*sizes: Ints, size: Ints | None = None, **options: Unpack[Options]) -> Tensor:
     """Standard normal numbers."""
-    return _floats("randn", "normal", size, options)
+    return _floats("randn", "normal", read_size("randn", sizes, size), options)
 
 
 def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:

@@ -137,8 +137,8 @@ def trunc(input: Tensor) -> Tensor:
     return dispatch.apply(ops.Trunc(), input)
 
 
-def relu(input: Tensor) -> Tensor:
-    """max(x, 0), with a gradient of 0 at 0."""
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """max(x, 0), with a gradient of 0 at 0. Tensors are values, so `inplace` changes nothing."""
     return dispatch.apply(ops.Relu(), input)
 
 
@@ -147,8 +147,8 @@ def sigmoid(input: Tensor) -> Tensor:
     return dispatch.apply(ops.Sigmoid(), input)
 
 
-def silu(input: Tensor) -> Tensor:
-    """x · sigmoid(x), also called swish."""
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """x · sigmoid(x), also called swish. Tensors are values, so `inplace` changes nothing."""
     return dispatch.apply(ops.Swish(), input)
 
 

@@ -153,20 +153,8 @@ def _load_constants(sizes: list[tuple[int, int]], data: memoryview) -> dict[Tens
 def _load_op(stored: _StoredOp, ops: OpTable) -> Op:
     if stored.name not in ops:
         raise FormatError(f"it uses the op {stored.name!r}, which this pullback does not have")
-    fields = {field.name: field for field in msgspec.structs.fields(ops[stored.name])}
-    required = {name for name, field in fields.items() if field.required}
-    if not required <= stored.options.keys() <= fields.keys():
-        raise FormatError(f"{stored.name} has the options {[*fields]}, not {[*stored.options]}")
     options = {
-        name: _load_option(value, fields[name].type, ops) for name, value in stored.options.items()
+        name: _load_op(msgspec.convert(value, _StoredOp), ops) if isinstance(value, dict) else value
+        for name, value in stored.options.items()
     }
-    return ops[stored.name](**options)
-
-
-def _load_option(value: object, annotation: Any, ops: OpTable) -> object:
-    if not (isinstance(annotation, type) and issubclass(annotation, Op)):
-        return msgspec.convert(value, annotation)
-    inner = _load_op(msgspec.convert(value, _StoredOp), ops)
-    if not isinstance(inner, annotation):
-        raise FormatError(f"{inner.name} stands where an op of kind {annotation.__name__} must")
-    return inner
+    return ops[stored.name].from_options(options)

@@ -1,9 +1,10 @@
 """A whole program: nodes in the order in which they run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from math import prod
 from types import MappingProxyType
+from typing import Any
 
 from pullback.dtypes import DType
 from pullback.errors import FormatError
@@ -40,6 +41,10 @@ class Graph:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "constants", MappingProxyType(dict(self.constants)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        values = (getattr(self, item.name) for item in fields(self))
+        return type(self), tuple(dict(v) if isinstance(v, Mapping) else v for v in values)
 
     def validate(self) -> None:
         """Checks every node against its shape rule, and that values exist before they are used."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import msgspec
 
@@ -62,8 +63,24 @@ class Op(msgspec.Struct, frozen=True):
         tensors = tuple(tensor for tensor in given if isinstance(tensor, TensorIr))
         if len(tensors) != len(given):
             raise DTypeError(f"{self.name}: inputs must be TensorIr values; got {inputs!r}")
-        types = self.output_types(*tensors)
-        return Node(self, tensors, tuple(TensorIr(new_id(), *output) for output in types))
+        op = self.from_options(self.options)
+        types = op.output_types(*tensors)
+        return Node(op, tensors, tuple(TensorIr(new_id(), *output) for output in types))
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, object]) -> Self:
+        """The op with each option checked and in its declared type, such as a list as a tuple."""
+        fields = _fields(cls)
+        required = {name for name, field in fields.items() if field.required}
+        if not required <= options.keys() <= fields.keys():
+            raise OptionError(f"{cls.__name__}: has the options {[*fields]}, not {[*options]}")
+        converted = {}
+        for name, value in options.items():
+            try:
+                converted[name] = _convert(value, fields[name].type)
+            except msgspec.ValidationError as error:
+                raise OptionError(f"{cls.__name__}: {name} is {value!r}. {error}") from None
+        return cls(**converted)
 
     def _check_input_count(self, count: int) -> None:
         most = len(self.input_names)
@@ -88,6 +105,19 @@ class Op(msgspec.Struct, frozen=True):
             for name, value in self.options.items()
         )
         return f"{self.name}({', '.join(options)})"
+
+
+@functools.cache
+def _fields(op_class: type[Op]) -> dict[str, msgspec.structs.FieldInfo]:
+    return {field.name: field for field in msgspec.structs.fields(op_class)}
+
+
+def _convert(value: object, annotation: Any) -> object:
+    if not (isinstance(annotation, type) and issubclass(annotation, Op)):
+        return msgspec.convert(value, annotation)
+    if not isinstance(value, annotation):
+        raise msgspec.ValidationError(f"Expected an op of the kind {annotation.__name__}")
+    return value
 
 
 class NumericOp(Op, frozen=True, eq=False):

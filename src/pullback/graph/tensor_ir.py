@@ -58,6 +58,8 @@ class TensorIr:
 
 def check_shape(shape: Shape) -> Shape:
     """Returns `shape` if a tensor can have it."""
+    if len(shape) > 64:
+        raise ShapeError(f"a tensor may have at most 64 axes; got {len(shape)}")
     count = 1
     for size in shape:
         if not isinstance(size, int) or size < 0:

@@ -77,6 +77,9 @@ class Tensor:
         strides = self._array.layout.strides
         return strides if dim is None else strides[read_axis("stride", dim, self.ndim, 0)]
 
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
 
@@ -266,6 +269,9 @@ class Tensor:
     def where(self, condition: Tensor, other: Tensor | Number) -> Tensor:
         return logic.where(condition, self, other)
 
+    def type_as(self, other: Tensor) -> Tensor:
+        return conversion.to(self, other)
+
     T = property(shaping.reverse_axes)
     mT = property(shaping.swap_last_axes)  # noqa: N815
 
@@ -288,6 +294,7 @@ class Tensor:
     relu, sigmoid, silu = unary.relu, unary.sigmoid, unary.silu
 
     eq, ne, lt, le, gt, ge = logic.eq, logic.ne, logic.lt, logic.le, logic.gt, logic.ge
+    isclose, allclose, equal = logic.isclose, logic.allclose, logic.equal
     isnan, isinf, isfinite = logic.isnan, logic.isinf, logic.isfinite
     logical_and, logical_or = logic.logical_and, logic.logical_or
     logical_xor, logical_not = logic.logical_xor, logic.logical_not
