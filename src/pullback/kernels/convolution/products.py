@@ -4,7 +4,7 @@ A GPU's loads test the source's bounds. A CPU's inner loop has no time to, so it
 copy, made a slab at a time if the whole would take too much workspace.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import prod
 
 from pullback.backends.array import dense_strides
@@ -24,6 +24,8 @@ Phases = Sequence[Correlation]
 """Correlations that have one source."""
 
 _MOST_SLABS = 64
+_LEAST_ROOM = 16 << 10
+"""Bytes of workspace that are not worth saving, however small the tensors."""
 _SMALL_COPY = 1 << 16
 
 
@@ -65,44 +67,41 @@ def _weight_contraction(c: Correlation) -> Contraction:
     return Contraction(forward.a, Factor(c.out), c.weight, None, batch, taps, columns, positions)
 
 
-def _room(phases: Phases) -> int:
-    """The bytes of workspace to allow, beside that for one copy of the weight."""
-    return size_in_bytes(phases[0].source, *(c.out for c in phases)) * 15 // 16
-
-
 def try_correlate(p: PlanBuilder, phases: Phases) -> bool:
     """Plans the phases, unless their padding is out of all proportion."""
-    room = _room(phases)
-    slabs = _slabs(p, phases, room * 3 // 4)
+    room = size_in_bytes(phases[0].source, *(c.out for c in phases)) * 15 // 16
+    slabs = _slabs(p, phases, room, 0)
     if slabs is None:
         return False
     bias = phases[0].bias and p.packed(phases[0].bias)
     weights = [_packed_weight(p, c) for c in phases]
-    for slab in _padded(p, slabs, room * 3 // 4):
-        for c, weight in zip(slab, weights, strict=True):
+    scratch = _scratch(p, slabs, room)
+    share = (room - size_in_bytes(scratch)) // (len(slabs) * len(phases))
+    for slab in slabs:
+        for c, weight in zip(_padded(p, slab, scratch), weights, strict=True):
             if c.out.size:
-                product = _contraction(c._replace(weight=weight, bias=bias))
-                contract(p, product, room // (4 * len(slabs) * len(phases)))
+                contract(p, _contraction(c._replace(weight=weight, bias=bias)), share)
     return True
 
 
 def try_weight_gradient(p: PlanBuilder, c: Correlation) -> bool:
     """Plans it, unless the padding is out of all proportion."""
-    room = _room([c])
-    slabs = _slabs(p, [c], room * 3 // 4)
+    room, dtype = size_in_bytes(c.source, c.out, c.weight) * 15 // 16, widened(c.weight.dtype)
+    slabs = _slabs(p, [c], room, c.weight.size * dtype.itemsize)
     if slabs is None:
         return False
-    room = (room // 4 + size_in_bytes(c.weight)) // len(slabs)
-    if len(slabs) == 1:
-        for (whole,) in _padded(p, slabs, _room([c]) * 3 // 4):
-            contract(p, _weight_contraction(whole), room)
-        return True
-    partial = p.empty((len(slabs), *c.weight.shape), widened(c.weight.dtype))
-    for number, (slab,) in enumerate(_padded(p, slabs, _room([c]) * 3 // 4)):
+    partial = whole = c.weight.with_axes([(1, 0), *c.weight.axes()])
+    if len(slabs) > 1:
+        partial = p.empty((len(slabs), *c.weight.shape), dtype)
+        room -= size_in_bytes(partial)
+    scratch = _scratch(p, slabs, room)
+    share = (room - size_in_bytes(scratch)) // len(slabs)
+    for number, slab in enumerate(slabs):
         weight = partial.narrow(0, number, 1).with_axes(partial.axes()[1:])
-        room_left = room - size_in_bytes(weight)
-        contract(p, _weight_contraction(slab._replace(weight=weight)), room_left)
-    sum_into(p, partial, c.weight.with_axes([(1, 0), *c.weight.axes()]))
+        (padded,) = _padded(p, slab, scratch)
+        contract(p, _weight_contraction(padded._replace(weight=weight)), share)
+    if len(slabs) > 1:
+        sum_into(p, partial, whole)
     return True
 
 
@@ -123,23 +122,25 @@ def _padded_shape(phases: Phases) -> Shape:
     return (*phases[0].source.shape[:SPATIAL], *map(len, _reach(phases)))
 
 
-def _reads_padding(phases: Phases) -> bool:
+def _needs_copy(p: PlanBuilder, phases: Phases) -> bool:
     axes = zip(_reach(phases), phases[0].source.shape[SPATIAL:], strict=True)
-    return any(span.start < 0 or span.stop > size for span, size in axes)
+    return not p.target.is_gpu and any(span.start < 0 or span.stop > size for span, size in axes)
 
 
-def _slabs(p: PlanBuilder, phases: Phases, room: int) -> list[Phases] | None:
-    """Parts whose padded sources each fit in `room` bytes, if a modest number of them do."""
-    if p.target.is_gpu or not _reads_padding(phases):
-        return [phases]
-    slabs = [phases]
-    while prod(_padded_shape(slabs[0])) * phases[0].source.dtype.itemsize > max(room, _SMALL_COPY):
-        if len(slabs) >= _MOST_SLABS:
-            return None
+def _slabs(p: PlanBuilder, phases: Phases, room: int, cost: int) -> list[Phases] | None:
+    """A modest number of parts such that any one's padded source fits in `room` bytes.
+
+    If there are several, each takes `cost` bytes of that room.
+    """
+    slabs, itemsize = [phases], phases[0].source.dtype.itemsize
+    while _needs_copy(p, phases):
+        largest = max(prod(_padded_shape(slab)) for slab in slabs) * itemsize
+        if largest + (cost * len(slabs) if len(slabs) > 1 else 0) <= max(room, _LEAST_ROOM):
+            break
         halves = [half for slab in slabs for half in _halves(slab)]
-        if len(halves) == len(slabs):
+        if not len(slabs) < len(halves) <= _MOST_SLABS:
             return None
-        slabs = sorted(halves, key=lambda slab: -prod(_padded_shape(slab)))
+        slabs = halves
     return slabs
 
 
@@ -162,22 +163,24 @@ def _halves(phases: Phases) -> list[Phases]:
     return [[part(c, start) for c in phases] for start in range(0, shape[axis], half)]
 
 
-def _padded(p: PlanBuilder, slabs: Sequence[Phases], room: int) -> Iterator[Phases]:
-    """Each slab with a source that needs no bounds. It is good until the next one is asked for."""
-    if p.target.is_gpu or not any(map(_reads_padding, slabs)):
-        yield from slabs
-        return
-    size, dtype = max(prod(_padded_shape(slab)) for slab in slabs), slabs[0][0].source.dtype
-    if size * widened(dtype).itemsize <= max(room, _SMALL_COPY):
-        dtype = widened(dtype)
-    scratch = p.empty((size,), dtype)
-    for slab in slabs:
-        source, spans, shape = slab[0].source, _reach(slab), _padded_shape(slab)
-        padded = scratch.with_axes(
-            list(zip(shape, dense_strides(shape, source.order), strict=True))
-        )
-        _pad(p, source, spans, padded)
-        yield [_rebased(c, padded, spans) for c in slab]
+def _scratch(p: PlanBuilder, slabs: Sequence[Phases], room: int) -> Operand:
+    """For the padded source of each slab in turn; widened, if `room` allows."""
+    size = max(prod(_padded_shape(slab)) if _needs_copy(p, slab) else 0 for slab in slabs)
+    source = slabs[0][0].source
+    if size == 0:
+        return source.with_axes([(0, 1)])
+    wide = widened(source.dtype)
+    return p.empty((size,), wide if size * wide.itemsize <= room else source.dtype)
+
+
+def _padded(p: PlanBuilder, slab: Phases, scratch: Operand) -> Phases:
+    """The slab with a source that a CPU can read without bounds."""
+    if not _needs_copy(p, slab):
+        return slab
+    source, spans, shape = slab[0].source, _reach(slab), _padded_shape(slab)
+    padded = scratch.with_axes(list(zip(shape, dense_strides(shape, source.order), strict=True)))
+    _pad(p, source, spans, padded)
+    return [_rebased(c, padded, spans) for c in slab]
 
 
 def _rebased(c: Correlation, source: Operand, spans: Sequence[range]) -> Correlation:

@@ -1,14 +1,17 @@
 """The CPU's schedule for contractions: blocks for the caches, and a tile in registers."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from pullback import lang
 from pullback.dtypes import DType, int32, widened
-from pullback.kernels.arguments import Scalar, TensorRef, scalars
+from pullback.kernels.arguments import Scalar, scalars
 from pullback.kernels.mapping import ceil_div, next_power_of_two, round_up
 from pullback.kernels.matmul.contraction import (
     Axes,
+    Axis,
     Contraction,
     count,
     locate,
@@ -16,12 +19,11 @@ from pullback.kernels.matmul.contraction import (
     sizes,
     split_depth,
 )
-from pullback.kernels.odometer import Odometer
 from pullback.kernels.planning import PlanBuilder
-from pullback.lang import Buffer, Builder, Target, Value
+from pullback.lang import Buffer, Builder, Target, Term, Value, Variable
 
 _PANEL_BYTES = 16 << 10
-_BLOCK_BYTES = 128 << 10
+_BLOCK_BYTES = 192 << 10
 _BLOCK_ROWS = 600
 _BLOCK_COLUMNS = 256
 _TASKS = 32
@@ -71,7 +73,7 @@ def contract_on_cpu(p: PlanBuilder, c: Contraction, room: int) -> None:
     tile = _choose_tile(p.target, dtype, columns)
     tasks = min(_TASKS, ceil_div(batch * rows * columns * depth, _TASK_PRODUCTS))
     most_splits = max(min(depth // (2 * tile.depth), room // (batch * rows * columns * 4)), 1)
-    height, width = _choose_block(tile, dtype, rows, columns, ceil_div(tasks, batch * most_splits))
+    height, width = _choose_block(tile, c, ceil_div(tasks, batch * most_splits))
     blocks = (ceil_div(rows, height), ceil_div(columns, width), batch)
 
     def launch(c: Contraction, splits: int, stretch: int) -> None:
@@ -80,21 +82,26 @@ def contract_on_cpu(p: PlanBuilder, c: Contraction, room: int) -> None:
         arguments = (scalars((splits, *blocks)), scalars((height, width, stretch, chunk)))
         split_stride = Scalar(batch * rows * columns)
         groups = splits * blocks[0] * blocks[1] * batch
-        p.launch(_contract, groups, tile, *dense, c.for_launch(), *arguments, split_stride)
+        p.launch(_contract, groups, tile, dense, c.for_launch(), *arguments, split_stride)
 
     wanted = min(ceil_div(tasks, blocks[0] * blocks[1] * batch), most_splits)
     split_depth(p, c, wanted, 1, room, launch)
 
 
-def _choose_block(tile: Tile, dtype: DType, rows: int, columns: int, count: int) -> tuple[int, int]:
-    """The rows and columns of a task: the most that fit its cache and still make `count` tasks."""
+def _choose_block(tile: Tile, c: Contraction, tasks: int) -> tuple[int, int]:
+    """The rows and columns of a task: the most that fit its cache and still make `tasks`."""
 
     def evened(size: int, most: int, multiple: int) -> int:
         return round_up(ceil_div(size, ceil_div(size, most // multiple * multiple)), multiple)
 
-    width = evened(columns, _BLOCK_COLUMNS // 2, tile.columns)
-    height = evened(rows, min(_BLOCK_BYTES // (width * dtype.itemsize), _BLOCK_ROWS), tile.rows)
-    while ceil_div(rows, height) * ceil_div(columns, width) < count:
+    rows, columns, depth = map(count, (c.rows, c.columns, c.depth))
+    itemsize = widened(c.out.dtype).itemsize
+    width = evened(columns, _BLOCK_COLUMNS * 4 // itemsize, tile.columns)
+    most_rows = min(_BLOCK_BYTES // (width * itemsize), _BLOCK_ROWS)
+    if 2 * c.a.data.size > count(c.batch) * rows * depth:  # Its rows hardly overlap.
+        most_rows = min(most_rows, _BLOCK_BYTES // (min(depth, tile.depth) * itemsize))
+    height = evened(rows, most_rows, tile.rows)
+    while ceil_div(rows, height) * ceil_div(columns, width) < tasks:
         if width > tile.columns and 2 * width >= height:
             width = round_up(width // 2, tile.columns)
         elif height > 16 * tile.rows:
@@ -104,25 +111,10 @@ def _choose_block(tile: Tile, dtype: DType, rows: int, columns: int, count: int)
     return height, width
 
 
-class _Block(NamedTuple):
-    """A task's part of the output, and its scratch."""
-
-    rows: Value
-    columns: Value
-    pitch: Value
-    """Rows in `sums` for each panel."""
-    a_rows: Buffer
-    out_rows: Buffer
-    bias_rows: Buffer
-    sums: Buffer
-    """(panel, row, column in the panel)"""
-
-
 def _contract(
     k: Builder,
     tile: Tile,
-    b_is_dense: bool,
-    out_is_dense: bool,
+    dense: tuple[bool, bool],
     c: Contraction,
     tasks: Sequence[Value],
     extents: Sequence[Value],
@@ -133,181 +125,142 @@ def _contract(
     For each chunk it copies one narrow panel of `b` after another into the first cache, and runs
     all its rows of `a` past that. `a` is read where it lies, one broadcast element at a time:
     tables give the offset of each row and each step of depth, so any number of axes costs nothing.
+    `dense` says whether columns are consecutive in `b`, and in the output.
     """
     split, row_block, column_block, batch = lang.unravel(k.group, tasks)
     height, width, stretch, chunk = extents
-    dtype, (column_axis,) = widened(c.out.dtype), c.columns
-    top, left = row_block * height, column_block * width
-    origin = locate_flat(c.batch, batch)
-    block = _Block(
-        lang.minimum(height, count(c.rows) - top),
-        lang.minimum(width, column_axis.size - left),
-        height,
-        *(k.local(k.index, _BLOCK_ROWS) for _ in range(3)),
-        k.local(dtype, _BLOCK_BYTES // dtype.itemsize),
-    )
-    _list_rows(k, c, block, top, origin.a + c.a.shift)
-    for index in k.range(0, height * width, tile.lanes):
-        block.sums.store(index, lang.constant(0.0, dtype, tile.lanes))
-
-    a_steps, b_steps = k.local(k.index, tile.depth), k.local(k.index, tile.depth)
-    panel = k.local(dtype, tile.depth * tile.columns)
-    end = lang.minimum((split + 1) * stretch, count(c.depth))
-    for first in k.range(split * stretch, end, chunk):
-        steps = lang.minimum(chunk, end - first)
-        _list_steps(k, c.depth, first, steps, a_steps, b_steps)
-        for column in k.range(0, block.columns, tile.columns):
-            start = origin.b + c.b.shift + (left + column) * column_axis.b
-            line = _Line(c.b.data, None if b_is_dense else column_axis.b, tile.lanes)
-            _pack_panel(k, tile, line, start, block.columns - column, b_steps, steps, panel)
-            for row in k.range(0, block.rows, tile.rows):
-                _multiply(k, tile, c.a.data, block, row, column, a_steps, panel, steps)
-
-    out_start = origin.out + split * split_stride + left * column_axis.out
-    bias_start = origin.bias + left * column_axis.bias
-    store = _store_rows if out_is_dense else _store_columns
-    store(k, tile, c, block, out_start, bias_start, split == 0)
+    left, origin = column_block * width, locate_flat(c.batch, batch)
+    origin = origin._replace(out=origin.out + split * split_stride)
+    block = _Block(k, tile, c, origin, row_block * height, height, adds_bias=split == 0)
+    right = lang.minimum(left + width, count(c.columns))
+    start, end = split * stretch, lang.minimum((split + 1) * stretch, count(c.depth))
+    for first in k.range(start, end, chunk):
+        steps, is_last = lang.minimum(chunk, end - first), first + chunk >= end
+        block.list_steps(first, steps)
+        for column in k.range(left, right, tile.columns):
+            is_whole = column + tile.columns <= right
+            with k.when(is_whole):
+                block.pack_panel(column, None, steps, is_dense=dense[0])
+            with k.otherwise():
+                block.pack_panel(column, right - column, steps, is_dense=dense[0])
+            kept = block.sums.at((column - left) * height)
+            stores_vectors = is_last & is_whole if dense[1] else None
+            block.multiply(kept, column, steps, first > start, stores_vectors)
+            with k.when(is_last & ~is_whole if dense[1] else is_last):
+                block.store_elements(kept, column, lang.minimum(tile.columns, right - column))
 
 
-def _list_rows(k: Builder, c: Contraction, block: _Block, top: Value, a_start: Value) -> None:
-    """Rows past the end repeat the last one, so that whole tiles can be read."""
-    odometer = Odometer(k, sizes(c.rows), top)
-    for row in k.range(block.rows):
-        at = locate(c.rows, odometer.coordinates)
-        block.a_rows[row], block.out_rows[row] = at.a + a_start, at.out
-        if c.bias is not None:
-            block.bias_rows[row] = at.bias
-        odometer.advance()
-    for row in k.range(block.rows, block.pitch):
-        block.a_rows[row] = block.a_rows[block.rows - 1]
+def _walk(k: Builder, axes: Axes, first: Value, length: Value) -> Iterator[tuple[Value, Axis]]:
+    """Loops over `length` places from the flat index `first`, dividing only once for each row."""
+    done = k.variable(0, k.index)
+    with k.loop():
+        before = done.value
+        k.break_if(before >= length)
+        coordinates = lang.unravel(first + before, sizes(axes))
+        start, last = locate(axes, coordinates), axes[-1]
+        run = lang.minimum(last.size - coordinates[-1], length - before)
+        for step in k.range(run):
+            offsets = (start[field] + step * last[field] for field in range(1, 5))
+            yield before + step, Axis(1, *offsets)
+        done.value = before + run
 
 
-def _list_steps(k: Builder, axes: Axes, first: Value, steps: Value, a: Buffer, b: Buffer) -> None:
-    odometer = Odometer(k, sizes(axes), first)
-    for step in k.range(steps):
-        at = locate(axes, odometer.coordinates)
-        a[step], b[step] = at.a, at.b
-        odometer.advance()
+class _Block:
+    """A task's rows, and its scratch."""
 
+    def __init__(
+        self,
+        k: Builder,
+        tile: Tile,
+        c: Contraction,
+        origin: Axis,
+        top: Value,
+        height: Value,
+        adds_bias: Value,
+    ) -> None:
+        self.k, self.tile, self.c, self.origin, self.adds_bias = k, tile, c, origin, adds_bias
+        self.rows, dtype = lang.minimum(height, count(c.rows) - top), widened(c.out.dtype)
+        self.a_rows, self.out_rows, self.bias_rows = (k.local(k.index, _BLOCK_ROWS) for _ in "aob")
+        self.a_steps, self.b_steps = k.local(k.index, tile.depth), k.local(k.index, tile.depth)
+        self.panel = k.local(dtype, tile.depth * tile.columns)
+        self.sums = k.local(dtype, _BLOCK_BYTES // dtype.itemsize)
+        """Of the chunks so far, as (panel, row, column)."""
+        tables = [self.a_rows, self.out_rows] + ([] if c.bias is None else [self.bias_rows])
+        for row, at in _walk(k, c.rows, top, self.rows):
+            for table, offset in zip(tables, (at.a, at.out, at.bias), strict=False):
+                table[row] = offset
+        # Rows past the end repeat the last one, so that every tile is whole.
+        for row in k.range(self.rows, lang.minimum(self.rows + tile.rows, height)):
+            for table in tables:
+                table[row] = table[self.rows - 1]
 
-class _Line(NamedTuple):
-    """Reads vectors of columns from `b`."""
+    def list_steps(self, first: Value, steps: Value) -> None:
+        for step, at in _walk(self.k, self.c.depth, first, steps):
+            self.a_steps[step], self.b_steps[step] = at.a, at.b
 
-    data: TensorRef
-    stride: Value | int | None
-    """None if they are consecutive."""
-    lanes: int
-
-    def load(self, start: Value, column: int, columns: Value | None) -> Value:
-        mask = None if columns is None else lang.iota(self.lanes) < (columns - column).to(int32)
-        if self.stride is None:
-            return self.data.buffer.load(start + column, self.lanes, mask)
-        offsets = (lang.iota(self.lanes, start.dtype) + column) * self.stride
-        return self.data.buffer.gather(start, offsets, mask)
-
-
-def _pack_panel(
-    k: Builder,
-    tile: Tile,
-    line: _Line,
-    start: Value,
-    columns: Value,
-    b_steps: Buffer,
-    steps: Value,
-    panel: Buffer,
-) -> None:
-    def pack(columns: Value | None) -> None:
-        for step in k.range(steps):
-            offset = start + b_steps[step]
+    def pack_panel(self, left: Value, width: Value | None, steps: Value, *, is_dense: bool) -> None:
+        """Copies `width` columns of `b`, or else a panel's worth."""
+        tile, b, stride = self.tile, self.c.b, self.c.columns[0].b
+        source = b.data.buffer.at(self.origin.b + b.shift + left * stride)
+        for step in self.k.range(steps):
+            offset = self.b_steps[step]
             for column in range(0, tile.columns, tile.lanes):
-                panel.store(step * tile.columns + column, line.load(offset, column, columns))
+                mask = None if width is None else lang.iota(tile.lanes) < (width - column).to(int32)
+                if is_dense:
+                    vector = source.load(offset + column, tile.lanes, mask)
+                else:
+                    offsets = (lang.iota(tile.lanes, self.k.index) + column) * stride
+                    vector = source.gather(offset, offsets, mask)
+                self.panel.store(step * tile.columns + column, vector)
 
-    with k.when(columns >= tile.columns):
-        pack(None)
-    with k.otherwise():
-        pack(columns)
+    def multiply(
+        self, kept: Buffer, left: Value, steps: Value, resumes: Value, stores: Value | None
+    ) -> None:
+        """Adds the panel's products to the sums in `kept`; or if `stores`, writes the totals out."""
+        k, tile = self.k, self.tile
+        columns = range(0, tile.columns, tile.lanes)
+        a = self.c.a.data.buffer.at(self.origin.a + self.c.a.shift)
+        for top in k.range(0, self.rows, tile.rows):
+            sums = self._products([a.at(self.a_rows[top + row]) for row in range(tile.rows)], steps)
+            held = kept.at(top * tile.columns)
+            places = list(itertools.product(range(tile.rows), columns))
+            with k.when(resumes):
+                for (row, column), total in zip(places, sums, strict=True):
+                    total.value += held.load(row * tile.columns + column, tile.lanes)
+            if stores is not None:
+                with k.when(stores):
+                    for (row, column), total in zip(places, sums, strict=True):
+                        self._store(top + row, left + column, total.value, 1)
+            with nullcontext() if stores is None else k.otherwise():
+                for (row, column), total in zip(places, sums, strict=True):
+                    held.store(row * tile.columns + column, total.value)
 
+    def _products(self, rows: Sequence[Buffer], steps: Value) -> list[Variable]:
+        """The inner loop. Starting each chunk from zero also keeps long sums accurate."""
+        k, tile = self.k, self.tile
+        columns = range(0, tile.columns, tile.lanes)
+        sums = [[k.variable(0.0, self.panel.dtype, tile.lanes) for _ in columns] for _ in rows]
+        for step in k.range(steps, unroll=2):
+            offset = self.a_steps[step]
+            vectors = [self.panel.load(step * tile.columns + x, tile.lanes) for x in columns]
+            for row, line in zip(rows, sums, strict=True):
+                element = row[offset]
+                for vector, total in zip(vectors, line, strict=True):
+                    total.value = lang.fma(element, vector, total.value)
+        return [total for line in sums for total in line]
 
-def _multiply(
-    k: Builder,
-    tile: Tile,
-    a: TensorRef,
-    block: _Block,
-    top: Value,
-    left: Value,
-    a_steps: Buffer,
-    panel: Buffer,
-    steps: Value,
-) -> None:
-    """Adds one chunk to one tile. Starting each chunk from zero also keeps long sums accurate."""
-    starts = [block.a_rows[top + row] for row in range(tile.rows)]
-    columns = range(0, tile.columns, tile.lanes)
-    sums = [[k.variable(0.0, panel.dtype, tile.lanes) for _ in columns] for _ in starts]
-    for step in k.range(steps, unroll=2):
-        offset = a_steps[step]
-        vectors = [panel.load(step * tile.columns + column, tile.lanes) for column in columns]
-        for start, line in zip(starts, sums, strict=True):
-            element = a.buffer[start + offset]
-            for vector, total in zip(vectors, line, strict=True):
-                total.value = lang.fma(element, vector, total.value)
-    corner = left * block.pitch + top * tile.columns
-    for row, line in enumerate(sums):
-        for column, total in zip(columns, line, strict=True):
-            index = corner + (row * tile.columns + column)
-            block.sums.store(index, block.sums.load(index, tile.lanes) + total.value)
+    def store_elements(self, kept: Buffer, left: Value, width: Value) -> None:
+        """Writes a panel's totals one at a time, down each column."""
+        for column in self.k.range(width):
+            totals = kept.at(column)
+            for row in self.k.range(self.rows, unroll=4):
+                total = totals[row * self.tile.columns]
+                self._store(row, left + column, total, self.c.columns[0].out)
 
-
-def _sum_index(tile: Tile, block: _Block, row: Value, column: Value) -> Value:
-    within = column % tile.columns
-    return (column - within) * block.pitch + row * tile.columns + within
-
-
-def _store_rows(
-    k: Builder,
-    tile: Tile,
-    c: Contraction,
-    block: _Block,
-    out_start: Value,
-    bias_start: Value,
-    adds_bias: Value,
-) -> None:
-    """Writes vectors, where the columns are consecutive in the output."""
-    whole = block.columns // tile.lanes * tile.lanes
-
-    def store(row: Value, column: Value, mask: Value | None) -> None:
-        value = block.sums.load(_sum_index(tile, block, row, column), tile.lanes)
+    def _store(self, row: Value, column: Value, total: Value, stride: Term) -> None:
+        c, (axis,) = self.c, self.c.columns
         if c.bias is not None:
-            stride, offset = c.columns[0].bias, bias_start + block.bias_rows[row]
-            if isinstance(stride, int):
-                bias = c.bias.buffer[offset]
-            else:
-                bias = c.bias.buffer.load(offset + column, tile.lanes, mask)
-            value += lang.where(adds_bias, bias, 0.0)
-        c.out.buffer.store(out_start + block.out_rows[row] + column, value, mask)
-
-    for row in k.range(block.rows):
-        for column in k.range(0, whole, tile.lanes):
-            store(row, column, None)
-        with k.when(whole < block.columns):
-            store(row, whole, lang.iota(tile.lanes) < (block.columns - whole).to(int32))
-
-
-def _store_columns(
-    k: Builder,
-    tile: Tile,
-    c: Contraction,
-    block: _Block,
-    out_start: Value,
-    bias_start: Value,
-    adds_bias: Value,
-) -> None:
-    """Writes single elements, down each column."""
-    (axis,) = c.columns
-    for column in k.range(block.columns):
-        first = _sum_index(tile, block, lang.constant(0, k.index), column)
-        for row in k.range(block.rows, unroll=4):
-            value = block.sums[first + row * tile.columns]
-            if c.bias is not None:
-                bias = c.bias.buffer[bias_start + column * axis.bias + block.bias_rows[row]]
-                value += lang.where(adds_bias, bias, 0.0)
-            c.out.buffer[out_start + column * axis.out + block.out_rows[row]] = value
+            lanes = 1 if isinstance(axis.bias, int) else total.lanes
+            offset = self.origin.bias + column * axis.bias + self.bias_rows[row]
+            total += lang.where(self.adds_bias, c.bias.buffer.load(offset, lanes), 0.0)
+        c.out.buffer.store(self.origin.out + column * stride + self.out_rows[row], total)
