@@ -5,9 +5,9 @@ from typing import Any
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import no_grad
-from pullback.dtypes import int32, widened
+from pullback.dtypes import widened
 from pullback.errors import DTypeError, OptionError
-from pullback.ops.training import AdamUpdate
+from pullback.ops.training import AdamCount, AdamUpdate
 from pullback.tensors.core import Tensor
 
 __all__ = ["Adam"]
@@ -16,7 +16,7 @@ Group = dict[str, Any]
 
 
 class Adam:
-    """Adam, as `torch.optim.Adam` computes it, in one kernel for each parameter.
+    """Adam, as `torch.optim.Adam` computes it, in one pass over each parameter.
 
     `params` holds leaves, or dicts with "params" and their own options. Changes to
     `param_groups`, such as a new "lr", count from the next step. Half-precision parameters have
@@ -71,10 +71,10 @@ class Adam:
 
     def _update(self, parameter: Tensor, grad: Tensor, numbers: list[float]) -> None:
         state = self.state[parameter]
-        moments, step = (state["exp_avg"], state["exp_avg_sq"]), state["step"] + 1
-        device = parameter._array.layout.device
-        scalars = [dispatch.scalar(number, moments[0].dtype, device) for number in numbers]
-        results = dispatch.apply_all(AdamUpdate(), (parameter, grad, *moments, step, *scalars))
+        moments, device = (state["exp_avg"], state["exp_avg_sq"]), parameter._array.layout.device
+        lr, *others = (dispatch.scalar(number, moments[0].dtype, device) for number in numbers)
+        step, *scales = dispatch.apply_all(AdamCount(), (state["step"], lr, *others[:2]))
+        results = dispatch.apply_all(AdamUpdate(), (parameter, grad, *moments, *scales, *others))
         for leaf, value in zip((parameter, *moments, state["step"]), (*results, step), strict=True):
             leaf.assign(value)
 
@@ -84,14 +84,14 @@ def _initial_state(parameter: Tensor) -> dict[str, Tensor]:
         raise OptionError("Adam: parameters must be float leaves; use .detach().requires_grad_()")
     dtype = widened(parameter.dtype)
     return {
-        "step": parameter.new_zeros((), dtype=int32),
+        "step": parameter.new_zeros((), dtype=dtype),
         "exp_avg": parameter.new_zeros(parameter.shape, dtype=dtype),
         "exp_avg_sq": parameter.new_zeros(parameter.shape, dtype=dtype),
     }
 
 
 def _hyperparameters(group: Group) -> list[float]:
-    """A group's options, checked and in the form that `AdamUpdate` takes."""
+    """A group's options, checked and in the form that the ops take."""
     lr, eps, decay = (
         dispatch.as_number("Adam", group[key]) for key in ("lr", "eps", "weight_decay")
     )

@@ -4,15 +4,14 @@ from collections.abc import Iterable
 from math import prod
 from typing import Literal
 
-from pullback.dtypes import DType
 from pullback.graph import TensorType, Typed
 from pullback.ops.arithmetic import Scale
 from pullback.ops.elementwise import Fused, broadcast_shapes, result_dtype
 from pullback.ops.reduction import Mean, Sum
 from pullback.ops.rules import Call, Composite, Emitter, MaybeTerms, Needs, Term, only
-from pullback.ops.unary import Expm1, Log1p, Sqrt, Square
+from pullback.ops.unary import Expm1, Log1p, Rsqrt, Sqrt, Square
 
-__all__ = ["AdamUpdate", "MseLoss"]
+__all__ = ["AdamCount", "AdamUpdate", "MseLoss"]
 
 
 class MseLoss(Composite, frozen=True):
@@ -47,19 +46,30 @@ class MseLoss(Composite, frozen=True):
         return slope, (-slope if needs[1] else None)
 
 
-class AdamUpdate(Fused, frozen=True):
-    """One step of Adam. Hyperparameters are 0-d inputs, so changing them changes no graph.
+class AdamCount(Fused, frozen=True):
+    """Counts a step of Adam, and gives the corrections for its moments' start at zero.
 
     The betas come as `rate1` = 1 - beta1 and `rate2` = 1 - beta2, which keep their precision.
     """
 
-    input_names = ("parameter", "grad", "exp_avg", "exp_avg_sq", "step", "lr", "rate1", "rate2",
-                   "eps", "weight_decay")  # fmt: skip
-    output_names = ("new_parameter", "new_exp_avg", "new_exp_avg_sq")
+    input_names = ("step", "lr", "rate1", "rate2")
+    output_names = ("new_step", "step_size", "spread_scale")
     always_float = True
 
-    def common_dtype(self, *inputs: Typed) -> DType:
-        return super().common_dtype(*inputs[:4])
+    def decompose(self, e: Emitter, *inputs: Term) -> tuple[Term, ...]:
+        step, lr, rate1, rate2 = inputs
+        step = step + 1.0
+        first, second = (-e(Expm1(), step * e(Log1p(), -rate)) for rate in (rate1, rate2))
+        return step, lr / first, e(Rsqrt(), second)
+
+
+class AdamUpdate(Fused, frozen=True):
+    """One step of Adam. Hyperparameters are 0-d inputs, so changing them changes no graph."""
+
+    input_names = ("parameter", "grad", "exp_avg", "exp_avg_sq", "step_size", "spread_scale",
+                   "rate1", "rate2", "eps", "weight_decay")  # fmt: skip
+    output_names = ("new_parameter", "new_exp_avg", "new_exp_avg_sq")
+    always_float = True
 
     def infer(self, *inputs: Typed) -> tuple[TensorType, ...]:
         shape = super().infer(*inputs)[0].shape
@@ -67,13 +77,10 @@ class AdamUpdate(Fused, frozen=True):
         return tuple(TensorType(shape, x.dtype) for x in (parameter, exp_avg, exp_avg_sq))
 
     def decompose(self, e: Emitter, *inputs: Term) -> tuple[Term, ...]:
-        parameter, grad, exp_avg, exp_avg_sq, step, lr, rate1, rate2, eps, weight_decay = inputs
+        parameter, grad, exp_avg, exp_avg_sq = inputs[:4]
+        step_size, spread_scale, rate1, rate2, eps, weight_decay = inputs[4:]
         grad = grad + weight_decay * parameter
         exp_avg = exp_avg + rate1 * (grad - exp_avg)
         exp_avg_sq = exp_avg_sq + rate2 * (grad * grad - exp_avg_sq)
-
-        def bias_correction(rate: Term) -> Term:
-            return -e(Expm1(), step * e(Log1p(), -rate))
-
-        spread = e(Sqrt(), exp_avg_sq) / e(Sqrt(), bias_correction(rate2)) + eps
-        return parameter - lr / bias_correction(rate1) * (exp_avg / spread), exp_avg, exp_avg_sq
+        spread = e(Sqrt(), exp_avg_sq) * spread_scale + eps
+        return parameter - step_size * (exp_avg / spread), exp_avg, exp_avg_sq
