@@ -7,13 +7,15 @@ fn mul_high(a: u32, b: u32) -> u32 {
 }
 
 // A GPU's quotient may be 2.5 units off in the last place, so that 21 / 7 is under 3. One fused
-// step mends that. Both are scaled first if the reciprocal or the residue would be subnormal.
+// step mends that. Both are scaled first if the reciprocal or the residue would be subnormal, and
+// `zero` keeps the compiler from taking the scale out again.
 fn divide(a: f32, b: f32) -> f32 {
   let scale = select(select(1.0, 0x1p32f, abs(a) < 0x1p-90f), 0x1p-32f, abs(b) > 0x1p90f);
-  let divisor = b * scale;
+  let dividend = bitcast<f32>(bitcast<u32>(a * scale) | launch.zero);
+  let divisor = bitcast<f32>(bitcast<u32>(b * scale) | launch.zero);
   let inverse = 1.0 / divisor;
-  let rough = a * scale * inverse;
-  let mended = fma(fma(-rough, divisor, a * scale), inverse, rough);
+  let rough = dividend * inverse;
+  let mended = fma(fma(-rough, divisor, dividend), inverse, rough);
   return select(rough, mended, (bitcast<u32>(mended) & 0x7fffffffu) - 1u < 0x7f7fffffu);
 }
 
