@@ -18,6 +18,7 @@ from pullback.ops.logic import *  # noqa: F403
 from pullback.ops.matmul import *  # noqa: F403
 from pullback.ops.movement import *  # noqa: F403
 from pullback.ops.reduction import *  # noqa: F403
+from pullback.ops.regions import *  # noqa: F403
 from pullback.ops.resampling import *  # noqa: F403
 from pullback.ops.sampling import *  # noqa: F403
 from pullback.ops.training import *  # noqa: F403

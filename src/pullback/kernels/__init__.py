@@ -8,6 +8,7 @@ from pullback.kernels import (  # noqa: F401
     matmul,
     movement,
     reduction,
+    regions,
     resampling,
     sampling,
 )

@@ -14,6 +14,7 @@ from pullback.ops import (
     matmul,
     movement,
     reduction,
+    regions,
     resampling,
     sampling,
     training,
@@ -21,7 +22,7 @@ from pullback.ops import (
 )
 
 _FAMILIES = (arithmetic, convolution, creation, elementwise, logic, matmul, movement, reduction,
-             resampling, sampling, training, unary)  # fmt: skip
+             regions, resampling, sampling, training, unary)  # fmt: skip
 
 OPS: dict[str, type[Op]] = {
     "Leaf": Leaf,

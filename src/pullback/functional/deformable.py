@@ -1,0 +1,118 @@
+"""Deformable convolution: sampling at displaced taps, and then a matrix product."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pullback.autodiff import dispatch
+from pullback.dtypes import DType, widened
+from pullback.errors import DTypeError, OptionError, ShapeError
+from pullback.functional.arguments import Ints, read_per_axis
+from pullback.functional.sampling import grid_sample
+from pullback.functional.shaping import stack
+from pullback.graph import Shape
+from pullback.ops.creation import Ramp
+
+if TYPE_CHECKING:
+    from pullback.tensors.core import Tensor
+
+_WHERE = "deform_conv2d"
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = (1, 1),
+    padding: Ints = (0, 0),
+    dilation: Ints = (1, 1),
+    mask: Tensor | None = None,
+) -> Tensor:
+    """A convolution in which each tap of each result is moved by `offset` and scaled by `mask`.
+
+    `input` is (N, C, H, W), and `weight` (O, C / groups, kh, kw). With the channels in G offset
+    groups, `offset` is (N, G * kh * kw * 2, *result size), in pixels with y before x, and `mask`
+    is (N, G * kh * kw, *result size). Taps are bilinear and read 0 outside the image; as in
+    `grid_sample`, an infinite offset is outside and a NaN gives NaN. A half-precision input may
+    have a float32 offset, and positions are float32 either way.
+    """
+    given = {"input": input, "offset": offset, "weight": weight, "bias": bias, "mask": mask}
+    tensors = {name: x for name, x in given.items() if x is not None}
+    dispatch.check_tensor(_WHERE, input, offset, weight, *tensors.values())
+    strides = _read_pair("stride", stride, 1)
+    paddings = _read_pair("padding", padding, 0)
+    dilations = _read_pair("dilation", dilation, 1)
+    _check_dtypes({name: x.dtype for name, x in tensors.items()})
+    _check_shapes({name: x.shape for name, x in tensors.items()}, strides, paddings, dilations)
+
+    (batch, channels, *image), (outputs, inputs, *kernel) = input.shape, weight.shape
+    taps, size, groups = kernel[0] * kernel[1], offset.shape[2:], channels // inputs
+    parts, points = offset.shape[1] // (2 * taps), size[0] * size[1]
+    moves = offset.reshape(batch * parts, *kernel, 2, *size)
+    y, x = (
+        moves[:, :, :, axis] + _resting_taps(moves, axis, *options)
+        for axis, options in enumerate(zip(strides, paddings, dilations, strict=True))
+    )
+    grid = stack([x, y], -1).reshape(batch * parts, taps, points, 2)
+    images = input.reshape(batch * parts, channels // parts, *image)
+    columns = grid_sample(images, grid, normalized=False)
+    if mask is not None:
+        columns = columns * mask.reshape(batch * parts, 1, taps, points)
+    filters = weight.reshape(groups, outputs // groups, inputs * taps)
+    out = filters @ columns.reshape(batch, groups, inputs * taps, points)
+    out = out.reshape(batch, outputs, *size)
+    return out if bias is None else out + bias.reshape(outputs, 1, 1)
+
+
+def _resting_taps(moves: Tensor, axis: int, stride: int, padding: int, dilation: int) -> Tensor:
+    """Where taps lie on one axis before they move, in a shape that broadcasts to theirs."""
+    taps, size = moves.shape[1 + axis], moves.shape[4 + axis]
+    dtype, device = widened(moves.dtype), moves._array.layout.device
+    within = dispatch.create(Ramp(taps, 0, (taps - 1) * dilation, dtype), device)
+    starts = dispatch.create(Ramp(size, -padding, (size - 1) * stride - padding, dtype), device)
+    ones = (1,) * (1 - axis)
+    return within.reshape(taps, 1, 1, *ones) + starts.reshape(size, *ones)
+
+
+def _read_pair(name: str, value: Ints, least: int) -> Shape:
+    pair = read_per_axis(_WHERE, name, value, 2)
+    if min(pair) < least:
+        raise OptionError(f"{_WHERE}: {name} must be at least {least}; got {value!r}")
+    return pair
+
+
+def _check_dtypes(dtypes: dict[str, DType]) -> None:
+    own = dtypes["input"]
+    others = {x for name, x in dtypes.items() if (name, x) != ("offset", widened(own))}
+    if not own.is_floating_point or others != {own}:
+        got = ", ".join(f"{name} {dtype}" for name, dtype in dtypes.items())
+        raise DTypeError(
+            f"{_WHERE}: takes one float dtype, or a float32 offset beside a half type; got {got}"
+        )
+
+
+def _check_shapes(shapes: dict[str, Shape], *options: Shape) -> None:
+    def require(holds: bool, rule: str) -> None:
+        if not holds:
+            got = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+            raise ShapeError(f"{_WHERE}: {rule}; got {got}")
+
+    input, offset, weight = shapes["input"], shapes["offset"], shapes["weight"]
+    require(len(input) == len(offset) == len(weight) == 4, "input, offset and weight need 4 axes")
+    require(0 not in input[1:] + weight[1:], "only the first axis of input or weight may be empty")
+    require(
+        input[1] % weight[1] == 0 and weight[0] % (input[1] // weight[1]) == 0,
+        "weight must be (O, C / groups, kh, kw), for groups that divide C and O",
+    )
+    axes = zip(input[2:], weight[2:], *options, strict=True)
+    size = [(n + 2 * pad - step * (k - 1) - 1) // stride + 1 for n, k, stride, pad, step in axes]
+    require(min(size) > 0, "the dilated kernel must fit the padded input")
+    taps = weight[2] * weight[3]
+    parts = offset[1] // (2 * taps)
+    require(
+        parts > 0 and input[1] % parts == 0 and offset == (input[0], 2 * taps * parts, *size),
+        f"offset must be ({input[0]}, {2 * taps} * G, {size[0]}, {size[1]}), for a G that divides C",
+    )
+    for name, expected in (("mask", (input[0], taps * parts, *size)), ("bias", weight[:1])):
+        require(shapes.get(name, expected) == expected, f"{name} must be {expected}")
