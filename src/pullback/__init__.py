@@ -108,6 +108,7 @@ from pullback.functional.reduction import (
     sum,
     var,
 )
+from pullback.functional.regions import nms, roi_align, roi_pool
 from pullback.functional.resampling import interpolate, pad
 from pullback.functional.runtime import (
     device_info,
@@ -298,6 +299,7 @@ __all__ = [
     "narrow",
     "ne",
     "neg",
+    "nms",
     "no_grad",
     "norm",
     "ones",
@@ -317,6 +319,8 @@ __all__ = [
     "relu",
     "remainder",
     "reshape",
+    "roi_align",
+    "roi_pool",
     "roll",
     "round",
     "rsqrt",
