@@ -62,6 +62,7 @@ from pullback.functional.creation import (
     zeros,
     zeros_like,
 )
+from pullback.functional.deformable import deform_conv2d
 from pullback.functional.indexing import chunk, diff, narrow, select, split, unbind
 from pullback.functional.linear import linear, matmul
 from pullback.functional.logic import (
@@ -227,6 +228,7 @@ __all__ = [
     "conv_transpose3d_backward",
     "cos",
     "cosh",
+    "deform_conv2d",
     "device_info",
     "devices",
     "diff",
