@@ -275,7 +275,7 @@ class _Sweep:
             visit(tap)
 
     def add_quad(self, start: Value, weights: Value) -> None:
-        """Four taps along the lanes from two loads, since unaligned loads are slower than shifts."""
+        """Four taps along the lanes from two loads: unaligned loads are slower than shifts."""
         lanes, rows = self.tile.lanes, self.windows[-2].stride
         held = [self.weight.buffer[weights + self.weight_steps[-1] * tap] for tap in range(_QUAD)]
         for output, total in enumerate(self.sums[0]):

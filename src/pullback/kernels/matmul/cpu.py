@@ -216,7 +216,7 @@ class _Block:
     def multiply(
         self, kept: Buffer, left: Value, steps: Value, resumes: Value, stores: Value | None
     ) -> None:
-        """Adds the panel's products to the sums in `kept`; or if `stores`, writes the totals out."""
+        """Adds the panel's products to the sums in `kept`; if `stores`, writes the totals out."""
         k, tile = self.k, self.tile
         columns = range(0, tile.columns, tile.lanes)
         a = self.c.a.data.buffer.at(self.origin.a + self.c.a.shift)

@@ -1,0 +1,22 @@
+from table import FLOATS, In, case
+
+
+def matmul(m, a, b):
+    return a @ b
+
+
+def with_vectors(m, a, v):
+    return a @ v, v @ a.transpose(1, 2), v @ v
+
+
+CASES = [
+    case("matmul", matmul, (36, 40), (40, 44), dtypes=FLOATS),
+    case("matmul-broadcast", matmul, (2, 1, 5, 7), In((3, 7, 9), order=(0, 2, 1))),
+    case("matmul-vectors", with_vectors, (2, 5, 7), (7,), second_order=False),
+    case("matmul-of-nothing", matmul, (3, 0), (0, 4), second_order=False),
+    case(
+        "linear",
+        lambda m, *inputs: m.linear(*inputs),
+        *((2, 18, 40), (44, 40), (44,)),
+    ),
+]
