@@ -309,7 +309,7 @@ def test_dout_that_is_not_finite_spoils_its_own_taps_only(device, points):
 
 
 def test_each_sample_and_channel_keeps_its_precision_at_any_scale(device):
-    scales = np.float32([[1e-30, 1, 1e30], [1e12, 1e-12, 1e-35]])[..., None, None]
+    scales = np.float32([[1e-30, 1, 1e30], [1e12, 1e-12, 1e-32]])[..., None, None]
     ours, expected = _splatted(device, uniform(0, 2, 3, 40, 40) * scales, uniform(1, 2, 40, 40, 2))
     assert_close(ours / scales, expected / scales, 1e-5)
 

@@ -30,6 +30,9 @@ from pullback.lang import Builder, Value
 
 _OUTSIDE, _SCATTERED = -1, -2
 _COUNT, _END = 0, 1
+_BIN, _RANK = 0, 1
+_LINE = 32
+_RESERVED_TOGETHER = 4
 
 
 class Lists(NamedTuple, Generic[T]):
@@ -46,13 +49,17 @@ class Lists(NamedTuple, Generic[T]):
 def sort_points(p: PlanBuilder, points: PlannedPoints, tiling: Tiling, run: int) -> Lists[Operand]:
     _, samples, *axes = points.grid.tensor.shape
     count, bins = math.prod(axes), tiling.buckets * _kinds(run)
-    lists = Lists(p.empty((samples, count), int32), p.empty((2, samples, bins + 1), int32), run)
-    keys = p.empty((samples, ceil_div(count, run)), int32)
+    # Atomics on one cache line queue up, so bins lie as far apart as little memory allows.
+    spacing = min(max(count // (8 * bins), 2), _LINE)
+    table = p.empty((samples, bins + 1, spacing), int32).narrow(2, 0, 2).move_axis(2, 0)
+    lists = Lists(p.empty((samples, count), int32), table, run)
+    runs = (samples, ceil_div(count, run))
+    keys = p.empty((2, *runs), int32)
     arguments = (points._replace(directions=None), tiling.argument, Scalar(count), keys)
-    fill(p, lists.bins.narrow(0, _COUNT, 1), 0)
-    launch_map(p, _count_points, keys.shape, *arguments, lists.bins, run, lanes=1)
-    launch_map(p, _reserve_bins, (samples, bins), lists.bins, lanes=1)
-    launch_map(p, _place_points, keys.shape, *arguments, lists, lanes=1)
+    fill(p, table.narrow(0, _COUNT, 1), 0)
+    launch_map(p, _count_points, runs, *arguments, table, run, lanes=1)
+    launch_map(p, _reserve_bins, (samples, ceil_div(bins, _RESERVED_TOGETHER)), table, run, lanes=1)
+    launch_map(p, _place_points, runs, *arguments, lists, lanes=1)
     return lists
 
 
@@ -105,22 +112,29 @@ def _count_points(
     whole = flat_bucket([first + last for first, last in spans], tiles) * _kinds(run)
     key = lang.where(lang.all_of(last - first <= 1 for first, last in spans), whole, _SCATTERED)
     key = lang.where(highs[0].value < 0, _OUTSIDE, key)
-    at.store(keys, key)
+    keys.store((_BIN, sample, number), key)
     with k.when(key >= 0):
-        bins.buffer.atomic("add", bins.offset((_COUNT, sample, key)), 1)
+        rank = bins.buffer.atomic("add", bins.offset((_COUNT, sample, key)), 1)
+        keys.store((_RANK, sample, number), rank)
     if run > 1:
         with k.when(key == _SCATTERED):
             for _, own in _singles(k, points, tiles, count, at, run):
                 bins.buffer.atomic("add", bins.offset((_COUNT, sample, own)), 1)
 
 
-def _reserve_bins(k: Builder, at: Position, bins: TensorRef) -> None:
+def _reserve_bins(k: Builder, at: Position, bins: TensorRef, run: int) -> None:
     """Bins may lie in the list in any order, so one atomic stands in for a prefix sum."""
-    count, start = bins.load((_COUNT, *at.coordinates)), k.variable(0, int32)
-    with k.when(count > 0):
-        reserved = bins.offset((_COUNT, at.coordinates[0], bins.shape[2] - 1))
-        start.value = bins.buffer.atomic("add", reserved, count)
-    bins.store((_END, *at.coordinates), start.value)
+    (sample, number), spare = at.coordinates, bins.shape[2] - 1
+    own = [number * _RESERVED_TOGETHER + step for step in range(_RESERVED_TOGETHER)]
+    counts = [bins.load((_COUNT, sample, each), mask=each < spare) for each in own]
+    total, end = sum(counts[1:], counts[0]), k.variable(0, int32)
+    with k.when(total > 0):
+        end.value = bins.buffer.atomic("add", bins.offset((_COUNT, sample, spare)), total)
+    for step, (each, count) in enumerate(zip(own, counts, strict=True)):
+        start = end.value
+        end.value = start + count
+        # The points of scattered runs have no rank yet, and move the end as they are placed.
+        bins.store((_END, sample, each), start if step % _kinds(run) else end.value, each < spare)
 
 
 def _place_points(
@@ -132,18 +146,18 @@ def _place_points(
     keys: TensorRef,
     lists: Lists[TensorRef],
 ) -> None:
-    (sample, number), key = at.coordinates, at.load(keys)
-
-    def place(point: Value, own: Value) -> None:
-        entry = lists.bins.buffer.atomic("add", lists.bins.offset((_END, sample, own)), 1)
-        lists.entries.store((sample, entry), point)
-
+    (sample, number), bins = at.coordinates, lists.bins
+    key = keys.load((_BIN, sample, number))
     with k.when(key >= 0):
-        place(number * lists.run, key)
+        entry = bins.load((_END, sample, key)) - bins.load((_COUNT, sample, key))
+        lists.entries.store(
+            (sample, entry + keys.load((_RANK, sample, number))), number * lists.run
+        )
     if lists.run > 1:
         with k.when(key == _SCATTERED):
             for point, own in _singles(k, points, tiles, count, at, lists.run):
-                place(point, own)
+                entry = bins.buffer.atomic("add", bins.offset((_END, sample, own)), 1)
+                lists.entries.store((sample, entry), point)
 
 
 def source_bins(rule: Rule, rank: int, run: int) -> int:
@@ -195,17 +209,30 @@ class Visitors:
             self._starts[k.thread] = total.value
         k.barrier()
         self.count = self._starts[bins]
+        self.in_runs = self._starts[self._run_bins]
+        """How many of the first visitors come in runs."""
 
     def points(self, first: Value, end: Value, step: int) -> Iterator[Value]:
         """The point of each visitor in a range. A run's last points may lie past the sample's."""
         k, lists = self._k, self._lists
-        current = k.variable(0, int32)
-        for visitor in k.range(first, end, step):
+
+        def listed(visitor: Value) -> Value:
             with k.loop():
                 k.break_if(visitor < self._starts[current.value + 1])
                 current.value += 1
-            rank = visitor - self._starts[current.value]
-            shift = lang.where(current.value < self._run_bins, lists.run.bit_length() - 1, 0)
-            shift = shift.to(int32) if lists.run > 1 else lang.constant(0, int32)
-            entry = self._entries[current.value] + (rank >> shift)
-            yield lists.entries.load((self._sample, entry)) + (rank & ((1 << shift) - 1))
+            rank, first_entry = visitor - self._starts[current.value], self._entries[current.value]
+            if lists.run == 1:
+                return lists.entries.load((self._sample, first_entry + rank))
+            bits = lang.constant(lists.run.bit_length() - 1, int32)
+            shift = lang.where(visitor < self.in_runs, bits, 0)
+            start = lists.entries.load((self._sample, first_entry + (rank >> shift)))
+            return start + (rank & ((1 << shift) - 1))
+
+        with k.when(first < end):
+            current = k.variable(0, int32)
+            following = k.variable(listed(first))
+            for visitor in k.range(first, end, step):
+                point = following.value  # It was fetched a round ahead, to hide the wait.
+                with k.when(visitor + step < end):
+                    following.value = listed(visitor + step)
+                yield point

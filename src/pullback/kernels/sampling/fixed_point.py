@@ -19,10 +19,9 @@ def word_count(dtype: DType) -> int:
 
 
 def exponent(x: Value) -> Value:
-    """The biased exponent of a finite `x`, and 0 of any other."""
-    integer, fraction_bits, bias = _FORMATS[x.dtype]
-    bits = ((x.bitcast(integer) >> fraction_bits) & (2 * bias + 1)).to(uint32)
-    return lang.where(bits == 2 * bias + 1, 0, bits)
+    """The biased exponent of a finite `x`."""
+    integer, fraction_bits, _ = _FORMATS[x.dtype]
+    return (abs(x).bitcast(integer) >> fraction_bits).to(uint32)
 
 
 def scale_shift(largest: Value, count: Value, dtype: DType) -> Value:
@@ -58,12 +57,14 @@ def to_words(x: Value) -> list[Value]:
     return words
 
 
-def add_words(sums: Buffer, index: Value, stride: Term, words: Sequence[Value]) -> None:
-    """Adds atomically. Whichever thread makes a word overflow carries into the next."""
+def add_words(sums: Buffer, indices: Value, stride: Term, words: Sequence[Value]) -> None:
+    """Adds each lane atomically. Whichever thread makes a word overflow carries into the next."""
     carry = None
     for place, word in enumerate(words):
         term = word if carry is None else word + carry.to(uint32)
-        overflows = sums.atomic("add", index + place * stride, term) + term < term
+        lanes = range(term.lanes)
+        old = lang.pack([sums.atomic("add", indices[i] + place * stride, term[i]) for i in lanes])
+        overflows = old + term < term
         carry = overflows if carry is None else overflows | (term < word)
 
 

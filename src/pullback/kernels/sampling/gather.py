@@ -4,9 +4,7 @@ Lanes lie along the points, with a loop over the channels, unless the image has 
 are adjacent in memory. Then they lie along those, and the taps are found once for all of them.
 """
 
-import itertools
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
@@ -40,6 +38,8 @@ from pullback.kernels.sampling.taps import Footprint
 from pullback.lang import Builder, Term, Value
 
 _FEW_CHANNELS = 4
+_MEMBER_VECTORS = 2
+"""Vectors of channels for each thread of a team, to spread the cost of locating a point."""
 
 
 class Channels(NamedTuple):
@@ -84,7 +84,7 @@ def launch_gather(p: PlanBuilder, points: PlannedPoints, job: Gather[Operand, Sc
     streams = [x for x in (job.image, job.values) if x.strides[-1]]
     if count % lanes or not all(x.has_aligned_vectors(lanes) for x in streams):
         lanes = 1
-    team = min(max(next_power_of_two(count // lanes) // 2, 1), 32)
+    team = min(max(next_power_of_two(count // lanes) // _MEMBER_VECTORS, 1), 32)
     total = math.prod(shape)
     p.launch(
         _in_teams,
@@ -181,16 +181,18 @@ class _Taps:
     """No tap needs padding."""
 
     def __post_init__(self) -> None:
-        image, axes = self.job.image, self.footprint.axes
+        image = self.job.image
         self.lanes = self.walk.lanes or self.at.lanes
         self.fill = None if self.interior else self.job.fill
         self._aligned = lang.current_builder.get().target.is_gpu
         self._strides = strides = image.strides[1:-1] if self.walk.lanes else image.strides[2:]
         if self.interior:
-            steps = [a.first * s.to(a.first.dtype) for a, s in zip(axes, strides, strict=True)]
-            self._corner = sum(steps[1:], steps[0])
-        else:
-            self._offsets, self._meets = self.footprint.offsets(strides), self.footprint.meets()
+            self._corner = self.footprint.corner(strides)
+            return
+        self._offsets, self._meets = self.footprint.offsets(strides), self.footprint.meets()
+        self._spill = Spill(lang.current_builder.get())
+        for offset in self._offsets:
+            self._spill.park(offset)
 
     def channels(self, k: Builder) -> Iterator[tuple[Term, Value | None]]:
         """Each channel or vector of channels, with the mask of its lanes."""
@@ -210,24 +212,23 @@ class _Taps:
 
     def read(self, channel: Term, mask: Value | None) -> list[Value]:
         """The pixel of each tap, or one near it where the tap is outside."""
-        image, sample = self.job.image, self.at.coordinates[0]
+        buffer, sample = self.job.image.buffer, self.at.coordinates[0]
         if self.walk.lanes:
-            base = image.offset((sample,)) + channel
-            offsets = self._offsets if not self.interior else [
-                self._corner + step for step in self._steps(self._strides)
-            ]  # fmt: skip
-            return [
-                image.buffer.load(base + offset, self.lanes, mask, aligned=self._aligned)
-                for offset in offsets
-            ]
-        base, width = image.offset((sample, channel)), self.footprint.axes[0].rule.width
+            base = self.job.image.offset((sample,)) + channel
+            if self.interior:
+                base += self._corner
+            offsets = self.footprint.steps(self._strides) if self.interior else self._offsets
+            return [buffer.load(base + i, self.lanes, mask, aligned=self._aligned) for i in offsets]
+        base, lanes = self.job.image.offset((sample, channel)), range(self.lanes)
         if not self.interior:
-            return [image.buffer.gather(base, offset) for offset in self._offsets]
-        if width == 1 or self._strides[-1].constant != 1:
-            steps = self._steps(self._strides)
-            return [image.buffer.gather(base + step, self._corner) for step in steps]
-        rows = self._steps(self._strides[:-1])
-        return [tap for row in rows for tap in _runs(image.buffer, base + row, self._corner, width)]
+            return [
+                lang.pack([buffer[base + self._spill.lane(offset, lane)] for lane in lanes])
+                for offset in self._offsets
+            ]
+        runs = self._strides[-1].constant == 1 and self.lanes > 1
+        width = self.footprint.rule.width if runs else 1
+        starts = (base + step for step in self.footprint.steps(self._strides)[::width])
+        return [tap for start in starts for tap in _runs(buffer, start, self._corner, width)]
 
     def padded(self, values: Sequence[Value]) -> Sequence[Value]:
         """A value for each tap, with zero for those outside the image."""
@@ -247,14 +248,13 @@ class _Taps:
         point = self.at.coordinates
         return (*point, channel) if self.walk.lanes else (channel, *point)
 
-    def _steps(self, strides: Sequence[Value]) -> list[Term]:
-        taps = itertools.product(range(self.footprint.axes[0].rule.width), repeat=len(strides))
-        return [sum(map(operator.mul, strides, tap)) for tap in taps]
-
 
 def _runs(buffer: lang.Buffer, base: Value, offsets: Value, width: int) -> list[Value]:
     """`width` gathers of neighbours, as one short load for each lane, which is quicker."""
-    loaded = joined([buffer.load(base + offsets[lane], width) for lane in range(offsets.lanes)])
+    runs = [buffer.load(base + offsets[lane], width) for lane in range(offsets.lanes)]
+    if width == 1:
+        return [lang.pack(runs)]
+    loaded = joined(runs)
     return [lang.shuffle(loaded, loaded, range(tap, loaded.lanes, width)) for tap in range(width)]
 
 
@@ -262,7 +262,7 @@ def _write_samples(k: Builder, taps: _Taps) -> None:
     footprint, fill = taps.footprint, taps.fill
     dtype = widened(taps.job.image.dtype)
     missing = math.nan if dtype.is_floating_point else 0
-    picks = footprint.axes[0].rule.mode == "nearest" and footprint.derivative
+    picks = footprint.rule.mode == "nearest" and footprint.derivative
     outside = None if fill is None or picks else footprint.filled(fill, footprint.derivative)
     for channel, mask in taps.channels(k):
         values = taps.padded(taps.read(channel, mask))
@@ -279,7 +279,7 @@ def _slopes(k: Builder, taps: _Taps) -> list[Value]:
 
     The channels are summed for each tap first, so the weights are applied only once.
     """
-    footprint, rule = taps.footprint, taps.footprint.axes[0].rule
+    footprint, rule = taps.footprint, taps.footprint.rule
     sums = [k.variable(0, rule.dtype, taps.lanes) for _ in range(rule.width ** len(footprint.axes))]
     total = k.variable(0, rule.dtype, taps.lanes)
     for channel, mask in taps.channels(k):

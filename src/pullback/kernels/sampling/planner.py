@@ -1,9 +1,11 @@
 """The planners of sampling and of its gradients."""
 
+import math
 from collections.abc import Sequence
 
 from pullback.backends.array import reach
 from pullback.dtypes import bool_, int32, int64, widened
+from pullback.graph import Shape
 from pullback.kernels.arguments import Scalar, scalars
 from pullback.kernels.elementwise import fill
 from pullback.kernels.movement import copy
@@ -12,6 +14,7 @@ from pullback.kernels.planning import PlanBuilder, planner
 from pullback.kernels.sampling import splat_cpu, splat_gpu
 from pullback.kernels.sampling.gather import Gather, launch_gather
 from pullback.kernels.sampling.points import (
+    MANY_CHANNELS,
     PlannedPoints,
     Points,
     field,
@@ -29,7 +32,9 @@ _NARROW_SIZE = 2**28
 def plan_grid_sample(
     p: PlanBuilder, op: GridSample, input: Operand, grid: Operand, *directions: Operand
 ) -> Operand:
-    out = p.empty(*op.infer(input, grid, *directions), _order(input))
+    shape, dtype = op.infer(input, grid, *directions)
+    order = _order(input, input.shape, shape)
+    out, input = p.empty(shape, dtype, order), _laid_out(p, input, order)
     points, (values,) = _points(p, op, input, _fields(p, op, grid, directions), [_by_channel(out)])
     launch_gather(p, points, Gather(_for_each_grid(input, grid), values, _fill(op, input), None))
     return out
@@ -44,12 +49,11 @@ def plan_grid_sample_backward(
     grid: Operand,
     *directions: Operand,
 ) -> list[Operand]:
-    if has_channel_vectors(input) and dout.strides[1] not in (0, 1):
-        dout = p.packed(dout, channels_last(dout.rank))
+    # An input that is a broadcast stand-in has no layout to follow.
+    order = _order(dout if input.is_broadcast else input, input.shape, dout.shape)
+    dout = _laid_out(p, dout, order)
     fields, results = _fields(p, op, grid, directions), []
     if op.input_grad:
-        # An input that is a broadcast stand-in has no layout to follow.
-        order = _order(dout if input.is_broadcast else input)
         results.append(dinput := p.empty(input.shape, input.dtype, order))
         _splat(p, op, fields, dout, dinput)
     if op.grid_grad:
@@ -57,7 +61,7 @@ def plan_grid_sample_backward(
         if dout.size == 0:
             fill(p, dgrid, 0)
             return results
-        views = [_by_channel(dout), _by_component(op, dgrid)]
+        input, views = _laid_out(p, input, order), [_by_channel(dout), _by_component(op, dgrid)]
         points, (values, gradient) = _points(p, op, input, fields, views)
         target = field(gradient, is_gpu=p.target.is_gpu)
         launch_gather(
@@ -81,8 +85,14 @@ def _splat(
         (splat_gpu if p.target.is_gpu else splat_cpu).splat(p, points, values, dinput)
 
 
-def _order(like: Operand) -> tuple[int, ...] | None:
-    return channels_last(like.rank) if has_channel_vectors(like) else None
+def _order(like: Operand, image: Shape, samples: Shape) -> Shape | None:
+    """Channels last, if they are many and either lie so or are each read several times."""
+    is_reread = image[1] >= MANY_CHANNELS and math.prod(samples) >= 2 * math.prod(image)
+    return channels_last(like.rank) if has_channel_vectors(like) or is_reread else None
+
+
+def _laid_out(p: PlanBuilder, x: Operand, order: Shape | None) -> Operand:
+    return x if order is None or x.strides[1] in (0, 1) else p.packed(x, order)
 
 
 def _for_each_grid(input: Operand, grid: Operand) -> Operand:

@@ -11,17 +11,17 @@ from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.mapping import Position
 from pullback.kernels.operand import Operand, collapse
 from pullback.kernels.sampling.taps import Footprint, Rule, locate
-from pullback.lang import Builder, Value
+from pullback.lang import Builder, Term, Value
 
 T = TypeVar("T", Operand, TensorRef)
 N = TypeVar("N", Scalar, Value)
 
-_MANY_CHANNELS = 8
+MANY_CHANNELS = 8
 
 
 def has_channel_vectors(x: Operand) -> bool:
     """Whether a tensor (N, C, *spatial) is best walked along its channels."""
-    return x.shape[1] >= _MANY_CHANNELS and x.strides[1] == 1
+    return x.shape[1] >= MANY_CHANNELS and x.strides[1] == 1
 
 
 class Field(NamedTuple, Generic[T]):
@@ -123,5 +123,5 @@ class Spill:
             self._arrays[value.id].store(0, value)
         return value
 
-    def lane(self, value: Value, lane: Value) -> Value:
+    def lane(self, value: Value, lane: Term) -> Value:
         return self._arrays[value.id][lane] if value.id in self._arrays else value[0]

@@ -30,6 +30,7 @@ from pullback.kernels.sampling.tiles import (
     axis_buckets,
     choose_tiling,
     flat_bucket,
+    is_within,
     source_bucket,
     sources,
     taps_in_tile,
@@ -87,16 +88,16 @@ def splat(p: PlanBuilder, points: PlannedPoints, dout: Operand, dinput: Operand)
     if parts > 1:
         out = p.empty((parts, *dinput.shape), float64, (0, *(axis + 1 for axis in dinput.order)))
     tasks = scalars((parts, samples, groups, *tiling.counts))
-    arguments = (points, dout, out, tiling.argument, _pitches(tiling), lists, tasks, shape)
+    arguments = (points, dout, out, tiling.argument, _pitches(tiling, sizes), lists, tasks, shape)
     p.launch(_splat_tile, parts * owners, *arguments, name="splat")
     if parts > 1:
         sum_into(p, out, whole)
 
 
-def _pitches(tiling: Tiling) -> tuple[Scalar, ...]:
+def _pitches(tiling: Tiling, sizes: Sequence[int]) -> tuple[Scalar, ...]:
     """A tile's size and strides, in pixels. Padding keeps its rows apart in the cache's sets."""
     pitches = [1]
-    for side in reversed(tiling.sides):
+    for side in map(min, tiling.sides[::-1], sizes[::-1]):
         pitches.insert(0, side * pitches[0] + (_ROW_PADDING if side * pitches[0] >= 32 else 0))
     return scalars(pitches[:-1])
 
@@ -129,22 +130,38 @@ def _sort_pieces(
     lists: _Lists[TensorRef, Value],
     lanes: int,
 ) -> None:
-    """A task counting-sorts one segment. It finds the pieces twice: to count, and to place them."""
+    """A task counting-sorts one segment.
+
+    The pieces wait at the far end of the segment's own list. If they are too many for that, as on a
+    random grid, they are found a second time.
+    """
     sample, segment = lang.unravel(k.group, lists.ends.shape[:2])
     ends, table = lists.ends.buffer, lists.ends.offset((sample, segment))
-    first = segment * lists.segment
+    pieces, first = lists.pieces.buffer, segment * lists.segment
+    length = lang.minimum(lists.segment, lists.pieces.shape[1] - first)
+    front, room, found = lists.pieces.offset((sample, first)), length // 3, k.variable(0, k.index)
+
+    def advance(bucket: Value) -> Value:
+        place = ends[table + 1 + bucket]
+        ends[table + 1 + bucket] = place + 1
+        return front + place
+
     for bucket in k.range(lists.ends.shape[2]):
         ends[table + bucket] = 0
     for phase in k.range(2):
-        for bucket, start, length in _pieces(k, points, tiles, sample, first, lists, lanes):
-            place = ends[table + 1 + bucket]
-            ends[table + 1 + bucket] = place + 1
-            piece = ((start - first) << _LENGTH_BITS) + length - 1
-            lists.pieces.store((sample, first + place), piece, phase == 1)
-        with k.when(phase == 0):
-            total = k.variable(0, int32)
-            for bucket in k.range(lists.ends.shape[2]):
-                ends[table + bucket], total.value = total.value, total.value + ends[table + bucket]
+        for bucket, start, count in _pieces(k, points, tiles, sample, first, lists, lanes):
+            piece = (((start - first) << _LENGTH_BITS) + count - 1).to(int32)
+            pieces.store(advance(bucket), piece, phase == 1)
+            with k.when(found.value < room):
+                pieces.store(front + room + 2 * found.value, lang.pack([bucket.to(int32), piece]))
+            found.value += 1
+        k.break_if(phase == 1)
+        total = k.variable(0, int32)
+        for bucket in k.range(lists.ends.shape[2]):
+            ends[table + bucket], total.value = total.value, total.value + ends[table + bucket]
+        k.break_if(found.value <= room)
+    for number in k.range(lang.where(found.value <= room, found.value, 0)):
+        pieces[advance(pieces[front + room + 2 * number])] = pieces[front + room + 2 * number + 1]
 
 
 def _pieces(
@@ -159,7 +176,7 @@ def _pieces(
     """The bucket, first point and length of each piece of a segment that touches the image."""
     *outer, width = points.grid.tensor.shape[2:]
     end, longest = lang.minimum(first + lists.segment, lists.pieces.shape[1]), 1 << _LENGTH_BITS
-    keys = k.local(points.rule.index, longest + lanes)
+    keys = k.local(points.rule.index, longest + 2 * lanes)
     for row in k.range(first // width, lang.ceil_div(end, width)):
         coordinates = (sample, *lang.unravel(row, outer))
         row_end = lang.minimum(end - row * width, width)
@@ -169,6 +186,7 @@ def _pieces(
                 touches, buckets = axis_buckets(load_footprint(k, points, at), tiles)
                 key = lang.where(touches, flat_bucket(buckets, tiles), -1)
                 keys.store(at.coordinates[-1] - start + lanes, key)
+            keys.store(lanes + stop - start, lang.constant(-2, keys.dtype, lanes))  # Ends any run.
             for key, begin, length in _equal_runs(k, keys, lanes, lanes + stop - start, lanes):
                 with k.when(key >= 0):
                     yield key, row * width + start + begin - lanes, length
@@ -182,14 +200,11 @@ def _equal_runs(
         begin = at.value
         k.break_if(begin >= end)
         key, at.value = keys[begin], begin + 1
-        with k.loop():
-            k.break_if(at.value >= end)
-            k.break_if(keys[at.value] != key)
-            at.value += 1
-            with k.loop():
-                k.break_if(at.value + lanes > end)
-                k.break_if(lang.any_lane(keys.load(at.value, lanes) != key))
-                at.value += lanes
+        with k.when(keys[begin + 1] == key), k.loop():
+            differs = lang.where(keys.load(at.value, lanes) == key, lanes, lang.iota(lanes))
+            same = lang.fold_lanes(differs, lang.minimum).to(k.index)
+            at.value += same
+            k.break_if(same < lanes)
         yield key, begin, at.value - begin
 
 
@@ -207,29 +222,68 @@ def _splat_tile(
     """Locates a vector of points, and then adds their taps lane by lane, all channels at once."""
     part, sample, group_number, *tile = lang.unravel(k.group, tasks)
     group, channel = shape.group, group_number * shape.group
-    spare, strides = pitches[0], (*pitches[1:], 1)  # Taps that are not ours land on a spare pixel.
+    spare = pitches[0]  # Taps that are not ours land on this pixel.
+    strides = (*pitches[1:], lang.constant(1, k.index))
     sums = k.local(float64, _TILE_SUMS * 5 // 4)
     step = max(group, k.target.lanes(float64))
     for index in k.range(0, (spare + 1) * group, step):
         sums.store(index, lang.constant(0, float64, step))
+    firsts = zip(tile, tiles.shifts, strides, strict=True)
+    origin = lang.lift(
+        sum([(at << shift) * pitch for at, shift, pitch in firsts]), points.rule.index
+    )
     if lists is None:
         spans = _whole_rows(k, dout, sample)
     else:
-        spans = _own_pieces(k, points, dout, tiles, lists, (part, tasks[0]), sample, channel, tile)
+        spans = _own_pieces(
+            k, points, dout, tiles, lists, (part, tasks[0]), (sample, channel), tile, shape
+        )
     for row, start, end in spans:
         for at, first_lane, end_lane in _vectors(k, points, row, start, end, shape.lanes):
             footprint, spill = load_footprint(k, points, at), Spill(k)
-            taps = taps_in_tile(footprint, tiles, tile, strides)
-            cells = [spill.park(lang.where(own, i, spare.to(i.dtype)) * group) for i, own in taps]
             weights = [spill.park(weight.to(float64)) for weight in footprint.weights()]
-            for lane in k.range(first_lane, end_lane):
-                point = (*row, at.coordinates[-1] + lane)
-                values = _load_channels(dout, channel, point, shape).to(float64)
-                for cell, weight in zip(cells, weights, strict=True):
-                    index = spill.lane(cell, lane)
-                    total = lang.fma(spill.lane(weight, lane), values, sums.load(index, group))
-                    sums.store(index, total)
+            lanes = _Lanes(at, first_lane, end_lane, spill, weights)
+            others = (lang.iota(at.lanes) < first_lane.to(int32)) | (
+                lang.iota(at.lanes) >= end_lane.to(int32)
+            )
+            with k.when(lang.all_lanes(is_within(footprint, tiles, tile) | others)):
+                corner = spill.park((footprint.corner(strides) - origin) * group)
+                cells = [(corner, step * group) for step in footprint.steps(strides)]
+                _add_lanes(k, sums, dout, channel, lanes, cells, shape)
+            with k.otherwise():
+                taps = taps_in_tile(footprint, tiles, tile, strides)
+                own = (lang.where(owned, i, spare.to(i.dtype)) * group for i, owned in taps)
+                _add_lanes(k, sums, dout, channel, lanes, [(spill.park(i), 0) for i in own], shape)
     _write_tile(k, sums, out, (part, sample, channel), tiles, tile, strides, shape)
+
+
+class _Lanes(NamedTuple):
+    """A vector of points, with the range of lanes to add and each tap's weight."""
+
+    at: Position
+    first: Value
+    end: Value
+    spill: Spill
+    weights: Sequence[Value]
+
+
+def _add_lanes(
+    k: Builder,
+    sums: Buffer,
+    dout: TensorRef,
+    channel: Value,
+    lanes: _Lanes,
+    cells: Sequence[tuple[Value, lang.Term]],
+    shape: _Shape,
+) -> None:
+    """A tap's cell is the sum of a parked vector's lane and a scalar."""
+    *row, column = lanes.at.coordinates
+    for lane in k.range(lanes.first, lanes.end):
+        values = _load_channels(dout, channel, (*row, column + lane), shape).to(float64)
+        starts = {cell: lanes.spill.lane(cell, lane).to(k.index) for cell in dict(cells)}
+        for (cell, step), weight in zip(cells, lanes.weights, strict=True):
+            index, factor = starts[cell] + step, lanes.spill.lane(weight, lane)
+            sums.store(index, lang.fma(factor, values, sums.load(index, shape.group)))
 
 
 Span = tuple[Sequence[Value], Value, Value]
@@ -249,10 +303,11 @@ def _own_pieces(
     tiles: Tiles[Value],
     lists: _Lists[TensorRef, Value],
     part: tuple[Value, Value],
-    sample: Value,
-    channel: Value,
+    plane: tuple[Value, Value],
     tile: Sequence[Value],
+    shape: _Shape,
 ) -> Iterator[Span]:
+    sample, channel = plane
     buckets, count = k.local(k.index, sources(points.rule, len(tile))), k.variable(0, k.index)
     for number in k.range(buckets.memory.size):
         buckets[count.value], exists = source_bucket(points.rule, tiles, tile, number)
@@ -270,7 +325,8 @@ def _own_pieces(
             for place in k.range(low, high):
                 ahead, _ = decode(lang.minimum(place + _PREFETCH_PIECES, high - 1))
                 points.grid.tensor.buffer.prefetch(points.grid.tensor.offset((0, *ahead)))
-                dout.buffer.prefetch(dout.offset((channel, *ahead)))
+                for j in range(0, shape.group, 16 if shape.channel_vectors else 1):
+                    dout.buffer.prefetch(dout.offset((channel + j, *ahead)))
                 (*row, start), length = decode(place)
                 yield row, start, start + length
 

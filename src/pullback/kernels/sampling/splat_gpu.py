@@ -6,7 +6,7 @@ and add into global memory. Integer sums are exact, so how it was shared leaves 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Generic, NamedTuple
 
 from pullback import lang
@@ -25,8 +25,14 @@ from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.sampling.bins_gpu import Lists, Visitors, read_bin, sort_points, source_bins
 from pullback.kernels.sampling.fixed_point import word_count
-from pullback.kernels.sampling.points import N, PlannedPoints, Points, T, has_channel_vectors
-from pullback.kernels.sampling.taps import Rule
+from pullback.kernels.sampling.points import (
+    N,
+    PlannedPoints,
+    Points,
+    T,
+    has_channel_vectors,
+    merge_point_axes,
+)
 from pullback.kernels.sampling.tile_sums import SumLayout, TileSums
 from pullback.kernels.sampling.tiles import LEAST_SIDE, Tiles, Tiling, choose_tiling
 from pullback.lang import Builder, Value
@@ -39,6 +45,7 @@ _CROWD = 32
 """Visitors for each pixel beyond which a tile is shared out. It bounds the memory for totals."""
 _SHARE = 4
 """Visitors for each pixel in one share."""
+_SHARE_WORKGROUPS = 2048
 _SLOTS_TAKEN, _SHARES_TAKEN, _TILE_SLOTS = 0, 1, 2
 
 
@@ -70,7 +77,7 @@ def splat(p: PlanBuilder, points: PlannedPoints, dout: Operand, dinput: Operand)
             f"GridSampleBackward: a GPU splats at most {_MOST_POINTS:,} points on one image; "
             f"got {count:,}"
         )
-    layout = _layout(p, points.rule, dout, dinput)
+    layout = _layout(p, points, dout, dinput)
     groups, run = ceil_div(channels, layout.group), _RUN if layout.team == 1 else 1
     wanted = ceil_div(4 * p.target.multiprocessors, samples * groups)
     pixels = range(min(2 * GROUP_THREADS // layout.team, layout.pixels), layout.pixels + 1)
@@ -91,8 +98,8 @@ def splat(p: PlanBuilder, points: PlannedPoints, dout: Operand, dinput: Operand)
     p.launch(_splat_tile, tasks, job, crowds, dinput, threads=GROUP_THREADS, name="splat")
 
 
-def _layout(p: PlanBuilder, rule: Rule, dout: Operand, dinput: Operand) -> SumLayout:
-    channels, words = dinput.shape[1], word_count(rule.dtype)
+def _layout(p: PlanBuilder, points: PlannedPoints, dout: Operand, dinput: Operand) -> SumLayout:
+    channels, words = dinput.shape[1], word_count(points.rule.dtype)
     sums = min(_SUM_BYTES, p.target.shared_bytes * 3 // 4) // (4 * words)
     team, lanes, wide = 1, ceil_div(channels, ceil_div(channels, 4)), False
     if has_channel_vectors(dinput):
@@ -101,19 +108,20 @@ def _layout(p: PlanBuilder, rule: Rule, dout: Operand, dinput: Operand) -> SumLa
         views = (dout.move_axis(0, -1), dinput.move_axis(1, -1))
         wide = channels % 4 == 0 and all(x.has_aligned_vectors(4) for x in views)
     pixels = next_power_of_two(sums // (team * lanes) + 1) // 2
-    return SumLayout(team, lanes, pixels, words, wide)
+    (flat,) = merge_point_axes([dout])
+    dense = flat.rank == 3 and flat.shape[2] % 4 == 0 and flat.has_aligned_vectors(4)
+    return SumLayout(team, lanes, pixels, words, wide, dense and points.directions is None)
 
 
 def _sum_crowds(
     p: PlanBuilder, job: _Job[Operand, Scalar], tiling: Tiling, threshold: int
 ) -> _Crowds[Operand, Scalar]:
-    """Launches enough workgroups for the worst grid. On most grids they all leave at once."""
+    """Has room for the worst grid. Most grids have no crowd, and the workgroups leave at once."""
     _, samples, *axes = job.dout.shape
     tiles, groups = samples * tiling.tiles, int(job.groups.value)
     share = _SHARE * max(tiling.pixels, GROUP_THREADS // job.layout.team)
-    visits = samples * (math.prod(axes) + _RUN) * math.prod(min(n, 3) for n in tiling.counts)
-    if job.points.rule.padding != "circular":
-        visits = samples * (math.prod(axes) + _RUN) * math.prod(min(n, 2) for n in tiling.counts)
+    reach = 3 if job.points.rule.padding == "circular" else 2
+    visits = samples * (math.prod(axes) + _RUN) * math.prod(min(n, reach) for n in tiling.counts)
     slots = min(tiles, visits // threshold)
     shares = visits // share + slots
     table = p.empty((_TILE_SLOTS + tiles + 2 * shares,), int32)
@@ -121,8 +129,9 @@ def _sum_crowds(
     crowds = _Crowds(table, totals, *scalars((_TILE_SLOTS + tiles, threshold, share)))
     fill(p, table.narrow(0, 0, _TILE_SLOTS), 0)
     launch_map(p, _find_crowds, (tiles,), job, crowds, lanes=1)
-    for kernel in (_measure_share, _add_share):
-        p.launch(kernel, shares * groups, job, crowds, threads=GROUP_THREADS)
+    workgroups = min(shares * groups, _SHARE_WORKGROUPS)
+    for kernel in (_measure_shares, _add_shares):
+        p.launch(kernel, workgroups, job, crowds, Scalar(workgroups), threads=GROUP_THREADS)
     return crowds
 
 
@@ -154,7 +163,7 @@ class _Workgroup:
     def __init__(
         self, k: Builder, job: _Job[TensorRef, Value], number: Value, group: Value
     ) -> None:
-        self._k, self._team, self.number, self.group = k, job.layout.team, number, group
+        self._k, self._layout, self.number, self.group = k, job.layout, number, group
         sample, *tile = lang.unravel(number, (0, *job.tiles.counts))
         self.sums = TileSums(k, job.layout, job.points, job.dout, job.tiles, sample, tile, group)
         self._visitors = None
@@ -165,60 +174,71 @@ class _Workgroup:
             self._visitors = Visitors(k, job.points.rule, job.lists, job.tiles, sample, tile)
             self.count = self._visitors.count
 
-    def points(self, span: Sequence[Value] = ()) -> Iterator[Value]:
-        """This thread's points, among all visitors or a span of them."""
-        first, end = span or (lang.constant(0, int32), self.count)
-        first, step = (
-            first + (self._k.thread // self._team).to(int32),
-            self._k.threads // self._team,
-        )
+    def _points(self, first: Value, end: Value, stride: int = 1) -> Iterator[Value]:
+        """This thread's points, among every `stride`-th of a span of visitors."""
+        k, team = self._k, self._layout.team
+        first, step = first + (k.thread // team * stride).to(int32), k.threads // team * stride
         if self._visitors is None:
-            return self._k.range(first, end, step)
+            return k.range(first, end, step)
         return self._visitors.points(first, end, step)
+
+    def measure(self, first: Value, end: Value) -> None:
+        """Sets the exponents from a span of visitors, and waits for the whole workgroup."""
+        if self._layout.dense and self._layout.team == 1 and self._visitors is not None:
+            middle = lang.clamp(self._visitors.in_runs, first, end)
+            self.sums.measure(self._points(middle, end), self._points(first, middle, 4))
+        else:
+            self.sums.measure(self._points(first, end))
+        self._k.barrier()
+
+    def add(self, first: Value, end: Value) -> None:
+        self.sums.add(self._points(first, end), self.count)
+        self._k.barrier()
 
     def totals_start(self, crowds: _Crowds[TensorRef, Value]) -> Value:
         return crowds.totals.offset((crowds.table.buffer[_TILE_SLOTS + self.number], self.group))
 
 
-def _own_share(
-    k: Builder, job: _Job[TensorRef, Value], crowds: _Crowds[TensorRef, Value]
-) -> Iterator[tuple[_Workgroup, Sequence[Value]]]:
-    """The workgroup's share and its span of visitors, if there are so many shares."""
-    (share, group), table = divmod(k.group, job.groups), crowds.table.buffer
-    with k.when(share < table[_SHARES_TAKEN]):
+def _own_shares(
+    k: Builder, job: _Job[TensorRef, Value], crowds: _Crowds[TensorRef, Value], workgroups: Value
+) -> Iterator[tuple[_Workgroup, Value, Value]]:
+    """Each share that falls to this workgroup, with its span of visitors."""
+    table, size = crowds.table.buffer, crowds.share.to(int32)
+    for task in k.range(k.group, table[_SHARES_TAKEN] * job.groups, workgroups):
+        share, group = divmod(task, job.groups)
         listed = table.load(crowds.shares_start + 2 * share, 2)
-        own, size = _Workgroup(k, job, listed[0].to(k.index), group), crowds.share.to(int32)
-        first = listed[1] * size
-        yield own, (first, first + lang.minimum(size, own.count - first))
-
-
-def _measure_share(
-    k: Builder, job: _Job[TensorRef, Value], crowds: _Crowds[TensorRef, Value]
-) -> None:
-    """Raises the tile's exponents to those of a share. The first share also clears the totals."""
-    layout, totals = job.layout, crowds.totals.buffer
-    for own, span in _own_share(k, job, crowds):
-        own.sums.measure(own.points(span))
+        own, first = _Workgroup(k, job, listed[0].to(k.index), group), listed[1] * size
+        yield own, first, first + lang.minimum(size, own.count - first)
         k.barrier()
+
+
+def _measure_shares(
+    k: Builder, job: _Job[TensorRef, Value], crowds: _Crowds[TensorRef, Value], workgroups: Value
+) -> None:
+    """Raises a tile's exponents to those of each share. The first share also clears the totals."""
+    layout, totals = job.layout, crowds.totals.buffer
+    for own, first, end in _own_shares(k, job, crowds, workgroups):
+        own.measure(first, end)
         start = own.totals_start(crowds)
         with k.when(k.thread < layout.group):
             word = layout.exponents_start + k.thread
             totals.atomic("max", start + word, own.sums.array[word])
-        with k.when(span[0] == 0):
+        with k.when(first == 0):
             for word in k.range(k.thread, layout.exponents_start, k.threads):
                 totals[start + word] = 0
 
 
-def _add_share(k: Builder, job: _Job[TensorRef, Value], crowds: _Crowds[TensorRef, Value]) -> None:
+def _add_shares(
+    k: Builder, job: _Job[TensorRef, Value], crowds: _Crowds[TensorRef, Value], workgroups: Value
+) -> None:
     layout, totals = job.layout, crowds.totals.buffer
-    for own, span in _own_share(k, job, crowds):
+    for own, first, end in _own_shares(k, job, crowds, workgroups):
         start = own.totals_start(crowds)
         with k.when(k.thread < layout.group):
             word = layout.exponents_start + k.thread
             own.sums.array[word] = totals[start + word]
         k.barrier()
-        own.sums.add(own.points(span), own.count)
-        k.barrier()
+        own.add(first, end)
         own.sums.add_to(totals, start)
 
 
@@ -236,9 +256,6 @@ def _splat_tile(
             start = own.totals_start(crowds)
             for word in k.range(k.thread, job.layout.size, k.threads):
                 own.sums.array[word] = crowds.totals.buffer[start + word]
-    span = (lang.constant(0, int32), end)
-    own.sums.measure(own.points(span))
-    k.barrier()
-    own.sums.add(own.points(span), own.count)
-    k.barrier()
+    own.measure(lang.constant(0, int32), end)
+    own.add(lang.constant(0, int32), end)
     own.sums.write(out, own.count)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from pullback import lang
 from pullback.dtypes import DType, float64
-from pullback.lang import Builder, Value
+from pullback.lang import Builder, Term, Value
 from pullback.ops.sampling import Coordinates, Mode, Padding
 
 # Each tap's weight as a polynomial in the fraction, lowest power first. Cubic is Keys's, a = -3/4.
@@ -49,6 +49,11 @@ class Rule:
         return len(_WEIGHTS[self.mode])
 
     @property
+    def drops_taps(self) -> bool:
+        """Whether a tap outside the image counts for nothing, rather than moving inside."""
+        return self.padding == "zeros" or (self.mode == "linear" and self.padding != "circular")
+
+    @property
     def is_periodic(self) -> bool:
         return self.padding in ("reflection", "circular")
 
@@ -72,16 +77,14 @@ class Axis:
         """Each tap's pixel, which is always safe to read, and whether the tap really meets it."""
         rule, size, taps = self.rule, self.size, []
         for step in range(rule.width):
-            index, meets = self.first + step, None
+            index = self.first + step
             if rule.padding == "circular":
                 index = _wrapped(index, size)
             elif rule.padding == "reflection" and rule.mode == "cubic":
                 index = lang.where(index >= size, _mirror(rule, size) - index, index)
                 index = lang.where(index < 0, (0 if rule.align_corners else -1) - index, index)
             pixel = lang.clamp(index, 0, size - 1)
-            if rule.padding == "zeros" or (rule.mode == "linear" and rule.padding != "circular"):
-                meets = pixel == index
-            taps.append((pixel, meets))
+            taps.append((pixel, pixel == index if rule.drops_taps else None))
         return taps
 
     def weights(self, order: int = 0) -> list[Value]:
@@ -112,6 +115,10 @@ class Footprint:
     derivative: Derivative
     """Of the weights, in pixels. Plain sampling has order 0 on every axis."""
 
+    @property
+    def rule(self) -> Rule:
+        return self.axes[0].rule
+
     def map(self, function: Callable[[Value], Value]) -> "Footprint":
         """The footprint with `function` applied to each value that differs between points."""
         axes = tuple(
@@ -122,6 +129,16 @@ class Footprint:
         )
         derivative = {orders: function(c) for orders, c in self.derivative.items()}
         return Footprint(axes, function(self.lost), derivative)
+
+    def corner(self, strides: Sequence[Term]) -> Value:
+        """The offset of the first tap, for a point that needs no padding."""
+        pairs = zip(self.axes, strides, strict=True)
+        return _sum(axis.first * lang.lift(stride, self.rule.index) for axis, stride in pairs)
+
+    def steps(self, strides: Sequence[Term]) -> list[Term]:
+        """How far each tap of such a point lies from the first."""
+        taps = itertools.product(range(self.rule.width), repeat=len(strides))
+        return [sum(map(operator.mul, strides, tap)) for tap in taps]
 
     def offsets(self, strides: Sequence[Value]) -> list[Value]:
         pairs = zip(self.axes, strides, strict=True)
@@ -165,7 +182,7 @@ class Footprint:
         return {
             (*orders[:axis], orders[axis] + 1, *orders[axis + 1 :]): coefficient
             for orders, coefficient in self.derivative.items()
-            if orders[axis] + 1 < self.axes[axis].rule.width
+            if orders[axis] + 1 < self.rule.width
         }
 
     def along(self, direction: Sequence[Value]) -> "Footprint":

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pullback import lang
-from pullback.dtypes import float32, uint32
+from pullback.dtypes import float32, int32, uint32
 from pullback.kernels.arguments import TensorRef
 from pullback.kernels.mapping import Position
 from pullback.kernels.sampling import fixed_point
@@ -33,6 +33,8 @@ class SumLayout(NamedTuple):
     """In one sum."""
     wide: bool
     """Whether a thread's channels of dout and dinput are one aligned access."""
+    dense: bool
+    """Whether each channel of dout is a run of whole, aligned vectors."""
 
     @property
     def group(self) -> int:
@@ -47,8 +49,13 @@ class SumLayout(NamedTuple):
         return self.sums * self.words
 
     @property
-    def exponents_start(self) -> int:
+    def any_flag(self) -> int:
+        """The word that says whether any flag is set."""
         return self.flags_start + self.pixels * self.team // 4
+
+    @property
+    def exponents_start(self) -> int:
+        return self.any_flag + 4
 
     @property
     def size(self) -> int:
@@ -78,37 +85,51 @@ class TileSums:
         self._channel = self.group_number * layout.group + self._member * layout.lanes
         self._exponents = layout.exponents_start + self._member * layout.lanes
 
-    def measure(self, visitors: Iterable[Value]) -> None:
-        """Raises each channel's exponent to that of the largest term of these points."""
-        largest = self.k.variable(0, uint32, self.layout.lanes)
+    def measure(self, visitors: Iterable[Value], quads: Iterable[Value] = ()) -> None:
+        """Raises each channel's exponent to that of the largest term of these points.
+
+        Each of `quads` is the first of four points, which only a `dense` layout may be given.
+        """
+        k, dout, lanes = self.k, self.dout, self.layout.lanes
+        largest = k.variable(0, self.points.rule.dtype, lanes)
+        for point in quads:
+            with k.when(point < math.prod(dout.shape[2:])):
+                starts = (dout.offset((c, self.sample)) + point for c in self._channels())
+                sizes = (_finite_size(dout.buffer.load(i, 4, aligned=True)) for i in starts)
+                found = lang.pack([lang.fold_lanes(size, lang.maximum) for size in sizes])
+                largest.value = lang.maximum(largest.value, found)
         for at in self._positions(visitors):
-            exponents = fixed_point.exponent(self._load_dout(at) * self._steepness(at))
-            largest.value = lang.maximum(largest.value, exponents)
-        for lane in range(self.layout.lanes):
-            with self.k.when(largest.value[lane] > self.array[self._exponents + lane]):
-                self.array.atomic("max", self._exponents + lane, largest.value[lane])
+            found = _finite_size(self._load_dout(at) * self._steepness(at))
+            largest.value = lang.maximum(largest.value, found)
+        exponents = fixed_point.exponent(largest.value)
+        for lane in range(lanes):
+            with k.when(exponents[lane] > self.array[self._exponents + lane]):
+                self.array.atomic("max", self._exponents + lane, exponents[lane])
 
     def add(self, visitors: Iterable[Value], count: Value) -> None:
-        """Adds the taps that the tile owns, of some of its `count` visitors."""
+        """Adds the taps that the tile owns, of some of its `count` visitors.
+
+        Any other tap adds zero to a pixel of the thread's own, which is quicker than a branch.
+        """
         k, layout = self.k, self.layout
         first, second = fixed_point.powers_of_two(self._shift(count), self.points.rule.dtype)
+        team = (k.thread // layout.team).to(int32)
         # The teams of a subgroup start on different channels, and so in different banks.
-        turn = k.thread // layout.team % layout.lanes if layout.team > 1 else None
+        turn = team & 3 if layout.team > 1 else None
+        lanes = lang.iota(layout.lanes) if turn is None else (lang.iota(4) + turn) & 3
         for at in self._positions(visitors):
             footprint, dout = load_footprint(k, self.points, at), self._load_dout(at)
             taps = taps_in_tile(footprint, self.tiles, self.tile, self._pitches())
-            weights = footprint.weights()
-            self._flag(dout, ~lang.isfinite(dout * self._steepness(at)), taps, weights)
-            scaled = _turned(dout * first * second, turn)
+            weights, finite = footprint.weights(), lang.isfinite(dout * self._steepness(at))
+            self._flag(dout, ~finite, taps, weights)
+            scaled = _turned(lang.where(finite, dout * first * second, 0.0), turn)
             for (pixel, owned), weight in zip(taps, weights, strict=True):
-                with k.when(owned):
-                    terms = weight * scaled
-                    if self.points.directions is not None:  # A tiny weight may hide a huge dout.
-                        terms = _turned(weight * dout * first * second, turn)
-                    for lane in range(layout.lanes):
-                        index = self._index(pixel, lane if turn is None else (turn + lane) & 3)
-                        words = fixed_point.to_words(terms[lane])
-                        fixed_point.add_words(self.array, index, layout.sums, words)
+                terms = lang.where(owned, weight, 0.0) * scaled
+                if self.points.directions is not None:  # A tiny weight may hide a huge dout.
+                    terms = lang.where(owned & finite, weight * dout * first * second, 0.0)
+                    terms = _turned(terms, turn)
+                indices = self._index(lang.where(owned, pixel, team & (layout.pixels - 1)), lanes)
+                fixed_point.add_words(self.array, indices, layout.sums, fixed_point.to_words(terms))
 
     def add_to(self, totals: Buffer, start: Value) -> None:
         """Adds the sums and flags, exactly, to an array with the same layout and exponents."""
@@ -124,8 +145,9 @@ class TileSums:
     def write(self, out: TensorRef, count: Value) -> None:
         k, layout, shifts = self.k, self.layout, self.tiles.shifts
         first, second = fixed_point.powers_of_two(-self._shift(count), self.points.rule.dtype)
-        pixels = 1 << sum(shifts[1:], shifts[0])
-        for pixel in k.range(k.thread // layout.team, pixels, k.threads // layout.team):
+        rows = lang.minimum(1 << shifts[0], out.shape[2] - (self.tile[0] << shifts[0]))
+        pixels, any_flag = rows << sum(shifts[1:]), self.array[layout.any_flag] != 0
+        for pixel in k.range(k.thread // layout.team, pixels, k.threads // layout.team, unroll=2):
             place = [
                 (at << shift) + ((pixel >> sum(shifts[axis + 1 :])) & ((1 << shift) - 1))
                 for axis, (at, shift) in enumerate(zip(self.tile, shifts, strict=True))
@@ -135,8 +157,10 @@ class TileSums:
                     fixed_point.from_words(self._words(self._index(pixel, lane)), first.dtype)
                     for lane in range(layout.lanes)
                 ]
-                values = self._with_flags(lang.pack(totals) * first * second, pixel)
-                self._store(out, place, values)
+                values = k.variable(lang.pack(totals) * first * second)
+                with k.when(any_flag):
+                    values.value = self._with_flags(values.value, pixel)
+                self._store(out, place, values.value)
 
     def _positions(self, visitors: Iterable[Value]) -> Iterator[Position]:
         axes = self.dout.shape[2:]
@@ -144,16 +168,19 @@ class TileSums:
             with self.k.when(point < math.prod(axes)):
                 yield Position((self.sample, *lang.unravel(point, axes)), 1, None)
 
+    def _channels(self) -> list[Value]:
+        """The thread's channels. The last stands in for those past it, whose sums nobody writes."""
+        last = self.dout.shape[0] - 1
+        return [lang.minimum(self._channel + lane, last) for lane in range(self.layout.lanes)]
+
     def _load_dout(self, at: Position) -> Value:
-        """The thread's channels. Past the last it reads that again, for sums that nobody writes."""
         dout, lanes = self.dout, self.layout.lanes
         if self.layout.wide:
             channel = lang.minimum(self._channel, dout.shape[0] - lanes)
             return dout.buffer.load(
                 dout.offset((0, *at.coordinates)) + channel, lanes, aligned=True
             )
-        channels = (lang.minimum(self._channel + lane, dout.shape[0] - 1) for lane in range(lanes))
-        return lang.pack([dout.load((channel, *at.coordinates)) for channel in channels])
+        return lang.pack([dout.load((c, *at.coordinates)) for c in self._channels()])
 
     def _store(self, out: TensorRef, place: Sequence[Value], values: Value) -> None:
         channel, count = self._channel, out.shape[1]
@@ -206,8 +233,9 @@ class TileSums:
             def flags(sign: Value) -> Value:
                 kinds = lang.where(either, 3, lang.where(sign, _PLUS_INFINITY, _MINUS_INFINITY))
                 bits = lang.where(bad, kinds, 0).to(uint32)
-                return functools.reduce(operator.or_, (x << 2 * i for i, x in enumerate(bits)))  # type: ignore[arg-type,var-annotated]
+                return sum((bits[i] << 2 * i for i in range(1, bits.lanes)), bits[0])
 
+            self.array.atomic("or", self.layout.any_flag, 1)
             same, opposite = flags(dout > 0.0), flags(dout < 0.0)
             for (pixel, owned), weight in zip(taps, weights, strict=True):
                 with self.k.when(owned):
@@ -219,18 +247,19 @@ class TileSums:
 
     def _with_flags(self, values: Value, pixel: Value) -> Value:
         index, shift = self._flag_byte(pixel)
-        flags, result = (self.array[index] >> shift) & 255, self.k.variable(values)
-        with self.k.when(flags != 0):
-            kinds = (flags >> lang.iota(values.lanes, uint32) * 2) & 3
-            infinity = lang.lift(math.inf, values.dtype)
-            spoilt = lang.where(kinds == _PLUS_INFINITY, infinity, -math.inf)
-            result.value = lang.where(kinds == 0, values, lang.where(kinds == 3, math.nan, spoilt))
-        return result.value
+        kinds = (self.array[index] >> (shift + lang.iota(values.lanes, uint32) * 2)) & 3
+        spoilt = lang.where(kinds == _PLUS_INFINITY, lang.lift(math.inf, values.dtype), -math.inf)
+        return lang.where(kinds == 0, values, lang.where(kinds == 3, math.nan, spoilt))
+
+
+def _finite_size(x: Value) -> Value:
+    return lang.where(lang.isfinite(x), abs(x), 0.0)
 
 
 def _turned(values: Value, turn: Value | None) -> Value:
     """Four lanes, starting from the lane `turn`."""
-    for step in () if turn is None else (1, 2):
-        moved = lang.shuffle(values, values, range(step, step + 4))
-        values = lang.where((turn & step) != 0, moved, values)  # type: ignore[operator]
+    if turn is not None:
+        for step in (1, 2):
+            moved = lang.shuffle(values, values, range(step, step + 4))
+            values = lang.where((turn & step) != 0, moved, values)
     return values

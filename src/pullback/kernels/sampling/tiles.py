@@ -9,11 +9,11 @@ holds the points that cross the seam of circular padding.
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
 from pullback import lang
+from pullback.dtypes import int32, uint32
 from pullback.graph import Shape
 from pullback.kernels.arguments import Scalar, scalars
 from pullback.kernels.mapping import ceil_div
@@ -55,7 +55,10 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(sizes: Shape, pixels: range, wanted: int, stretch: int) -> Tiling:
-    """Tiles of as many `pixels` as leave `wanted` of them, about `stretch` times wider than high."""
+    """The largest tiles, in a range of `pixels`, that number `wanted`.
+
+    They are about `stretch` times as wide as they are high.
+    """
 
     def tiling(sides: Sequence[int]) -> Tiling:
         return Tiling(tuple(sides), tuple(map(ceil_div, sizes, sides)))
@@ -76,16 +79,16 @@ def axis_buckets(footprint: Footprint, tiles: Tiles[Value]) -> tuple[Value, list
     """Whether the point touches the image, and if so its bucket on each axis."""
     touches, buckets = ~footprint.lost, []
     for axis, shift, count in zip(footprint.axes, *tiles, strict=True):
-        pixels, meets = zip(*axis.taps(), strict=True)
-        low, high = (
-            functools.reduce(pick, pixels) >> shift.to(axis.rule.index)
-            for pick in (lang.minimum, lang.maximum)
-        )
+        pixels = [pixel for pixel, _ in axis.taps()]
+        low, high = pixels[0], pixels[-1]
+        if axis.rule.is_periodic:  # Folding may leave the taps out of order.
+            low, high = (functools.reduce(pick, pixels) for pick in (lang.minimum, lang.maximum))
+        low, high = (pixel >> shift.to(pixel.dtype) for pixel in (low, high))
         buckets.append(low + high)
         if axis.rule.padding == "circular":
             buckets[-1] = lang.where(high - low > 1, count.to(low.dtype) * 2 - 1, low + high)
         if axis.rule.padding == "zeros":
-            touches &= functools.reduce(operator.or_, meets)
+            touches &= (axis.first > -axis.rule.width) & (axis.first < axis.size)
     return touches, buckets
 
 
@@ -120,17 +123,39 @@ def source_bucket(
     return flat_bucket(buckets, tiles), lang.all_of(exists)
 
 
+def is_within(footprint: Footprint, tiles: Tiles[Value], tile: Sequence[Value]) -> Value:
+    """Whether `tile` owns all the point's taps, and none of them needs padding."""
+    inside, rule = [~footprint.lost], footprint.rule
+    for axis, shift, at in zip(footprint.axes, tiles.shifts, tile, strict=True):
+        start, end = ((i << shift).to(rule.index) for i in (at, at + 1))
+        last = lang.minimum(end, axis.size) - rule.width
+        inside += [axis.first >= start, axis.first <= last]
+    return lang.all_of(inside)
+
+
+def _is_below(index: Value, end: Value) -> Value:
+    """0 <= index < end."""
+    if index.dtype is int32:
+        return index.to(uint32) < end.to(uint32)
+    return (index >= 0) & (index < end)
+
+
 def taps_in_tile(
     footprint: Footprint, tiles: Tiles[Value], tile: Sequence[Value], pitches: Sequence[Term]
 ) -> list[tuple[Value, Value]]:
     """Each tap's offset within `tile`, and whether the tile owns it."""
-    per_axis = []
+    per_axis, rule = [], footprint.rule
     for axis, shift, at, pitch in zip(footprint.axes, tiles.shifts, tile, pitches, strict=True):
-        shift, at, step = (lang.lift(x, axis.rule.index) for x in (shift, at, pitch))
-        per_axis.append([
-            ((pixel - (at << shift)) * step, lang.all_of([(pixel >> shift) == at, meets]))
-            for pixel, meets in axis.taps()
-        ])  # fmt: skip
+        shift, at, step = (lang.lift(x, rule.index) for x in (shift, at, pitch))
+        start = at << shift
+        pixels = [pixel for pixel, _ in axis.taps()]
+        if rule.drops_taps:
+            pixels = [axis.first + tap for tap in range(rule.width)]
+        places, extent = (
+            [pixel - start for pixel in pixels],
+            lang.minimum(1 << shift, axis.size - start),
+        )
+        per_axis.append([(place * step, _is_below(place, extent)) for place in places])
     taps = []
     for tap in itertools.product(*per_axis):
         offsets, owned = zip(*tap, strict=True)
