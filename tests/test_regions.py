@@ -70,6 +70,8 @@ def test_pooling_matches_torchvision(device):
     ops = pytest.importorskip("torchvision").ops
     for seed in range(12):
         x, boxes, size, scale, *options = random_problem(seed, device)
+        # torchvision cannot sample adaptively in a box that is inside out.
+        boxes = pb.cat([boxes[:, :3], pb.maximum(boxes[:, 1:3], boxes[:, 3:])], 1)
         check_pooling(pb.roi_align, ops.roi_align, x, boxes, size, scale, *options)
         # torchvision rounds the edges of bins, which is exact only for powers of two.
         check_pooling(pb.roi_pool, ops.roi_pool, x, boxes, (4, 2), scale)
@@ -96,6 +98,11 @@ def test_samples_on_whole_pixels_and_on_the_limits(device):
     for ratio in (-1, 2):
         check_pooling(pb.roi_align, reference.roi_align, x, boxes, (4, 4), 1.0, ratio, True)
     check_pooling(pb.roi_pool, reference.roi_pool, x, boxes, (4, 4))
+
+
+def test_a_few_boxes_read_many_planar_channels_in_place(device):
+    x, boxes = floats(device, noise((1, 8, 30, 40)), [[0, 3.2, 20.1, 11.4, 33]])
+    check_pooling(pb.roi_pool, reference.roi_pool, x, boxes, (2, 2))
 
 
 def test_precision_does_not_fall_far_from_the_origin(device):
@@ -310,7 +317,7 @@ def test_deform_conv2d_matches_torchvision(device):
 @pytest.mark.parametrize("dtype", [pb.bfloat16, pb.float32])
 def test_half_precision_taps_are_placed_in_float32(dtype, device):
     x = pb.tensor(np.arange(1000).reshape(1, 1, 1, -1) % 2, pb.bfloat16, device)
-    offset = pb.tensor(np.zeros((1, 2, 1, 1000)) + [[[0]], [[0.25]]], dtype, device)
+    offset = pb.tensor(np.repeat([0, 0.25], 1000).reshape(1, 2, 1, -1), dtype, device)
     out = pb.deform_conv2d(x, offset, x.new_ones(1, 1, 1, 1))
     assert out.flatten().tolist() == [0.25, 0.75] * 500
 
@@ -346,7 +353,7 @@ ERRORS = [
     (DTypeError, "floats", lambda: pb.nms(BOXES[:, 1:].to(pb.int64), BOXES[:, 0], 0.5)),
     (OptionError, "iou_threshold", lambda: pb.nms(BOXES[:, 1:], BOXES[:, 0], NAN)),
     (ShapeError, r"\(1, 18 \* G, 5, 5\)", lambda: pb.deform_conv2d(X, OFFSET, WEIGHT, padding=1)),
-    (ShapeError, "G that divides", lambda: pb.deform_conv2d(X, OFFSET.repeat(1, 3, 1, 1), WEIGHT)),
+    (ShapeError, "G divides", lambda: pb.deform_conv2d(X, OFFSET.repeat(1, 3, 1, 1), WEIGHT)),
     (ShapeError, "groups that divide", lambda: pb.deform_conv2d(X, OFFSET, WEIGHT[:, :3])),
     (ShapeError, "must fit", lambda: pb.deform_conv2d(X, OFFSET, WEIGHT, dilation=3)),
     (ShapeError, "mask must be", lambda: pb.deform_conv2d(X, OFFSET, WEIGHT, mask=OFFSET)),

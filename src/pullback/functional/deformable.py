@@ -112,7 +112,7 @@ def _check_shapes(shapes: dict[str, Shape], *options: Shape) -> None:
     parts = offset[1] // (2 * taps)
     require(
         parts > 0 and input[1] % parts == 0 and offset == (input[0], 2 * taps * parts, *size),
-        f"offset must be ({input[0]}, {2 * taps} * G, {size[0]}, {size[1]}), for a G that divides C",
+        f"offset must be ({input[0]}, {2 * taps} * G, {size[0]}, {size[1]}), where G divides C",
     )
     for name, expected in (("mask", (input[0], taps * parts, *size)), ("bias", weight[:1])):
         require(shapes.get(name, expected) == expected, f"{name} must be {expected}")

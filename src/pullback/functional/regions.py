@@ -82,7 +82,8 @@ def roi_pool(
     """Cuts each box into bins, and takes the maximum of the pixels that each one overlaps.
 
     The arguments, and the boxes that give NaN, are `roi_align`'s. Scaled corners are rounded to
-    pixels, which both belong to the box. A bin outside the image gives 0. The gradient goes to a
+    pixels, which both belong to the box. The edges of bins are exact, whereas torchvision's
+    rounding can add a pixel to a bin. A bin outside the image gives 0. The gradient goes to a
     bin's first maximum. NaN pixels are passed over; a bin with none above -inf gives its first.
     """
     op = RoiPool(
