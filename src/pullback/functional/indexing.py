@@ -1,4 +1,4 @@
-"""Taking parts of a tensor, as views."""
+"""Taking parts of a tensor: views, unless an array of positions picks them."""
 
 from __future__ import annotations
 
@@ -6,27 +6,40 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from pullback.autodiff import dispatch
+from pullback.dtypes import int32, int64
 from pullback.errors import IndexingError, OptionError
+from pullback.functional import creation, logic
 from pullback.functional.arguments import read_axis, read_int, read_ints
 from pullback.functional.shaping import rank_of
 from pullback.graph import Shape
+from pullback.ops.gathering import Gather
 from pullback.ops.movement import Flip, Reshape, Slice, Split, narrowing
+from pullback.tensors import core
 
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
 
 
 def getitem(input: Tensor, index: Any) -> Tensor:
-    """Indexing by integers, slices, None and an ellipsis, as in NumPy."""
+    """Indexing by integers, slices, None and an ellipsis, and by one tensor or list of integers.
+
+    The axes of that tensor replace the one that it indexes. Negative positions count from the end.
+    A position out of range raises, unless a tensor holds it: that reads as it does in `gather`.
+    """
     sizes = input.shape
     starts: list[int] = []
     steps, counts, backwards, shape = [], [], [], []
+    arrays = {}
     for item in _spell_out(index if isinstance(index, tuple) else (index,), sizes):
         if item is None:
             shape.append(1)
             continue
         axis = len(starts)
+        if _is_array(item):
+            arrays[len(shape)], item = _read_positions(item, input, axis), slice(None)
         picked = _pick(item, sizes[axis], axis)
         if picked.step < 0:
             backwards.append(axis)
@@ -42,7 +55,54 @@ def getitem(input: Tensor, index: Any) -> Tensor:
     if backwards:
         result = dispatch.apply(Flip(tuple(backwards)), result)
     is_done = shape == counts and result is not input
-    return result if is_done else dispatch.apply(Reshape(tuple(shape)), result)
+    result = result if is_done else dispatch.apply(Reshape(tuple(shape)), result)
+    return _take(result, arrays) if arrays else result
+
+
+def _is_array(item: Any) -> bool:
+    return isinstance(item, (core.Tensor, list, tuple, range, np.ndarray))
+
+
+def _read_positions(item: Any, input: Tensor, axis: int) -> Tensor:
+    """Positions on an axis of `input`, counted from its start, on its device."""
+    size = input.shape[axis]
+    if isinstance(item, core.Tensor):
+        if item.dtype not in (int32, int64):
+            raise _not_positions(item.dtype)
+        positions = item.to(input.device, item.dtype if size < 2**31 else int64)
+        return logic.where(positions < 0, positions + size, positions)
+    try:
+        values = np.asarray(item)
+    except ValueError:
+        raise _not_positions("lists of unequal lengths") from None
+    if values.size and values.dtype.kind not in "iu":
+        raise _not_positions(values.dtype)
+    for extreme in (values.min(), values.max()) if values.size else ():
+        _pick(extreme, size, axis)
+    return creation.tensor(values.astype(np.int64) % max(size, 1), device=input.device)
+
+
+def _not_positions(given: object) -> IndexingError:
+    return IndexingError(
+        f"a tensor or list in an index must hold int32 or int64 positions; got {given}. "
+        "To select by a mask, use pb.where"
+    )
+
+
+def _take(x: Tensor, arrays: dict[int, Tensor]) -> Tensor:
+    """Replaces each of these axes with those of its positions."""
+    if len(shapes := [positions.shape for positions in arrays.values() if positions.shape]) > 1:
+        raise IndexingError(
+            f"an index may have only one tensor or list with axes; got shapes {shapes}. "
+            "To pick by several, use pb.gather"
+        )
+    for axis, positions in reversed(arrays.items()):
+        if positions.ndim == 1:
+            x = dispatch.apply(Gather(axis), x, positions)
+        else:
+            picked = dispatch.apply(Gather(axis), x, positions.flatten())
+            x = picked.reshape((*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :]))
+    return x
 
 
 def _spell_out(items: tuple[Any, ...], sizes: Shape) -> list[Any]:
@@ -67,8 +127,8 @@ def _pick(item: Any, size: int, axis: int) -> range:
     except (TypeError, ValueError):
         given = item if isinstance(item, slice) else type(item).__name__
         raise IndexingError(
-            f"an index must be an integer, a slice of integers with a step other than 0, None or "
-            f"an ellipsis; got {given}. To select by a mask, use pb.where"
+            f"an index must be an integer, a slice of integers with a step other than 0, None, "
+            f"an ellipsis, or a tensor or list of integers; got {given}"
         ) from None
     if not -size <= position < size:
         raise IndexingError(f"index {position} is out of range for axis {axis} of size {size}")

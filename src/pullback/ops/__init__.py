@@ -10,9 +10,11 @@ from pullback.ops import (
     convolution,
     creation,
     elementwise,
+    gathering,
     logic,
     matmul,
     movement,
+    pooling,
     reduction,
     regions,
     resampling,
@@ -21,8 +23,8 @@ from pullback.ops import (
     unary,
 )
 
-_FAMILIES = (arithmetic, convolution, creation, elementwise, logic, matmul, movement, reduction,
-             regions, resampling, sampling, training, unary)  # fmt: skip
+_FAMILIES = (arithmetic, convolution, creation, elementwise, gathering, logic, matmul, movement,
+             pooling, reduction, regions, resampling, sampling, training, unary)  # fmt: skip
 
 OPS: dict[str, type[Op]] = {
     "Leaf": Leaf,

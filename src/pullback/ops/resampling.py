@@ -18,7 +18,7 @@ NEAREST_MODES = ("nearest", "nearest-exact")
 SMOOTH_MODES = ("linear", "cubic")
 
 # Coordinates are 32-bit integers, and a filter reaches up to two lengths past the end of its axis.
-_LONGEST_AXIS = 2**29 - 1
+LONGEST_AXIS = 2**29 - 1
 
 
 class _Padding(Linear, frozen=True):
@@ -132,8 +132,8 @@ class Interpolation(Linear, NumericOp, frozen=True, eq=False):
             f"got shape {x.shape} and size {self.size}",
         )
         self.require_shape(
-            all(0 < size <= _LONGEST_AXIS for size in x.shape[2:] + self.size),
-            f"spatial sizes must be from 1 to {_LONGEST_AXIS:,}; got {x.shape[2:]} to {self.size}",
+            all(0 < size <= LONGEST_AXIS for size in x.shape[2:] + self.size),
+            f"spatial sizes must be from 1 to {LONGEST_AXIS:,}; got {x.shape[2:]} to {self.size}",
         )
         return TensorType(x.shape[:2] + self.size, x.dtype)
 

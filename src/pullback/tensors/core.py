@@ -20,6 +20,7 @@ from pullback.functional import (
     arithmetic,
     conversion,
     creation,
+    gathering,
     indexing,
     linear,
     logic,
@@ -313,6 +314,8 @@ class Tensor:
     expand_as, reshape_as, view_as = shaping.expand_as, shaping.reshape_as, shaping.reshape_as
     narrow, select, diff = indexing.narrow, indexing.select, indexing.diff
     split, chunk, unbind = indexing.split, indexing.chunk, indexing.unbind
+    gather, index_select = gathering.gather, gathering.index_select
+    scatter_add, index_add = gathering.scatter_add, gathering.index_add
 
     new_zeros, new_ones, new_full = creation.new_zeros, creation.new_ones, creation.new_full
     to, detach, clone = conversion.to, conversion.detach, conversion.clone

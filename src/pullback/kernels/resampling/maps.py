@@ -1,4 +1,4 @@
-"""What each mode of interpolation does along one axis.
+"""What each mode of interpolation, and average pooling, does along one axis.
 
 Every output is a weighted mean of a window of inputs, and the windows slide at a constant rate.
 Positions are fractions on the host and fixed-point numbers in kernels, so no back end needs
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from pullback import lang
 from pullback.dtypes import DType, float64, int32, uint32
 from pullback.kernels.arguments import Scalar
-from pullback.lang import Value
+from pullback.lang import Term, Value
 from pullback.ops.resampling import Interpolation
 
 Filter = Callable[[Value], Value]
@@ -80,6 +80,9 @@ class AxisMap:
 
     Their weights are `filter` of their distance to centre + o * step, in units of `stretch`, and
     are scaled to sum to 1. Inputs beyond the ends are left out, unless `replicates`.
+
+    Pooling scales its box in other ways: by a given `divisor`, or as if there were `zeros` more
+    inputs beyond each end.
     """
 
     inputs: int
@@ -91,6 +94,8 @@ class AxisMap:
     centre: Fraction = Fraction(0)
     stretch: Fraction = Fraction(1)
     replicates: bool = False
+    zeros: int = 0
+    divisor: int | None = None
 
     def reach(self, count: int, *, transposed: bool) -> int:
         """The most elements that `count` neighbouring results read between them."""
@@ -110,7 +115,10 @@ class AxisMap:
         step, left, right, centre = positions
         sizes = Scalar(self.inputs, int32), Scalar(self.outputs, int32)
         shrink = Scalar(float(1 / self.stretch), dtype)
-        return Windows(*sizes, step, left, right, centre, shrink, self.filter, self.replicates)
+        zeros = Scalar(self.zeros, int32) if self.zeros else None
+        divisor = None if self.divisor is None else Scalar(float(self.divisor), dtype)
+        weighing = shrink, self.filter, self.replicates, zeros, divisor
+        return Windows(*sizes, step, left, right, centre, *weighing)
 
 
 class Windows(NamedTuple):
@@ -125,11 +133,22 @@ class Windows(NamedTuple):
     shrink: Any
     filter: Filter
     replicates: bool
+    zeros: Any
+    divisor: Any
 
-    def bounds(self, output: Value) -> tuple[Value, Value]:
+    def bounds(self, output: Value, margin: Term = 0) -> tuple[Value, Value]:
         """The first input that `output` reads, and one past the last."""
         first, end = (edge.plus(output, self.step).whole for edge in (self.left, self.right))
-        return lang.maximum(first, 0), lang.minimum(end, self.inputs)
+        return lang.maximum(first, -margin), lang.minimum(end, self.inputs + margin)
+
+    def scale(self, output: Value, total: Value) -> Value:
+        """What divides the weights of `output`, which add up to `total`."""
+        if self.divisor is not None:
+            return lang.lift(self.divisor, total.dtype)
+        if self.zeros is not None:
+            first, end = self.bounds(output, self.zeros)
+            return (end - first).to(total.dtype)
+        return lang.where(total == 0, 1, total)
 
     def weigher(self, output: Value) -> Callable[[Value], Value]:
         """The weight that `output` gives to an input in its window, before scaling."""
@@ -169,6 +188,13 @@ def _as_meant(factor: float) -> Fraction:
     return simple if isclose(simple, factor, rel_tol=2**-51) else Fraction(factor)
 
 
+def area_map(inputs: int, outputs: int) -> AxisMap:
+    """Each output is the mean of the inputs that its share of the axis touches."""
+    step = Fraction(inputs, outputs)
+    # On multiples of 1/d, adding 1 - 1/d turns a floor into a ceiling.
+    return AxisMap(inputs, outputs, step, Fraction(0), step + 1 - Fraction(1, step.denominator))
+
+
 def interpolation_map(
     op: Interpolation, inputs: int, outputs: int, factor: float | None
 ) -> AxisMap | None:
@@ -180,8 +206,7 @@ def interpolation_map(
     if inputs == outputs and (step == 1 or op.mode == "linear" or op.antialias):
         return None
     if op.mode == "area":
-        # On multiples of 1/d, adding 1 - 1/d turns a floor into a ceiling.
-        return AxisMap(inputs, outputs, step, Fraction(0), step + 1 - Fraction(1, step.denominator))
+        return area_map(inputs, outputs)
     if op.mode in ("nearest", "nearest-exact"):
         left = Fraction(0) if op.mode == "nearest" else step / 2
         return AxisMap(inputs, outputs, step, left, left + 1)

@@ -155,7 +155,7 @@ def _fill_column(k: Builder, at: Position, table: TensorRef, windows: Windows) -
     total = k.variable(0, windows.shrink.dtype, at.lanes)
     for _, weight in weights():
         total.value += weight
-    divisor = lang.where(total.value == 0, 1, total.value)
+    divisor = windows.scale(output, total.value)
     for tap, weight in weights():
         _store(table, at, _WEIGHTS + tap, weight / divisor)
 

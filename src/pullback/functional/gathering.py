@@ -1,0 +1,88 @@
+"""Reading and adding at the positions that a tensor of indices gives.
+
+Indices are int32 or int64. One that is negative or past the end is never an error: it reads NaN (0
+from a tensor that is not of floats), adds nothing, and passes no gradient.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pullback.autodiff import dispatch
+from pullback.dtypes import Number
+from pullback.errors import DTypeError, ShapeError
+from pullback.functional.arguments import read_axis
+from pullback.ops.gathering import Gather, ScatterAdd
+from pullback.ops.movement import Slice
+
+if TYPE_CHECKING:
+    from pullback.tensors.core import Tensor
+
+
+def _with_an_axis(x: Tensor) -> Tensor:
+    return x if x.shape else x.reshape(1)
+
+
+def _full_index(where: str, input: Tensor, index: Tensor) -> Tensor:
+    if max(index.ndim, 1) != max(input.ndim, 1):
+        raise ShapeError(
+            f"{where}: index must have as many axes as shape {input.shape}; got {index.shape}"
+        )
+    return _with_an_axis(index)
+
+
+def _row_index(where: str, index: Tensor) -> Tensor:
+    if index.ndim > 1:
+        raise ShapeError(f"{where}: index must have at most one axis; got shape {index.shape}")
+    return _with_an_axis(index)
+
+
+def _add(input: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
+    out = dispatch.apply(ScatterAdd(axis), _with_an_axis(input), index, source)
+    return out if input.shape else out.reshape(())
+
+
+def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """out[i, j] = input[index[i, j], j] for dim 0, and likewise for any dim and rank."""
+    dispatch.check_tensor("gather", input, index)
+    op = Gather(read_axis("gather", dim, input.ndim))
+    out = dispatch.apply(op, _with_an_axis(input), _full_index("gather", input, index))
+    return out if index.shape else out.reshape(())
+
+
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The slices at the positions `index` along one axis."""
+    dispatch.check_tensor("index_select", input, index)
+    op = Gather(read_axis("index_select", dim, input.ndim))
+    out = dispatch.apply(op, _with_an_axis(input), _row_index("index_select", index))
+    return out if input.shape else out.reshape(())
+
+
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`input` with src[i, j] added at [index[i, j], j] for dim 0; the same bits on every run."""
+    dispatch.check_tensor("scatter_add", input, index, src)
+    axis = read_axis("scatter_add", dim, input.ndim)
+    index, src = _full_index("scatter_add", input, index), _with_an_axis(src)
+    if src.shape != index.shape:
+        pairs = zip(index.shape, src.shape, strict=False)
+        if src.ndim != index.ndim or any(needed > size for needed, size in pairs):
+            raise ShapeError(
+                f"scatter_add: src must have the rank of the index's shape {index.shape}, and be "
+                f"no smaller; got {src.shape}"
+            )
+        src = dispatch.apply(Slice((0,) * src.ndim, (1,) * src.ndim, index.shape), src)
+    return _add(input, axis, index, src)
+
+
+def index_add(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1
+) -> Tensor:
+    """`input` with alpha times slice i of `source` added to its slice index[i], along one axis."""
+    dispatch.check_tensor("index_add", input, index, source)
+    axis = read_axis("index_add", dim, input.ndim)
+    if dispatch.as_number("index_add", alpha) != 1:
+        scaled = source * alpha
+        if scaled.dtype is not source.dtype:
+            raise DTypeError(f"index_add: alpha must suit a source of {source.dtype}; got {alpha}")
+        source = scaled
+    return _add(input, axis, _row_index("index_add", index), _with_an_axis(source))

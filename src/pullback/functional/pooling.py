@@ -1,0 +1,206 @@
+"""Pooling, and moving pixels between channels and space.
+
+Pooling takes (N, C, spatial) or (C, spatial). Each function is written once for any rank.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pullback.autodiff import dispatch
+from pullback.autodiff.mode import mode
+from pullback.dtypes import DType, int64
+from pullback.errors import DTypeError, OptionError, ShapeError
+from pullback.functional.arguments import Ints, read_int, read_per_axis
+from pullback.functional.conversion import channels_last
+from pullback.graph import Shape
+from pullback.ops.movement import Copy, Permute, Reshape
+from pullback.ops.pooling import AdaptiveMaxPool, AvgPool, Maximising, MaxPool, narrowest_indices
+from pullback.ops.resampling import Interpolate
+
+if TYPE_CHECKING:
+    from pullback.tensors.core import Tensor
+
+OutputSize = int | Sequence[int | None]
+
+
+def _batched(where: str, input: Tensor, rank: int) -> Tensor:
+    dispatch.check_tensor(where, input)
+    if input.ndim - rank not in (1, 2):
+        raise ShapeError(
+            f"{where}: needs shape (N, C, spatial) or (C, spatial) with {rank} spatial axes; "
+            f"got {input.shape}"
+        )
+    return input if input.ndim == rank + 2 else input.unsqueeze(0)
+
+
+def _like(out: Tensor, input: Tensor) -> Tensor:
+    """`out` without its batch, if `input` had none."""
+    return out if out.ndim == input.ndim else out.squeeze(0)
+
+
+def _read_window(
+    where: str, rank: int, kernel_size: Ints, stride: Ints | None, padding: Ints
+) -> tuple[Shape, Shape, Shape]:
+    kernel = read_per_axis(where, "kernel_size", kernel_size, rank)
+    is_default = stride is None or (isinstance(stride, list | tuple) and not stride)
+    steps = kernel if is_default else read_per_axis(where, "stride", stride, rank)
+    return kernel, steps, read_per_axis(where, "padding", padding, rank)
+
+
+def _read_size(where: str, size: OutputSize, spatial: Shape) -> Shape:
+    if isinstance(size, list | tuple) and len(size) == len(spatial):
+        size = [old if new is None else new for new, old in zip(size, spatial, strict=True)]
+    sizes = read_per_axis(where, "output_size", size, len(spatial))
+    if min(sizes) < 1:
+        raise OptionError(f"{where}: output_size must be positive; got {sizes}")
+    return sizes
+
+
+def _index_dtype(x: Tensor, return_indices: bool) -> DType | None:
+    """Indices that only the gradient will read are narrow, and those that nothing will are none."""
+    if return_indices:
+        return int64
+    return narrowest_indices(x.shape[2:]) if x.requires_grad and mode.grad_enabled else None
+
+
+def _maximise(op: Maximising, x: Tensor, input: Tensor, return_indices: bool) -> Any:
+    outputs = dispatch.apply_all(op, (x,))
+    return tuple(_like(y, input) for y in outputs) if return_indices else _like(outputs[0], input)
+
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def _named(function: _F, name: str) -> _F:
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def _avg_pool(rank: int) -> Callable[..., Tensor]:
+    where = f"avg_pool{rank}d"
+
+    def pool(
+        input: Tensor,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Ints = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> Tensor:
+        """The mean of each window. What overhangs the padding under `ceil_mode` never counts."""
+        x = _batched(where, input, rank)
+        if divisor_override is not None:
+            divisor_override = read_int(where, "divisor_override", divisor_override)
+        window = _read_window(where, rank, kernel_size, stride, padding)
+        op = AvgPool(*window, bool(ceil_mode), bool(count_include_pad), divisor_override)
+        return _like(dispatch.apply(op, x), input)
+
+    return _named(pool, where)
+
+
+def _max_pool(rank: int) -> Callable[..., Any]:
+    where = f"max_pool{rank}d"
+
+    def pool(
+        input: Tensor,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+    ) -> Any:
+        """The maximum of each window, and if asked its flat position within its image.
+
+        The first of equal maxima wins, and takes the gradient. A NaN beats any number.
+        """
+        x = _batched(where, input, rank)
+        window = _read_window(where, rank, kernel_size, stride, padding)
+        spacing = read_per_axis(where, "dilation", dilation, rank)
+        op = MaxPool(*window, bool(ceil_mode), spacing, _index_dtype(x, return_indices))
+        return _maximise(op, x, input, return_indices)
+
+    return _named(pool, where)
+
+
+def _adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:
+    where = f"adaptive_avg_pool{rank}d"
+
+    def pool(input: Tensor, output_size: OutputSize) -> Tensor:
+        """The means of `output_size` windows that cover the input. A size of None stays."""
+        x = _batched(where, input, rank)
+        size = _read_size(where, output_size, x.shape[2:])
+        if not x.dtype.is_floating_point:
+            raise DTypeError(f"{where}: takes floats; got {x.dtype}")
+        if max(size) == 1 and 0 not in x.shape[2:]:  # A reduction shares a window among threads.
+            return input.mean(tuple(range(-rank, 0)), keepdim=True)
+        return _like(dispatch.apply(Interpolate(size, "area"), x), input)
+
+    return _named(pool, where)
+
+
+def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
+    where = f"adaptive_max_pool{rank}d"
+
+    def pool(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
+        """The maxima of `output_size` windows that cover the input. A size of None stays."""
+        x = _batched(where, input, rank)
+        size = _read_size(where, output_size, x.shape[2:])
+        op = AdaptiveMaxPool(size, _index_dtype(x, return_indices))
+        return _maximise(op, x, input, return_indices)
+
+    return _named(pool, where)
+
+
+avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, (1, 2, 3))
+max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = map(_adaptive_avg_pool, (1, 2, 3))
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = map(_adaptive_max_pool, (1, 2, 3))
+
+
+def _read_factor(where: str, name: str, input: Tensor, factor: int) -> int:
+    dispatch.check_tensor(where, input)
+    if input.ndim < 3:
+        raise ShapeError(f"{where}: needs shape (..., C, H, W); got {input.shape}")
+    if (number := read_int(where, name, factor)) < 1:
+        raise OptionError(f"{where}: {name} must be positive; got {factor}")
+    return number
+
+
+def _regroup(input: Tensor, split: Shape, axes: Shape, merged: Shape, channel_axes: int) -> Tensor:
+    """Splits the last three axes, permutes the parts and merges them, in the input's layout."""
+    batch = input.shape[:-3]
+    order = (*range(len(batch)), *(len(batch) + axis for axis in axes))
+    parts = dispatch.apply(Permute(order), dispatch.apply(Reshape(batch + split), input))
+    if len(batch) == 1 and input.is_contiguous(channels_last) and not input.is_contiguous():
+        first_spatial = 1 + channel_axes
+        layout = (0, *range(first_spatial, parts.ndim), *range(1, first_spatial))
+        parts = dispatch.apply(Copy(layout), parts)
+    return dispatch.apply(Reshape(batch + merged), parts)
+
+
+def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
+    """(..., C·r², H, W) to (..., C, H·r, W·r): each r² channels become a square of pixels."""
+    r = _read_factor("pixel_shuffle", "upscale_factor", input, upscale_factor)
+    channels, height, width = input.shape[-3:]
+    if channels % (r * r):
+        raise ShapeError(f"pixel_shuffle: channels must be a multiple of {r}²; got {input.shape}")
+    channels //= r * r
+    merged = (channels, height * r, width * r)
+    return _regroup(input, (channels, r, r, height, width), (0, 3, 1, 4, 2), merged, 1)
+
+
+def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
+    """(..., C, H·r, W·r) to (..., C·r², H, W): the inverse of `pixel_shuffle`."""
+    r = _read_factor("pixel_unshuffle", "downscale_factor", input, downscale_factor)
+    channels, height, width = input.shape[-3:]
+    if height % r or width % r:
+        raise ShapeError(
+            f"pixel_unshuffle: height and width must be multiples of {r}; got {input.shape}"
+        )
+    height, width = height // r, width // r
+    merged = (channels * r * r, height, width)
+    return _regroup(input, (channels, height, r, width, r), (0, 2, 4, 1, 3), merged, 3)

@@ -1,0 +1,84 @@
+"""Gathering: each result reads its index, and then its element."""
+
+from math import nan
+
+from pullback import lang
+from pullback.backends.array import reach
+from pullback.dtypes import Number, float32, float64
+from pullback.kernels.arguments import Scalar, TensorRef
+from pullback.kernels.elementwise import fill
+from pullback.kernels.gathering.indices import is_good, spread
+from pullback.kernels.mapping import Position, launch_map
+from pullback.kernels.operand import Operand, collapse, shared_order
+from pullback.kernels.planning import PlanBuilder, planner
+from pullback.kernels.resampling.axes import has_wide_access
+from pullback.lang import Builder, Value
+from pullback.ops.gathering import Gather
+
+_SHORT_ROW = 4
+_CPU_VECTORS = 4
+
+
+@planner(Gather)
+def plan_gather(p: PlanBuilder, op: Gather, x: Operand, index: Operand) -> Operand:
+    shape = op.picked_shape(x, index)
+    index = spread(index, op.axis, shape)
+    order = shared_order([x], x.shape) if index.is_broadcast else index.order
+    out = p.empty(shape, x.dtype, order)
+    reads_nan = x.dtype.is_floating_point and not op.bad_reads_zero
+    if x.size == 0:
+        fill(p, out, nan if reads_nan else 0)
+        return out
+    size, stride = x.axes()[op.axis]
+    # With the indexed axis held at 0, the input is one more tensor of the result's shape.
+    lines = x.with_axes([(n, x.strides[a] * (a != op.axis)) for a, n in enumerate(shape)])
+    views = collapse([view.permute(order) for view in (lines, index, out)])
+    if not p.target.is_gpu and views[0].rank > 1 and views[0].shape[-1] < _SHORT_ROW:
+        views = [view.move_axis(-2, -1) for view in views]
+    low, high = reach(x.shape, x.strides)
+    arguments = (*views, Scalar(size), Scalar(stride), Scalar(high - low), reads_nan)
+    launch_map(p, _gather, views[0].shape, *arguments, lanes=_lanes(p, stride, *views), cost=2)
+    return out
+
+
+def _lanes(p: PlanBuilder, stride: int, lines: Operand, index: Operand, out: Operand) -> int:
+    copies_rows = index.strides[-1] == 0
+    if p.target.is_gpu:
+        lanes = min(p.target.lanes(out.dtype), 8)
+        is_wide = copies_rows and stride % lanes == 0 and has_wide_access(lanes, lines, out)
+        return lanes if is_wide else 1
+    lanes = p.target.lanes(float64 if out.dtype.itemsize == 8 else float32)
+    return (
+        lanes * _CPU_VECTORS
+        if copies_rows and out.shape[-1] % (lanes * _CPU_VECTORS) == 0
+        else lanes
+    )
+
+
+def _gather(
+    k: Builder,
+    at: Position,
+    lines: TensorRef,
+    index: TensorRef,
+    out: TensorRef,
+    size: Value,
+    stride: Value,
+    _span: Value,
+    reads_nan: bool,
+) -> None:
+    """A run that shares its index is one load. A bad index reads position 0, and drops it.
+
+    `_span` is how far the whole input reaches, which decides the width of the kernel's indices.
+    """
+    position = at.load(index)
+    good = is_good(position, size)
+    jump = lang.where(good, position, 0).to(k.index) * stride
+    wide = k.target.is_gpu
+    if position.lanes == 1:
+        jumped = TensorRef(lines.buffer, (size, *lines.shape), (jump, *lines.strides))
+        value = jumped.load((1, *at.coordinates), at.lanes, at.mask, aligned=wide)
+    else:
+        offsets = jump + lang.iota(at.lanes, k.index) * lines.strides[-1]
+        value = lines.buffer.gather(lines.offset(at.coordinates), offsets, at.mask)
+    missing: Number = nan if reads_nan else 0
+    at.store(out, lang.where(good, value, missing), aligned=wide)

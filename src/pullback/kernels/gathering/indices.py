@@ -1,0 +1,23 @@
+"""What gathers and scatters share: how an index lies beside its tensor, and which are bad."""
+
+from pullback.graph import Shape
+from pullback.kernels.operand import Operand
+from pullback.lang import Value
+
+
+def spread(index: Operand, axis: int, shape: Shape) -> Operand:
+    """The index with a position for each element of `shape`: one row of them is broadcast."""
+    if index.rank == len(shape):
+        return index
+    return index.with_axes([(n, index.strides[0] * (a == axis)) for a, n in enumerate(shape)])
+
+
+def named_part(x: Operand, axis: int, shape: Shape) -> Operand:
+    """The lines of `x` along `axis` that an index of `shape` reaches."""
+    axes = enumerate(zip(shape, x.axes(), strict=True))
+    return x.with_axes([own if a == axis else (size, own[1]) for a, (size, own) in axes])
+
+
+def is_good(position: Value, size: Value) -> Value:
+    """Test this before narrowing a position, or 2**32 would pass for 0."""
+    return (position >= 0) & (position < size)

@@ -1,0 +1,205 @@
+"""A CPU's scatter: each task owns a tile of the destination, and adds to it in source order.
+
+A line of the source is a list of entries, each a row of terms with one key: the row of the
+destination that it is added to. Where a line has several tiles, a stable counting sort first gives
+each its own entries. Floats add in float64, and no tiling changes a bit of the result.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from pullback import lang
+from pullback.dtypes import DType, float64, int32, int64
+from pullback.kernels.arguments import Scalar, TensorRef, scalars
+from pullback.kernels.gathering.indices import is_good
+from pullback.kernels.mapping import TASK_ELEMENTS, Position, ceil_div, launch_map
+from pullback.kernels.operand import Operand
+from pullback.kernels.planning import PlanBuilder
+from pullback.lang import Builder, Value
+
+_TILE = 1 << 14
+_TILE_COLUMNS = 512
+_LANES = 8
+_TASKS = 64
+"""Enough to keep many cores busy."""
+_TASK_TERMS = 1 << 16
+_FEW_TASKS = 4
+"""With this many, sorting single terms costs more than the further tasks would gain."""
+_SORT_CHUNKS = 128
+
+
+class _Entries(NamedTuple):
+    """`Operand`s in a planner, and `TensorRef`s in a kernel."""
+
+    keys: Any
+    terms: Any
+    """(line, entry), with a last axis if an entry has several."""
+    starts: Any = None
+    """Once sorted: (line, slab), where the entries for each slab of rows start, and then end."""
+    origins: Any = None
+    """Rows of terms stay in place when their keys are sorted. This says where each is."""
+
+
+def scatter_in_tiles(
+    p: PlanBuilder, x: Operand, index: Operand, source: Operand, out: Operand
+) -> None:
+    lines, _, width = source.shape
+    if width > 1 and index.strides[2] != 0:
+        # Each term has its own index, so a line is one long list of single terms.
+        keys = p.empty(index.shape, _counter(out.size // lines))
+        launch_map(p, _scatter_keys, index.shape, index, keys, Scalar(x.shape[1]), lanes=_LANES)
+        index, width = keys, 1
+    else:
+        index = index.narrow(2, 0, 1)
+    if width == 1:
+        x, source, out = (p.reshape(y, (lines, y.size // lines)) for y in (x, source, out))
+    entries = _Entries(p.reshape(index, source.shape[:2]), source)
+    rows, count = x.shape[1], source.shape[1]
+    pieces = ceil_div(width, _TILE_COLUMNS)
+    columns = ceil_div(width, pieces)
+    shift = _slab_shift(source, rows, lines * pieces, columns)
+    slabs = ceil_div(rows, 1 << shift)
+    if slabs > 1 and count * slabs > TASK_ELEMENTS:
+        entries = _sort(p, entries, rows, shift)
+    task_lines = ceil_div(TASK_ELEMENTS, (rows + count) * width)
+    tiling = scalars((task_lines, slabs, 1 << shift, pieces, columns))
+    p.launch(_scatter_tiles, ceil_div(lines, task_lines) * slabs * pieces, x, entries, out, tiling)
+
+
+def _counter(count: int) -> DType:
+    return int32 if count < 2**31 else int64
+
+
+def _slab_shift(source: Operand, rows: int, tasks: int, columns: int) -> int:
+    """A slab has 2 ** shift rows: as many as fit a tile, or fewer if tasks would run short."""
+    shift = (_TILE // columns).bit_length() - 1
+    if columns < _LANES and rows <= 1 << shift and tasks >= _FEW_TASKS:
+        return shift
+    wanted = min(_TASKS, source.size // _TASK_TERMS)
+    while shift and wanted >= _FEW_TASKS and tasks * ceil_div(rows, 1 << shift) < wanted:
+        shift -= 1
+    return shift
+
+
+def _scatter_keys(k: Builder, at: Position, index: TensorRef, keys: TensorRef, size: Value) -> None:
+    position = at.load(index)
+    at.store(keys, lang.where(is_good(position, size), position * keys.shape[2] + at.last, -1))
+
+
+def _sort(p: PlanBuilder, entries: _Entries, rows: int, shift: int) -> _Entries:
+    """Sorts each line by slab, and drops bad keys: chunks count, then place, side by side."""
+    lines, count = entries.keys.shape
+    slabs = ceil_div(rows, 1 << shift)
+    chunk = max(TASK_ELEMENTS, 8 * slabs, ceil_div(count, _SORT_CHUNKS))
+    chunks = ceil_div(count, chunk)
+    cursors = p.empty((lines, chunks, slabs), int64)
+    keys, starts = p.empty((lines, count), _counter(rows)), p.empty((lines, slabs + 1), int64)
+    if entries.terms.rank == 2:
+        ordered = _Entries(keys, p.empty(keys.shape, entries.terms.dtype), starts)
+    else:
+        ordered = _Entries(keys, entries.terms, starts, p.empty(keys.shape, _counter(count)))
+    chunking = scalars((chunk, rows, shift))
+    p.launch(_scatter_count, lines * chunks, entries.keys, cursors, chunking)
+    p.launch(_scatter_reserve, lines, cursors, starts)
+    p.launch(_scatter_place, lines * chunks, entries, cursors, chunking, ordered)
+    return ordered
+
+
+def _chunk_entries(
+    k: Builder, keys: TensorRef, cursors: TensorRef, chunking: Sequence[Value]
+) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """For each good entry of a task's chunk: its line, number and key, and its cursor's value.
+
+    The cursor then moves on by one.
+    """
+    chunk, rows, shift = chunking
+    line, number = divmod(k.group, cursors.shape[1])
+    own = cursors.offset((line, number))
+    for entry in k.range(number * chunk, lang.minimum((number + 1) * chunk, keys.shape[1])):
+        key = keys.load((line, entry)).to(k.index)
+        with k.when(is_good(key, rows)):
+            cursor = cursors.buffer[own + (key >> shift)]
+            cursors.buffer[own + (key >> shift)] = cursor + 1
+            yield line, entry, key, cursor
+
+
+def _scatter_count(
+    k: Builder, keys: TensorRef, cursors: TensorRef, chunking: Sequence[Value]
+) -> None:
+    for slab in k.range(cursors.shape[2]):
+        cursors.buffer[k.group * cursors.shape[2] + slab] = 0
+    for _ in _chunk_entries(k, keys, cursors, chunking):
+        pass
+
+
+def _scatter_reserve(k: Builder, cursors: TensorRef, starts: TensorRef) -> None:
+    """Turns the counts of one line into the places at which each chunk starts to fill each slab."""
+    total = k.variable(0, int64)
+    for slab in k.range(cursors.shape[2]):
+        starts.store((k.group, slab), total.value)
+        for chunk in k.range(cursors.shape[1]):
+            count = cursors.load((k.group, chunk, slab))
+            cursors.store((k.group, chunk, slab), total.value)
+            total.value += count
+    starts.store((k.group, cursors.shape[2]), total.value)
+
+
+def _scatter_place(
+    k: Builder, entries: _Entries, cursors: TensorRef, chunking: Sequence[Value], ordered: _Entries
+) -> None:
+    for line, entry, key, place in _chunk_entries(k, entries.keys, cursors, chunking):
+        ordered.keys.store((line, place), key)
+        if ordered.origins is None:
+            ordered.terms.store((line, place), entries.terms.load((line, entry)))
+        else:
+            ordered.origins.store((line, place), entry)
+
+
+def _runs(k: Builder, count: Value) -> Iterator[tuple[Value, int]]:
+    """The start and the lanes of whole vectors, and then of single elements."""
+    whole = count // _LANES * _LANES
+    yield from ((start, _LANES) for start in k.range(0, whole, _LANES))
+    yield from ((start, 1) for start in k.range(whole, count))
+
+
+def _scatter_tiles(
+    k: Builder, x: TensorRef, entries: _Entries, out: TensorRef, tiling: Sequence[Value]
+) -> None:
+    """A task takes one tile of each of a few lines: it loads the tile, adds to it and stores it."""
+    task_lines, slabs, slab_rows, pieces, columns = tiling
+    block, slab, piece = lang.unravel(k.group, (0, slabs, pieces))
+    top, left = slab * slab_rows, piece * columns
+    height = lang.minimum(slab_rows, x.shape[1] - top)
+    has_rows = len(x.shape) == 3
+    width = lang.minimum(columns, x.shape[-1] - left)
+    tile = k.local(float64 if x.dtype.is_floating_point else int64, _TILE)
+
+    def cells(line: Value) -> Iterator[tuple[Value, tuple[Value, ...], int]]:
+        if not has_rows:
+            yield from ((row, (line, top + row), lanes) for row, lanes in _runs(k, height))
+            return
+        for row in k.range(height):
+            for column, lanes in _runs(k, width):
+                yield row * width + column, (line, top + row, left + column), lanes
+
+    def add(line: Value, entry: Value, row: Value) -> None:
+        if not has_rows:
+            tile[row] += entries.terms.load((line, entry)).to(tile.dtype)
+            return
+        origin = entry if entries.origins is None else entries.origins.load((line, entry))
+        for column, lanes in _runs(k, width):
+            terms = entries.terms.load((line, origin, left + column), lanes).to(tile.dtype)
+            tile.store(row * width + column, tile.load(row * width + column, lanes) + terms)
+
+    for line in k.range(block * task_lines, lang.minimum((block + 1) * task_lines, x.shape[0])):
+        for cell, at, lanes in cells(line):
+            tile.store(cell, x.load(at, lanes))
+        bounds = [entries.keys.shape[1]]
+        if entries.starts is not None:
+            bounds = [entries.starts.load((line, slab + side)) for side in (0, 1)]
+        for entry in k.range(*bounds):
+            key = entries.keys.load((line, entry)).to(k.index)
+            with k.when((key >= top) & (key < top + height)):
+                add(line, entry, key - top)
+        for cell, at, lanes in cells(line):
+            out.store(at, tile.load(cell, lanes))

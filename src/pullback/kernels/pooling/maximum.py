@@ -1,0 +1,244 @@
+"""Max pooling and its gradient, each in one launch.
+
+An output scans its window. An input's gradient scans the windows that hold it, and adds up those
+whose index names it. Lanes run across the channels where those are fastest in memory, and
+otherwise, on a CPU, along the rows.
+"""
+
+from collections.abc import Callable, Sequence
+from math import inf, prod
+from typing import NamedTuple
+
+from pullback import lang
+from pullback.dtypes import DType, Number, int32, integer_range, widened
+from pullback.graph import Shape
+from pullback.kernels.arguments import TensorRef
+from pullback.kernels.mapping import Body, Position, ceil_div, launch_map
+from pullback.kernels.operand import Operand, channels_last
+from pullback.kernels.planning import PlanBuilder, planner
+from pullback.kernels.pooling.windows import Axis, Slide, plan_axes, visit
+from pullback.kernels.resampling.axes import has_wide_access, result_order
+from pullback.lang import Builder, Term, Value
+from pullback.ops.pooling import Maximising, Routing, narrowest_indices
+
+_CPU_VECTORS = 4
+_ROW_STRIDE = 4
+_ROW_EXTENT = 16
+"""Rows are read in vectors, with their taps unrolled, up to this stride and extent."""
+
+
+class _Pooling(NamedTuple):
+    axes: Sequence[Axis]
+    first_spatial: int
+    """Where the spatial axes start, with the tensors' axes in memory order."""
+    counter: DType
+    """The type of flat positions."""
+
+    def spatial(self, values: Sequence[Value]) -> Sequence[Value]:
+        return values[self.first_spatial : self.first_spatial + len(self.axes)]
+
+    def moved(self, at: Sequence[Value], spatial: Sequence[Value]) -> tuple[Value, ...]:
+        """`at` with other coordinates on its first spatial axes."""
+        return (*at[: self.first_spatial], *spatial, *at[self.first_spatial + len(spatial) :])
+
+    def flat(self, spatial: Sequence[Term], image: TensorRef) -> Value:
+        total = lang.constant(0, image.shape[0].dtype)
+        for position, size in zip(spatial, self.spatial(image.shape), strict=True):
+            total = total * size + position
+        return total.to(self.counter)
+
+
+def _order(x: Operand) -> Shape:
+    """One of the two usual layouts, in which ties are met in the order that settles them."""
+    is_channels_last = x.shape[1] > 1 and result_order(x)[-1] == 1
+    return channels_last(x.rank) if is_channels_last else tuple(range(x.rank))
+
+
+@planner(Maximising)
+def plan_maximum(p: PlanBuilder, op: Maximising, x: Operand) -> list[Operand]:
+    order = _order(x)
+    outputs = [p.empty(*output, order) for output in op.infer(x)]
+    _launch(p, op, order, [x], outputs, _max_pool, _max_pool_rows)
+    return outputs
+
+
+@planner(Routing)
+def plan_routing(p: PlanBuilder, op: Routing, grad: Operand, indices: Operand) -> Operand:
+    order = _order(indices)
+    out = p.empty(*op.output_types(grad, indices)[0], order)
+    _launch(p, op, order, [grad, indices], [out], _route, _route_rows)
+    return out
+
+
+def _launch(
+    p: PlanBuilder,
+    op: Maximising | Routing,
+    order: Shape,
+    inputs: Sequence[Operand],
+    outputs: Sequence[Operand],
+    body: Body,
+    row_body: Body,
+) -> None:
+    read, written = inputs[0].shape[2:], outputs[0].shape[2:]
+    axes = plan_axes(op, read, written)
+    counter = narrowest_indices(written if isinstance(op, Routing) else read)
+    pooling = _Pooling(axes, order.index(2), counter)
+    inputs, outputs = ([x.permute(order) for x in group] for group in (inputs, outputs))
+    shape, dtype, last, lanes = outputs[0].shape, inputs[0].dtype, axes[-1], 1
+    has_runs = order[-1] == 1
+    if p.target.is_gpu:
+        if has_runs and has_wide_access(4, *inputs, *outputs):
+            lanes = 4
+    elif has_runs:
+        lanes = min(_CPU_VECTORS * p.target.lanes(widened(dtype)), 1 << shape[-1].bit_length() - 1)
+    elif isinstance(last, Slide) and last.stride <= _ROW_STRIDE and last.extent <= _ROW_EXTENT:
+        body = row_body
+        lanes = p.target.lanes(max(widened(dtype), int32, key=lambda d: d.itemsize))
+        lanes *= last.stride if last.backward else 1
+    cost = ceil_div(prod(read), prod(written))
+    name = "max_pool_backward" if isinstance(op, Routing) else "max_pool"
+    launch_map(p, body, shape, pooling, *inputs, *outputs, lanes=lanes, cost=cost, name=name)
+
+
+def _lowest(dtype: DType) -> Number:
+    return -inf if dtype.is_floating_point else integer_range(dtype)[0]
+
+
+class _Best:
+    """The maximum so far in each lane, and its flat position if that is wanted."""
+
+    def __init__(self, k: Builder, outputs: Sequence[TensorRef], first: Value, lanes: int) -> None:
+        dtype = outputs[0].dtype
+        self._outputs = outputs
+        self._largest = k.variable(_lowest(dtype), widened(dtype), lanes)
+        self._position = k.variable(first, lanes=lanes) if len(outputs) > 1 else None
+
+    def offer(self, value: Value, position: Value, mask: Value | None) -> None:
+        wins = lang.all_of([mask, (value > self._largest.value) | lang.isnan(value)])
+        self._largest.value = lang.where(wins, value, self._largest.value)
+        if self._position is not None:
+            self._position.value = lang.where(wins, position, self._position.value)
+
+    def store(self, at: Position, *, aligned: bool = False) -> None:
+        at.store(self._outputs[0], self._largest.value, aligned=aligned)
+        if self._position is not None:
+            at.store(self._outputs[1], self._position.value, aligned=aligned)
+
+
+def _whole_run(at: Position, out: TensorRef) -> Position:
+    """A run that would pass the last channel overlaps the one before it, and so needs no mask."""
+    if at.mask is None:
+        return at
+    return Position((*at.coordinates[:-1], out.shape[-1] - at.lanes), at.lanes, None)
+
+
+def _max_pool(
+    k: Builder, at: Position, pooling: _Pooling, x: TensorRef, *outputs: TensorRef
+) -> None:
+    """One position, in one channel or a run of them."""
+    wide = k.target.is_gpu
+    if wide and at.mask is not None:
+        return  # A GPU is given whole runs only.
+    at = _whole_run(at, outputs[0])
+    here = pooling.spatial(at.coordinates)
+    corner = [axis.span(position)[0] for axis, position in zip(pooling.axes, here, strict=True)]
+    best = _Best(k, outputs, pooling.flat(corner, x), at.lanes)
+    for source, mask in visit(k, pooling.axes, here):
+        value = x.load(pooling.moved(at.coordinates, source), at.lanes, mask, aligned=wide)
+        best.offer(value, pooling.flat(source, x), mask)
+    best.store(at, aligned=wide)
+
+
+def _route(
+    k: Builder, at: Position, pooling: _Pooling, grad: TensorRef, indices: TensorRef, out: TensorRef
+) -> None:
+    """The gradient of one position, in one channel or a run of them."""
+    wide = k.target.is_gpu
+    if wide and at.mask is not None:
+        return  # A GPU is given whole runs only.
+    at = _whole_run(at, out)
+    here = pooling.spatial(at.coordinates)
+    own = pooling.flat(here, out)
+    total = k.variable(0, widened(grad.dtype), at.lanes)
+    for window, mask in visit(k, pooling.axes, here):
+        source = pooling.moved(at.coordinates, window)
+        term, winner = (y.load(source, at.lanes, mask, aligned=wide) for y in (grad, indices))
+        total.value += lang.where(winner.to(own.dtype) == own, term, 0)
+    at.store(out, total.value, aligned=wide)
+
+
+def _inside(column: Value, lanes: int, width: Value, step: int = 1) -> Value:
+    """Which of the lanes from `column` on, `step` apart, lie within a row."""
+    columns = column.to(int32) + lang.iota(lanes) * step
+    return (columns >= 0) & (columns < width.to(int32))
+
+
+def _mask_edges(
+    k: Builder, at: Position, low: Value, high: Value, width: Value, scan: Callable[[bool], None]
+) -> None:
+    """Calls `scan(masked)`, with masks only if the columns from `low` to `high` leave the row."""
+    if at.mask is not None:
+        scan(True)
+        return
+    with k.when((low >= 0) & (high <= width)):
+        scan(False)
+    with k.otherwise():
+        scan(True)
+
+
+def _max_pool_rows(
+    k: Builder, at: Position, pooling: _Pooling, x: TensorRef, *outputs: TensorRef
+) -> None:
+    """A run along a row. Each tap loads a stride's worth of vectors, and keeps every stride-th."""
+    *outer_axes, last = pooling.axes
+    assert isinstance(last, Slide)
+    *outer, column = pooling.spatial(at.coordinates)
+    start, width = column * last.stride - last.padding, x.shape[-1]
+    loaded = at.lanes * last.stride
+    steps = lang.iota(at.lanes, pooling.counter) * last.stride
+    corner = [axis.span(position)[0] for axis, position in zip(outer_axes, outer, strict=True)]
+    firsts = last.span(column.to(int32) + lang.iota(at.lanes))[0]
+    best = _Best(k, outputs, pooling.flat((*corner, 0), x) + firsts, at.lanes)
+
+    def scan(masked: bool) -> None:
+        for row, _ in visit(k, outer_axes, outer):
+            for tap in range(last.kernel):
+                source = (*row, start + tap * last.dilation)
+                mask = _inside(source[-1], loaded, width) if masked else None
+                run = x.load(pooling.moved(at.coordinates, source), loaded, mask)
+                value = lang.shuffle(run, run, range(0, loaded, last.stride))
+                mask = _inside(source[-1], at.lanes, width, last.stride) if masked else None
+                best.offer(value, pooling.flat(source, x) + steps, mask)
+
+    _mask_edges(k, at, start, start + (last.extent - 1 + loaded), width, scan)
+    best.store(at)
+
+
+def _route_rows(
+    k: Builder, at: Position, pooling: _Pooling, grad: TensorRef, indices: TensorRef, out: TensorRef
+) -> None:
+    """A run along a row. It loads a vector of windows, and repeats each of them stride times."""
+    *outer_axes, last = pooling.axes
+    assert isinstance(last, Slide)
+    *outer, column = here = pooling.spatial(at.coordinates)
+    own = pooling.flat(here, out) + lang.iota(at.lanes, pooling.counter)
+    taps = range(0, last.extent, last.dilation)
+    shifts = sorted({ceil_div(last.padding - tap, last.stride) for tap in taps})
+    first, loaded, width = column // last.stride, at.lanes // last.stride, grad.shape[-1]
+    repeats = [lane // last.stride for lane in range(at.lanes)]
+    total = k.variable(0, widened(grad.dtype), at.lanes)
+
+    def scan(masked: bool) -> None:
+        for row, _ in visit(k, outer_axes, outer):
+            for shift in shifts:
+                source = pooling.moved(at.coordinates, (*row, first + shift))
+                mask = _inside(source[-1], loaded, width) if masked else None
+                runs = (
+                    grad.load(source, loaded, mask),
+                    indices.load(source, loaded, mask).to(own.dtype),
+                )
+                term, winner = (lang.shuffle(run, run, repeats) for run in runs)
+                total.value += lang.where(winner == own, term, 0)
+
+    _mask_edges(k, at, first + shifts[0], first + (shifts[-1] + loaded), width, scan)
+    at.store(out, total.value)

@@ -1,0 +1,91 @@
+"""Reading and adding at the positions that a tensor of indices gives. Each is the other's adjoint.
+
+An index either has the rank of `x` and is no larger off `axis`, or is one row of positions that
+serves every line along `axis`. A position that is negative or past the end is bad, but no error.
+"""
+
+from collections.abc import Iterable
+
+from pullback.dtypes import int32, int64
+from pullback.graph import Shape, TensorType, Typed
+from pullback.ops.movement import check_axes, resized
+from pullback.ops.rules import Call, Differentiable, Emitter, MaybeTerms, Needs, only
+
+__all__ = ["Gather", "ScatterAdd"]
+
+
+class _Indexed(Differentiable, frozen=True):
+    axis: int
+
+    def picked_shape(self, x: Typed, index: Typed) -> Shape:
+        """The shape of the elements of `x` that `index` names."""
+        check_axes(self, (self.axis,), x)
+        self.require_dtype(
+            index.dtype in (int32, int64), f"the index must be int32 or int64; got {index.dtype}"
+        )
+        if len(index.shape) == 1:
+            return resized(x.shape, self.axis, index.shape[0])
+        pairs = zip(resized(index.shape, self.axis, 0), x.shape, strict=False)
+        self.require_shape(
+            len(index.shape) == len(x.shape) and all(part <= whole for part, whole in pairs),
+            f"the index must have the rank of shape {x.shape}, and be no larger except on axis "
+            f"{self.axis}; got {index.shape}",
+        )
+        return index.shape
+
+
+class Gather(_Indexed, frozen=True):
+    """out[i, j] = x[index[i, j], j] for axis 0. A bad index reads NaN, or 0 if not of floats."""
+
+    bad_reads_zero: bool = False
+    """Floats too read 0, as derivatives need: nothing depends on what has a bad index."""
+
+    input_names = ("x", "index")
+
+    def infer(self, x: Typed, index: Typed) -> TensorType:
+        return TensorType(self.picked_shape(x, index), x.dtype)
+
+    def reads(self, needs: Needs) -> Iterable[str]:
+        return ("index",)
+
+    def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
+        grad = only(grads)
+        zeros = e.zeros(grad, call.types[0].shape, grad.dtype)
+        return e(ScatterAdd(self.axis), zeros, call.values["index"], grad), None
+
+    def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
+        return (e(Gather(self.axis, True), only(tangents[:1]), call.values["index"]),)
+
+
+class ScatterAdd(_Indexed, frozen=True):
+    """`x` with source[i, j] added at [index[i, j], j], for axis 0. A bad index adds nothing."""
+
+    input_names = ("x", "index", "source")
+
+    def infer(self, x: Typed, index: Typed, source: Typed) -> TensorType:
+        shape = self.picked_shape(x, index)
+        self.require_shape(
+            source.shape == shape,
+            f"an index of shape {index.shape} on axis {self.axis} of shape {x.shape} needs a "
+            f"source of shape {shape}; got {source.shape}",
+        )
+        self.require_dtype(
+            source.dtype is x.dtype, f"the source must be {x.dtype}, as x is; got {source.dtype}"
+        )
+        return TensorType(x.shape, x.dtype)
+
+    def reads(self, needs: Needs) -> Iterable[str]:
+        return ("index",) if needs[2] else ()
+
+    def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
+        grad = only(grads)
+        picked = e(Gather(self.axis, True), grad, call.values["index"]) if needs[2] else None
+        return grad, None, picked
+
+    def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
+        base, _, added = tangents
+        if added is None:
+            return (base,)
+        if base is None:
+            base = e.zeros(added, call.types[0].shape, added.dtype)
+        return (e(self, base, call.values["index"], added),)
