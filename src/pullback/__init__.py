@@ -63,6 +63,7 @@ from pullback.functional.creation import (
     zeros_like,
 )
 from pullback.functional.deformable import deform_conv2d
+from pullback.functional.gathering import gather, index_add, index_select, scatter_add
 from pullback.functional.indexing import chunk, diff, narrow, select, split, unbind
 from pullback.functional.linear import linear, matmul
 from pullback.functional.logic import (
@@ -279,12 +280,15 @@ __all__ = [
     "from_dlpack",
     "full",
     "full_like",
+    "gather",
     "ge",
     "get_num_threads",
     "grad",
     "grid_sample",
     "grid_sample_backward",
     "gt",
+    "index_add",
+    "index_select",
     "int32",
     "int64",
     "interpolate",
@@ -356,6 +360,7 @@ __all__ = [
     "roll",
     "round",
     "rsqrt",
+    "scatter_add",
     "select",
     "set_num_threads",
     "sigmoid",
