@@ -1,0 +1,44 @@
+import pullback as pb
+from table import In, case, channels_last
+
+
+def index(shape, size, dtype=pb.int64, low=0):
+    return In(shape, dtype=dtype, values=lambda rng, shape: rng.integers(low, size, shape))
+
+
+def along(name, variant, dim, *inputs, **options):
+    def function(m, x, *others):
+        return getattr(m, name)(x, dim, *others)
+
+    return case(f"{name}-{variant}", function, *inputs, **options)
+
+
+CASES = [
+    along("gather", "rows", 1, (5, 11), index((5, 19), 11), dtypes=(pb.float32, pb.bool)),
+    along("gather", "smaller-index", 0, (4, 5, 6), index((7, 3, 5), 4), second_order=False),
+    along("index_select", "rows", 0, (9, 32), index((14,), 9, pb.int32)),
+    along("index_select", "channels-last", 2, channels_last(2, 3, 5, 4), index((7,), 5)),
+    along(
+        "scatter_add",
+        "columns",
+        0,
+        *((6, 11), index((9, 11), 6), (9, 11)),
+        dtypes=(pb.float32, pb.float64, pb.bfloat16, pb.int64, pb.uint8, pb.bool),
+    ),
+    along(
+        "scatter_add",
+        "smaller-index",
+        -1,
+        *((4, 11), index((3, 19), 11), (5, 20)),
+        # PyTorch cannot differentiate a source that is larger than its index.
+        reference=lambda x, at, source: x.scatter_add(-1, at, source[:3, :19]),
+    ),
+    along("scatter_add", "many-tiles", 0, (40_000,), index((30_000,), 40_000), (30_000,)),
+    along("index_add", "many-tiles", 0, (700, 41), index((6000,), 700, pb.int32), (6000, 41)),
+    case(
+        "index_add-alpha",
+        lambda m, x, at, source: m.index_add(x, 1, at, source, alpha=-1.5),
+        *((2, 3, 600), index((4,), 3), (2, 4, 600)),
+    ),
+    case("index-by-tensor", lambda m, x, at: x[1:, at], (3, 5, 4), index((2, 3), 5, low=-5)),
+]

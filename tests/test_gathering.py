@@ -1,0 +1,190 @@
+"""Gathers and scatters beyond the table: random shapes, bad indices, accuracy and errors."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import pullback as pb
+import table
+from cases.gathering import CASES
+from foreign import compiling_device
+
+INF, NAN = float("inf"), float("nan")
+
+
+def shuffled_in_memory(rng, values, device):
+    order = rng.sample(range(values.ndim), values.ndim)
+    return pb.tensor(values.transpose(order), device=device).permute(np.argsort(order).tolist())
+
+
+def test_matches_pytorch_for_random_shapes_and_strides(device):
+    rng, draw = random.Random(0), np.random.default_rng(0)
+    for _ in range(25 if device == "cpu" else 3):
+        shape = [rng.choice([1, 2, 5, 11]) for _ in range(rng.randint(1, 3))]
+        dim, count = rng.randrange(len(shape)), rng.choice([1, 3, 20])
+        picked = [count if axis == dim else n for axis, n in enumerate(shape)]
+        x, source = (draw.standard_normal(s).astype(np.float32) for s in (shape, picked))
+        part = [count if axis == dim else rng.randint(1, n) for axis, n in enumerate(shape)]
+        full, row = (draw.integers(0, shape[dim], s) for s in (part, [count]))
+        for name, *arrays in [
+            ("gather", x, full),
+            ("index_select", x, row),
+            ("scatter_add", x, full, source),
+            ("index_add", x, row, source),
+        ]:
+            ours, *others = (shuffled_in_memory(rng, a, device) for a in arrays)
+            actual = getattr(ours, name)(dim, *others).numpy()
+            theirs, *others = map(torch.tensor, arrays)
+            expected = getattr(theirs, name)(dim, *others).numpy()
+            table.assert_close(actual, expected, 1e-5, f"{name} {shape} {dim} {part}")
+
+
+@pytest.mark.parametrize("pattern", ["distinct", "random", "equal", "sorted"])
+@pytest.mark.parametrize(("size", "width"), [(300_000, 1), (9000, 33)])
+def test_long_sums_are_accurate_and_repeat(pattern, size, width, device, threads):
+    size //= 1 if device == "cpu" else 6
+    rng = np.random.default_rng(0)
+    index = {
+        "distinct": rng.permutation(size),
+        "random": rng.integers(0, size // 50, size) * 50,
+        "equal": np.full(size, 7),
+        "sorted": np.arange(size) // 37,
+    }[pattern]
+    scales = 10.0 ** (index % 61 - 30)  # Each sum must be accurate beside far larger ones.
+    source = (rng.uniform(-1, 3, (size, width)) * scales[:, None]).astype(np.float32)
+    expected, magnitude = np.zeros((2, size, width))
+    np.add.at(expected, index, source.astype(np.float64))
+    np.add.at(magnitude, index, np.abs(source, dtype=np.float64))
+    inputs = [pb.tensor(a, device=device) for a in (np.zeros_like(source), index, source)]
+    runs = []
+    for count in (1, 5):
+        threads(count)
+        runs.append(pb.index_add(inputs[0], 0, *inputs[1:]).numpy())
+    assert runs[0].tobytes() == runs[1].tobytes()
+    assert (np.abs(runs[0] - expected) <= 2**-22 * magnitude).all()
+    if device == "cpu":
+        np.testing.assert_array_equal(runs[0], expected.astype(np.float32))
+
+
+def test_values_that_are_not_finite_reach_only_their_own_elements(device):
+    pairs = [(0, INF), (0, 1), (1, -INF), (2, INF), (3, NAN), (4, 2), (2, -INF), (4, 1e-3), (3, 1)]
+    pairs += [(5, 3e38), (5, 3e38), (5, -3e38), (0, INF)]
+    index, source = (pb.tensor(values, device=device) for values in zip(*pairs, strict=True))
+    out = pb.tensor([0, 0, 0, 0, 1, 0, -0.0], device=device).scatter_add(0, index, source).numpy()
+    np.testing.assert_allclose(out, [INF, -INF, NAN, NAN, 3.001, 3e38, 0], rtol=1e-6)
+    assert np.signbit(out[-1])
+
+
+def test_integers_add_exactly(device):
+    source = np.array([2**62, 2**32 - 1, 1, -(2**40), -1, 2**53 + 1, 2**32 - 1])
+    index, expected = np.array([0, 0, 0, 1, 1, 1, 0]), np.array([1, -1])
+    out = pb.tensor(expected, device=device).scatter_add(
+        0, pb.tensor(index, device=device), pb.tensor(source, device=device)
+    )
+    np.add.at(expected, index, source)
+    assert out.tolist() == expected.tolist()
+
+
+BAD = {pb.int32: [-1, 3, 2**31 - 1, -(2**31)], pb.int64: [-1, 3, 2**32, 2**63 - 1, -(2**63)]}
+
+
+@pytest.mark.parametrize("dtype", BAD, ids=str)
+@pytest.mark.parametrize("is_row", [False, True])
+def test_a_bad_index_reads_nan_writes_nothing_and_has_no_derivative(dtype, is_row, device):
+    read, add = (pb.index_select, pb.index_add) if is_row else (pb.gather, pb.scatter_add)
+    index, bad = pb.tensor([2, *BAD[dtype]], dtype, device), len(BAD[dtype])
+    index = index if is_row else index[:, None].repeat(1, 8)
+    x = pb.ones(3, 8, device=device, requires_grad=True)
+    source = pb.ones(1 + bad, 8, device=device, requires_grad=True)
+
+    def check(actual, column):
+        np.testing.assert_array_equal(actual.numpy(), np.transpose([column] * 8))
+
+    out, tangent = pb.jvp(lambda x: read(x, 0, index), (x,), (x,))
+    check(out, [1] + [NAN] * bad)
+    check(tangent, [1] + [0] * bad)
+    check(pb.grad([out], [x], [source])[0], [0, 0, 1])
+    check(read(x.int(), 0, index), [1] + [0] * bad)
+    check(add(x, 0, index, source), [1, 1, 2])
+    check(pb.grad([add(x, 0, index, source)], [source], [x])[0], [1] + [0] * bad)
+
+
+def test_bad_indices_are_dropped_from_a_sorted_scatter():
+    rng = np.random.default_rng(0)
+    index = rng.choice([*BAD[pb.int64][2:], -1, 50_000, 0, 20_000, 49_999], 40_000)
+    out = pb.zeros(50_000).scatter_add(0, pb.tensor(index), pb.ones(40_000))
+    good = index[(index >= 0) & (index < 50_000)]
+    np.testing.assert_array_equal(out.numpy(), np.bincount(good))
+
+
+def test_empty_tensors_and_scalars(device):
+    x, nothing = pb.ones(3, 2, device=device), pb.zeros(0, dtype=pb.int64, device=device)
+    zero = pb.tensor(0, device=device)
+    assert x.index_select(0, nothing).shape == (0, 2)
+    assert x.index_add(0, nothing, x[:0]).tolist() == x.tolist()
+    assert x[:0].index_select(0, zero).isnan().tolist() == [[True, True]]
+    assert x[:0].index_add(0, zero, x[:1]).shape == (0, 2)
+    one = x[0, 0]
+    assert one.gather(0, zero).tolist() == one.index_select(0, zero).tolist() == 1
+    assert one.scatter_add(0, zero, one).tolist() == one.index_add(0, zero, one).tolist() == 2
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda x, at: x[at([2, -1, 0])],
+        lambda x, at: x[:, at([[0, -4], [3, 3]])],
+        lambda x, at: x[None, ..., at([1])],
+        lambda x, at: x[1, ::2, at([4, 0, 1])],
+        lambda x, at: x[at(1), 1:, at(-2)],
+        lambda x, at: x[at(1), at([0, 1])],
+    ],
+)
+def test_indexing_by_positions_is_pytorch_s(pick):
+    values = np.arange(60).reshape(3, 4, 5)
+    expected = pick(torch.tensor(values), torch.tensor).tolist()
+    for at in (pb.tensor, np.array, lambda positions: positions):
+        assert pick(pb.tensor(values), at).tolist() == expected
+
+
+def test_indexing_by_a_tensor_wraps_once_and_never_raises(device):
+    x = pb.tensor([1.0, 2.0], device=device)
+    np.testing.assert_array_equal(x[pb.tensor([-3, -2, 1, 2])].numpy(), [NAN, 1, 2, NAN])
+    assert x[[]].shape == (0,)
+
+
+@pytest.mark.parametrize("arch", ["avx512", "neon"])
+def test_compiles_for_other_cpus(arch):
+    row = next(row for row in CASES if row.name == "index_add-many-tiles")
+    assert table.run(row, pb.float32, compiling_device(arch), higher=False).values
+
+
+X, ROW, FULL = pb.ones(2, 3), pb.tensor([0, 1]), pb.tensor([[0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: X.gather(0, ROW), r"as many axes as shape \(2, 3\); got \(2,\)"),
+        (lambda: X.gather(2, FULL), "dim 2 is out of range"),
+        (lambda: X.gather(0, X), "int32 or int64; got float32"),
+        (lambda: X.gather(0, FULL.repeat(1, 2)), "no larger except on axis 0"),
+        (lambda: X.gather(0, [[0]]), "expects a pullback tensor"),
+        (lambda: X.index_select(0, FULL), "at most one axis"),
+        (lambda: X.scatter_add(0, FULL, X[:, :1]), "no smaller"),
+        (lambda: X.scatter_add(0, FULL, X.double()), "must be float32"),
+        (lambda: X.index_add(1, ROW, X), r"source of shape \(2, 2\); got \(2, 3\)"),
+        (lambda: X.int().index_add(0, ROW, X.int(), alpha=0.5), "alpha"),
+        (lambda: X[ROW, ROW], "only one tensor or list"),
+        (lambda: X[[True, False]], "pb.where"),
+        (lambda: X[ROW.byte()], "pb.where"),
+        (lambda: X[[0.5]], "got float64"),
+        (lambda: X[[[0], [0, 1]]], "unequal lengths"),
+        (lambda: X[:, [0, -4]], "index -4 is out of range for axis 1 of size 3"),
+    ],
+)
+def test_errors(call, message):
+    with pytest.raises(pb.PullbackError, match=message):
+        call()
