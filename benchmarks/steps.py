@@ -25,29 +25,26 @@ def align_example(device):
     left, right, disparity = data.stereo_motorcycle()
     ours = [registration.standardised(image, device) for image in (left, right)]
     theirs = [torch.tensor(x.numpy(), device="cpu" if device == "cpu" else "cuda") for x in ours]
-    known, errors = np.isfinite(disparity), {}
 
-    def run(variant):
-        if variant is None:
-            return registration.optimise(*ours)[0][0].numpy()
+    def run_theirs(variant):
         return torch_align.optimise(*theirs, variant)[0].cpu().numpy()
 
-    contenders = {name: functools.partial(run, name) for name in (None, *torch_align.VARIANTS)}
-    for name, work in contenders.items():
-        x, y = work()
-        errors[name] = np.hypot(x + disparity, y)[known].mean()
-    if max(errors.values()) - min(errors.values()) > 0.15:
+    def warm_time(variant):
+        return min(timing.wall_clock(lambda: run_theirs(variant)) for _ in range(2))
+
+    contenders = {
+        "torch": functools.partial(run_theirs, min(torch_align.VARIANTS, key=warm_time)),
+        "ours": lambda: registration.optimise(*ours)[0][0].numpy(),
+    }
+    fields = {name: work() for name, work in contenders.items()}
+    known = np.isfinite(disparity)
+    errors = {name: np.hypot(x + disparity, y)[known].mean() for name, (x, y) in fields.items()}
+    if not abs(errors["ours"] - errors["torch"]) < 0.15:
         raise SystemExit(f"align: the two libraries' errors differ: {errors}")
     seconds = timing.interleaved(timing.wall_clock, contenders, warm_up=False)
-    our_time = seconds.pop(None)
-    best = min(seconds, key=seconds.get)
-    return (
-        "align the motorcycle",
-        f"{seconds[best]:.2f} s, {errors[best]:.2f} px ({best})",
-        f"{our_time:.2f} s, {errors[None]:.2f} px",
-        f"{seconds[best] / our_time:.2f}×",
-        {"cpu": "1.5×", "cuda": "1×"}.get(device, ""),
-    )
+    cells = (f"{seconds[name]:.2f} s, {errors[name]:.2f} px" for name in contenders)
+    target = {"cpu": "1.5×", "cuda": "1×"}.get(device, "")
+    return "align the motorcycle", *cells, f"{seconds['torch'] / seconds['ours']:.2f}×", target
 
 
 def first_run(device):

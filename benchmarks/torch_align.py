@@ -1,16 +1,27 @@
-"""The recipe of `pullback.align`, in PyTorch. It takes its constants from ours."""
+"""The recipe of `pullback.align`, in PyTorch. It shares our constants and our penalty."""
+
+import itertools
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from pullback.align import objective, registration
 
-# How the three local moments are filtered: in one call or in three, and in which layout.
-VARIANTS = {
-    "stacked, channels last": (True, torch.channels_last),
-    "stacked, channels first": (True, torch.contiguous_format),
-    "apart, channels last": (False, torch.channels_last),
-}
+
+class Variant(NamedTuple):
+    """One way to write it. The benchmark takes the quickest."""
+
+    channels_last: bool
+    moments_stacked: bool
+    slopes_convolved: bool
+
+    @property
+    def layout(self):
+        return torch.channels_last if self.channels_last else torch.contiguous_format
+
+
+VARIANTS = [Variant(*choices) for choices in itertools.product((True, False), repeat=3)]
 
 
 def separable_filter(taps, channels, padding, layout):
@@ -46,11 +57,17 @@ def local_correlation(fixed, stacked, layout):
     return similarity
 
 
-def penalty(field):
-    steps = objective.differences(field)
-    lengths = [(step.square() + objective.CHARBONNIER_SCALE**2).sqrt().mean() for step in steps]
-    squeeze = (objective.FOLD_MARGIN - objective.area_ratio(*steps)).relu().mean()
-    return objective.ROUGHNESS_WEIGHT * (lengths[0] + lengths[1]) + objective.FOLD_WEIGHT * squeeze
+def slope_finder(device, variant):
+    stencils = torch.tensor(objective.Slopes.STENCILS, dtype=torch.float32, device=device)
+    if variant.slopes_convolved:
+        stencils = stencils.contiguous(memory_format=variant.layout)
+        return lambda field: F.conv2d(field, stencils, groups=2)
+
+    def subtract(field):
+        neighbours = torch.stack([field[:, :, :-1, 1:], field[:, :, 1:, :-1]], 2)
+        return (neighbours - field[:, :, None, :-1, :-1]).flatten(1, 2)
+
+    return subtract
 
 
 def warper(moving):
@@ -66,16 +83,17 @@ def warper(moving):
     return warp
 
 
-def refine(fixed, moving, start, stacked, layout):
+def refine(fixed, moving, start, variant):
+    layout, slopes = variant.layout, slope_finder(fixed.device, variant)
     radius = round(3 * registration.INCREMENT_SIGMA)
     offsets = torch.arange(-radius, radius + 1, device=fixed.device) / registration.INCREMENT_SIGMA
     smooth = separable_filter(torch.exp(-0.5 * offsets**2), 2, radius, layout)
-    similarity, warp = local_correlation(fixed, stacked, layout), warper(moving)
+    similarity, warp = local_correlation(fixed, variant.moments_stacked, layout), warper(moving)
     increment = torch.zeros_like(start, memory_format=layout, requires_grad=True)
     optimiser = torch.optim.Adam([increment], fused=True)
     for step in range(registration.STEPS_PER_LEVEL):
         field = start + smooth(increment)
-        loss = penalty(field) - similarity(warp(field))
+        loss = objective.penalty(slopes(field)) - similarity(warp(field))
         optimiser.zero_grad()
         loss.backward()
         optimiser.param_groups[0]["lr"] = registration.step_size(step)
@@ -90,5 +108,5 @@ def optimise(fixed, moving, variant):
         stretch = field.new_tensor([size[1] / field.shape[3], size[0] / field.shape[2]])
         start = F.interpolate(field, size, mode="bilinear") * stretch.reshape(1, 2, 1, 1)
         pair = (F.interpolate(x, size, mode="bilinear", antialias=True) for x in (fixed, moving))
-        field = refine(*pair, start, *VARIANTS[variant])
+        field = refine(*pair, start, variant)
     return field

@@ -9,7 +9,7 @@ VARIANCE_FLOOR = 1e-5
 """Of the image's variance. Any higher, and faint texture such as sky counts for nothing."""
 ROUNDING_GUARD = 1 + 2e-6
 """Raises a mean square past its rounding error, so that a bright, flat window keeps a variance."""
-ROUGHNESS_WEIGHT = 0.5
+ROUGHNESS_WEIGHT = 1.0
 CHARBONNIER_SCALE = 0.15
 """Slopes below this cost quadratically, so gentle warps are not flattened."""
 FOLD_WEIGHT = 2.0
@@ -57,23 +57,26 @@ class LocalCorrelation:
         return mean, self.average(image.square()) * ROUNDING_GUARD - mean.square() + VARIANCE_FLOOR
 
 
-def differences(field: pb.Tensor) -> tuple[pb.Tensor, pb.Tensor]:
-    """How the field changes to the right and downwards, at the pixels that have both neighbours."""
-    here = field[:, :, :-1, :-1]
-    return field[:, :, :-1, 1:] - here, field[:, :, 1:, :-1] - here
+class Slopes:
+    """How a field's x, and then its y, change to the right and downwards: (1, 4, H - 1, W - 1)."""
+
+    STENCILS = ((((-1, 1), (0, 0)),), (((-1, 0), (1, 0)),)) * 2
+
+    def __init__(self, device: str) -> None:
+        self.stencils = pb.tensor(self.STENCILS, pb.float32, device)
+
+    def __call__(self, field: pb.Tensor) -> pb.Tensor:
+        return pb.conv2d(field, self.stencils, groups=2)
 
 
-def area_ratio(rightwards: pb.Tensor, downwards: pb.Tensor) -> pb.Tensor:
+def area_ratio(slopes: pb.Tensor) -> pb.Tensor:
     """The Jacobian determinant of p + field[p]. Where it is not positive, the image folds over."""
-    (xx, yx), (xy, yy) = rightwards.split(1, dim=1), downwards.split(1, dim=1)
+    xx, xy, yx, yy = slopes.split(1, dim=1)
     return (xx + 1.0) * (yy + 1.0) - xy * yx
 
 
-def penalty(field: pb.Tensor) -> pb.Tensor:
+def penalty(slopes: pb.Tensor) -> pb.Tensor:
     """Roughness, which grows only linearly so that edges survive; and nearness to folding."""
-    rightwards, downwards = differences(field)
-    lengths = [
-        (step.square() + CHARBONNIER_SCALE**2).sqrt().mean() for step in (rightwards, downwards)
-    ]
-    squeeze = (FOLD_MARGIN - area_ratio(rightwards, downwards)).relu().mean()
-    return ROUGHNESS_WEIGHT * (lengths[0] + lengths[1]) + FOLD_WEIGHT * squeeze
+    roughness = (slopes.square() + CHARBONNIER_SCALE**2).sqrt().mean()
+    squeeze = (FOLD_MARGIN - area_ratio(slopes)).relu().mean()
+    return ROUGHNESS_WEIGHT * roughness + FOLD_WEIGHT * squeeze

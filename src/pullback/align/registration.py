@@ -57,7 +57,7 @@ def align(
         field, losses = optimise(target, source, progress)
     window = np.s_[:, :, :height, :width]
     similarity = objective.LocalCorrelation(target[window])
-    folded = objective.area_ratio(*objective.differences(field[window])) <= 0.0
+    folded = objective.area_ratio(objective.Slopes(device)(field[window])) <= 0.0
     return Alignment(
         displacement=field[window][0].numpy(),
         warped=np.ascontiguousarray(_warp_image(moving, field)[:height, :width]),
@@ -144,6 +144,7 @@ class _Level:
         self.moving, self.start = moving, start
         self.similarity = objective.LocalCorrelation(fixed)
         self.smooth = objective.gaussian_filter(INCREMENT_SIGMA, 2, fixed.device)
+        self.slopes = objective.Slopes(fixed.device)
         self.increment = pb.zeros_like(start, requires_grad=True)
         self.optimiser = pb.optim.Adam([self.increment])
 
@@ -154,7 +155,7 @@ class _Level:
         """Takes one step, and returns the loss before it. Nothing here waits for a GPU."""
         field = self.field()
         warped = pb.warp(self.moving, field, padding_mode="border")
-        loss = objective.penalty(field) - self.similarity(warped)
+        loss = objective.penalty(self.slopes(field)) - self.similarity(warped)
         self.optimiser.zero_grad()
         loss.backward()
         self.optimiser.param_groups[0]["lr"] = pixels
