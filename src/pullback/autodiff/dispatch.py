@@ -12,7 +12,7 @@ import pullback.kernels  # noqa: F401 - registers the planners.
 from pullback.autodiff.mode import GradMode, mode, observed_by
 from pullback.autodiff.record import Edge, Record
 from pullback.backends import Array, Device, Layout, get_device
-from pullback.dtypes import DType, Number, default_dtype, widened
+from pullback.dtypes import DType, Number, default_dtype, float32, widened
 from pullback.errors import DeviceError, DTypeError
 from pullback.graph import Op
 from pullback.kernels.plan import Runner, make_runner
@@ -151,10 +151,17 @@ def _cached_scalar(number: Number, dtype: DType, device: Device) -> Tensor:
 
 def apply_elementwise(op: Op, *terms: Any) -> Tensor:
     """`apply` that also takes Python numbers. As in PyTorch, they never widen a tensor's kind."""
+    tensor_type = core.Tensor
     for term in terms:
-        if type(term) is not core.Tensor:
-            return _apply_with_numbers(op, terms)
-    return apply_all(op, terms)[0]
+        if type(term) is not tensor_type:
+            break
+    else:
+        return apply_all(op, terms)[0]
+    if len(terms) == 2 and type(terms[0]) is tensor_type and type(terms[1]) is float:
+        layout = terms[0]._array.layout
+        if layout.dtype is float32:  # By far the commonest case, in which nothing is promoted.
+            return apply_all(op, (terms[0], scalar(terms[1], float32, layout.device)))[0]
+    return _apply_with_numbers(op, terms)
 
 
 def _apply_with_numbers(op: Op, terms: Sequence[Any]) -> Tensor:

@@ -20,8 +20,7 @@ if TYPE_CHECKING:
 
 
 class _TensorEmitter:
-    def __call__(self, op: Op, *inputs: Any) -> Tensor:
-        return dispatch.apply_elementwise(op, *inputs)
+    __call__ = staticmethod(dispatch.apply_elementwise)
 
     def outputs(self, op: Op, *inputs: Tensor) -> list[Tensor]:
         return dispatch.apply_all(op, inputs)

@@ -51,10 +51,10 @@ class Mul(_Binary, frozen=True):
         return a * b
 
     def grad_a(self, e: Emitter, g: Term, b: Term) -> Term:
-        return g * b
+        return e(self, g, b)
 
     def grad_b(self, e: Emitter, g: Term, a: Term) -> Term:
-        return g * a
+        return e(self, g, a)
 
 
 class Scale(NumericOp, Linear, frozen=True, eq=False):

@@ -8,6 +8,7 @@ import ctypes
 import os
 import threading
 from importlib import resources
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ _ROW_WORDS = 16  # The pool's own fields fill one row, and each thread's seat an
 _THREADS = 0
 _SEAT_LOCK_POOL_INDEX = slice(3, 6)
 
-_pointer, _int64 = ctypes.c_void_p, ctypes.c_int64
+_pointer = ctypes.c_void_p
 _new_lock = ctypes.PYFUNCTYPE(_pointer)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _pointer, ctypes.c_int)(
     ("PyThread_acquire_lock", ctypes.pythonapi)
@@ -46,9 +47,8 @@ class ThreadPool:
             link(machine.compile(_source(machine)), ["launch", "worker"], imports)
         )
         self._worker = library["worker"]
-        self.launch = ctypes.CFUNCTYPE(None, _pointer, _pointer, ctypes.c_char_p, _int64)(
-            library["launch"]
-        )
+        # With no declared arguments, ctypes passes its own objects on without converting them.
+        self.launch: Any = ctypes.CFUNCTYPE(None)(library["launch"])
         words = keep_forever(np.zeros((MOST_THREADS + 2) * _ROW_WORDS, np.int64))
         skip = -words.ctypes.data // 8 % _ROW_WORDS
         self._rows = words[skip : skip + (MOST_THREADS + 1) * _ROW_WORDS].reshape(-1, _ROW_WORDS)

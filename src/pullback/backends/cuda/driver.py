@@ -60,4 +60,5 @@ class LaunchConfig(ctypes.Structure):
 def launch_function() -> Any:
     """cuLaunchKernelEx, called directly: the bindings' checks would double the cost of a launch."""
     address = check(cu.cuGetProcAddress(b"cuLaunchKernelEx", 12000, 0))
-    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(int(address))
+    # With no declared arguments, ctypes passes its own objects on without converting them.
+    return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
