@@ -46,6 +46,11 @@ def random_grid(*points):
     return lambda batch, spatial: torch.rand(batch, *points, len(spatial)) * 2 - 1
 
 
+def zoomed_grid(factor):
+    """The smooth grid, drawn towards the centre or spread far past the edges."""
+    return lambda batch, spatial: smooth_grid(batch, spatial) * factor
+
+
 def sampling(name, shapes, targets, grids=(smooth_grid, smooth_grid), mode="bilinear"):
     def inputs(on_gpu):
         shape = shapes[on_gpu]
@@ -89,6 +94,12 @@ def convolution(name, batches, channels, spatial, side, targets, cpu_spatial=Non
 
 
 VOLUME = (160, 192, 224)
+HARD_GRIDS = {
+    "random grid": lambda batch, spatial: random_grid(*spatial)(batch, spatial),
+    "16× zoom in": zoomed_grid(1 / 16),
+    "16× zoom out": zoomed_grid(16),
+    "collapsed grid": zoomed_grid(0),
+}
 
 ROWS = [
     sampling("image", [(8, 3, 512, 512), (16, 3, 1024, 1024)], (1.6, 1.4)),
@@ -108,6 +119,11 @@ ROWS = [
     sampling("volume", [(1, 1, 128, 128, 128), (2, 1, *VOLUME)], (5, 1.3)),
     sampling("vector field", [(1, 3, 96, 96, 96), (1, 3, *VOLUME)], (4, 1.3)),
     sampling("bicubic image", [(8, 3, 256, 256), (16, 3, 1024, 1024)], (1.5, 2.5), mode="bicubic"),
+    sampling("one large image", [(1, 3, 2048, 2048), (1, 3, 4096, 4096)], (None, None)),
+    *(
+        sampling(f"image, {name}", [(2, 3, 512, 512), (4, 3, 1024, 1024)], (1, 1), [grid] * 2)
+        for name, grid in HARD_GRIDS.items()
+    ),
     doubling("bilinear", (1.2, 2)),
     doubling("bicubic", (2, 5)),
     convolution("3×3", (16, 64), (64, 64), (56, 56), 3, (0.9, 0.8)),
