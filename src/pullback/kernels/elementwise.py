@@ -54,7 +54,9 @@ def launch_elementwise(
     tensors = [*outputs, *(x for x in inputs if isinstance(x, Operand))]
     views = collapse([x.expand(shape).permute(order) for x in tensors])
     if not p.target.is_gpu and views[0].rank > 1 and views[0].shape[-1] < _SHORT_ROW:
-        views = [x.move_axis(-2, -1) for x in views]  # Strided vectors beat nearly empty ones.
+        # Strided vectors beat nearly empty ones.
+        long = [axis for axis, size in enumerate(views[0].shape) if size >= _SHORT_ROW]
+        views = [x.move_axis(long[-1] if long else -2, -1) for x in views]
     # With one axis, a scalar is seen to be one as the kernel is built, so WebGPU can bind it apart.
     remaining = (x if any(x.strides) else x.with_axes([(1, 0)]) for x in views[len(outputs) :])
     sources = [next(remaining) if isinstance(x, Operand) else x for x in inputs]
