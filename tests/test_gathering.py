@@ -1,5 +1,6 @@
 """Gathers and scatters beyond the table: random shapes, bad indices, accuracy and errors."""
 
+import math
 import random
 
 import numpy as np
@@ -10,6 +11,7 @@ import pullback as pb
 import table
 from cases.gathering import CASES
 from foreign import compiling_device
+from pullback.backends import get_device
 
 INF, NAN = float("inf"), float("nan")
 
@@ -75,6 +77,19 @@ def test_values_that_are_not_finite_reach_only_their_own_elements(device):
     out = pb.tensor([0, 0, 0, 0, 1, 0, -0.0], device=device).scatter_add(0, index, source).numpy()
     np.testing.assert_allclose(out, [INF, -INF, NAN, NAN, 3.001, 3e38, 0], rtol=1e-6)
     assert np.signbit(out[-1])
+
+
+def test_float64_sums_are_accurate_at_every_scale(device):
+    if pb.float64 not in get_device(device).dtypes:
+        pytest.skip(f"{device} has no float64")
+    rng = np.random.default_rng(0)
+    index = np.concatenate([rng.integers(0, 13, 400), np.arange(601) // 50, [13, 14, 14]])
+    source = rng.standard_normal(len(index)) * 10.0 ** (index % 13 * 50 - 300)
+    expected = [math.fsum(source[index == at]) for at in range(13)]
+    source[-3:] = -INF, INF, -INF
+    x, *others = (pb.tensor(a, device=device) for a in (np.zeros(15), index, source))
+    out = x.scatter_add(0, *others)
+    np.testing.assert_allclose(out.numpy(), [*expected, -INF, NAN], rtol=1e-13)
 
 
 def test_integers_add_exactly(device):

@@ -11,7 +11,9 @@ import pullback as pb
 import table
 from cases.pooling import CASES
 from foreign import compiling_device
-from pullback.ir import AvgPoolBackward, MaxPool, MaxPoolBackward, TensorIr
+from pullback.backends import get_device
+from pullback.ir import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward, TensorIr
+from pullback.kernels.planning import PlanBuilder
 
 INF, NAN = float("inf"), float("nan")
 
@@ -56,6 +58,18 @@ def test_average_pooling_matches_pytorch(device):
         x = np.random.default_rng(number).standard_normal((2, 3, *sizes)).astype(np.float32)
         options = rng.random() < 0.5, rng.random() < 0.5, rng.choice([None, None, 1, -3])
         compare("avg_pool2d", x, device, *window, *options)
+
+
+def test_deeply_overlapping_averages_match_pytorch(device):
+    x = np.random.default_rng(0).standard_normal((1, 3, 32, 48)).astype(np.float32)
+    compare("avg_pool2d", x, device, (10, 19), (1, 2), (5, 3), True, False)
+    compare("avg_pool2d", x, device, (10, 12), 1, (2, 6), last=True)
+
+
+def test_a_long_moving_average_needs_no_weight_for_each_tap():
+    p = PlanBuilder(get_device("cpu"))
+    p.apply(AvgPool((1000,), (1,), (0,), False, True, None), p.empty((1, 1, 10**6), pb.float32))
+    assert max(slot.size for slot in p.slots) < 4 * 10**6
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])

@@ -17,6 +17,7 @@ CASES = [
     pooled("avg_pool2d", "padded", IMAGE, 3, 2, 1, second_order=True),
     pooled("avg_pool2d", "plain", IMAGE, 2, dtypes=(pb.float64, pb.bfloat16)),
     pooled("avg_pool2d", "channels-last", channels_last(2, 8, 5, 6), 3, 2, 1, False, False),
+    pooled("avg_pool1d", "moving", (1, 2, 90), 21, 1, 10, dtypes=(pb.float32, pb.float64)),
     pooled("avg_pool3d", "divisor", VOLUME, (2, 1, 3), divisor_override=5),
     pooled("adaptive_avg_pool2d", "uneven", IMAGE, (4, None)),
     pooled("adaptive_avg_pool3d", "global", VOLUME, 1),

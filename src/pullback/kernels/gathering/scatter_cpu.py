@@ -26,6 +26,9 @@ _TASK_TERMS = 1 << 16
 _FEW_TASKS = 4
 """With this many, sorting single terms costs more than the further tasks would gain."""
 _SORT_CHUNKS = 128
+_AHEAD = 16
+_CURSOR_GAP = 64
+"""Keeps the cursors of two tasks off each other's cache lines."""
 
 
 class _Entries(NamedTuple):
@@ -92,7 +95,7 @@ def _sort(p: PlanBuilder, entries: _Entries, rows: int, shift: int) -> _Entries:
     slabs = ceil_div(rows, 1 << shift)
     chunk = max(TASK_ELEMENTS, 8 * slabs, ceil_div(count, _SORT_CHUNKS))
     chunks = ceil_div(count, chunk)
-    cursors = p.empty((lines, chunks, slabs), int64)
+    cursors = p.empty((lines, chunks, slabs + _CURSOR_GAP), int64).narrow(2, 0, slabs)
     keys, starts = p.empty((lines, count), _counter(rows)), p.empty((lines, slabs + 1), int64)
     if entries.terms.rank == 2:
         ordered = _Entries(keys, p.empty(keys.shape, entries.terms.dtype), starts)
@@ -127,7 +130,7 @@ def _scatter_count(
     k: Builder, keys: TensorRef, cursors: TensorRef, chunking: Sequence[Value]
 ) -> None:
     for slab in k.range(cursors.shape[2]):
-        cursors.buffer[k.group * cursors.shape[2] + slab] = 0
+        cursors.buffer[k.group * cursors.strides[1] + slab] = 0
     for _ in _chunk_entries(k, keys, cursors, chunking):
         pass
 
@@ -148,11 +151,14 @@ def _scatter_place(
     k: Builder, entries: _Entries, cursors: TensorRef, chunking: Sequence[Value], ordered: _Entries
 ) -> None:
     for line, entry, key, place in _chunk_entries(k, entries.keys, cursors, chunking):
-        ordered.keys.store((line, place), key)
         if ordered.origins is None:
-            ordered.terms.store((line, place), entries.terms.load((line, entry)))
+            payload = ordered.terms, entries.terms.load((line, entry))
         else:
-            ordered.origins.store((line, place), entry)
+            payload = ordered.origins, entry
+        for listed, value in ((ordered.keys, key), payload):
+            listed.store((line, place), value)
+            # The hardware cannot follow so many streams by itself.
+            listed.buffer.prefetch(listed.offset((line, place + _AHEAD)))
 
 
 def _runs(k: Builder, count: Value) -> Iterator[tuple[Value, int]]:

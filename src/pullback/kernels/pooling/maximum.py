@@ -10,7 +10,7 @@ from math import inf, prod
 from typing import NamedTuple
 
 from pullback import lang
-from pullback.dtypes import DType, Number, int32, integer_range, widened
+from pullback.dtypes import DType, Number, float32, float64, int32, integer_range, widened
 from pullback.graph import Shape
 from pullback.kernels.arguments import TensorRef
 from pullback.kernels.mapping import Body, Position, ceil_div, launch_map
@@ -22,6 +22,7 @@ from pullback.lang import Builder, Term, Value
 from pullback.ops.pooling import Maximising, Routing, narrowest_indices
 
 _CPU_VECTORS = 4
+_GPU_LANES = 4
 _ROW_STRIDE = 4
 _ROW_EXTENT = 16
 """Rows are read in vectors, with their taps unrolled, up to this stride and extent."""
@@ -58,7 +59,7 @@ def _order(x: Operand) -> Shape:
 def plan_maximum(p: PlanBuilder, op: Maximising, x: Operand) -> list[Operand]:
     order = _order(x)
     outputs = [p.empty(*output, order) for output in op.infer(x)]
-    _launch(p, op, order, [x], outputs, _max_pool, _max_pool_rows)
+    _launch(p, op, order, [x], outputs)
     return outputs
 
 
@@ -66,7 +67,7 @@ def plan_maximum(p: PlanBuilder, op: Maximising, x: Operand) -> list[Operand]:
 def plan_routing(p: PlanBuilder, op: Routing, grad: Operand, indices: Operand) -> Operand:
     order = _order(indices)
     out = p.empty(*op.output_types(grad, indices)[0], order)
-    _launch(p, op, order, [grad, indices], [out], _route, _route_rows)
+    _launch(p, op, order, [grad, indices], [out])
     return out
 
 
@@ -76,28 +77,34 @@ def _launch(
     order: Shape,
     inputs: Sequence[Operand],
     outputs: Sequence[Operand],
-    body: Body,
-    row_body: Body,
 ) -> None:
     read, written = inputs[0].shape[2:], outputs[0].shape[2:]
     axes = plan_axes(op, read, written)
     counter = narrowest_indices(written if isinstance(op, Routing) else read)
     pooling = _Pooling(axes, order.index(2), counter)
     inputs, outputs = ([x.permute(order) for x in group] for group in (inputs, outputs))
-    shape, dtype, last, lanes = outputs[0].shape, inputs[0].dtype, axes[-1], 1
-    has_runs = order[-1] == 1
-    if p.target.is_gpu:
-        if has_runs and has_wide_access(4, *inputs, *outputs):
-            lanes = 4
-    elif has_runs:
-        lanes = min(_CPU_VECTORS * p.target.lanes(widened(dtype)), 1 << shape[-1].bit_length() - 1)
-    elif isinstance(last, Slide) and last.stride <= _ROW_STRIDE and last.extent <= _ROW_EXTENT:
-        body = row_body
-        lanes = p.target.lanes(max(widened(dtype), int32, key=lambda d: d.itemsize))
-        lanes *= last.stride if last.backward else 1
-    cost = ceil_div(prod(read), prod(written))
+    body, lanes = _schedule(p, pooling, [*inputs, *outputs], backward=isinstance(op, Routing))
+    shape, cost = outputs[0].shape, ceil_div(prod(read), prod(written))
     name = "max_pool_backward" if isinstance(op, Routing) else "max_pool"
     launch_map(p, body, shape, pooling, *inputs, *outputs, lanes=lanes, cost=cost, name=name)
+
+
+def _schedule(
+    p: PlanBuilder, pooling: _Pooling, views: Sequence[Operand], *, backward: bool
+) -> tuple[Body, int]:
+    """The kernel, and its lanes."""
+    general: Body = _route if backward else _max_pool
+    is_channels_last, last = pooling.first_spatial == 1, pooling.axes[-1]
+    if p.target.is_gpu:
+        return general, _GPU_LANES if is_channels_last and has_wide_access(
+            _GPU_LANES, *views
+        ) else 1
+    vector = p.target.lanes(float64 if views[0].dtype.itemsize == 8 else float32)
+    if is_channels_last:
+        return general, min(_CPU_VECTORS * vector, 1 << views[0].shape[-1].bit_length() - 1)
+    if isinstance(last, Slide) and last.stride <= _ROW_STRIDE and last.extent <= _ROW_EXTENT:
+        return (_route_rows, vector * last.stride) if backward else (_max_pool_rows, vector)
+    return (_route_wide, 2 * vector) if backward else (_max_pool, 1)
 
 
 def _lowest(dtype: DType) -> Number:
@@ -165,6 +172,25 @@ def _route(
         term, winner = (y.load(source, at.lanes, mask, aligned=wide) for y in (grad, indices))
         total.value += lang.where(winner.to(own.dtype) == own, term, 0)
     at.store(out, total.value, aligned=wide)
+
+
+def _route_wide(
+    k: Builder, at: Position, pooling: _Pooling, grad: TensorRef, indices: TensorRef, out: TensorRef
+) -> None:
+    """A run along a row, where windows are wide or uneven: all lanes test each that meets it."""
+    *outer_axes, last = pooling.axes
+    *outer, column = here = pooling.spatial(at.coordinates)
+    own = pooling.flat(here, out) + lang.iota(at.lanes, pooling.counter)
+    final = lang.minimum(column + at.lanes, out.shape[-1]) - 1
+    first, end = last.span(column)[0], last.span(final)[1]
+    total = k.variable(0, widened(grad.dtype), at.lanes)
+    for row, _ in visit(k, outer_axes, outer):
+        for window in k.range(first, end):
+            source = pooling.moved(at.coordinates, (*row, window))
+            total.value += lang.where(
+                indices.load(source).to(own.dtype) == own, grad.load(source), 0
+            )
+    at.store(out, total.value)
 
 
 def _inside(column: Value, lanes: int, width: Value, step: int = 1) -> Value:

@@ -71,7 +71,9 @@ def _unroll(tables: Tables) -> tuple[Table | None, ...]:
     for table in reversed(tables):
         count = round_up(table.taps, 2) if table else 1
         product *= count
-        unrolled.append(Table(table.cells, count) if table and product <= _UNROLLED_TAPS else table)
+        unrolled.append(
+            table._replace(unrolled=count) if table and product <= _UNROLLED_TAPS else table
+        )
     return tuple(reversed(unrolled))
 
 

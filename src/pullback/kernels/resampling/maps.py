@@ -22,6 +22,7 @@ Filter = Callable[[Value], Value]
 
 _ONE = 1 << 64
 _HALF = Fraction(1, 2)
+_DEEP_OVERLAP = 8
 
 
 def _box(distance: Value) -> Value:
@@ -97,6 +98,12 @@ class AxisMap:
     zeros: int = 0
     divisor: int | None = None
 
+    @property
+    def is_deep_box(self) -> bool:
+        """Whether so many boxes overlap that a weight for each tap would dwarf the axis."""
+        width = self.right - self.left
+        return self.filter is _box and width > _DEEP_OVERLAP * max(self.step, Fraction(1))
+
     def reach(self, count: int, *, transposed: bool) -> int:
         """The most elements that `count` neighbouring results read between them."""
         step, left, right = (ceil(x * _ONE) for x in (self.step, self.left, self.right))
@@ -108,17 +115,17 @@ class AxisMap:
         rate = 1 / self.step
         ended, begun = (_Fixed.of((1 - edge) * rate) for edge in (self.right, self.left))
         sizes = Scalar(self.inputs, int32), Scalar(self.outputs, int32)
-        return Readers(*sizes, _Fixed.of(rate), ended, begun)
+        return Readers(*sizes, _Fixed.of(rate), ended, begun, self.is_deep_box)
 
     def windows(self, dtype: DType) -> "Windows":
         positions = (_Fixed.of(x) for x in (self.step, self.left, self.right, self.centre))
         step, left, right, centre = positions
         sizes = Scalar(self.inputs, int32), Scalar(self.outputs, int32)
         shrink = Scalar(float(1 / self.stretch), dtype)
-        zeros = Scalar(self.zeros, int32) if self.zeros else None
+        zeros = Scalar(self.zeros, int32) if self.zeros or self.is_deep_box else None
         divisor = None if self.divisor is None else Scalar(float(self.divisor), dtype)
         weighing = shrink, self.filter, self.replicates, zeros, divisor
-        return Windows(*sizes, step, left, right, centre, *weighing)
+        return Windows._make((*sizes, step, left, right, centre, *weighing))
 
 
 class Windows(NamedTuple):
@@ -175,6 +182,7 @@ class Readers(NamedTuple):
     rate: _Fixed
     ended: _Fixed
     begun: _Fixed
+    is_deep_box: bool
 
     def estimates(self, source: Value) -> tuple[Value, Value]:
         """How many windows have ended by `source`, and how many have begun; or one fewer."""

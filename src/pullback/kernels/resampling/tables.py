@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import DType, float32, float64, int32, int64
-from pullback.kernels.arguments import TensorRef
+from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.mapping import Body, Position, launch_map, round_up
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
@@ -20,21 +20,31 @@ _COLUMN_MULTIPLE = 16
 _ENTRY_COST = 8
 
 
+class _Box(NamedTuple):
+    """Marks a table whose one row of weights holds the weight of each output's whole window."""
+
+    taps: Any
+    transposed: bool
+
+
 class Table(NamedTuple):
     """A column for each result: the first element that it reads, how many, and their weights.
 
-    The weights are stored as bits, so that a table takes one of a GPU's few buffers, and are 0
-    past the count. The last column is repeated to fill a whole number of vectors.
+    The weights are stored as bits, so that a table takes one of a GPU's few buffers, and are
+    finite past the count. The last column is repeated to fill a whole number of vectors.
     """
 
     cells: Any
     """An `Operand` in a planner, and a `TensorRef` in a kernel."""
     unrolled: int = 0
     """If not 0, kernels visit this many taps under masks, in place of a loop."""
+    box: _Box | None = None
 
     @property
     def taps(self) -> Any:
-        return self.cells.shape[0] - _WEIGHTS
+        if self.box is None:
+            return self.cells.shape[0] - _WEIGHTS
+        return self.box.taps.value if isinstance(self.box.taps, Scalar) else self.box.taps
 
     @property
     def dtype(self) -> DType:
@@ -47,7 +57,11 @@ class Table(NamedTuple):
         return self._load(_COUNT, result, lanes).to(result.dtype)
 
     def weight(self, result: Value, tap: Term, mask: Value | None = None) -> Value:
-        return self._load(_WEIGHTS + tap, result, mask=mask).bitcast(self.dtype)
+        if self.box is None:
+            return self._load(_WEIGHTS + tap, result, mask=mask).bitcast(self.dtype)
+        if self.box.transposed:
+            result = lang.minimum(self.first(result) + tap, self.cells.shape[1] - 1)
+        return self._load(_WEIGHTS, result).bitcast(self.dtype)
 
     def _load(self, row: Term, column: Value, lanes: int = 1, mask: Value | None = None) -> Value:
         cells: TensorRef = self.cells
@@ -107,8 +121,13 @@ def plan_tables(
     """The table of each map, with weights of `dtype`: one launch, and one more to transpose."""
 
     def allocate(axis: AxisMap, *, transposed: bool) -> Operand:
-        columns = round_up(axis.inputs if transposed else axis.outputs, _COLUMN_MULTIPLE)
-        shape = (_WEIGHTS + axis.reach(1, transposed=transposed), columns)
+        rows, columns = (
+            axis.reach(1, transposed=transposed),
+            axis.inputs if transposed else axis.outputs,
+        )
+        if axis.is_deep_box:
+            rows, columns = 1, max(columns, axis.outputs)
+        shape = (_WEIGHTS + rows, round_up(columns, _COLUMN_MULTIPLE))
         return p.empty(shape, int64 if dtype is float64 else int32)
 
     def launch(body: Body, tables: Sequence[Operand], *args: object) -> None:
@@ -121,7 +140,11 @@ def plan_tables(
     if transposed:
         originals, tables = tables, [allocate(axis, transposed=True) for axis in maps]
         launch(_transpose_tables, tables, originals, [axis.readers() for axis in maps])
-    return [Table(cells) for cells in tables]
+    boxes = (_Box(Scalar(axis.reach(1, transposed=transposed)), transposed) for axis in maps)
+    return [
+        Table(cells, box=box if axis.is_deep_box else None)
+        for cells, box, axis in zip(tables, boxes, maps, strict=True)
+    ]
 
 
 def _store(table: TensorRef, at: Position, row: Term, value: Value) -> None:
@@ -196,6 +219,10 @@ def _transpose_column(
     end = settle(begun, lambda output: look_up(_FIRST, output))
     _store(table, at, _FIRST, first)
     _store(table, at, _COUNT, end - first)
+    if readers.is_deep_box:
+        output = lang.minimum(at.last.to(int32), readers.outputs - 1)
+        _store(table, at, _WEIGHTS, original.buffer.gather(original.offset((_WEIGHTS,)), output))
+        return
     for tap in k.range(Table(table).taps):
         output = first + tap.to(int32)
         row = (_WEIGHTS + source - look_up(_FIRST, output)).to(k.index)
