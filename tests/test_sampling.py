@@ -16,6 +16,7 @@ from cases.sampling import CASES, around, sample, sampling, smooth, warping
 from foreign import compiling_device
 from pullback.backends import get_device
 from pullback.dtypes import to_numpy
+from pullback.kernels.sampling import planner, splat_gpu
 from table import In, assert_close, channels_last
 
 MODES = ("nearest", "bilinear", "bicubic")
@@ -84,6 +85,7 @@ ON_THE_CPU = [
     sampling("tricubic", (1, 2, 5, 6, 7), around(1, 1, 2, 3, 3), mode="cubic"),
     sampling("bicubic", (1, 1, 7, 9), around(1, 3, 7, 2), second_order=True, mode="cubic"),
     sampling("few-channels-last", channels_last(2, 3, 20, 30), around(2, 5, 9, 2, reach=0.8)),
+    sampling("repacked", (2, 9, 4, 5), around(2, 7, 9, 2), second_order=True),
     sampling("planar-grid", (2, 9, 6, 7), around(2, 5, 9, 2, order=(0, 3, 1, 2))),
     warping("volume", (2, 2, 4, 5, 11), around(2, 3, 4, 5, 11), True, padding_mode="reflection"),
 ]
@@ -181,6 +183,22 @@ def test_float64_splats_to_full_precision_in_a_crowd(device):
     np.testing.assert_allclose(dinput[0, 0, :2, :2], dout[0, 0, 0, 1:].sum() / 4, rtol=1e-13)
 
 
+@pytest.mark.parametrize(
+    ("module", "limit", "value"), [(splat_gpu, "_MOST_CROWDS", 1), (planner, "_NARROW_SIZE", 0)]
+)
+def test_paths_for_huge_problems_give_the_same_bits(device, monkeypatch, module, limit, value):
+    """More crowded tiles than there is room to share out, and cells that need 64 bits."""
+    arrays = uniform(0, 3, 1, 100, 200), uniform(1, 3, 1, 8, 8), uniform(2, 3, 100, 200, 2)
+    dout, x, grid = (pb.tensor(a, device=device) for a in arrays)
+    expected = pb.grid_sample_backward(dout, x, grid)
+    monkeypatch.setattr(module, limit, value)
+    args = pb.plans.GridSampleBackwardArgs(dout, x, grid, x * NAN, grid * NAN)
+    pb.plans.select(args).run(args)
+    assert table.bits([[args.dinput.numpy(), args.dgrid.numpy()]]) == table.bits(
+        [[y.numpy() for y in expected]]
+    )
+
+
 @given(seed=st.integers(0, 2**32), height=st.integers(1, 140), width=st.integers(2, 140))
 def test_splatting_is_the_adjoint_of_sampling(device, seed, height, width):
     """Circular cubic taps reach furthest: across tiles, and across the seam from a thin one."""
@@ -210,6 +228,13 @@ def test_compiles_for_other_hardware(arch):
         rows = [row for row in CASES if row.name.endswith(("-volume", "-last", "-smooth"))]
     for row in rows:
         assert table.run(row, row.dtypes[0], compiling_device(arch), higher=False).gradients
+
+
+def test_compiles_for_cuda_past_two_to_the_31_elements():
+    pytest.importorskip("cuda.core")
+    x = pb.zeros(3, 1, 2**30, device=compiling_device("sm_90"))
+    grid = x.transpose(1, 2)
+    assert pb.grid_sample_backward(pb.grid_sample(x, grid), x, grid).dinput.shape == x.shape
 
 
 # Coordinates that are not finite, or huge.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from pullback.autodiff import dispatch
@@ -33,8 +33,7 @@ def _read_flag(where: str, name: str, value: object) -> bool:
     return bool(value)
 
 
-@functools.lru_cache(256, typed=True)
-def _cached_op(where: str, kind: type[_S], *options: Any) -> _S:
+def _build_op(where: str, kind: type[_S], *options: Any) -> _S:
     mode, padding_mode, align_corners, fill, normalized = options
     coordinates: ops.Coordinates = "displacement"
     if where != "warp":
@@ -48,13 +47,18 @@ def _cached_op(where: str, kind: type[_S], *options: Any) -> _S:
     )
 
 
+_cached_op: Callable[..., Any] = functools.lru_cache(256, typed=True)(_build_op)
+
+
 def read_op(where: str, kind: type[_S], *options: Any) -> _S:
     """The op for mode, padding_mode, align_corners, fill and normalized, as users give them."""
     try:
-        return _cached_op(where, kind, *options)
-    except TypeError:  # An option cannot be hashed; reading it without the cache says which.
+        op: _S = _cached_op(where, kind, *options)
+    except TypeError:
         pass
-    return _cached_op.__wrapped__(where, kind, *options)
+    else:
+        return op
+    return _build_op(where, kind, *options)  # Perhaps an option has no hash; this says which.
 
 
 def grid_sample(

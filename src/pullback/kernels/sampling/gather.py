@@ -227,7 +227,11 @@ class _Taps:
             ]
         runs = self._strides[-1].constant == 1 and self.lanes > 1
         width = self.footprint.rule.width if runs else 1
-        starts = (base + step for step in self.footprint.steps(self._strides)[::width])
+        starts = [base + step for step in self.footprint.steps(self._strides)[::width]]
+        if runs and len(self._strides) > 1:
+            # A smooth grid's next rows of points will need the next rows of the image.
+            for start in starts[width - 1 :: width]:
+                buffer.prefetch(start + self._corner[0] + 2 * self._strides[-2])
         return [tap for start in starts for tap in _runs(buffer, start, self._corner, width)]
 
     def padded(self, values: Sequence[Value]) -> Sequence[Value]:

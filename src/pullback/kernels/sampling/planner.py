@@ -55,19 +55,33 @@ def plan_grid_sample_backward(
     fields, results = _fields(p, op, grid, directions), []
     if op.input_grad:
         results.append(dinput := p.empty(input.shape, input.dtype, order))
-        _splat(p, op, fields, dout, dinput)
     if op.grid_grad:
-        results.append(dgrid := p.empty(grid.shape, grid.dtype, grid.order))
-        if dout.size == 0:
-            fill(p, dgrid, 0)
-            return results
-        input, views = _laid_out(p, input, order), [_by_channel(dout), _by_component(op, dgrid)]
-        points, (values, gradient) = _points(p, op, input, fields, views)
-        target = field(gradient, is_gpu=p.target.is_gpu)
-        launch_gather(
-            p, points, Gather(_for_each_grid(input, grid), values, _fill(op, input), target)
-        )
+        if op.input_grad and _needs_packing(input, order):
+            copy(p, input, dinput)  # Its memory is free until the splat, which overwrites it all.
+            input = dinput
+        results.append(_grid_gradient(p, op, fields, dout, _laid_out(p, input, order), grid))
+    if op.input_grad:
+        _splat(p, op, fields, dout, dinput)
     return results
+
+
+def _grid_gradient(
+    p: PlanBuilder,
+    op: Sampling,
+    fields: Sequence[Operand],
+    dout: Operand,
+    input: Operand,
+    grid: Operand,
+) -> Operand:
+    dgrid = p.empty(grid.shape, grid.dtype, grid.order)
+    if dout.size == 0:
+        fill(p, dgrid, 0)
+        return dgrid
+    views = [_by_channel(dout), _by_component(op, dgrid)]
+    points, (values, gradient) = _points(p, op, input, fields, views)
+    target = field(gradient, is_gpu=p.target.is_gpu)
+    launch_gather(p, points, Gather(_for_each_grid(input, grid), values, _fill(op, input), target))
+    return dgrid
 
 
 def _splat(
@@ -91,8 +105,12 @@ def _order(like: Operand, image: Shape, samples: Shape) -> Shape | None:
     return channels_last(like.rank) if has_channel_vectors(like) or is_reread else None
 
 
+def _needs_packing(x: Operand, order: Shape | None) -> bool:
+    return order is not None and x.strides[1] not in (0, 1)
+
+
 def _laid_out(p: PlanBuilder, x: Operand, order: Shape | None) -> Operand:
-    return x if order is None or x.strides[1] in (0, 1) else p.packed(x, order)
+    return p.packed(x, order) if _needs_packing(x, order) else x
 
 
 def _for_each_grid(input: Operand, grid: Operand) -> Operand:

@@ -39,6 +39,8 @@ from pullback.lang import Buffer, Builder, Value
 
 _TILE_SUMS = 1 << 15
 _ROW_PADDING = 2
+_SPARE_PIXELS = 8
+"""Taps that a tile does not own land here. They are several, so as not to wait for each other."""
 _TASKS = 48
 """Enough to keep many cores busy. It is fixed, since the order of the sums follows from it."""
 _LEAST_SEGMENT = 1 << 12
@@ -222,11 +224,10 @@ def _splat_tile(
     """Locates a vector of points, and then adds their taps lane by lane, all channels at once."""
     part, sample, group_number, *tile = lang.unravel(k.group, tasks)
     group, channel = shape.group, group_number * shape.group
-    spare = pitches[0]  # Taps that are not ours land on this pixel.
-    strides = (*pitches[1:], lang.constant(1, k.index))
+    spare, strides = pitches[0], (*pitches[1:], lang.constant(1, k.index))
     sums = k.local(float64, _TILE_SUMS * 5 // 4)
     step = max(group, k.target.lanes(float64))
-    for index in k.range(0, (spare + 1) * group, step):
+    for index in k.range(0, (spare + _SPARE_PIXELS) * group, step):
         sums.store(index, lang.constant(0, float64, step))
     firsts = zip(tile, tiles.shifts, strides, strict=True)
     origin = lang.lift(
@@ -252,7 +253,10 @@ def _splat_tile(
                 _add_lanes(k, sums, dout, channel, lanes, cells, shape)
             with k.otherwise():
                 taps = taps_in_tile(footprint, tiles, tile, strides)
-                own = (lang.where(owned, i, spare.to(i.dtype)) * group for i, owned in taps)
+                own = (
+                    lang.where(owned, i, (spare + tap % _SPARE_PIXELS).to(i.dtype)) * group
+                    for tap, (i, owned) in enumerate(taps)
+                )
                 _add_lanes(k, sums, dout, channel, lanes, [(spill.park(i), 0) for i in own], shape)
     _write_tile(k, sums, out, (part, sample, channel), tiles, tile, strides, shape)
 
@@ -277,12 +281,19 @@ def _add_lanes(
     shape: _Shape,
 ) -> None:
     """A tap's cell is the sum of a parked vector's lane and a scalar."""
-    *row, column = lanes.at.coordinates
+    # Channels past the last hold anything, and their sums are never written.
+    count, mask = dout.shape[0], _channel_mask(dout.shape[0], channel, shape)
+    channels = [lang.minimum(channel + j, count - 1) for j in range(shape.group)]
+    bases = [dout.offset((c, *lanes.at.coordinates)) for c in channels]
     for lane in k.range(lanes.first, lanes.end):
-        values = _load_channels(dout, channel, (*row, column + lane), shape).to(float64)
+        step = lane * dout.strides[-1]
+        if shape.channel_vectors:
+            values = dout.buffer.load(bases[0] + step, shape.group, mask).to(float64)
+        else:
+            values = lang.pack([dout.buffer[base + step] for base in bases]).to(float64)
         starts = {cell: lanes.spill.lane(cell, lane).to(k.index) for cell in dict(cells)}
-        for (cell, step), weight in zip(cells, lanes.weights, strict=True):
-            index, factor = starts[cell] + step, lanes.spill.lane(weight, lane)
+        for (cell, offset), weight in zip(cells, lanes.weights, strict=True):
+            index, factor = starts[cell] + offset, lanes.spill.lane(weight, lane)
             sums.store(index, lang.fma(factor, values, sums.load(index, shape.group)))
 
 
@@ -334,16 +345,6 @@ def _own_pieces(
 def _channel_mask(count: Value, channel: Value, shape: _Shape) -> Value | None:
     left = lang.minimum(count - channel, shape.group).to(int32)
     return lang.iota(shape.group) < left if shape.has_tail else None
-
-
-def _load_channels(dout: TensorRef, channel: Value, point: Sequence[Value], shape: _Shape) -> Value:
-    """A group of channels. Those past the last hold anything, and their sums are never written."""
-    count = dout.shape[0]
-    if shape.channel_vectors:
-        mask = _channel_mask(count, channel, shape)
-        return dout.buffer.load(dout.offset((channel, *point)), shape.group, mask)
-    channels = (lang.minimum(channel + j, count - 1) for j in range(shape.group))
-    return lang.pack([dout.load((c, *point)) for c in channels])
 
 
 def _write_tile(

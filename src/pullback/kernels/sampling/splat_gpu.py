@@ -45,6 +45,7 @@ _CROWD = 32
 """Visitors for each pixel beyond which a tile is shared out. It bounds the memory for totals."""
 _SHARE = 4
 """Visitors for each pixel in one share."""
+_MOST_CROWDS = 256
 _SHARE_WORKGROUPS = 2048
 _SLOTS_TAKEN, _SHARES_TAKEN, _TILE_SLOTS = 0, 1, 2
 
@@ -62,7 +63,7 @@ class _Job(NamedTuple, Generic[T, N]):
 
 class _Crowds(NamedTuple, Generic[T, N]):
     table: T
-    """Two counters; each crowded tile's slot; from `shares_start`, each share's tile and number."""
+    """Two counters; each tile's slot; from `shares_start`, each share's tile and number."""
     totals: T
     """(slot, group of channels, word of a `SumLayout`)"""
     shares_start: N
@@ -122,7 +123,8 @@ def _sum_crowds(
     share = _SHARE * max(tiling.pixels, GROUP_THREADS // job.layout.team)
     reach = 3 if job.points.rule.padding == "circular" else 2
     visits = samples * (math.prod(axes) + _RUN) * math.prod(min(n, reach) for n in tiling.counts)
-    slots = min(tiles, visits // threshold)
+    # Once there are more crowds than this, they fill the GPU without being shared out.
+    slots = min(tiles, visits // threshold, ceil_div(_MOST_CROWDS, groups))
     shares = visits // share + slots
     table = p.empty((_TILE_SLOTS + tiles + 2 * shares,), int32)
     totals = p.empty((slots, groups, job.layout.size), uint32)
@@ -145,8 +147,11 @@ def _find_crowds(
     count = k.variable(0, int32)
     for source in k.range(source_bins(rule, len(tile), job.lists.run), unroll=3):
         count.value += read_bin(rule, job.lists, job.tiles, sample, tile, source)[1]
+    taken = k.variable(crowds.totals.shape[0].to(int32))
     with k.when(count.value > crowds.threshold):
-        table[_TILE_SLOTS + number] = slot = table.atomic("add", _SLOTS_TAKEN, 1)
+        taken.value = table.atomic("add", _SLOTS_TAKEN, 1)
+    table[_TILE_SLOTS + number] = slot = taken.value
+    with k.when(slot < crowds.totals.shape[0]):
         shares = lang.ceil_div(count.value, crowds.share)
         first = table.atomic("add", _SHARES_TAKEN, shares)
         for share in k.range(shares):
@@ -251,8 +256,9 @@ def _splat_tile(
     own = _Workgroup(k, job, *divmod(k.group, job.groups))
     end = own.count
     if crowds is not None:
-        end = lang.where(own.count > crowds.threshold, 0, own.count)
-        with k.when(own.count > crowds.threshold):
+        is_summed = crowds.table.buffer[_TILE_SLOTS + own.number] < crowds.totals.shape[0]
+        end = lang.where(is_summed, 0, own.count)
+        with k.when(is_summed):
             start = own.totals_start(crowds)
             for word in k.range(k.thread, job.layout.size, k.threads):
                 own.sums.array[word] = crowds.totals.buffer[start + word]
