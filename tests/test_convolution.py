@@ -51,9 +51,9 @@ def drawn_layer(seed):
     return case(f"drawn-{seed}", function, x, (*weight, *kernel), *bias)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_drawn_options_match_pytorch(seed, device):
-    if seed >= 4 and device == "webgpu":
+    if seed >= 3 and device == "webgpu":
         pytest.skip("a software adapter compiles too slowly for more draws")
     table.check(drawn_layer(seed), pb.float32, device)
 

@@ -16,9 +16,10 @@ from pullback.kernels.convolution.stencil import (
     arranged,
     choose_tile,
     is_inside,
+    lane_axis,
     launch_windows,
     source_coordinate,
-    source_with_dense_lanes,
+    with_dense_axis,
 )
 from pullback.kernels.mapping import Position, ceil_div, launch_map
 from pullback.kernels.planning import PlanBuilder
@@ -26,6 +27,7 @@ from pullback.lang import Builder, Term, Value, Variable
 
 _GPU_REGISTERS = 32
 _RUN_TILES = 128
+_WORTH_A_COPY = 32
 _QUAD = 4
 """The float32 in 128 bits, within which any CPU shifts a pair of vectors in one instruction."""
 
@@ -43,17 +45,19 @@ class _Block(NamedTuple):
 
 
 def correlate_directly(p: PlanBuilder, phases: Sequence[Correlation]) -> None:
-    """Plans correlations that have one source."""
+    """Plans correlations that have one source.
+
+    With many input channels and few output ones, a CPU puts its lanes across the former.
+    """
     first = phases[0]
     lanes = gcd(first.in_channels, p.target.lanes(widened(first.out.dtype)))
-    is_deep = first.groups == 1 and first.source.strides[CHANNEL] == 1 and lanes >= 4
-    if is_deep and not p.target.is_gpu:
-        for phase in phases:
-            _launch(p, _with_channels_as_groups(arranged(phase), lanes), folds=True)
-        return
-    source = source_with_dense_lanes(p, first)
+    uses = sum(prod(phase.taps) for phase in phases) * first.out_channels
+    is_deep = first.source.strides[CHANNEL] == 1 or min(first.in_channels, uses) >= _WORTH_A_COPY
+    folds = is_deep and first.groups == 1 and lanes >= 4 and not p.target.is_gpu
+    source = with_dense_axis(p, first.source, CHANNEL if folds else lane_axis(first))
     for phase in phases:
-        _launch(p, arranged(phase._replace(source=source)), folds=False)
+        c = arranged(phase._replace(source=source))
+        _launch(p, _with_channels_as_groups(c, lanes) if folds else c, folds=folds)
 
 
 def _with_channels_as_groups(c: Correlation, lanes: int) -> Correlation:
@@ -171,7 +175,12 @@ class _Sweep:
         self.x, self.weight, self.out = x, weight, out = tensors
         self.source = Source(k, tile, x, windows)
         pairs = zip(windows, corner[SPATIAL:], strict=True)
-        self.first = [corner[0], corner[GROUP], 0, *(source_coordinate(*at, 0) for at in pairs)]
+        self.first: list[Any] = [
+            corner[0],
+            corner[GROUP],
+            0,
+            *(source_coordinate(*at, 0) for at in pairs),
+        ]
         self.source_start, self.out_start = x.offset(self.first), out.offset(corner)
         self.weight_start = weight.offset([corner[CHANNEL], *[0] * (len(taps) + 1), corner[GROUP]])
         self.source_steps = [
@@ -179,7 +188,7 @@ class _Sweep:
         ]
         self.weight_steps = [*weight.strides[2:-2], block.weight_pitch or weight.strides[-2]]
         self.last_tap = sum((n - 1) * step for n, step in zip(taps, self.source_steps, strict=True))
-        self.rows_left = out.shape[tile.slide_axis] - corner[tile.slide_axis]
+        self.rows_left: Value = out.shape[tile.slide_axis] - corner[tile.slide_axis]
         self.lane_reach = (taps[-1] - 1) * windows[-1].dilation
 
     def place(self, column: Value) -> Place:
@@ -195,7 +204,7 @@ class _Sweep:
         rows = (tile.length - 1) * window.stride + (
             self.taps[tile.slide_axis] - 1
         ) * window.dilation
-        is_whole = column + tile.lanes <= self.out.shape[tile.lane_axis]
+        is_whole: Value = column + tile.lanes <= self.out.shape[tile.lane_axis]
         is_whole &= self.rows_left >= tile.length
         return is_whole & self.source.holds(self.place(column), rows, self.lane_reach)
 

@@ -17,9 +17,10 @@ from pullback.kernels.convolution.stencil import (
     arranged,
     choose_tile,
     is_inside,
+    lane_axis,
     launch_windows,
     source_coordinate,
-    source_with_dense_lanes,
+    with_dense_axis,
 )
 from pullback.kernels.mapping import ceil_div
 from pullback.kernels.odometer import Odometer
@@ -35,7 +36,7 @@ _CPU_RUN_BYTES = 96 << 10
 
 def weight_gradient_directly(p: PlanBuilder, c: Correlation) -> None:
     """Cuts `c.out` into strips of tiles along its last axis, sums runs of those, and adds up."""
-    c = arranged(c._replace(source=source_with_dense_lanes(p, c)))
+    c = arranged(c._replace(source=with_dense_axis(p, c.source, lane_axis(c))))
     most_taps = 16 if p.target.is_gpu else (p.target.vector_registers - 1) // 2
     tile = choose_tile(p.target, c, 8, most_taps)
     team = _GPU_TEAM if p.target.is_gpu and not tile.across_groups else 1

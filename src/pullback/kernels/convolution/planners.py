@@ -65,7 +65,9 @@ def plan_weight_backward(
         fill(p, out, 0)
         return out
     c = correlation(op, x, out, None, output_grad)
-    if not (c.in_channels * c.out_channels >= 16 and try_weight_gradient(p, c)):
+    # With one or two columns a product pays only if the direct kernel has no taps to share loads.
+    is_dense = c.in_channels * c.out_channels >= 16 and (c.out_channels > 2 or max(c.taps) == 1)
+    if not (is_dense and try_weight_gradient(p, c)):
         weight_gradient_directly(p, c)
     return out
 

@@ -68,10 +68,14 @@ def _spatial_order(c: Correlation) -> list[int]:
     return sorted(range(SPATIAL, c.out.rank), key=lambda axis: c.out.shape[axis] > 1)
 
 
-def source_with_dense_lanes(p: PlanBuilder, c: Correlation) -> Operand:
-    """The source, copied if a CPU would have to gather its lanes."""
-    x, lane = c.source, GROUP if runs_across_groups(c) else _spatial_order(c)[-1]
-    if p.target.is_gpu or x.strides[lane] == 1 or x.shape[lane] == 1:
+def lane_axis(c: Correlation) -> int:
+    return GROUP if runs_across_groups(c) else _spatial_order(c)[-1]
+
+
+def with_dense_axis(p: PlanBuilder, x: Operand, lane: int) -> Operand:
+    """`x`, copied if along `lane` a CPU would gather, or a GPU's threads read far apart."""
+    is_near = abs(x.strides[lane]) < 8 if p.target.is_gpu else x.strides[lane] == 1
+    if is_near or x.shape[lane] == 1:
         return x
     return p.packed(x, (*(axis for axis in range(x.rank) if axis != lane), lane))
 

@@ -28,8 +28,12 @@ class Axis(NamedTuple):
     moves: tuple[Any, ...] = ()
     """How far a step moves each coordinate that has a `Bound`. Empty if it moves none."""
 
+    @property
+    def strides(self) -> tuple[Any, Any, Any, Any]:
+        return self.a, self.b, self.out, self.bias
+
     def map_strides(self, function: Callable[[Any], Any]) -> "Axis":
-        return Axis(self.size, *map(function, self[1:-1]), moves=tuple(map(function, self.moves)))
+        return Axis._make([self.size, *map(function, self.strides), (*map(function, self.moves),)])
 
 
 Axes = tuple[Axis, ...]
@@ -122,9 +126,9 @@ def locate(axes: Axes, coordinates: Sequence[Value]) -> Axis:
     """Where these coordinates lie in each operand: an `Axis` that holds offsets for strides."""
     pairs = list(zip(axes, coordinates, strict=True))
     zero = lang.constant(0, lang.current_builder.get().index)
-    offsets = [sum((axis[field] * at for axis, at in pairs), zero) for field in range(1, 5)]
+    offsets = [sum((axis.strides[i] * at for axis, at in pairs), zero) for i in range(4)]
     moved = [[step * at for step in axis.moves] for axis, at in pairs if axis.moves]
-    return Axis(1, *offsets, moves=tuple(sum(steps, zero) for steps in zip(*moved, strict=True)))
+    return Axis._make([1, *offsets, tuple(sum(steps, zero) for steps in zip(*moved, strict=True))])
 
 
 def locate_flat(axes: Axes, index: Value) -> Axis:

@@ -26,6 +26,8 @@ _PANEL_BYTES = 16 << 10
 _BLOCK_BYTES = 192 << 10
 _BLOCK_ROWS = 600
 _BLOCK_COLUMNS = 256
+_MOST_ROWS = 8
+"""Of a tile, since each takes a scalar register for its address."""
 _TASKS = 32
 """Enough to share among many cores. It is not their number, which the bits must not follow."""
 _TASK_PRODUCTS = 1 << 20
@@ -48,10 +50,11 @@ class Tile(NamedTuple):
 def _choose_tile(target: Target, dtype: DType, columns: int) -> Tile:
     lanes = min(target.lanes(dtype), max(next_power_of_two(columns), 4))
     needed = ceil_div(columns, lanes)
-    # The widest that wastes little, since each row costs a load and a register for its address.
-    widths = range(target.vector_registers // 8, 0, -1)
-    vectors = next(v for v in widths if round_up(needed, v) <= needed * (1.2 if v > 2 else 1.35))
-    rows = min((target.vector_registers - vectors - 1) // vectors, 6 if vectors > 2 else 8)
+    # The first that wastes least. One vector alone spends a load on each product, and is slower.
+    widths = (4, 3, 2, 1) if target.vector_registers > 16 else (2, 3, 1)
+    costs = [round_up(needed, v) * (1.3 if v == 1 else 1 + 0.03 * i) for i, v in enumerate(widths)]
+    vectors = widths[costs.index(min(costs))]
+    rows = min((target.vector_registers - vectors - 1) // vectors, _MOST_ROWS)
     depth = min(max(_PANEL_BYTES // (vectors * lanes * dtype.itemsize), 128), 256)
     return Tile(rows, vectors, lanes, depth)
 
@@ -160,7 +163,7 @@ def _walk(k: Builder, axes: Axes, first: Value, length: Value) -> Iterator[tuple
         start, last = locate(axes, coordinates), axes[-1]
         run = lang.minimum(last.size - coordinates[-1], length - before)
         for step in k.range(run):
-            offsets = (start[field] + step * last[field] for field in range(1, 5))
+            offsets = (at + step * by for at, by in zip(start.strides, last.strides, strict=True))
             yield before + step, Axis(1, *offsets)
         done.value = before + run
 
