@@ -4,9 +4,11 @@ Lanes lie along the points, with a loop over the channels, unless the image has 
 are adjacent in memory. Then they lie along those, and the taps are found once for all of them.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Generic, NamedTuple
 
 from pullback import lang
@@ -100,18 +102,13 @@ def _along_points(
 ) -> None:
     """A lane takes a point. Where no lane is near an edge, a CPU reads rows of taps as runs."""
     footprint = load_footprint(k, points, at)
-
-    def finish(*, interior: bool) -> None:
-        taps = _Taps(job, walk, at, footprint, interior)
+    branches = not k.target.is_gpu and at.mask is None
+    for region in _regions(k, footprint) if branches else [_Region.ANY]:
+        taps = _Taps(job, walk, at, footprint, region)
         if job.dgrid is None:
             _write_samples(k, taps)
         else:
             store_field(job.dgrid, at, _chain(footprint, _slopes(k, taps)))
-
-    if k.target.is_gpu or at.mask is not None:
-        finish(interior=False)
-    else:
-        _branch_on_interior(k, footprint, finish)
 
 
 def _along_channels(
@@ -123,21 +120,14 @@ def _along_channels(
     *outer, first = at.coordinates
     for lane in k.range(lang.minimum(job.values.shape[-2] - first, at.lanes)):
         one = Position((*outer, first + lane), 1, None)
-        _one_point(k, job, walk, one, footprints.map(lambda x, i=lane: spill.lane(x, i)))  # type: ignore[misc]
-
-
-def _one_point(
-    k: Builder, job: Gather[TensorRef, Value], walk: Channels, at: Position, footprint: Footprint
-) -> None:
-    def finish(*, interior: bool) -> None:
-        taps = _Taps(job, walk, at, footprint, interior)
-        if job.dgrid is None:
-            _write_samples(k, taps)
-        else:
-            slopes = [lang.fold_lanes(slope) for slope in _slopes(k, taps)]
-            store_field(job.dgrid, at, _chain(footprint, slopes))
-
-    _branch_on_interior(k, footprint, finish)
+        footprint = footprints.map(functools.partial(spill.lane, lane=lane))
+        for region in _regions(k, footprint):
+            taps = _Taps(job, walk, one, footprint, region)
+            if job.dgrid is None:
+                _write_samples(k, taps)
+            else:
+                slopes = [lang.fold_lanes(slope) for slope in _slopes(k, taps)]
+                store_field(job.dgrid, one, _chain(footprint, slopes))
 
 
 def _in_teams(
@@ -152,7 +142,7 @@ def _in_teams(
     point = k.group * (k.threads // walk.team) + k.thread // walk.team
     at = Position(lang.unravel(lang.minimum(point, total - 1), shape), 1, None)
     footprint = load_footprint(k, points, at)
-    taps = _Taps(job, walk, at, footprint, interior=False)
+    taps = _Taps(job, walk, at, footprint, _Region.ANY)
     if job.dgrid is None:
         with k.when(point < total):
             _write_samples(k, taps)
@@ -162,11 +152,26 @@ def _in_teams(
         store_field(job.dgrid, at, _chain(footprint, slopes))
 
 
-def _branch_on_interior(k: Builder, footprint: Footprint, finish: Callable[..., None]) -> None:
+class _Region(Enum):
+    """What is known of all the taps of all the lanes."""
+
+    INTERIOR = auto()
+    OUTSIDE = auto()
+    ANY = auto()
+
+
+def _regions(k: Builder, footprint: Footprint) -> Iterator[_Region]:
+    """A branch for each region, so that only points near an edge pay for padding."""
     with k.when(lang.all_lanes(lang.all_of(axis.is_interior for axis in footprint.axes))):
-        finish(interior=True)
+        yield _Region.INTERIOR
     with k.otherwise():
-        finish(interior=False)
+        if footprint.rule.padding != "zeros":
+            yield _Region.ANY
+            return
+        with k.when(lang.any_lane(lang.all_of(axis.touches for axis in footprint.axes))):
+            yield _Region.ANY
+        with k.otherwise():
+            yield _Region.OUTSIDE
 
 
 @dataclass
@@ -177,17 +182,17 @@ class _Taps:
     walk: Channels
     at: Position
     footprint: Footprint
-    interior: bool
-    """No tap needs padding."""
+    region: _Region
 
     def __post_init__(self) -> None:
-        image = self.job.image
+        image, self.interior = self.job.image, self.region is _Region.INTERIOR
         self.lanes = self.walk.lanes or self.at.lanes
         self.fill = None if self.interior else self.job.fill
         self._aligned = lang.current_builder.get().target.is_gpu
         self._strides = strides = image.strides[1:-1] if self.walk.lanes else image.strides[2:]
         if self.interior:
             self._corner = self.footprint.corner(strides)
+        if self.region is not _Region.ANY:
             return
         self._offsets, self._meets = self.footprint.offsets(strides), self.footprint.meets()
         self._spill = Spill(lang.current_builder.get())
@@ -213,6 +218,9 @@ class _Taps:
     def read(self, channel: Term, mask: Value | None) -> list[Value]:
         """The pixel of each tap, or one near it where the tap is outside."""
         buffer, sample = self.job.image.buffer, self.at.coordinates[0]
+        if self.region is _Region.OUTSIDE:
+            zero = lang.constant(0, widened(buffer.dtype), self.lanes)
+            return [zero] * self.footprint.rule.width ** len(self._strides)
         if self.walk.lanes:
             base = self.job.image.offset((sample,)) + channel
             if self.interior:
@@ -236,6 +244,8 @@ class _Taps:
 
     def padded(self, values: Sequence[Value]) -> Sequence[Value]:
         """A value for each tap, with zero for those outside the image."""
+        if self.region is _Region.OUTSIDE:
+            return [lang.constant(0, value.dtype, value.lanes) for value in values]
         if self.interior:
             return values
         return [lang.where(m, value, 0) for m, value in zip(self._meets, values, strict=True)]

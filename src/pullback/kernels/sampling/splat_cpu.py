@@ -1,12 +1,8 @@
-"""Splatting on a CPU: each task owns a tile of the image, and sums it in float64 on its stack.
-
-A first launch cuts the rows of points into pieces that fall in one bucket, and sorts them. A smooth
-grid gives long pieces and a random one single points; either way a task reads only its own.
-"""
+"""Splatting on a CPU: each task owns a tile of the image, and sums it in float64."""
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Generic, NamedTuple
+from typing import NamedTuple
 
 from pullback import lang
 from pullback.dtypes import float64, int32, widened
@@ -15,21 +11,24 @@ from pullback.kernels.mapping import Position, ceil_div, next_power_of_two, roun
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.reduction import sum_into
+from pullback.kernels.sampling.bins_cpu import (
+    LONGEST_SEGMENT,
+    Lists,
+    read_piece,
+    sort_points,
+    whole_vectors,
+)
 from pullback.kernels.sampling.points import (
     KernelPoints,
-    N,
     PlannedPoints,
     Spill,
-    T,
     has_channel_vectors,
     load_footprint,
 )
 from pullback.kernels.sampling.tiles import (
     Tiles,
     Tiling,
-    axis_buckets,
     choose_tiling,
-    flat_bucket,
     is_within,
     source_bucket,
     sources,
@@ -45,19 +44,7 @@ _TASKS = 48
 """Enough to keep many cores busy. It is fixed, since the order of the sums follows from it."""
 _LEAST_SEGMENT = 1 << 12
 _FEW_POINTS = 256
-# A piece is stored as its first point within the segment, and then its length less one.
-_LENGTH_BITS = 7
-_LONGEST_SEGMENT = 1 << (31 - _LENGTH_BITS)
 _PREFETCH_PIECES = 6
-
-
-class _Lists(NamedTuple, Generic[T, N]):
-    """Each segment of a sample's points has its pieces sorted by bucket, and else in order."""
-
-    pieces: T
-    ends: T
-    """(sample, segment, bucket + 1): where the bucket's pieces end. The first starts at 0."""
-    segment: N
 
 
 class _Shape(NamedTuple):
@@ -79,13 +66,13 @@ def splat(p: PlanBuilder, points: PlannedPoints, dout: Operand, dinput: Operand)
     pixels = range(_TILE_SUMS // 8 // group, _TILE_SUMS // group + 1)
     tiling = choose_tiling(tuple(sizes), pixels, ceil_div(_TASKS, samples * groups), stretch=4)
     segments = min(ceil_div(_TASKS, samples), ceil_div(count, _LEAST_SEGMENT))
-    segment = min(round_up(ceil_div(count, segments), lanes), _LONGEST_SEGMENT)
+    segment = min(round_up(ceil_div(count, segments), lanes), LONGEST_SEGMENT)
     # Many points on few tiles are summed in parts, which take less memory than dout does.
     owners = samples * groups * tiling.tiles
     parts = max(min(_TASKS // owners, segments, count // (8 * math.prod(sizes))), 1)
     lists = None
     if parts > 1 or (tiling.tiles > 1 and count > _FEW_POINTS):
-        lists = _sort(p, points, tiling, segment, shape.lanes)
+        lists = sort_points(p, points, tiling, segment, shape.lanes)
     out = whole = dinput.expand((1, *dinput.shape))
     if parts > 1:
         out = p.empty((parts, *dinput.shape), float64, (0, *(axis + 1 for axis in dinput.order)))
@@ -104,112 +91,6 @@ def _pitches(tiling: Tiling, sizes: Sequence[int]) -> tuple[Scalar, ...]:
     return scalars(pitches[:-1])
 
 
-def _sort(
-    p: PlanBuilder, points: PlannedPoints, tiling: Tiling, segment: int, lanes: int
-) -> _Lists[Operand, Scalar]:
-    _, samples, *axes = points.grid.tensor.shape
-    count = math.prod(axes)
-    ends = p.empty((samples, ceil_div(count, segment), tiling.buckets + 1), int32)
-    lists = _Lists(p.empty((samples, count), int32), ends, Scalar(segment))
-    arguments = (points._replace(directions=None), tiling.argument, lists, lanes)
-    p.launch(_sort_pieces, samples * ends.shape[1], *arguments, name="sort_points")
-    return lists
-
-
-def _vectors(
-    k: Builder, points: KernelPoints, row: Sequence[Value], start: Value, end: Value, lanes: int
-) -> Iterator[tuple[Position, Value, Value]]:
-    """Whole vectors that cover part of a row, each with the range of its lanes that is new."""
-    for column in k.range(start, end, lanes):
-        first = lang.minimum(column, points.grid.tensor.shape[-1] - lanes)
-        yield Position((*row, first), lanes, None), column - first, lang.minimum(end - first, lanes)
-
-
-def _sort_pieces(
-    k: Builder,
-    points: KernelPoints,
-    tiles: Tiles[Value],
-    lists: _Lists[TensorRef, Value],
-    lanes: int,
-) -> None:
-    """A task counting-sorts one segment.
-
-    The pieces wait at the far end of the segment's own list. If they are too many for that, as on a
-    random grid, they are found a second time.
-    """
-    sample, segment = lang.unravel(k.group, lists.ends.shape[:2])
-    ends, table = lists.ends.buffer, lists.ends.offset((sample, segment))
-    pieces, first = lists.pieces.buffer, segment * lists.segment
-    length = lang.minimum(lists.segment, lists.pieces.shape[1] - first)
-    front, room, found = lists.pieces.offset((sample, first)), length // 3, k.variable(0, k.index)
-
-    def advance(bucket: Value) -> Value:
-        place = ends[table + 1 + bucket]
-        ends[table + 1 + bucket] = place + 1
-        return front + place
-
-    for bucket in k.range(lists.ends.shape[2]):
-        ends[table + bucket] = 0
-    for phase in k.range(2):
-        for bucket, start, count in _pieces(k, points, tiles, sample, first, lists, lanes):
-            piece = (((start - first) << _LENGTH_BITS) + count - 1).to(int32)
-            pieces.store(advance(bucket), piece, phase == 1)
-            with k.when(found.value < room):
-                pieces.store(front + room + 2 * found.value, lang.pack([bucket.to(int32), piece]))
-            found.value += 1
-        k.break_if(phase == 1)
-        total = k.variable(0, int32)
-        for bucket in k.range(lists.ends.shape[2]):
-            ends[table + bucket], total.value = total.value, total.value + ends[table + bucket]
-        k.break_if(found.value <= room)
-    for number in k.range(lang.where(found.value <= room, found.value, 0)):
-        pieces[advance(pieces[front + room + 2 * number])] = pieces[front + room + 2 * number + 1]
-
-
-def _pieces(
-    k: Builder,
-    points: KernelPoints,
-    tiles: Tiles[Value],
-    sample: Value,
-    first: Value,
-    lists: _Lists[TensorRef, Value],
-    lanes: int,
-) -> Iterator[tuple[Value, Value, Value]]:
-    """The bucket, first point and length of each piece of a segment that touches the image."""
-    *outer, width = points.grid.tensor.shape[2:]
-    end, longest = lang.minimum(first + lists.segment, lists.pieces.shape[1]), 1 << _LENGTH_BITS
-    keys = k.local(points.rule.index, longest + 2 * lanes)
-    for row in k.range(first // width, lang.ceil_div(end, width)):
-        coordinates = (sample, *lang.unravel(row, outer))
-        row_end = lang.minimum(end - row * width, width)
-        for start in k.range(lang.maximum(first - row * width, 0), row_end, longest):
-            stop = lang.minimum(start + longest, row_end)
-            for at, _, _ in _vectors(k, points, coordinates, start, stop, lanes):
-                touches, buckets = axis_buckets(load_footprint(k, points, at), tiles)
-                key = lang.where(touches, flat_bucket(buckets, tiles), -1)
-                keys.store(at.coordinates[-1] - start + lanes, key)
-            keys.store(lanes + stop - start, lang.constant(-2, keys.dtype, lanes))  # Ends any run.
-            for key, begin, length in _equal_runs(k, keys, lanes, lanes + stop - start, lanes):
-                with k.when(key >= 0):
-                    yield key, row * width + start + begin - lanes, length
-
-
-def _equal_runs(
-    k: Builder, keys: Buffer, first: int, end: Value, lanes: int
-) -> Iterator[tuple[Value, Value, Value]]:
-    at = k.variable(first, k.index)
-    with k.loop():
-        begin = at.value
-        k.break_if(begin >= end)
-        key, at.value = keys[begin], begin + 1
-        with k.when(keys[begin + 1] == key), k.loop():
-            differs = lang.where(keys.load(at.value, lanes) == key, lanes, lang.iota(lanes))
-            same = lang.fold_lanes(differs, lang.minimum).to(k.index)
-            at.value += same
-            k.break_if(same < lanes)
-        yield key, begin, at.value - begin
-
-
 def _splat_tile(
     k: Builder,
     points: KernelPoints,
@@ -217,7 +98,7 @@ def _splat_tile(
     out: TensorRef,
     tiles: Tiles[Value],
     pitches: Sequence[Value],
-    lists: _Lists[TensorRef, Value] | None,
+    lists: Lists[TensorRef, Value] | None,
     tasks: Sequence[Value],
     shape: _Shape,
 ) -> None:
@@ -239,25 +120,29 @@ def _splat_tile(
         spans = _own_pieces(
             k, points, dout, tiles, lists, (part, tasks[0]), (sample, channel), tile, shape
         )
-    for row, start, end in spans:
-        for at, first_lane, end_lane in _vectors(k, points, row, start, end, shape.lanes):
-            footprint, spill = load_footprint(k, points, at), Spill(k)
-            weights = [spill.park(weight.to(float64)) for weight in footprint.weights()]
-            lanes = _Lanes(at, first_lane, end_lane, spill, weights)
-            others = (lang.iota(at.lanes) < first_lane.to(int32)) | (
-                lang.iota(at.lanes) >= end_lane.to(int32)
+
+    def add(at: Position, first: Value, end: Value) -> None:
+        footprint, spill = load_footprint(k, points, at), Spill(k)
+        weights = [spill.park(weight.to(float64)) for weight in footprint.weights()]
+        lanes, lane = _Lanes(at, first, end, spill, weights), lang.iota(at.lanes)
+        others = (lane < first.to(int32)) | (lane >= end.to(int32))
+        with k.when(lang.all_lanes(is_within(footprint, tiles, tile) | others)):
+            corner = spill.park((footprint.corner(strides) - origin) * group)
+            cells = [(corner, step * group) for step in footprint.steps(strides)]
+            _add_lanes(k, sums, dout, channel, lanes, cells, shape)
+        with k.otherwise():
+            own = (
+                lang.where(owned, i, (spare + tap % _SPARE_PIXELS).to(i.dtype)) * group
+                for tap, (i, owned) in enumerate(taps_in_tile(footprint, tiles, tile, strides))
             )
-            with k.when(lang.all_lanes(is_within(footprint, tiles, tile) | others)):
-                corner = spill.park((footprint.corner(strides) - origin) * group)
-                cells = [(corner, step * group) for step in footprint.steps(strides)]
-                _add_lanes(k, sums, dout, channel, lanes, cells, shape)
-            with k.otherwise():
-                taps = taps_in_tile(footprint, tiles, tile, strides)
-                own = (
-                    lang.where(owned, i, (spare + tap % _SPARE_PIXELS).to(i.dtype)) * group
-                    for tap, (i, owned) in enumerate(taps)
-                )
-                _add_lanes(k, sums, dout, channel, lanes, [(spill.park(i), 0) for i in own], shape)
+            _add_lanes(k, sums, dout, channel, lanes, [(spill.park(i), 0) for i in own], shape)
+
+    for row, start, end in spans:
+        with k.when(end - start == 1):  # As on a random grid, where vectors would be wasted.
+            add(Position((*row, start), 1, None), *(lang.constant(i, k.index) for i in (0, 1)))
+        with k.otherwise():
+            for vector in whole_vectors(k, points, row, start, end, shape.lanes):
+                add(*vector)
     _write_tile(k, sums, out, (part, sample, channel), tiles, tile, strides, shape)
 
 
@@ -312,33 +197,28 @@ def _own_pieces(
     points: KernelPoints,
     dout: TensorRef,
     tiles: Tiles[Value],
-    lists: _Lists[TensorRef, Value],
+    lists: Lists[TensorRef, Value],
     part: tuple[Value, Value],
     plane: tuple[Value, Value],
     tile: Sequence[Value],
     shape: _Shape,
 ) -> Iterator[Span]:
-    sample, channel = plane
+    (sample, channel), grid, axes = plane, points.grid.tensor, dout.shape[2:]
     buckets, count = k.local(k.index, sources(points.rule, len(tile))), k.variable(0, k.index)
     for number in k.range(buckets.memory.size):
         buckets[count.value], exists = source_bucket(points.rule, tiles, tile, number)
         count.value += exists.to(k.index)
     for segment in k.range(part[0], lists.ends.shape[1], part[1]):
-        first = segment * lists.segment
-
-        def decode(place: Value, first: Value = first) -> tuple[Sequence[Value], Value]:
-            piece = lists.pieces.load((sample, first + place)).to(k.index)
-            point = lang.unravel(first + (piece >> _LENGTH_BITS), dout.shape[2:])
-            return (sample, *point), (piece & ((1 << _LENGTH_BITS) - 1)) + 1
-
         for number in k.range(count.value):
             low, high = (lists.ends.load((sample, segment, buckets[number] + i)) for i in (0, 1))
             for place in k.range(low, high):
-                ahead, _ = decode(lang.minimum(place + _PREFETCH_PIECES, high - 1))
-                points.grid.tensor.buffer.prefetch(points.grid.tensor.offset((0, *ahead)))
+                ahead, _ = read_piece(
+                    lists, axes, sample, segment, lang.minimum(place + _PREFETCH_PIECES, high - 1)
+                )
+                grid.buffer.prefetch(grid.offset((0, *ahead)))
                 for j in range(0, shape.group, 16 if shape.channel_vectors else 1):
                     dout.buffer.prefetch(dout.offset((channel + j, *ahead)))
-                (*row, start), length = decode(place)
+                (*row, start), length = read_piece(lists, axes, sample, segment, place)
                 yield row, start, start + length
 
 

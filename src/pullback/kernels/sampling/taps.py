@@ -73,6 +73,11 @@ class Axis:
     def is_interior(self) -> Value:
         return (self.first >= 0) & (self.first <= self.size - self.rule.width)
 
+    @property
+    def touches(self) -> Value:
+        """Whether any tap lies in the image before padding."""
+        return (self.first > -self.rule.width) & (self.first < self.size)
+
     def taps(self) -> list[tuple[Value, Value | None]]:
         """Each tap's pixel, which is always safe to read, and whether the tap really meets it."""
         rule, size, taps = self.rule, self.size, []

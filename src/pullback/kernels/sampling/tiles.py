@@ -88,7 +88,7 @@ def axis_buckets(footprint: Footprint, tiles: Tiles[Value]) -> tuple[Value, list
         if axis.rule.padding == "circular":
             buckets[-1] = lang.where(high - low > 1, count.to(low.dtype) * 2 - 1, low + high)
         if axis.rule.padding == "zeros":
-            touches &= (axis.first > -axis.rule.width) & (axis.first < axis.size)
+            touches &= axis.touches
     return touches, buckets
 
 
