@@ -90,6 +90,11 @@ SCHEDULES = [
         *(fixed(1, 8, 5, 5), fixed(8, 8, 3, 3)),
     ),
     schedule("split-depth", matmul, fixed(20, 5000), fixed(5000, 24)),
+    schedule(
+        "packed-operands",
+        matmul,
+        *(In(s, order=(1, 0), constant=True) for s in [(520, 9), (9, 530)]),
+    ),
     schedule("large-product", matmul, fixed(1500, 12), fixed(12, 1500)),
     schedule(
         "large-layer", conv("conv1d"), channels_last(1, 4, 36_000, constant=True), fixed(64, 4, 2)

@@ -9,7 +9,7 @@ from pullback.kernels.planning import PlanBuilder, planner
 from pullback.ops.matmul import Matmul
 
 ROWS_WORTH_PACKING = 512
-"""From this many rows on, `b` is read so often that a copy along its columns pays."""
+"""From this many rows on, `b` is read so often that a row-major copy pays; and so for `a`."""
 
 
 def size_in_bytes(*operands: Operand) -> int:
@@ -29,10 +29,12 @@ def plan_matmul(p: PlanBuilder, op: Matmul, a: Operand, b: Operand) -> Operand:
         return result
     a, b, out = map(p.reshape, (a, b, result), op.matrix_shapes(a.shape, b.shape))
     *batch, rows, columns = out.shape
-    room = size_in_bytes(a, out) // 2
+    room = size_in_bytes(a, b, out) // 2
     is_reread = out.size // columns >= ROWS_WORTH_PACKING * (b.size // (b.shape[-2] * columns))
     if not p.target.is_gpu and is_reread and columns > 1 and b.strides[-1] != 1:
-        b = p.packed(b)
+        b, room = p.packed(b), room - size_in_bytes(b) // 2
+    if not p.target.is_gpu and columns >= ROWS_WORTH_PACKING and a.strides[-1] != 1:
+        a, room = p.packed(a), room - size_in_bytes(a) // 2
     a, b = (x.expand((*batch, *x.shape[-2:])) for x in (a, b))
     product = Contraction(
         *(Factor(a), Factor(b), out, None),
