@@ -1,0 +1,40 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import doctest
+import re
+from pathlib import Path
+
+import pytest
+
+import pullback as pb
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
+EXAMPLES = [
+    pytest.param(*example, id=f"{page.stem}-{number}")
+    for page in PAGES
+    for number, example in enumerate(EXAMPLE.findall(page.read_text(encoding="utf-8")))
+]
+
+
+@pytest.mark.parametrize(("code", "printed"), EXAMPLES)
+def test_example(code, printed, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
+    assert capsys.readouterr().out == printed
+
+
+def test_docstring_examples():
+    results = doctest.testmod(pb.ir)
+    assert (results.failed, results.attempted > 0) == (0, True)
+
+
+def test_links():
+    links = [
+        page.parent / target
+        for page in PAGES
+        for target in re.findall(r"\]\(([^):#]+)[)#]", page.read_text(encoding="utf-8"))
+    ]
+    assert links
+    assert [link for link in links if not link.exists()] == []
