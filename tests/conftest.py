@@ -33,6 +33,12 @@ def device(request):
         pytest.skip(str(error))
 
 
+@pytest.fixture(scope="session")
+def is_software(device):
+    """Whether `device` is a software adapter, on which the largest tests take too long."""
+    return get_device(device).model.endswith(" (software)")
+
+
 def pytest_terminal_summary(terminalreporter):
     """Says once why each kind of test was skipped."""
     skipped = terminalreporter.stats.get("skipped", [])

@@ -13,7 +13,6 @@ from skimage import data
 import pullback as pb
 from pullback.align import align
 from pullback.align.images import read_image
-from pullback.backends import get_device
 from pullback.cli import main
 
 
@@ -53,8 +52,8 @@ def files(tmp_path):
     return paths
 
 
-def test_the_example_meets_its_bound(device, tmp_path):
-    if "(software)" in get_device(device).model:
+def test_the_example_meets_its_bound(device, is_software, tmp_path):
+    if is_software:
         pytest.skip("the full-size example is slow on a software adapter")
     arguments = ["align", "--example", "--out", tmp_path, "--device", device]
     subprocess.run([sys.executable, "-m", "pullback", *arguments], check=True)
@@ -86,8 +85,8 @@ def test_a_bright_flat_spot_on_black_does_not_upset_the_similarity():
     )
 
 
-def test_each_device_finds_the_field_with_the_same_bits_twice(device, threads):
-    side = 64 if "(software)" in get_device(device).model else 256
+def test_each_device_finds_the_field_with_the_same_bits_twice(device, is_software, threads):
+    side = 64 if is_software else 256
     fixed, moving, truth = warped_pair(data.gravel()[:side, :side], pixels=4)
     fields = []
     for count in (1, 3):

@@ -52,8 +52,8 @@ def drawn_layer(seed):
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_drawn_options_match_pytorch(seed, device):
-    if seed >= 3 and device == "webgpu":
+def test_drawn_options_match_pytorch(seed, device, is_software):
+    if seed >= 3 and is_software:
         pytest.skip("a software adapter compiles too slowly for more draws")
     table.check(drawn_layer(seed), pb.float32, device)
 

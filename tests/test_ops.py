@@ -34,6 +34,28 @@ def test_same_bits_on_every_run_and_thread_count(row, device, threads):
     assert runs[0] == runs[1] == runs[2]
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x * x).sum(),
+        lambda x: x.sum(1).amax(0),
+        lambda x: x[..., 1:].mT.contiguous(),
+        lambda x: pb.pad(x, (1, 1, 2, 2), "reflect"),
+        lambda x: pb.interpolate(x, scale_factor=1.5, mode="bilinear"),
+        lambda x: pb.max_pool2d(x, 2),
+        lambda x: pb.warp(x, x[:, :2]),
+        lambda x: pb.conv2d(x, x[:, :1, :3, :3], groups=32),
+        lambda x: pb.conv2d(x, x[:, :, :3, :3]),
+        lambda x: x @ x,
+    ],
+)
+def test_kernels_with_64_bit_indices_compile_for_cuda(function):
+    pytest.importorskip("cuda.core")
+    x = pb.zeros(32, 32, 2048, 2048, device=compiling_device("sm_90"), requires_grad=True)
+    out = function(x)
+    assert pb.grad(out, x, out)[0].shape == x.shape
+
+
 @every_row_and_dtype
 def test_compiles_for_cuda(row, dtype):
     pytest.importorskip("cuda.core")

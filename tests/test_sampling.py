@@ -245,10 +245,6 @@ NINE = np.arange(1.0, 10).reshape(1, 1, 3, 3)
 @pytest.mark.parametrize("padding_mode", PADDINGS)
 @pytest.mark.parametrize("mode", MODES)
 def test_coordinates_that_are_not_finite(device, mode, padding_mode):
-    if device == "webgpu" and mode != "bilinear":
-        pytest.skip(
-            "the rule does not depend on the mode, and the software adapter compiles slowly"
-        )
     options = {"mode": mode, "padding_mode": padding_mode, "fill": 7.0 * (padding_mode == "zeros")}
     points = [[INF, 0], [-INF, 0], [NAN, 0], [INF, NAN], *uniform(0, 6, 2)]
     out, dinput, dgrid = passes(device, NINE, [[points]], **options)

@@ -42,9 +42,16 @@ def powers_of_two(shift: Value, dtype: DType) -> tuple[Value, Value]:
 
 
 def to_words(x: Value) -> list[Value]:
-    """The whole part of `x`."""
+    """The whole part of `x`, which `scale_shift` has kept two bits short of the words' range."""
     if x.dtype is float32 and lang.current_builder.get().target.has_wide_indices:
         return [x.to(int64).to(uint32), (x.to(int64) >> 32).to(uint32)]
+    if x.dtype is float32:
+        # Conversions are slow, and this needs the fewest: x = high * 2**31 + low, both signed.
+        high = (x * 2.0**-31).to(int32)
+        low = lang.fma(high.to(float32), -(2.0**31), x).to(int32)
+        first = (high.to(uint32) << 31) + low.to(uint32)
+        carry = (first < low.to(uint32)).to(int32)
+        return [first, ((high >> 1) + (low >> 31) + carry).to(uint32)]
     left, magnitude = abs(x), []
     for place in reversed(range(word_count(x.dtype))):
         digit = lang.floor(left * 2.0 ** (-32 * place))
