@@ -65,7 +65,7 @@ def test_the_example_meets_its_bound(device, is_software, tmp_path):
     assert summary["similarity_after"] > summary["similarity_before"] + 0.3
     assert summary["folded_share"] < 0.01
     assert (summary["device"], summary["seconds"] > 0) == (device, True)
-    assert read_image(tmp_path / "warped.png").shape == left.shape
+    assert read_image(tmp_path / summary["warped"]).shape == left.shape
     assert read_image(tmp_path / "report.png").shape[1] > 1000
 
 
@@ -140,6 +140,7 @@ def test_exif_rotation_and_palettes_are_read_as_they_look(files, tmp_path):
         ("text.png", lambda path, good: path.write_text("hello"), "not an image"),
         ("cut.png", lambda path, good: path.write_bytes(good.read_bytes()[:2000]), "truncated"),
         ("flat.png", lambda path, good: PIL.Image.new("L", (20, 20)).save(path), "one colour"),
+        ("picture.npy", lambda path, good: path.write_bytes(good.read_bytes()), "magic string"),
         ("small.npy", lambda path, good: np.save(path, np.eye(4)), "at least 8"),
         ("volume.npy", lambda path, good: np.save(path, np.ones((9, 9, 9))), "(H, W)"),
         ("holes.npy", lambda path, good: np.save(path, np.full((9, 9), np.nan)), "NaN"),

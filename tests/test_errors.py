@@ -78,6 +78,7 @@ MISTAKES = [
     (lambda: pb.optim.Adam([LEAF, LEAF]), ValueError, "twice"),
     (lambda: pb.optim.Adam([LEAF], lr=-1), ValueError, "at least 0"),
     (lambda: pb.optim.Adam([LEAF], betas=(0.9, 1)), ValueError, "betas"),
+    (lambda: pb.plans.select(X), TypeError, "Args of pb.plans"),
     (lambda: pb.set_num_threads(0), ValueError, "at least 1"),
 ]
 

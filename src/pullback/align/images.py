@@ -17,7 +17,8 @@ def read_image(path: Path) -> Image:
     """A `.npy` array, or any picture that Pillow reads, turned as its EXIF data says."""
     try:
         if path.suffix.lower() == ".npy":
-            pixels = np.load(path, allow_pickle=False)
+            with path.open("rb") as file:
+                pixels = np.lib.format.read_array(file, allow_pickle=False)
         else:
             pixels = _read_picture(path)
     except PIL.UnidentifiedImageError:

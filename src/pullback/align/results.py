@@ -31,13 +31,14 @@ def write_results(
     folder: Path, fixed: Image, moving: Image, result: Alignment, facts: Mapping[str, object]
 ) -> list[str]:
     """Writes all files aside, moves them in, and returns their names. `facts` join the summary."""
+    suffix, warped = encode_image(result.warped)
     summary = {
         **facts,
+        "warped": f"warped{suffix}",
         "similarity_before": result.similarity_before,
         "similarity_after": result.similarity_after,
         "folded_share": result.folded_share,
     }
-    suffix, warped = encode_image(result.warped)
     title = f"{_shown(facts['moving'])} onto {_shown(facts['fixed'])}"
     files = {
         f"warped{suffix}": warped,

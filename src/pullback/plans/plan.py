@@ -32,8 +32,8 @@ class Plan:
     """ "highest", or "tf32" if float32 inputs are rounded for tensor cores."""
 
     def __init__(self, args: Args) -> None:
-        self._kind, self._options = type(args), _options(args)
         self._layouts = {name: array.layout for name, array in _arrays(args, 0).items()}
+        self._kind, self._options = type(args), _options(args)
         self._device = device = next(iter(self._layouts.values())).device
         p = PlanBuilder(device)
         buffers = {name: p.argument(layout) for name, layout in self._layouts.items()}
