@@ -7,7 +7,7 @@ import numpy as np
 from pullback.backends import get_device, registry
 from pullback.dtypes import from_numpy
 from pullback.kernels.mapping import launch_map
-from pullback.kernels.plan import bind
+from pullback.kernels.plan import bind, locate
 from pullback.kernels.planning import PlanBuilder
 from pullback.tensors.host import download, upload
 
@@ -18,7 +18,7 @@ def run_plan(device, plan, *data):
     arrays = [upload(values, p.device) for values in data]
     plan(p, *(p.argument(array.layout) for array in arrays))
     for launch in p.launches:
-        bind(p.device, launch)(arrays, 0)
+        bind(p.device, launch, locate(launch))(arrays, 0)
     return [download(array) for array in arrays]
 
 

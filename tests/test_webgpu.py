@@ -14,7 +14,7 @@ import pullback as pb
 from programs import portable_webgpu, run_plan
 from pullback.backends import get_device
 from pullback.kernels.elementwise import launch_elementwise
-from pullback.kernels.plan import bind
+from pullback.kernels.plan import bind, locate
 from pullback.kernels.planning import PlanBuilder
 from pullback.ops.arithmetic import Add
 from pullback.tensors.host import download, upload
@@ -134,7 +134,7 @@ def test_one_allocation_may_be_both_read_and_written(portable, known_when_bound)
     out = source if known_when_bound else other
     inputs = [source.narrow(0, 0, 8), source.narrow(0, 8, 8)]
     launch_elementwise(p, Add(), pb.float32, inputs, [out.narrow(0, 16, 8)])
-    bind(p.device, p.launches[0])([array, array], 0)
+    bind(p.device, p.launches[0], locate(p.launches[0]))([array, array], 0)
     assert download(array).tolist() == [*range(16), *range(8, 24, 2)]
 
 

@@ -1,11 +1,12 @@
 """A cache of device memory, since fresh memory is slow on every device."""
 
-import os
 import threading
 from collections.abc import Callable
 
 from pullback.backends.array import Array, Block, Layout, PooledArray
+from pullback.backends.forking import after_fork
 from pullback.errors import OutOfMemoryError
+from pullback.rounding import round_up
 
 _SMALLEST = 256
 _SPARE_BYTES = 64 << 20
@@ -14,7 +15,7 @@ _SPARE_BYTES = 64 << 20
 def size_class(nbytes: int) -> int:
     """Rounds up to one of eight sizes in each octave, so at most an eighth is wasted."""
     step = max(_SMALLEST, 1 << max(nbytes.bit_length() - 4, 0))
-    return max(-(-nbytes // step), 1) * step
+    return round_up(max(nbytes, 1), step)
 
 
 class Allocator:
@@ -40,8 +41,7 @@ class Allocator:
         self.reserved_bytes = 0
         self._peak_bytes = 0
         self._reset_lock()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset_lock)
+        after_fork(self._reset_lock)
 
     def _reset_lock(self) -> None:
         self._lock = threading.Lock()

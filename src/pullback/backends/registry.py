@@ -1,12 +1,12 @@
 """Finding devices by name. A back end is imported, and a GPU touched, only when it is asked for."""
 
 import importlib
-import os
 import re
 import threading
 from typing import Protocol, cast
 
 from pullback.backends.device import Device
+from pullback.backends.forking import after_fork
 from pullback.errors import DeviceError, OptionError
 
 BACKENDS = ("cpu", "cuda", "webgpu")
@@ -68,5 +68,4 @@ def _reset_lock() -> None:
     _lock = threading.Lock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_lock)
+after_fork(_reset_lock)

@@ -1,13 +1,24 @@
 """Reading the forms that PyTorch's arguments take, with errors that name the function."""
 
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from pullback.errors import DTypeError, IndexingError, OptionError
 from pullback.graph import Shape
 
 Ints = int | Sequence[int]
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def named(name: str) -> Callable[[_F], _F]:
+    """Names a function that was made for one rank, as errors and `help` should show it."""
+
+    def rename(function: _F) -> _F:
+        function.__name__ = function.__qualname__ = name
+        return function
+
+    return rename
 
 
 def read_int(where: str, name: str, value: Any) -> int:

@@ -8,19 +8,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pullback.autodiff.dispatch import apply, apply_all, check_tensor
 from pullback.errors import OptionError, ShapeError
-from pullback.functional.arguments import Ints, read_choice, read_int, read_per_axis
+from pullback.functional.arguments import Ints, named, read_choice, read_int, read_per_axis
 from pullback.graph import Shape
 from pullback.ops.convolution import PRECISIONS, Conv, ConvTranspose, Layer, Precision
-from pullback.ops.movement import Reshape
 
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
-
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class Conv2dBackward(NamedTuple):
@@ -110,17 +107,9 @@ def _layer(read: _Reader, where: str, rank: int, x: Tensor, weight: Tensor, *opt
     return _read(read, where, rank, x.shape, weight.shape, *options)
 
 
-def _batched(x: Tensor) -> Tensor:
-    return apply(Reshape((1, *x.shape)), x)
-
-
-def _unbatched(x: Tensor) -> Tensor:
-    return apply(Reshape(x.shape[1:]), x)
-
-
 def _forward(op: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if len(x._array.layout.shape) < len(op.stride) + 2:
-        return _unbatched(_forward(op, _batched(x), weight, bias))
+        return _forward(op, x.unsqueeze(0), weight, bias).squeeze(0)
     return apply_all(op, (x, weight) if bias is None else (x, weight, bias))[0]
 
 
@@ -129,8 +118,8 @@ def _backward(
 ) -> Conv2dBackward:
     check_tensor(op.name, output_grad, *([] if bias is None else [bias]))
     if x.ndim < weight.ndim:
-        grads = _backward(op, _batched(x), weight, bias, _batched(output_grad))
-        return grads._replace(x_grad=_unbatched(grads.x_grad))
+        grads = _backward(op, x.unsqueeze(0), weight, bias, output_grad.unsqueeze(0))
+        return grads._replace(x_grad=grads.x_grad.squeeze(0))
     op.check_output_grad(x, weight, bias, output_grad)
     return Conv2dBackward(
         apply(op.input_backward(x.shape, weight.shape), output_grad, weight),
@@ -139,18 +128,10 @@ def _backward(
     )
 
 
-def _named(name: str) -> Callable[[_F], _F]:
-    def rename(function: _F) -> _F:
-        function.__name__ = function.__qualname__ = name
-        return function
-
-    return rename
-
-
 def _convolution(rank: int) -> tuple[Callable[..., Tensor], Callable[..., Conv2dBackward]]:
     name = f"conv{rank}d"
 
-    @_named(name)
+    @named(name)
     def forward(
         input: Tensor,
         weight: Tensor,
@@ -170,7 +151,7 @@ def _convolution(rank: int) -> tuple[Callable[..., Tensor], Callable[..., Conv2d
         options = (stride, padding, dilation, groups, precision)
         return _forward(_layer(read_conv, name, rank, input, weight, *options), input, weight, bias)
 
-    @_named(f"{name}_backward")
+    @named(f"{name}_backward")
     def backward(
         x: Tensor,
         weight: Tensor,
@@ -196,7 +177,7 @@ def _transposed_convolution(
 ) -> tuple[Callable[..., Tensor], Callable[..., Conv2dBackward]]:
     name = f"conv_transpose{rank}d"
 
-    @_named(name)
+    @named(name)
     def forward(
         input: Tensor,
         weight: Tensor,
@@ -217,7 +198,7 @@ def _transposed_convolution(
         op = _layer(read_conv_transpose, name, rank, input, weight, *options)
         return _forward(op, input, weight, bias)
 
-    @_named(f"{name}_backward")
+    @named(f"{name}_backward")
     def backward(
         x: Tensor,
         weight: Tensor,

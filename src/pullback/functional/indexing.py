@@ -17,6 +17,7 @@ from pullback.functional.shaping import rank_of
 from pullback.graph import Shape
 from pullback.ops.gathering import Gather
 from pullback.ops.movement import Flip, Reshape, Slice, Split, narrowing
+from pullback.rounding import ceil_div
 from pullback.tensors import core
 
 if TYPE_CHECKING:
@@ -167,7 +168,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     size = input.shape[read_axis("chunk", dim, rank_of("chunk", input), 0)]
     if read_int("chunk", "chunks", chunks) <= 0:
         raise OptionError(f"chunk: chunks must be positive; got {chunks}")
-    return split(input, max(-(-size // chunks), 1), dim)
+    return split(input, max(ceil_div(size, chunks), 1), dim)
 
 
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:

@@ -6,13 +6,13 @@ Pooling takes (N, C, spatial) or (C, spatial). Each function is written once for
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import mode
 from pullback.dtypes import DType, int64
 from pullback.errors import DTypeError, OptionError, ShapeError
-from pullback.functional.arguments import Ints, read_int, read_per_axis
+from pullback.functional.arguments import Ints, named, read_int, read_per_axis
 from pullback.functional.conversion import channels_last
 from pullback.graph import Shape
 from pullback.ops.movement import Copy, Permute, Reshape
@@ -70,17 +70,10 @@ def _maximise(op: Maximising, x: Tensor, input: Tensor, return_indices: bool) ->
     return tuple(_like(y, input) for y in outputs) if return_indices else _like(outputs[0], input)
 
 
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-
-def _named(function: _F, name: str) -> _F:
-    function.__name__ = function.__qualname__ = name
-    return function
-
-
 def _avg_pool(rank: int) -> Callable[..., Tensor]:
     where = f"avg_pool{rank}d"
 
+    @named(where)
     def pool(
         input: Tensor,
         kernel_size: Ints,
@@ -98,12 +91,13 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
         op = AvgPool(*window, bool(ceil_mode), bool(count_include_pad), divisor_override)
         return _like(dispatch.apply(op, x), input)
 
-    return _named(pool, where)
+    return pool
 
 
 def _max_pool(rank: int) -> Callable[..., Any]:
     where = f"max_pool{rank}d"
 
+    @named(where)
     def pool(
         input: Tensor,
         kernel_size: Ints,
@@ -123,12 +117,13 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         op = MaxPool(*window, bool(ceil_mode), spacing, _index_dtype(x, return_indices))
         return _maximise(op, x, input, return_indices)
 
-    return _named(pool, where)
+    return pool
 
 
 def _adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:
     where = f"adaptive_avg_pool{rank}d"
 
+    @named(where)
     def pool(input: Tensor, output_size: OutputSize) -> Tensor:
         """The means of `output_size` windows that cover the input. A size of None stays."""
         x = _batched(where, input, rank)
@@ -139,12 +134,13 @@ def _adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:
             return input.mean(tuple(range(-rank, 0)), keepdim=True)
         return _like(dispatch.apply(Interpolate(size, "area"), x), input)
 
-    return _named(pool, where)
+    return pool
 
 
 def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
     where = f"adaptive_max_pool{rank}d"
 
+    @named(where)
     def pool(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
         """The maxima of `output_size` windows that cover the input. A size of None stays."""
         x = _batched(where, input, rank)
@@ -152,7 +148,7 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
         op = AdaptiveMaxPool(size, _index_dtype(x, return_indices))
         return _maximise(op, x, input, return_indices)
 
-    return _named(pool, where)
+    return pool
 
 
 avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, (1, 2, 3))

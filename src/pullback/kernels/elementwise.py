@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 
-from pullback.dtypes import DType, Number, float32, float64, widened
+from pullback.dtypes import DType, Number, float32, widened
 from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.mapping import Position, launch_map
+from pullback.kernels.mapping import SHORT_ROW, Position, launch_map, with_long_rows
 from pullback.kernels.operand import Operand, collapse, shared_order
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.lang import Builder, Value
 from pullback.ops.arithmetic import Mul, Scale
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.logic import Cast
-
-_SHORT_ROW = 4
 
 
 @planner(Elementwise)
@@ -53,10 +51,7 @@ def launch_elementwise(
     shape, order = outputs[0].shape, outputs[0].order
     tensors = [*outputs, *(x for x in inputs if isinstance(x, Operand))]
     views = collapse([x.expand(shape).permute(order) for x in tensors])
-    if not p.target.is_gpu and views[0].rank > 1 and views[0].shape[-1] < _SHORT_ROW:
-        # Strided vectors beat nearly empty ones.
-        long = [axis for axis, size in enumerate(views[0].shape) if size >= _SHORT_ROW]
-        views = [x.move_axis(long[-1] if long else -2, -1) for x in views]
+    views = with_long_rows(p, views)
     # With one axis, a scalar is seen to be one as the kernel is built, so WebGPU can bind it apart.
     remaining = (x if any(x.strides) else x.with_axes([(1, 0)]) for x in views[len(outputs) :])
     sources = [next(remaining) if isinstance(x, Operand) else x for x in inputs]
@@ -69,9 +64,9 @@ def launch_elementwise(
 
 def _lanes(p: PlanBuilder, dtype: DType, views: Sequence[Operand]) -> int:
     if not p.target.is_gpu:
-        return 2 * p.target.lanes(float64 if dtype.itemsize == 8 else float32)
+        return 2 * p.target.register_lanes(dtype)
     streams = [x for x in views if x.strides[-1] != 0]
-    if not streams or streams[0].shape[-1] < _SHORT_ROW:
+    if not streams or streams[0].shape[-1] < SHORT_ROW:
         return 1
     lanes = min(p.target.lanes(max((x.dtype for x in streams), key=lambda d: d.itemsize)), 8)
     return lanes if all(x.has_aligned_vectors(lanes) for x in streams) else 1

@@ -8,24 +8,16 @@ from pullback import lang
 from pullback.dtypes import int32
 from pullback.graph import Shape
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
+from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Value
+from pullback.rounding import ceil_div, round_up
 
 TASK_ELEMENTS = 1 << 14
 """Cheap elements in a CPU task: enough to dwarf the cost of claiming it."""
 GROUP_THREADS = 256
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
-
-
-def next_power_of_two(a: int) -> int:
-    return 1 << max(a - 1, 0).bit_length()
+SHORT_ROW = 4
+"""A last axis shorter than this leaves a vector nearly empty."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +42,15 @@ class Position:
 
     def store(self, x: TensorRef, value: Value, *, aligned: bool = False) -> None:
         x.store(self.coordinates, value.splat(self.lanes), self.mask, aligned=aligned)
+
+
+def with_long_rows(p: PlanBuilder, views: list[Operand]) -> list[Operand]:
+    """Views of one shape, with a long axis last on a CPU: strided vectors beat empty ones."""
+    shape = views[0].shape
+    if p.target.is_gpu or len(shape) == 1 or shape[-1] >= SHORT_ROW:
+        return views
+    long = [axis for axis, size in enumerate(shape) if size >= SHORT_ROW]
+    return [x.move_axis(long[-1] if long else -2, -1) for x in views]
 
 
 Body = Callable[..., None]

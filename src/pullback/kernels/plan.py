@@ -21,16 +21,13 @@ Runner = Callable[[list[Array]], list[Array]]
 _LAUNCH_OPTIONS: dict[type[Op], str] = {Full: "value", Scale: "factor"}
 
 
-def bind(
-    device: Device, launch: PlannedLaunch, places: Callable[[int], Binding] | None = None
-) -> Launch:
-    """Compiles a launch. `places` says where each slot lies, if not in an array of its own."""
-    return device.bind(
-        launch.kernel, launch.groups, launch.values.numbers, _bindings(launch, places)
-    )
+def bind(device: Device, launch: PlannedLaunch, bindings: Sequence[Binding]) -> Launch:
+    """Compiles a launch."""
+    return device.bind(launch.kernel, launch.groups, launch.values.numbers, bindings)
 
 
-def _bindings(launch: PlannedLaunch, places: Callable[[int], Binding] | None) -> list[Binding]:
+def locate(launch: PlannedLaunch, places: Callable[[int], Binding] | None = None) -> list[Binding]:
+    """Where its buffers start. `places` says where each slot lies, if not in its own array."""
     bindings = []
     for operand in launch.values.operands:
         slot, start = places(operand.slot) if places else (operand.slot, 0)
@@ -54,8 +51,8 @@ class Plan:
         p = PlanBuilder(device)
         results = p.outputs(op, *map(p.argument, layouts))
         self._device = device
-        self._planned = [(launch, _bindings(launch, None)) for launch in p.launches]
-        self._launches = [bind(device, launch) for launch in p.launches]
+        self._planned = [(launch, locate(launch)) for launch in p.launches]
+        self._launches = [bind(device, *planned) for planned in self._planned]
         self._results: list[tuple[int, Layout | None, int]] = []
         # A launch uses only an array's address, so an allocation can be born as its result.
         born_as: dict[int, Operand] = {}

@@ -30,7 +30,7 @@ _P = TypeVar("_P", bound=Planner)
 _planners: dict[type, Planner] = {}
 
 # Kernels round sizes up to whole tiles, so they need some room below 2**31.
-_NARROW_INDEX_LIMIT = 2**31 - 2**24
+NARROW_INDEX_LIMIT = 2**31 - 2**24
 
 
 def planner(*op_classes: type[Op]) -> Callable[[_P], _P]:
@@ -125,11 +125,11 @@ class PlanBuilder:
         self.launches.append(PlannedLaunch(kernel, groups, values))
 
     def _index_dtype(self, name: str, largest: int) -> DType:
-        if self.target.is_gpu and largest < _NARROW_INDEX_LIMIT:
+        if self.target.is_gpu and largest < NARROW_INDEX_LIMIT:
             return int32
         if not self.target.has_wide_indices:
             raise ShapeError(
-                f"{name}: {self.device.name} indexes at most {_NARROW_INDEX_LIMIT:,} elements; "
+                f"{name}: {self.device.name} indexes at most {NARROW_INDEX_LIMIT:,} elements; "
                 f"this needs {largest:,}"
             )
         return int64

@@ -23,20 +23,13 @@ from pullback.dtypes import (
 )
 from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.elementwise import fill
-from pullback.kernels.mapping import (
-    GROUP_THREADS,
-    TASK_ELEMENTS,
-    Position,
-    ceil_div,
-    launch_map,
-    next_power_of_two,
-    round_up,
-)
+from pullback.kernels.mapping import GROUP_THREADS, TASK_ELEMENTS, Position, launch_map
 from pullback.kernels.operand import Operand, collapse
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.lang import Builder, Value
 from pullback.ops.arithmetic import Maximum, Minimum
 from pullback.ops.reduction import Max, Mean, Min, Reduction, Sum
+from pullback.rounding import ceil_div, next_power_of_two, round_up
 
 _GPU_THREAD_ELEMENTS = 64
 _UNROLL = 4

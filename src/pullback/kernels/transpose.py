@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from math import prod
 
 from pullback import lang
-from pullback.dtypes import float32, float64, int32, widened
+from pullback.dtypes import int32, widened
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
-from pullback.kernels.mapping import TASK_ELEMENTS, ceil_div, next_power_of_two
+from pullback.kernels.mapping import TASK_ELEMENTS
 from pullback.kernels.operand import Operand, collapse
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Value
+from pullback.rounding import ceil_div, next_power_of_two
 
 _TILE_ELEMENTS = 2048
 _THREADS = 256
@@ -37,7 +38,7 @@ def try_transpose(p: PlanBuilder, source: Operand, out: Operand) -> bool:
         arguments = (x.move_axis(-2, -1), y, scalars(counts), tile)
         p.launch(_transpose_tiles, prod(counts), *arguments, threads=_THREADS, name="transpose")
         return True
-    side = min(p.target.lanes(float64 if x.dtype.itemsize == 8 else float32), 8)
+    side = min(p.target.register_lanes(x.dtype), 8)
     task_rows = _TASK_SIDE * max(TASK_ELEMENTS // (_TASK_SIDE * columns), 1)
     task_columns = _TASK_SIDE * max(TASK_ELEMENTS // (_TASK_SIDE * rows), 1)
     counts = (*batch, ceil_div(rows, task_rows), ceil_div(columns, task_columns))

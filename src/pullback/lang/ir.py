@@ -154,6 +154,10 @@ class Target:
         """How many values of `dtype` fill a vector."""
         return self.vector_bytes // dtype.itemsize
 
+    def register_lanes(self, dtype: DType) -> int:
+        """As `lanes`, once loaded: narrow types then take 32 bits."""
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
 
 @dataclass(eq=False)
 class Kernel:

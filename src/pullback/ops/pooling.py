@@ -14,6 +14,7 @@ from pullback.ops.gathering import Gather
 from pullback.ops.movement import Reshape
 from pullback.ops.resampling import LONGEST_AXIS
 from pullback.ops.rules import Call, Differentiable, Emitter, Linear, MaybeTerms, Needs, Term, only
+from pullback.rounding import ceil_div
 
 __all__ = [
     "AdaptiveMaxPool",
@@ -88,7 +89,7 @@ class Sliding(Op, frozen=True):
         room = size + 2 * padding - (kernel - 1) * dilation - 1
         if not self.ceil_mode:
             return room // stride + 1
-        return min(-(-room // stride), (size + padding - 1) // stride) + 1
+        return min(ceil_div(room, stride), (size + padding - 1) // stride) + 1
 
 
 class Averaging(Sliding, Linear, frozen=True):

@@ -9,12 +9,12 @@ from pullback.backends import Array, Binding, Layout
 from pullback.backends.array import ALIGNMENT, reach
 from pullback.dtypes import uint8
 from pullback.errors import DeviceError, DTypeError, OptionError, PullbackError, ShapeError
-from pullback.kernels.mapping import round_up
 from pullback.kernels.movement import copy
 from pullback.kernels.operand import Operand
-from pullback.kernels.plan import bind
+from pullback.kernels.plan import bind, locate
 from pullback.kernels.planning import PlanBuilder
 from pullback.plans.arguments import Args, Buffer
+from pullback.rounding import round_up
 from pullback.tensors import dlpack
 from pullback.tensors.core import Tensor
 
@@ -43,7 +43,9 @@ class Plan:
             if x.slot not in places:
                 places[x.slot] = Binding(p.given, end)
                 end += round_up(x.size * x.dtype.itemsize, _SLOT_ALIGNMENT)
-        self._launches = [bind(device, launch, places.__getitem__) for launch in p.launches]
+        self._launches = [
+            bind(device, launch, locate(launch, places.__getitem__)) for launch in p.launches
+        ]
         self._skipping: dict[tuple[str, ...], Plan] = {}
         self.name = "+".join(dict.fromkeys(launch.kernel.name for launch in p.launches)) or "empty"
         self.workspace_size = end and end + ALIGNMENT  # With room to align the caller's.

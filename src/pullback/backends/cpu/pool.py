@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from pullback.backends.cpu.machine import Machine, keep_forever, link
+from pullback.backends.forking import after_fork
 
 MOST_THREADS = 256
 _ROW_WORDS = 16  # The pool's own fields fill one row, and each thread's seat another.
@@ -56,8 +57,7 @@ class ThreadPool:
         self.threads = min(usable_cores(), MOST_THREADS)
         self._seats = 0
         self._lock = threading.Lock()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._restart)
+        after_fork(self._restart)
 
     def resize(self, threads: int) -> None:
         self.threads = min(threads, MOST_THREADS)

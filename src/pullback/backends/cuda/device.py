@@ -6,7 +6,6 @@ work on shared memory is ordered without any waiting.
 
 import ctypes
 import functools
-import os
 import struct
 import threading
 import weakref
@@ -20,6 +19,7 @@ from pullback.backends.cuda.compiler import compile_cubin, cuda_target, nvrtc_ve
 from pullback.backends.cuda.driver import LaunchConfig, check, cu
 from pullback.backends.cuda.emit import entry_point
 from pullback.backends.device import Binding, Bytes, Device, Launch, pack_parameters
+from pullback.backends.forking import after_fork
 from pullback.dtypes import Number
 from pullback.errors import ShapeError
 from pullback.lang import Kernel
@@ -75,8 +75,7 @@ class CudaDevice(Device):
         super().__init__(name, model, target, index=index)
         self._context = check(cu.cuDevicePrimaryCtxRetain(handle))
         self._is_inherited = False
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=lambda: setattr(self, "_is_inherited", True))
+        after_fork(lambda: setattr(self, "_is_inherited", True))
 
     @contextmanager
     def current(self) -> Iterator[None]:

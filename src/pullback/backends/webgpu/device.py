@@ -23,6 +23,7 @@ from pullback.backends.webgpu.storage import SHARED_BYTES, WINDOW_BYTES, Binds
 from pullback.dtypes import TENSOR_DTYPES, Number, float64
 from pullback.errors import DeviceError, OutOfMemoryError
 from pullback.lang import Kernel, Target
+from pullback.rounding import ceil_div
 
 TARGET = Target(
     "webgpu",
@@ -171,8 +172,8 @@ class WebGpuDevice(Device):
             with self._lock:
                 group = self._gpu.bind_group(pipeline.layout, ranges)
             _remember(self._bind_groups, key, group)
-        height = -(-bound.groups // _AXIS_GROUPS)
-        width = -(-bound.groups // height)
+        height = ceil_div(bound.groups, _AXIS_GROUPS)
+        width = ceil_div(bound.groups, height)
         buffers = frozenset([block.handle for block in blocks])
         return Dispatch(pipeline.handle, group, width, height, parameters, buffers)
 

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from pullback.backends.forking import after_fork
 from pullback.errors import DeviceError, MissingExtraError
 
 try:
@@ -90,8 +91,7 @@ def arrange(found: list[Adapter]) -> list[Adapter]:
 
 @functools.cache
 def adapters() -> list[Adapter]:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=process.disown)
+    after_fork(process.disown)
     # OpenGL would list the same GPUs again, with weaker compute shaders.
     extras = new("InstanceExtras", chain={"sType": lib.WGPUSType_InstanceExtras})
     extras.backends = 0b1101  # Direct3D 12, Metal and Vulkan; cffi cannot read these constants.

@@ -11,6 +11,7 @@ from pullback.backends.device import Bytes
 from pullback.backends.webgpu.gpu import PARAMETER_BYTES, Gpu
 from pullback.backends.webgpu.native import Handle, ffi, lib, new, text
 from pullback.errors import DeviceError
+from pullback.rounding import round_up
 
 _BATCH_BYTES = 64 * 256
 _BATCH_GROUPS = 1 << 16  # With this much to do, an idle GPU had better start.
@@ -111,7 +112,7 @@ class Queue:
         for start in range(0, data.size, _STAGING_BYTES - 8):
             piece = data[start : start + _STAGING_BYTES - 8]
             skip = (offset + start) % 4
-            size = -(-(skip + piece.size) // 4) * 4
+            size = round_up(skip + piece.size, 4)
             self.submit((buffer, offset + start - skip, self._staging, 0, size))
             self.wait()  # Here, since a Ctrl-C that arrived in the callback below would be lost.
             self._read_staging(size, skip, piece)

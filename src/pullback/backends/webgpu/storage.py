@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from pullback.dtypes import DType, float32, int32, uint32, widened
 from pullback.errors import DeviceError
 from pullback.lang.ir import Access, Instruction, Kernel, Memory, Opcode
+from pullback.rounding import ceil_div, round_up
 
 STORAGE_BUFFERS = 8
 UNIFORM_BUFFERS = 12
@@ -79,7 +80,7 @@ class Storage:
     @property
     def items(self) -> int:
         """How many an array has."""
-        return max(-(-self.memory.size * self.held.itemsize // (4 * self.width)), 1)
+        return max(ceil_div(self.memory.size * self.held.itemsize, 4 * self.width), 1)
 
     def first_word(self, element: Index) -> Index:
         if self.held.itemsize == 8:
@@ -125,8 +126,8 @@ def plan_storage(
     _fit_bindings(kernel, buffers, uses)
     arrays = [memory for memory in kernel.arrays if memory.id in uses]
     shared = [memory for memory in arrays if memory.space == "shared"]
-    has_room = sum(-(-m.size * _word_sized(m.dtype).itemsize // 16) * 16 for m in shared) <= (
-        SHARED_BYTES
+    has_room = (
+        sum(round_up(m.size * _word_sized(m.dtype).itemsize, 16) for m in shared) <= SHARED_BYTES
     )
     storages = buffers.copy()
     for memory in arrays:

@@ -21,9 +21,10 @@ from pullback.kernels.convolution.stencil import (
     source_coordinate,
     with_dense_axis,
 )
-from pullback.kernels.mapping import Position, ceil_div, launch_map
+from pullback.kernels.mapping import Position, launch_map
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Term, Value, Variable
+from pullback.rounding import ceil_div
 
 _GPU_REGISTERS = 32
 _RUN_TILES = 128

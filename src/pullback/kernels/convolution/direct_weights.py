@@ -22,11 +22,11 @@ from pullback.kernels.convolution.stencil import (
     source_coordinate,
     with_dense_axis,
 )
-from pullback.kernels.mapping import ceil_div
 from pullback.kernels.odometer import Odometer
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.reduction import fold_team, sum_into
 from pullback.lang import Builder, Value, Variable
+from pullback.rounding import ceil_div
 
 _GPU_THREADS = 128
 _GPU_TEAM = 32

@@ -4,9 +4,9 @@ import itertools
 from math import gcd
 from typing import Any, NamedTuple
 
-from pullback.kernels.mapping import ceil_div
 from pullback.kernels.operand import Operand
 from pullback.ops.convolution import Convolution
+from pullback.rounding import ceil_div
 
 GROUP, CHANNEL, SPATIAL = 1, 2, 3
 """Axes of a `Correlation`'s source and output. The weight's taps also start at `SPATIAL`."""

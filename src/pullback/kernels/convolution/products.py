@@ -12,13 +12,13 @@ from pullback.dtypes import widened
 from pullback.graph import Shape
 from pullback.kernels.convolution.geometry import SPATIAL, Correlation
 from pullback.kernels.elementwise import fill
-from pullback.kernels.mapping import ceil_div
 from pullback.kernels.matmul.contraction import Axis, Bound, Contraction, Factor
 from pullback.kernels.matmul.planners import ROWS_WORTH_PACKING, contract, size_in_bytes
 from pullback.kernels.movement import copy
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.reduction import sum_into
+from pullback.rounding import ceil_div
 
 Phases = Sequence[Correlation]
 """Correlations that have one source."""

@@ -15,10 +15,10 @@ from pullback import lang
 from pullback.dtypes import int32, uint32, widened
 from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.convolution.geometry import GROUP, SPATIAL, Correlation, Window
-from pullback.kernels.mapping import ceil_div, next_power_of_two
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Target, Term, Value
+from pullback.rounding import ceil_div, next_power_of_two
 
 _SIGN_BIT = 1 << 63
 

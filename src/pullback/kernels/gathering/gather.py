@@ -4,18 +4,17 @@ from math import nan
 
 from pullback import lang
 from pullback.backends.array import reach
-from pullback.dtypes import Number, float32, float64
+from pullback.dtypes import Number
 from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.elementwise import fill
 from pullback.kernels.gathering.indices import is_good, spread
-from pullback.kernels.mapping import Position, launch_map
+from pullback.kernels.mapping import Position, launch_map, with_long_rows
 from pullback.kernels.operand import Operand, collapse, shared_order
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.kernels.resampling.axes import has_wide_access
 from pullback.lang import Builder, Value
 from pullback.ops.gathering import Gather
 
-_SHORT_ROW = 4
 _CPU_VECTORS = 4
 
 
@@ -33,8 +32,7 @@ def plan_gather(p: PlanBuilder, op: Gather, x: Operand, index: Operand) -> Opera
     # With the indexed axis held at 0, the input is one more tensor of the result's shape.
     lines = x.with_axes([(n, x.strides[a] * (a != op.axis)) for a, n in enumerate(shape)])
     views = collapse([view.permute(order) for view in (lines, index, out)])
-    if not p.target.is_gpu and views[0].rank > 1 and views[0].shape[-1] < _SHORT_ROW:
-        views = [view.move_axis(-2, -1) for view in views]
+    views = with_long_rows(p, views)
     low, high = reach(x.shape, x.strides)
     arguments = (*views, Scalar(size), Scalar(stride), Scalar(high - low), reads_nan)
     launch_map(p, _gather, views[0].shape, *arguments, lanes=_lanes(p, stride, *views), cost=2)
@@ -47,7 +45,7 @@ def _lanes(p: PlanBuilder, stride: int, lines: Operand, index: Operand, out: Ope
         lanes = min(p.target.lanes(out.dtype), 8)
         is_wide = copies_rows and stride % lanes == 0 and has_wide_access(lanes, lines, out)
         return lanes if is_wide else 1
-    lanes = p.target.lanes(float64 if out.dtype.itemsize == 8 else float32)
+    lanes = p.target.register_lanes(out.dtype)
     return (
         lanes * _CPU_VECTORS
         if copies_rows and out.shape[-1] % (lanes * _CPU_VECTORS) == 0

@@ -12,10 +12,11 @@ from pullback import lang
 from pullback.dtypes import DType, float64, int32, int64
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
 from pullback.kernels.gathering.indices import is_good
-from pullback.kernels.mapping import TASK_ELEMENTS, Position, ceil_div, launch_map
+from pullback.kernels.mapping import TASK_ELEMENTS, Position, launch_map
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Value
+from pullback.rounding import ceil_div
 
 _TILE = 1 << 14
 _TILE_COLUMNS = 512

@@ -13,11 +13,12 @@ from pullback.dtypes import DType, float32, int32, int64, uint32, widened
 from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.elementwise import fill
 from pullback.kernels.gathering.indices import is_good
-from pullback.kernels.mapping import Position, ceil_div, launch_map
+from pullback.kernels.mapping import Position, launch_map
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.sampling import fixed_point
 from pullback.lang import Builder, Value
+from pullback.rounding import ceil_div
 
 _NOT_FINITE = 1 << 12
 """In place of an exponent. The element's first word then holds these flags; NaN sets both."""

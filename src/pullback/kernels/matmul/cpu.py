@@ -8,7 +8,6 @@ from typing import NamedTuple
 from pullback import lang
 from pullback.dtypes import DType, int32, widened
 from pullback.kernels.arguments import Scalar, scalars
-from pullback.kernels.mapping import ceil_div, next_power_of_two, round_up
 from pullback.kernels.matmul.contraction import (
     Axes,
     Axis,
@@ -21,6 +20,7 @@ from pullback.kernels.matmul.contraction import (
 )
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Buffer, Builder, Target, Term, Value, Variable
+from pullback.rounding import ceil_div, next_power_of_two, round_up
 
 _PANEL_BYTES = 16 << 10
 _BLOCK_BYTES = 192 << 10

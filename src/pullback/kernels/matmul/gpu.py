@@ -11,7 +11,6 @@ from typing import NamedTuple
 from pullback import lang
 from pullback.dtypes import DType, widened
 from pullback.kernels.arguments import Scalar, scalars
-from pullback.kernels.mapping import ceil_div
 from pullback.kernels.matmul.contraction import (
     Axes,
     Axis,
@@ -27,6 +26,7 @@ from pullback.kernels.odometer import Odometer
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Buffer, Builder, Target, Value, Variable
+from pullback.rounding import ceil_div
 
 _RUN = 4
 """Consecutive elements that a thread reads or writes at once."""

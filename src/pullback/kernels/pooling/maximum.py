@@ -10,16 +10,17 @@ from math import inf, prod
 from typing import NamedTuple
 
 from pullback import lang
-from pullback.dtypes import DType, Number, float32, float64, int32, integer_range, widened
+from pullback.dtypes import DType, Number, int32, integer_range, widened
 from pullback.graph import Shape
 from pullback.kernels.arguments import TensorRef
-from pullback.kernels.mapping import Body, Position, ceil_div, launch_map
+from pullback.kernels.mapping import Body, Position, launch_map
 from pullback.kernels.operand import Operand, channels_last
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.kernels.pooling.windows import Axis, Slide, plan_axes, visit
 from pullback.kernels.resampling.axes import has_wide_access, result_order
 from pullback.lang import Builder, Term, Value
 from pullback.ops.pooling import Maximising, Routing, narrowest_indices
+from pullback.rounding import ceil_div
 
 _CPU_VECTORS = 4
 _GPU_LANES = 4
@@ -99,7 +100,7 @@ def _schedule(
         return general, _GPU_LANES if is_channels_last and has_wide_access(
             _GPU_LANES, *views
         ) else 1
-    vector = p.target.lanes(float64 if views[0].dtype.itemsize == 8 else float32)
+    vector = p.target.register_lanes(views[0].dtype)
     if is_channels_last:
         return general, min(_CPU_VECTORS * vector, 1 << views[0].shape[-1].bit_length() - 1)
     if isinstance(last, Slide) and last.stride <= _ROW_STRIDE and last.extent <= _ROW_EXTENT:

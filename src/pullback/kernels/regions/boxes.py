@@ -11,12 +11,13 @@ from pullback import lang
 from pullback.dtypes import DType, int32, uint32, widened
 from pullback.graph import Shape
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
-from pullback.kernels.mapping import Position, ceil_div, launch_map
+from pullback.kernels.mapping import Position, launch_map
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.regions.channels import Run
 from pullback.lang import Builder, Value, Variable
 from pullback.ops.regions import FARTHEST, Pooling
+from pullback.rounding import ceil_div
 
 WORD = 32
 Span = tuple[Value, Value]

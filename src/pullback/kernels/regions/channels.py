@@ -12,10 +12,11 @@ from pullback import lang
 from pullback.dtypes import int32, widened
 from pullback.graph import TensorType
 from pullback.kernels.arguments import TensorRef
-from pullback.kernels.mapping import Position, ceil_div, launch_map, next_power_of_two
+from pullback.kernels.mapping import Position, launch_map
 from pullback.kernels.operand import Operand, channels_last
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Term, Value
+from pullback.rounding import ceil_div, next_power_of_two
 
 _MANY_CHANNELS = 8
 _CPU_VECTORS = 8

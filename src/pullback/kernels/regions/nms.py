@@ -12,13 +12,14 @@ from pullback import lang
 from pullback.dtypes import int32, uint32, widened
 from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.elementwise import fill
-from pullback.kernels.mapping import Position, ceil_div, launch_map
+from pullback.kernels.mapping import Position, launch_map
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.kernels.regions.boxes import WORD
 from pullback.kernels.regions.ranking import plan_ranking
 from pullback.lang import Builder, Term, Value
 from pullback.ops.regions import Nms
+from pullback.rounding import ceil_div
 
 _CHUNK = 256
 _WORDS = _CHUNK // WORD

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from math import prod
 
 from pullback import lang
-from pullback.dtypes import float32, float64, widened
+from pullback.dtypes import widened
 from pullback.kernels.arguments import TensorRef
-from pullback.kernels.mapping import Position, ceil_div, launch_map, round_up
+from pullback.kernels.mapping import Position, launch_map
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.resampling.axes import Row, Views, has_wide_access
 from pullback.kernels.resampling.tables import Table, taps
 from pullback.lang import Builder
+from pullback.rounding import ceil_div, round_up
 
 _CPU_VECTORS = 8
 _GPU_PLANES = 4
@@ -27,7 +28,7 @@ def launch_pick(p: PlanBuilder, views: Views[Table]) -> None:
         lanes = min(p.target.lanes(x.dtype), 8)
         lanes = lanes if has_wide_access(lanes, *([out] if tables[-1] else [x, out])) else 1
     else:
-        lanes = p.target.lanes(float64 if x.dtype.itemsize == 8 else float32)
+        lanes = p.target.register_lanes(x.dtype)
     launch_map(p, _pick, out.shape, *views, lanes=lanes, name="resample_pick")
 
 

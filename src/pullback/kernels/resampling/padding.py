@@ -9,15 +9,16 @@ from math import prod
 from typing import Any, NamedTuple
 
 from pullback import lang
-from pullback.dtypes import float32, float64, widened
+from pullback.dtypes import float32, widened
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
 from pullback.kernels.elementwise import fill
-from pullback.kernels.mapping import TASK_ELEMENTS, Position, ceil_div, launch_map
+from pullback.kernels.mapping import TASK_ELEMENTS, Position, launch_map
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.kernels.resampling.axes import Row, Views, has_wide_access, in_order, result_order
 from pullback.lang import Builder, Value
 from pullback.ops.resampling import Pad, PadBackward
+from pullback.rounding import ceil_div
 
 _SHORT_ROW = 4
 _VECTORS = 4
@@ -127,7 +128,7 @@ def _launch(p: PlanBuilder, views: Views[Axis], reader: tuple[object, ...], name
         return
     views, channels = _interleave(views)
     rows, width = prod(views.out.shape[:-1]), views.out.shape[-1]
-    lanes = p.target.lanes(float64 if views.x.dtype.itemsize == 8 else float32)
+    lanes = p.target.register_lanes(views.x.dtype)
     if views.maps[-1] is None and width < lanes:
         lanes = _SHORT_ROW
     pieces = ceil_div(width, TASK_ELEMENTS)

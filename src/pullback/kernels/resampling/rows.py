@@ -13,13 +13,14 @@ from pullback import lang
 from pullback.dtypes import int32, widened
 from pullback.kernels import transpose
 from pullback.kernels.arguments import TensorRef, scalars
-from pullback.kernels.mapping import TASK_ELEMENTS, ceil_div, round_up
+from pullback.kernels.mapping import TASK_ELEMENTS
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.resampling.axes import Row, Views
 from pullback.kernels.resampling.direct import Tables
 from pullback.kernels.resampling.maps import AxisMap
 from pullback.kernels.resampling.tables import Table, taps
 from pullback.lang import Buffer, Builder, Value
+from pullback.rounding import ceil_div, round_up
 
 _SPAN = 1024
 """The most columns of the input that a task holds."""

@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple
 from pullback import lang
 from pullback.dtypes import int32
 from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.mapping import Position, ceil_div
+from pullback.kernels.mapping import Position
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.sampling.points import (
@@ -28,6 +28,7 @@ from pullback.kernels.sampling.tiles import (
     flat_bucket,
 )
 from pullback.lang import Buffer, Builder, Value
+from pullback.rounding import ceil_div
 
 # A piece is stored as its first point within the segment, and then its length less one.
 _LENGTH_BITS = 7

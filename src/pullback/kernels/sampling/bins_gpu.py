@@ -13,7 +13,7 @@ from pullback import lang
 from pullback.dtypes import int32, uint32
 from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.elementwise import fill
-from pullback.kernels.mapping import Position, ceil_div, launch_map
+from pullback.kernels.mapping import Position, launch_map
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.sampling.points import KernelPoints, PlannedPoints, T, load_footprint
@@ -27,6 +27,7 @@ from pullback.kernels.sampling.tiles import (
     sources,
 )
 from pullback.lang import Builder, Value
+from pullback.rounding import ceil_div
 
 _OUTSIDE, _SCATTERED = -1, -2
 _COUNT, _END = 0, 1

@@ -14,13 +14,7 @@ from typing import Generic, NamedTuple
 from pullback import lang
 from pullback.dtypes import int32, widened
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
-from pullback.kernels.mapping import (
-    GROUP_THREADS,
-    Position,
-    ceil_div,
-    launch_map,
-    next_power_of_two,
-)
+from pullback.kernels.mapping import GROUP_THREADS, Position, launch_map
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.reduction import fold_team
@@ -38,6 +32,7 @@ from pullback.kernels.sampling.points import (
 )
 from pullback.kernels.sampling.taps import Footprint
 from pullback.lang import Builder, Term, Value
+from pullback.rounding import ceil_div, next_power_of_two
 
 _FEW_CHANNELS = 4
 _MEMBER_VECTORS = 2

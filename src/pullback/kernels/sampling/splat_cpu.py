@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pullback import lang
 from pullback.dtypes import float64, int32, widened
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
-from pullback.kernels.mapping import Position, ceil_div, next_power_of_two, round_up
+from pullback.kernels.mapping import Position
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.reduction import sum_into
@@ -35,6 +35,7 @@ from pullback.kernels.sampling.tiles import (
     taps_in_tile,
 )
 from pullback.lang import Buffer, Builder, Value
+from pullback.rounding import ceil_div, next_power_of_two, round_up
 
 _TILE_SUMS = 1 << 15
 _ROW_PADDING = 2

@@ -14,15 +14,9 @@ from pullback.dtypes import int32, uint32
 from pullback.errors import ShapeError
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
 from pullback.kernels.elementwise import fill
-from pullback.kernels.mapping import (
-    GROUP_THREADS,
-    Position,
-    ceil_div,
-    launch_map,
-    next_power_of_two,
-)
+from pullback.kernels.mapping import GROUP_THREADS, Position, launch_map
 from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.planning import NARROW_INDEX_LIMIT, PlanBuilder
 from pullback.kernels.sampling.bins_gpu import Lists, Visitors, read_bin, sort_points, source_bins
 from pullback.kernels.sampling.fixed_point import word_count
 from pullback.kernels.sampling.points import (
@@ -36,11 +30,11 @@ from pullback.kernels.sampling.points import (
 from pullback.kernels.sampling.tile_sums import SumLayout, TileSums
 from pullback.kernels.sampling.tiles import LEAST_SIDE, Tiles, Tiling, choose_tiling
 from pullback.lang import Builder, Value
+from pullback.rounding import ceil_div, next_power_of_two
 
 _SUM_BYTES = 32 << 10
 _RUN = 8
 _FEW_POINTS = 512
-_MOST_POINTS = 2**31 - 2**24
 _CROWD = 32
 """Visitors for each pixel beyond which a tile is shared out. It bounds the memory for totals."""
 _SHARE = 4
@@ -73,9 +67,9 @@ class _Crowds(NamedTuple, Generic[T, N]):
 
 def splat(p: PlanBuilder, points: PlannedPoints, dout: Operand, dinput: Operand) -> None:
     (samples, channels, *sizes), count = dinput.shape, math.prod(dout.shape[2:])
-    if count > _MOST_POINTS:
+    if count > NARROW_INDEX_LIMIT:
         raise ShapeError(
-            f"GridSampleBackward: a GPU splats at most {_MOST_POINTS:,} points on one image; "
+            f"GridSampleBackward: a GPU splats at most {NARROW_INDEX_LIMIT:,} points on one image; "
             f"got {count:,}"
         )
     layout = _layout(p, points, dout, dinput)

@@ -16,10 +16,10 @@ from pullback import lang
 from pullback.dtypes import int32, uint32
 from pullback.graph import Shape
 from pullback.kernels.arguments import Scalar, scalars
-from pullback.kernels.mapping import ceil_div
 from pullback.kernels.sampling.points import N
 from pullback.kernels.sampling.taps import Footprint, Rule
 from pullback.lang import Term, Value
+from pullback.rounding import ceil_div
 
 LEAST_SIDE = 4
 """No point's taps may reach across a whole tile."""
