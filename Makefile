@@ -5,7 +5,7 @@ DEVICE ?= cpu
 BIN := .venv/bin
 DEVICE_EXTRA := $(filter cuda webgpu,$(firstword $(subst :, ,$(DEVICE))))
 # NVIDIA's compiler has no build for macOS.
-TEST_EXTRAS := align,dev,webgpu$(if $(filter Darwin,$(shell uname -s)),,$(shell echo ,cuda))
+TEST_EXTRAS := align,dev,examples,mpi,onnx,webgpu$(if $(filter Darwin,$(shell uname -s)),,$(shell echo ,cuda))
 
 .PHONY: demo test lint benchmark
 
