@@ -1,0 +1,34 @@
+"""Python state that a compiled function must look at again on each call.
+
+Tracing freezes Python values. Code that must not be frozen, such as an optimiser reading its
+learning rate, goes through these functions. Outside a trace they only call their argument.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, TypeVar
+
+from pullback.autodiff import dispatch
+from pullback.backends import Device
+from pullback.dtypes import DType, Number
+
+if TYPE_CHECKING:
+    from pullback.tensors.core import Tensor
+
+_H = TypeVar("_H", bound=Hashable)
+
+
+def number(read: Callable[[], Number], dtype: DType, device: Device) -> Tensor:
+    """`read()` as a 0-d input of an op. Each replay reads it again, and compiles nothing."""
+    return dispatch.scalar(read(), dtype, device)
+
+
+def choice(read: Callable[[], _H]) -> _H:
+    """`read()`, for Python to branch on. Each value that it takes gets a trace of its own."""
+    return read()
+
+
+def effect(action: Callable[[], object]) -> None:
+    """Does `action`, which touches no tensor. Each replay does it again, in turn with the reads."""
+    action()
