@@ -153,7 +153,7 @@ def apply_elementwise(op: Op, *terms: Any) -> Tensor:
     """`apply` that also takes Python numbers. As in PyTorch, they never widen a tensor's kind."""
     tensor_type = core.Tensor
     for term in terms:
-        if type(term) is not tensor_type:
+        if not isinstance(term, tensor_type):
             break
     else:
         return apply_all(op, terms)[0]
