@@ -1,5 +1,8 @@
 """pullback: reproducible, fast derivatives through images and volumes."""
 
+import importlib as _importlib
+import typing as _typing
+
 # The tensor comes first. It and the functions that are its methods import each other.
 from pullback.tensors.core import Tensor  # isort: skip
 
@@ -194,6 +197,16 @@ from pullback.functional.unary import (
 
 __version__ = "0.1.0"
 
+_LAZY_MODULES = ("align", "distributed", "nn", "onnx", "torch")
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """Imports a large or optional module on first use, so that `import pullback` stays quick."""
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module 'pullback' has no attribute {name!r}")
+    return _importlib.import_module(f"{__name__}.{name}")
+
+
 __all__ = [
     "Conv1dBackward",
     "Conv2dBackward",
@@ -334,6 +347,7 @@ __all__ = [
     "ne",
     "neg",
     "nms",
+    "nn",
     "no_grad",
     "norm",
     "ones",

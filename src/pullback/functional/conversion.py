@@ -53,6 +53,20 @@ def is_contiguous(input: Tensor, memory_format: MemoryFormat = contiguous_format
     return view.is_dense(_order(input, memory_format))
 
 
+def read_targets(
+    targets: tuple[str | DType | Tensor, ...], device: str | None, dtype: DType | None
+) -> tuple[str | None, DType | None]:
+    """The device and the dtype that the arguments of `to` ask for."""
+    for target in targets:
+        if isinstance(target, core.Tensor):
+            device, dtype = target.device, target.dtype
+        elif isinstance(target, str):
+            device = target
+        else:
+            dtype = check_dtype(target)
+    return device, dtype
+
+
 def to(
     input: Tensor,
     *targets: str | DType | Tensor,
@@ -61,13 +75,7 @@ def to(
     memory_format: MemoryFormat | None = None,
 ) -> Tensor:
     """Converts to a dtype, a device, both, or those of another tensor. Gradients flow back."""
-    for target in targets:
-        if isinstance(target, core.Tensor):
-            device, dtype = target.device, target.dtype
-        elif isinstance(target, str):
-            device = target
-        else:
-            dtype = check_dtype(target)
+    device, dtype = read_targets(targets, device, dtype)
     dtype = input.dtype if dtype is None else check_dtype(dtype)
     if device is not None and (destination := get_device(device)).name != input.device:
         if input.dtype not in destination.dtypes:

@@ -1,0 +1,9 @@
+"""Layers, with PyTorch's names, arguments, state and initialisation."""
+
+from pullback.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
+from pullback.nn.module import Module, Parameter
+
+__all__ = [
+    "Module", "ModuleDict", "ModuleList", "Parameter", "ParameterDict", "ParameterList",
+    "Sequential",
+]  # fmt: skip

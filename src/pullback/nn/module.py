@@ -1,0 +1,326 @@
+"""`Module` and `Parameter`: a tree of layers, and the tensors that it owns."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
+
+from pullback.autodiff import dispatch, live
+from pullback.autodiff.mode import no_grad
+from pullback.dtypes import DType, bfloat16, check_dtype, float16, float32, float64
+from pullback.errors import DTypeError, OptionError, ShapeError
+from pullback.functional.conversion import MemoryFormat, read_targets
+from pullback.functional.creation import tensor
+from pullback.ops.movement import Copy
+from pullback.tensors.core import Tensor
+
+_T = TypeVar("_T")
+
+
+class Parameter(Tensor):
+    """A leaf that a module lists among its parameters when it is set as an attribute."""
+
+    __slots__ = ()
+
+    def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
+        dispatch.check_tensor("Parameter", data)
+        self._array, self._edge, self._grad = data.detach()._array, None, None
+        self.requires_grad_(requires_grad)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parameter, (self.detach(), self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Parameter:
+        return Parameter(self, self.requires_grad)  # Values never change, so they can be shared.
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module:
+    """A layer or a model. Subclass it, set its parts as attributes and define `forward`.
+
+    Attributes that are parameters, registered buffers or modules make up its state, in the order
+    in which they were first set.
+    """
+
+    _optional_state: ClassVar[tuple[str, ...]] = ()
+    """Names that a checkpoint may lack."""
+    _shown: ClassVar[tuple[str, ...]] = ()
+    """The attributes that `repr` lists."""
+    _training = True
+    _is_persistent: Mapping[str, bool] = {}
+    """For each buffer, whether `state_dict` holds it."""
+
+    if TYPE_CHECKING:
+        # Each module takes its own arguments, which no one signature describes.
+        @property
+        def forward(self) -> Callable[..., Any]: ...
+
+    else:
+
+        def forward(self, *args, **kwargs):
+            raise NotImplementedError(f"{type(self).__name__} defines no forward method")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    # Its parts.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Anything else would drop out of the state unnoticed.
+        held = vars(self).get(name)
+        if isinstance(held, Parameter | Module):
+            self._check_kind(name, value, Module if isinstance(held, Module) else Parameter)
+        elif name in self._is_persistent:
+            self._check_kind(name, value, Tensor)
+        object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name)
+        self._is_persistent = {key: v for key, v in self._is_persistent.items() if key != name}
+
+    def _check_kind(self, name: str, value: object, kind: type) -> None:
+        if value is not None and not isinstance(value, kind):
+            hint = "; change its value with .assign(value)" if kind is Parameter else ""
+            raise DTypeError(
+                f"{type(self).__name__}: {name!r} must be a {kind.__name__} or None; "
+                f"got {type(value).__name__}{hint}"
+            )
+
+    def _register(self, name: str, value: object, kind: type) -> None:
+        if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
+            raise OptionError(
+                f"{type(self).__name__}: a part's name must be text without dots, and not the "
+                f"name of a method; got {name!r}"
+            )
+        self._check_kind(name, value, kind)
+        setattr(self, name, value)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        self._register(name, module, Module)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        self._register(name, param, Parameter)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Adds state that is not trained. It moves with the module, and changes by `assign`."""
+        self._register(name, tensor, Tensor)
+        self._is_persistent = {**self._is_persistent, name: persistent}
+
+    def _own(self, kind: type[_T]) -> list[tuple[str, _T]]:
+        return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
+
+    def _own_parameters(self) -> list[tuple[str, Parameter]]:
+        return [(name, x) for name, x in self._own(Parameter) if name not in self._is_persistent]
+
+    def _own_buffers(self) -> list[tuple[str, Tensor]]:
+        return [(name, x) for name, x in self._own(Tensor) if name in self._is_persistent]
+
+    def _walk(self, prefix: str, recurse: bool = True) -> Iterator[tuple[str, Module]]:
+        """This module and all below it. One that is shared comes once under each of its names."""
+        yield prefix, self
+        for name, child in self._own(Module) if recurse else ():
+            yield from child._walk(_joined(prefix, name))
+
+    def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        return _distinct(self._walk(prefix))
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return _distinct(self._own(Module))
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        tree = self._walk(prefix, recurse)
+        return _distinct(
+            (_joined(at, name), x) for at, m in tree for name, x in m._own_parameters()
+        )
+
+    def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+        tree = self._walk(prefix, recurse)
+        return _distinct((_joined(at, name), x) for at, m in tree for name, x in m._own_buffers())
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def children(self) -> Iterator[Module]:
+        return (module for _, module in self.named_children())
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (x for _, x in self.named_parameters(recurse=recurse))
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return (x for _, x in self.named_buffers(recurse=recurse))
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Calls `fn` on each module below this one, and then on this one."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    # Training.
+
+    @property
+    def training(self) -> bool:
+        """Whether layers such as dropout and batch norm act as in training."""
+        return live.choice(self._read_training)
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self._training = mode
+
+    def _read_training(self) -> bool:
+        return self._training
+
+    def train(self, mode: bool = True) -> Self:
+        if not isinstance(mode, bool):
+            raise DTypeError(f"train: the mode must be True or False; got {mode!r}")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for parameter in self.parameters():
+            parameter.requires_grad_(requires_grad)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for x in self.parameters():
+            x.grad = None if set_to_none or x.grad is None else x.new_zeros(x.shape)
+
+    # State.
+
+    def _state(self, prefix: str = "") -> Iterator[tuple[str, Tensor, bool]]:
+        """Each tensor that is saved: its name, itself and whether a checkpoint must hold it."""
+        for at, module in self._walk(""):
+            for name, x in (*module._own_parameters(), *module._own_buffers()):
+                if module._is_persistent.get(name, True):
+                    yield prefix + _joined(at, name), x, name not in module._optional_state
+
+    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Tensor]:
+        """Parameters and buffers by name, as they are now: later training does not change them."""
+        return {name: x if keep_vars else x.detach() for name, x, _ in self._state(prefix)}
+
+    @no_grad()
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True
+    ) -> IncompatibleKeys:
+        """Takes values by name, keeping its own dtypes, devices and layouts.
+
+        The values may be tensors or NumPy arrays. After an error, nothing has changed.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise DTypeError(f"load_state_dict: expects a dict; got {type(state_dict).__name__}")
+        own = {name: x for name, x, _ in self._state()}
+        keys = IncompatibleKeys(
+            [name for name, _, needed in self._state() if needed and name not in state_dict],
+            [name for name in state_dict if name not in own],
+        )
+        if strict and any(keys):
+            raise OptionError(
+                f"load_state_dict: the names must be those of {type(self).__name__}, unless "
+                f"strict=False; missing: {keys.missing_keys}, unexpected: {keys.unexpected_keys}"
+            )
+        given = {name: _as_tensor(state_dict[name]) for name in own if name in state_dict}
+        if misfits := [name for name, x in given.items() if x.shape != own[name].shape]:
+            listed = (f"{name} is {own[name].shape}, not {given[name].shape}" for name in misfits)
+            raise ShapeError(
+                f"load_state_dict: shapes must match the module's; {'; '.join(listed)}"
+            )
+        fitted = {name: _stored_like(x, own[name]) for name, x in given.items()}
+        for name, value in fitted.items():
+            own[name].assign(value)
+        return keys
+
+    @no_grad()
+    def to(
+        self,
+        *targets: str | DType | Tensor,
+        device: str | None = None,
+        dtype: DType | None = None,
+        memory_format: MemoryFormat | None = None,
+    ) -> Self:
+        """Converts the state in place. Make an optimiser afterwards, since its state stays put.
+
+        `dtype` applies to floats, and `memory_format` to tensors of 4 or 5 axes.
+        """
+        device, dtype = read_targets(targets, device, dtype)
+        if dtype is not None and not check_dtype(dtype).is_floating_point:
+            raise DTypeError(f"to: a module's dtype must be a float type; got {dtype}")
+
+        def convert(x: Tensor) -> Tensor:
+            return x.to(
+                device=device,
+                dtype=dtype if x.dtype.is_floating_point else None,
+                memory_format=memory_format if x.ndim in (4, 5) else None,
+            )
+
+        # All conversions come first, so that a failure leaves the module whole.
+        parameters = [(x, convert(x), x.grad) for x in self.parameters()]
+        buffers = {x: convert(x) for x in self.buffers()}
+        for parameter, value, grad in parameters:
+            parameter._array = value._array
+            parameter.grad = None if grad is None else convert(grad)
+        for module in self.modules():
+            vars(module).update({name: buffers[x] for name, x in module._own_buffers()})
+        return self
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self) -> Self:
+        return self.to("cuda")
+
+    def half(self) -> Self:
+        return self.to(float16)
+
+    def bfloat16(self) -> Self:
+        return self.to(bfloat16)
+
+    def float(self) -> Self:
+        return self.to(float32)
+
+    def double(self) -> Self:
+        return self.to(float64)
+
+    def extra_repr(self) -> str:
+        """The options that `repr` shows."""
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
+
+    def __repr__(self) -> str:
+        lines = [self.extra_repr()] if self.extra_repr() else []
+        children = [f"({name}): {child!r}" for name, child in self._own(Module)]
+        body = "\n".join(lines + children)
+        inside = f"\n{textwrap.indent(body, '  ')}\n" if children else body
+        return f"{type(self).__name__}({inside})"
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _distinct(named: Iterable[tuple[str, _T]]) -> Iterator[tuple[str, _T]]:
+    """Each object once, under its first name."""
+    first: dict[int, tuple[str, _T]] = {}
+    for name, value in named:
+        first.setdefault(id(value), (name, value))
+    return iter(first.values())
+
+
+def _as_tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else tensor(value)
+
+
+def _stored_like(value: Tensor, like: Tensor) -> Tensor:
+    """`value` with the dtype, the device and the order in memory of `like`."""
+    order = sorted(range(like.ndim), key=lambda axis: -abs(like.stride(axis)))
+    return dispatch.apply(Copy(tuple(order)), value.to(like)).detach()
