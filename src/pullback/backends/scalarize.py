@@ -155,7 +155,7 @@ class ScalarEmitter(ABC):
         self, store: Instruction, index: Lanes, value: Lanes, mask: Lanes | None = None
     ) -> None:
         if store.detail.aligned and len(value) > 1 and self._is_uniform(mask):
-            with self._masked(mask, 0):
+            with self.masked(mask, 0):
                 self.store_wide(store.detail, index[0], value)
         else:
             self._store_each(store.detail, self.consecutive(index[0], len(value)), value, mask)
@@ -171,21 +171,21 @@ class ScalarEmitter(ABC):
         return mask is None or len(set(mask)) == 1
 
     @contextmanager
-    def _masked(self, mask: Lanes | None, lane: int) -> Iterator[None]:
+    def masked(self, mask: Lanes | None, lane: int) -> Iterator[None]:
         if mask is None:
             yield
         else:
             with self.braces(f"if ({mask[lane]})"):
                 yield
 
-    def _zeros(self, instruction: Instruction) -> Lanes:
+    def zeros(self, instruction: Instruction) -> Lanes:
         assert instruction.result is not None
         dtype, lanes = instruction.result.dtype, instruction.result.lanes
         return [self.define(dtype, self.literal(0, dtype), mutable=True) for _ in range(lanes)]
 
     def _load_wide(self, load: Instruction, index: str, mask: Lanes | None) -> Lanes:
-        names = self._zeros(load)
-        with self._masked(mask, 0):
+        names = self.zeros(load)
+        with self.masked(mask, 0):
             loaded = self.load_wide(load.detail, index, len(names))
             for name, value in zip(names, loaded, strict=True):
                 self.line(f"{name} = {value};")
@@ -194,15 +194,15 @@ class ScalarEmitter(ABC):
     def _load_each(self, load: Instruction, indices: Lanes, mask: Lanes | None) -> Lanes:
         if mask is None:
             return self.named(load, [self.load_element(load.detail, index) for index in indices])
-        names = self._zeros(load)
+        names = self.zeros(load)
         for lane, (name, index) in enumerate(zip(names, indices, strict=True)):
-            with self._masked(mask, lane):
+            with self.masked(mask, lane):
                 self.line(f"{name} = {self.load_element(load.detail, index)};")
         return names
 
     def _store_each(self, access: Access, indices: Lanes, x: Lanes, mask: Lanes | None) -> None:
         for lane, (index, value) in enumerate(zip(indices, x, strict=True)):
-            with self._masked(mask, lane):
+            with self.masked(mask, lane):
                 self.store_element(access, index, value)
 
     def emit_if(self, branch: Instruction, condition: Lanes) -> None:

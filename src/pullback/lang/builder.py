@@ -58,8 +58,9 @@ class Builder:
         kernel = self._kernel
         used = [p for p in kernel.parameters if p.register.id in self._used]
         kernel.parameters = sorted(used, key=lambda p: -p.register.dtype.itemsize)
-        shared = sum(a.size * a.dtype.itemsize for a in kernel.arrays if a.space == "shared")
-        assert shared <= self.target.shared_bytes, f"{kernel.name} needs {shared} shared bytes"
+        _, shared = kernel.shared_layout()
+        limit = max(self.target.shared_bytes, self.target.large_shared_bytes)
+        assert shared <= limit, f"{kernel.name} needs {shared} shared bytes"
         return kernel
 
     # What a kernel is given, and what it declares.
@@ -76,9 +77,22 @@ class Builder:
         self._readers[value.id] = read
         return value
 
-    def shared(self, dtype: DType, size: int) -> Buffer:
-        """An array that a GPU workgroup shares. It is aligned to 16 bytes, and not cleared."""
-        return self._array("shared", dtype, size)
+    def shared(self, dtype: DType, size: int, alignment: int = 16) -> Buffer:
+        """An array that a GPU workgroup shares. It is aligned in bytes, and not cleared."""
+        array = self._array("shared", dtype, size)
+        array.memory.alignment = alignment
+        return array
+
+    def reuse(self, shared: Buffer, dtype: DType) -> Buffer:
+        """The bytes of a shared array as another dtype, on CUDA. Put a barrier between the uses."""
+        assert self.target.has_tensor_cores, f"{self.target.arch} cannot reuse shared memory"
+        array = self._array("shared", dtype, shared.memory.nbytes // dtype.itemsize)
+        array.memory.alias = shared.memory
+        return array
+
+    def keep_resident(self, groups: int) -> None:
+        """Asks a GPU's compiler for few enough registers that `groups` share a multiprocessor."""
+        self._kernel.resident = groups
 
     def local(self, dtype: DType, size: int) -> Buffer:
         """An array for this thread alone, on a CPU's stack. It is aligned, and not cleared."""

@@ -73,6 +73,18 @@ class Opcode(StrEnum):
     BARRIER = auto()  # Orders a workgroup's accesses to shared memory.
     SUBGROUP_READ = auto()  # (value, lane), on targets that have a `subgroup_size`.
 
+    # On targets with tensor cores; `lang.warp` describes them.
+    TO_WORDS = auto()
+    FROM_WORDS = auto()
+    LOAD_WORDS = auto()  # (index[, mask])
+    STORE_WORDS = auto()  # (index, words[, mask])
+    COPY_ASYNC = auto()  # (index, start[, mask])
+    COMMIT_COPIES = auto()
+    WAIT_FOR_COPIES = auto()
+    WARP_BARRIER = auto()
+    LOAD_MATRICES = auto()  # (index)
+    MMA = auto()  # (a, b, sums)
+
 
 @dataclass(eq=False, slots=True)
 class Register:
@@ -94,6 +106,14 @@ class Memory:
     size: int = 0  # In elements; unknown for global buffers.
     written: bool = False
     atomic: bool = False
+    alignment: int = 16
+    """Of an array, in bytes."""
+    alias: Memory | None = None
+    """The shared array whose bytes this one reuses."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
 
 AtomicKind = Literal["add", "min", "max", "or", "exchange"]
@@ -149,6 +169,10 @@ class Target:
     has_fast_math_library: bool = False
     """Whether its own float32 exp, log and the like are both accurate and quick."""
     has_fast_mul_high: bool = False
+    has_tensor_cores: bool = False
+    """Whether it has the instructions of `lang.warp`."""
+    large_shared_bytes: int = 0
+    """What a workgroup may have beyond `shared_bytes`, in all, if few others run beside it."""
 
     def lanes(self, dtype: DType) -> int:
         """How many values of `dtype` fill a vector."""
@@ -173,3 +197,17 @@ class Kernel:
     arrays: list[Memory] = field(default_factory=list)
     variables: list[Register] = field(default_factory=list)
     body: list[Instruction] = field(default_factory=list)
+    resident: int = 0
+    """How many workgroups must fit the registers of a multiprocessor, if that matters."""
+
+    def shared_layout(self) -> tuple[dict[int, int], int]:
+        """The first byte of each shared array, by its id, and the bytes that they take in all."""
+        starts: dict[int, int] = {}
+        end = 0
+        for array in self.arrays:
+            if array.alias is not None:
+                starts[array.id] = starts[array.alias.id]
+            elif array.space == "shared":
+                starts[array.id] = end + -end % array.alignment
+                end = starts[array.id] + array.nbytes
+        return starts, end

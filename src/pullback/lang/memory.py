@@ -28,47 +28,47 @@ class Buffer:
         """The elements from `index` on, for CPUs: an inner loop then keeps the address at hand."""
         k = current_builder.get()
         assert not k.target.is_gpu, "a GPU's shading language may have no addresses"
-        address = k.produce(Opcode.ADDRESS, k.index, 1, (_index(index),), self._access())
+        address = k.produce(Opcode.ADDRESS, k.index, 1, (as_index(index),), self._access())
         return Buffer(self.memory, address)
 
     def load(
         self, index: Term, lanes: int = 1, mask: Value | None = None, *, aligned: bool = False
     ) -> Value:
         """`lanes` consecutive elements. Lanes that are masked off touch no memory and read 0."""
-        args = (_index(index), *_mask(mask, lanes))
+        args = (as_index(index), *as_mask(mask, lanes))
         return self._read(Opcode.LOAD, lanes, args, self._access(aligned))
 
     def store(
         self, index: Term, value: Term, mask: Value | None = None, *, aligned: bool = False
     ) -> None:
         stored = self._stored(value, 1 if mask is None else mask.lanes)
-        args = (_index(index), stored, *_mask(mask, stored.lanes))
+        args = (as_index(index), stored, *as_mask(mask, stored.lanes))
         self._write(Opcode.STORE, args, self._access(aligned))
 
     def gather(self, base: Term, offsets: Value, mask: Value | None = None) -> Value:
         """The element at `base + offset` for each lane. int32 offsets are the quickest."""
         if offsets.lanes == 1:
-            return self.load(_index(base) + offsets, 1, mask)
-        args = (_index(base), offsets, *_mask(mask, offsets.lanes))
+            return self.load(as_index(base) + offsets, 1, mask)
+        args = (as_index(base), offsets, *as_mask(mask, offsets.lanes))
         return self._read(Opcode.GATHER, offsets.lanes, args, self._access())
 
     def scatter(self, base: Term, offsets: Value, value: Term, mask: Value | None = None) -> None:
         if offsets.lanes == 1:
-            self.store(_index(base) + offsets, value, mask)
+            self.store(as_index(base) + offsets, value, mask)
             return
         stored = self._stored(value, offsets.lanes)
-        args = (_index(base), offsets, stored, *_mask(mask, offsets.lanes))
+        args = (as_index(base), offsets, stored, *as_mask(mask, offsets.lanes))
         self._write(Opcode.SCATTER, args, self._access())
 
     def atomic(self, kind: AtomicKind, index: Term, value: Term) -> Value:
         """Updates one 32-bit integer and returns what it held. No float has atomics, by design."""
         assert self.dtype in (int32, uint32), f"no atomics on {self.dtype}"
         self.memory.written = self.memory.atomic = True
-        args = (_index(index), self._stored(value, 1))
+        args = (as_index(index), self._stored(value, 1))
         return self._read(Opcode.ATOMIC, 1, args, Access(self.memory, atomic=kind))
 
     def prefetch(self, index: Term) -> None:
-        current_builder.get().effect(Opcode.PREFETCH, (_index(index),), self._access())
+        current_builder.get().effect(Opcode.PREFETCH, (as_index(index),), self._access())
 
     def __getitem__(self, index: Term) -> Value:
         return self.load(index)
@@ -91,11 +91,11 @@ class Buffer:
         current_builder.get().effect(opcode, args, access)
 
 
-def _index(index: Term) -> Value:
+def as_index(index: Term) -> Value:
     return lift(index, current_builder.get().index)
 
 
-def _mask(mask: Value | None, lanes: int) -> tuple[Value, ...]:
+def as_mask(mask: Value | None, lanes: int) -> tuple[Value, ...]:
     if mask is None or mask.constant is True:
         return ()
     assert mask.dtype is bool_, f"a mask must be bool, not {mask.dtype}"

@@ -3,9 +3,11 @@
 import functools
 
 from pullback.backends.cache import compile_cached
-from pullback.backends.cuda.emit import emit_cuda
+from pullback.backends.cuda.emit import STATIC_SHARED_BYTES, emit_cuda
 from pullback.errors import DeviceError, MissingExtraError
 from pullback.lang import Kernel, Target
+
+_LARGE_SHARED_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
 
 
 def cuda_target(major: int, minor: int, multiprocessors: int) -> Target:
@@ -16,10 +18,12 @@ def cuda_target(major: int, minor: int, multiprocessors: int) -> Target:
         vector_bytes=16,
         multiprocessors=multiprocessors,
         max_threads=1024,
-        shared_bytes=48 << 10,
+        shared_bytes=STATIC_SHARED_BYTES,
         subgroup_size=32,
         has_fast_math_library=True,
         has_fast_mul_high=True,
+        has_tensor_cores=major >= 8,
+        large_shared_bytes=_LARGE_SHARED_KIB.get((major, minor), 99 if major >= 8 else 64) << 10,
     )
 
 

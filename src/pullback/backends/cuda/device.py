@@ -17,7 +17,7 @@ from pullback.backends.cache import LOADED_KERNELS
 from pullback.backends.cuda import driver
 from pullback.backends.cuda.compiler import compile_cubin, cuda_target, nvrtc_version
 from pullback.backends.cuda.driver import LaunchConfig, check, cu
-from pullback.backends.cuda.emit import entry_point
+from pullback.backends.cuda.emit import dynamic_shared_bytes, entry_point
 from pullback.backends.device import Binding, Bytes, Device, Launch, pack_parameters
 from pullback.backends.forking import after_fork
 from pullback.dtypes import Number
@@ -46,9 +46,13 @@ class _Function:
 
     def __init__(self, device: "CudaDevice", kernel: Kernel) -> None:
         cubin = compile_cubin(kernel, device.target.arch)
+        self.shared_bytes = dynamic_shared_bytes(kernel)
         with device.current():
             module = check(cu.cuModuleLoadData(cubin))
             function = check(cu.cuModuleGetFunction(module, entry_point(kernel).encode()))
+            if self.shared_bytes:
+                limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                check(cu.cuFuncSetAttribute(function, limit, self.shared_bytes))
         self.handle = ctypes.c_void_p(int(function))
         weakref.finalize(self, device.unload, module).atexit = False
 
@@ -119,7 +123,8 @@ class CudaDevice(Device):
         run = driver.launch_function()
 
         def configure(stream: int) -> object:
-            return ctypes.byref(LaunchConfig((groups, 1, 1), (kernel.threads, 1, 1), 0, stream))
+            shape = (groups, 1, 1), (kernel.threads, 1, 1)
+            return ctypes.byref(LaunchConfig(*shape, function.shared_bytes, stream))
 
         own_stream = configure(0)
 

@@ -3,7 +3,8 @@
 import math
 import struct
 
-from pullback.backends.scalarize import INFIX, Lanes, ScalarEmitter
+from pullback.backends.cuda.ptx import PtxEmitter, rounded_pairs
+from pullback.backends.scalarize import INFIX, Lanes
 from pullback.dtypes import (
     DType,
     Number,
@@ -18,6 +19,8 @@ from pullback.dtypes import (
     uint32,
 )
 from pullback.lang.ir import Access, Instruction, Kernel, Memory, Opcode
+
+STATIC_SHARED_BYTES = 48 << 10
 
 _TYPES = {bool_: "bool", int32: "int", uint32: "unsigned", int64: "long long", float32: "float",
           float64: "double"}  # fmt: skip
@@ -61,6 +64,14 @@ __device__ unsigned short to_bfloat16(float f) {
   return f != f ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 #endif
 }
+#if __CUDA_ARCH__ >= 800
+#define PAIR(name, type) __device__ unsigned to_##name##x2(float low, float high) { \\
+  unsigned w; asm("cvt.rn." #type "x2.f32 %0, %1, %2;" : "=r"(w) : "f"(high), "f"(low)); return w; }
+#else
+#define PAIR(name, type) __device__ unsigned to_##name##x2(float low, float high) { \\
+  return to_##name(low) | (unsigned)to_##name(high) << 16; }
+#endif
+PAIR(float16, f16) PAIR(bfloat16, bf16)
 """
 
 
@@ -69,30 +80,46 @@ def entry_point(kernel: Kernel) -> str:
     return f"pullback_{kernel.name}"
 
 
+def dynamic_shared_bytes(kernel: Kernel) -> int:
+    """The shared memory that a launch must ask for: none, if the kernel can declare it all."""
+    _, nbytes = kernel.shared_layout()
+    is_declared = nbytes <= STATIC_SHARED_BYTES and not any(x.alias for x in kernel.arrays)
+    return 0 if is_declared else nbytes
+
+
 def emit_cuda(kernel: Kernel) -> str:
     return _Emitter(kernel).module()
 
 
-class _Emitter(ScalarEmitter):
+class _Emitter(PtxEmitter):
     def module(self) -> str:
         kernel = self.kernel
         arguments = [self.pointer(memory) for memory in kernel.buffers]
         for register in (parameter.register for parameter in kernel.parameters):
             self.values[register.id] = [f"p{register.id}"]
             arguments.append(f"{_TYPES[register.dtype]} p{register.id}")
-        for array in kernel.arrays:
-            space = "__shared__ " if array.space == "shared" else ""
-            self.line(
-                f"{space}__align__(16) {_STORED_TYPES[array.dtype]} m{array.id}[{array.size}];"
-            )
+        self.arrays()
         self.values[kernel.group.id] = [self.define(kernel.group.dtype, "blockIdx.x")]
         self.values[kernel.thread.id] = [self.define(kernel.thread.dtype, "threadIdx.x")]
         self.body()
+        bounds = f"{kernel.threads}, {kernel.resident}" if kernel.resident else kernel.threads
         header = (
-            f'extern "C" __global__ void __launch_bounds__({kernel.threads}) '
+            f'extern "C" __global__ void __launch_bounds__({bounds}) '
             f"{entry_point(kernel)}({', '.join(arguments)}) {{"
         )
         return "\n".join([_PRELUDE, header, *self.lines, "}\n"])
+
+    def arrays(self) -> None:
+        starts = self.kernel.shared_layout()[0] if dynamic_shared_bytes(self.kernel) else {}
+        if starts:
+            self.line("extern __shared__ __align__(1024) unsigned char shared[];")
+        for array in self.kernel.arrays:
+            element, name = _STORED_TYPES[array.dtype], f"m{array.id}"
+            if array.id in starts:
+                self.line(f"{element}* const {name} = ({element}*)(shared + {starts[array.id]});")
+            else:
+                space = "__shared__ " if array.space == "shared" else ""
+                self.line(f"{space}__align__({array.alignment}) {element} {name}[{array.size}];")
 
     @staticmethod
     def pointer(memory: Memory) -> str:
@@ -147,6 +174,9 @@ class _Emitter(ScalarEmitter):
 
     def store_wide(self, access: Access, index: str, values: Lanes) -> None:
         memory = access.memory
+        if memory.dtype in _NARROW and len(values) % 2 == 0:
+            self.store_words(access, index, rounded_pairs(values, memory.dtype))
+            return
         pack = f"Pack<{_STORED_TYPES[memory.dtype]}, {len(values)}>"
         elements = ", ".join(self.narrow(memory, value) for value in values)
         self.line(f"*({pack}*)(m{memory.id} + {index}) = {pack}{{{{{elements}}}}};")
