@@ -1,6 +1,7 @@
 """Prints the benchmark tables, in Markdown: `python -m benchmarks --device cpu`."""
 
 import argparse
+import importlib.util
 import os
 import re
 import sys
@@ -16,12 +17,33 @@ def print_table(title, columns, lines):
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def main():
+def read_options():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda", "webgpu"), default="cpu")
     parser.add_argument("--only", default="", help="a regular expression for the cases' names")
-    parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"))
-    options = parser.parse_args()
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "tf32", "float16", "bfloat16"),
+        help="tf32 runs the float32 convolutions, and lets both libraries use TF32",
+    )
+    parser.add_argument(
+        "--same-bits", action="store_true", help="time nothing, and check that runs repeat exactly"
+    )
+    return parser.parse_args()
+
+
+def chosen_rows(options):
+    from benchmarks.rows import ROWS
+
+    for row in (row for row in ROWS if re.search(options.only, row.name)):
+        if row.needs and not importlib.util.find_spec(row.needs):
+            print(f"{row.name} is left out, as it needs {row.needs}")
+        elif row.takes_precision or options.dtype != "tf32":
+            yield row
+
+
+def main():
+    options = read_options()
     if any(os.environ.get(name) != value for name, value in KEEP_MEMORY.items()):
         os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_MEMORY)
 
@@ -29,22 +51,29 @@ def main():
 
     import pullback as pb
     from benchmarks import kernels, steps
-    from benchmarks.rows import ROWS
 
     torch.set_num_threads(pb.get_num_threads())
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = False  # Our float32 kernels keep every bit, too.
-    print(f"{options.device}, {pb.get_num_threads()} threads, PyTorch {torch.__version__}")
-    rows = [row for row in ROWS if re.search(options.only, row.name)]
-    title = "Forward and backward, in µs"
-    if options.device == "webgpu":
+    torch.backends.cudnn.allow_tf32 = options.dtype == "tf32"  # Our side follows this, too.
+    device = options.device
+    dtype = options.dtype and getattr(torch, options.dtype.replace("tf32", "float32"))
+    print(f"{device}, {pb.get_num_threads()} threads, PyTorch {torch.__version__}")
+    rows = list(chosen_rows(options))
+    if options.same_bits:
+        lines = (kernels.repeated(row, device, dtype) for row in rows)
+        print_table("Reproducibility", kernels.REPEAT_COLUMNS, lines)
+        return
+    apart = [row for row in rows if row.first_order and device != "cpu"]
+    rows, title = [row for row in rows if row not in apart], "Forward and backward, in µs"
+    if device == "webgpu":
         print_table(title, kernels.WEBGPU_COLUMNS, map(kernels.against_our_cuda, rows))
     else:
-        dtype = options.dtype and getattr(torch, options.dtype)
-        lines = (kernels.against_pytorch(row, options.device, dtype) for row in rows)
+        lines = (kernels.against_pytorch(row, device, dtype) for row in rows)
         print_table(title, kernels.COLUMNS, lines)
+        lines = map(kernels.against_first_order, apart)
+        print_table("Second order, in µs", kernels.SECOND_ORDER_COLUMNS, lines)
     chosen = (step for name, step in steps.STEPS.items() if re.search(options.only, name))
-    print_table("Whole jobs", steps.COLUMNS, (step(options.device) for step in chosen))
+    print_table("Whole jobs", steps.COLUMNS, (step(device) for step in chosen))
 
 
 main()

@@ -61,14 +61,16 @@ def interleaved(clock, contenders, warm_up=True):
 
 
 @functools.cache
-def ceilings(device, dtype):
+def ceilings(device, dtype, tf32):
     """Bytes per second of a large copy, and operations per second of a large matrix product."""
     on_gpu = device != "cpu"
     source = torch.randn(2**28 if on_gpu else 2**25, device=device)
     copy, side = torch.empty_like(source), 8192 if on_gpu else 1536
     matrix = torch.randn(side, side, device=device, dtype=dtype)
+    torch.backends.cuda.matmul.allow_tf32 = tf32
     seconds = interleaved(
         cuda_clock if on_gpu else wall_clock,
         {"copy": lambda: copy.copy_(source), "product": lambda: matrix @ matrix},
     )
+    torch.backends.cuda.matmul.allow_tf32 = False
     return 2 * source.nbytes / seconds["copy"], 2 * side**3 / seconds["product"]
