@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -6,28 +8,135 @@ import pullback as pb
 from foreign import compiling_device
 
 START = np.linspace(-2, 2, 37)
+OPTIMISERS = {
+    "sgd": ("SGD", {}),
+    "sgd-maximize": ("SGD", {"maximize": True, "lr": 0.002}),
+    "momentum": ("SGD", {"momentum": 0.9, "dampening": 0.3}),
+    "nesterov": ("SGD", {"momentum": 0.8, "nesterov": True}),
+    "adam": ("Adam", {"eps": 1e-6}),
+    "amsgrad": ("Adam", {"betas": (0.0, 0.5), "amsgrad": True, "maximize": True}),
+    "adamw": ("AdamW", {}),
+}
+every_optimiser = pytest.mark.parametrize("kind", OPTIMISERS)
 
 
-def train(m, make, steps=25):
-    """Two groups, a changing rate, and a parameter that gets no gradient at first."""
-    a, b = make(START), make(START[:5] + 3)
-    groups = [{"params": [a]}, {"params": [b], "betas": (0.0, 0.9), "weight_decay": 0.1}]
-    optimiser = m.optim.Adam(groups, lr=0.05, eps=1e-6)
-    for step in range(steps):
-        optimiser.zero_grad()
+class Run:
+    """Two groups, a changing rate, and parameters that get no gradient in some steps."""
+
+    def __init__(self, m, kind, dtype="float64", device="cpu", values=None):
+        values = values or [START, START[:5] + 3, START[5:10]]
+        options = {"dtype": getattr(m, dtype), "device": device, "requires_grad": True}
+        self.leaves = a, b, c = [m.tensor(x, **options) for x in values]
+        name, options = OPTIMISERS[kind]
+        groups = [{"params": [c, a]}, {"params": b, "weight_decay": 0.1}]
+        self.optimiser = getattr(m.optim, name)(groups, **{"lr": 0.05} | options)
+
+    def step(self, uses_b, uses_c):
+        a, b, c = self.leaves
+        self.optimiser.zero_grad()
         loss = (a - 0.3).square().sum()
-        (loss if step < 3 else loss + (b.sin() * a[:5]).sum()).backward()
-        optimiser.param_groups[0]["lr"] *= 0.95
+        loss = loss + (b.sin() * a[:5]).sum() if uses_b else loss
+        (loss + c.cos().sum() if uses_c else loss).backward()
+        self.optimiser.step()
+
+    def train(self, start=0, stop=20, step=None):
+        for i in range(start, stop):
+            self.optimiser.param_groups[0]["lr"] *= 0.95
+            (step or self.step)(i >= 3, i not in (5, 6))
+        return np.concatenate(self.values())
+
+    def values(self):
+        return [x.detach().numpy().copy() for x in self.leaves]
+
+
+@every_optimiser
+def test_follows_pytorch_in_float64(kind):
+    np.testing.assert_allclose(Run(pb, kind).train(), Run(torch, kind).train(), rtol=0, atol=1e-12)
+
+
+@every_optimiser
+def test_follows_pytorch_on_each_device(kind, device):
+    ours = Run(pb, kind, "float32", device).train()
+    np.testing.assert_allclose(ours, Run(torch, kind).train(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["momentum", "amsgrad", "adamw"])
+def test_compiles_for_cuda(kind):
+    pytest.importorskip("cuda.core")
+    assert Run(pb, kind, "float32", compiling_device("sm_90")).train(0, 1).shape == (47,)
+
+
+@every_optimiser
+@pytest.mark.parametrize("pause", [0, 2, 9])
+def test_resumes_with_the_same_bits(kind, pause):
+    first = Run(pb, kind)
+    first.train(0, pause)
+    second, snapshot = Run(pb, kind, values=first.values()), first.optimiser.state_dict()
+    expected = first.train(pause)  # Training on leaves the snapshot as it was.
+    leaves = [leaf for state in second.optimiser.state.values() for leaf in state.values()]
+    second.optimiser.load_state_dict(snapshot)
+    assert second.train(pause).tobytes() == expected.tobytes()
+    after = [leaf for state in second.optimiser.state.values() for leaf in state.values()]
+    assert list(map(id, leaves)) == list(map(id, after))
+
+
+@every_optimiser
+@pytest.mark.parametrize(("saver", "loader"), [(torch, pb), (pb, torch)])
+def test_exchanges_state_with_pytorch(kind, saver, loader):
+    first = Run(saver, kind)
+    first.train(0, 8)
+    second, snapshot = Run(loader, kind, values=first.values()), first.optimiser.state_dict()
+    if loader is torch:
+        for state in snapshot["state"].values():
+            state.update({name: torch.tensor(x.numpy()) for name, x in state.items()})
+    second.optimiser.load_state_dict(snapshot)
+    np.testing.assert_allclose(second.train(8), first.train(8), rtol=0, atol=1e-12)
+
+
+def test_a_state_that_does_not_fit_changes_nothing():
+    run, twin, other = Run(pb, "adam"), Run(pb, "adam"), Run(pb, "adam")
+    other.train(0, 4)
+    misshapen, partial, short = (other.optimiser.state_dict() for _ in range(3))
+    misshapen["state"][2]["exp_avg"] = pb.zeros(6)
+    del partial["state"][2]["exp_avg_sq"], short["param_groups"][1]
+    for state, message in [
+        (misshapen, r"exp_avg must have shape \(5,\); got \(6,\)"),
+        (partial, "lacks exp_avg_sq"),
+        (short, r"must have \[2, 1\] parameters; got \[2\]"),
+        (Run(pb, "sgd").optimiser.state_dict(), "another optimiser"),
+        ({"weight": pb.zeros(1)}, "takes what state_dict returned"),
+    ]:
+        with pytest.raises(pb.PullbackError, match=message):
+            run.optimiser.load_state_dict(state)
+    assert run.train().tobytes() == twin.train().tobytes()
+
+
+def test_momentum_can_be_switched_on_later():
+    results = []
+    for run in (Run(pb, "sgd"), Run(torch, "sgd")):
+        run.train(0, 4)
+        run.optimiser.param_groups[0].update(momentum=0.7, dampening=0.5)
+        results.append(run.train(4))
+    np.testing.assert_allclose(*results, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("kind", "counter"), [("adamw", "AdamCount"), ("momentum", "MomentumCount")]
+)
+def test_a_step_is_one_op_for_each_parameter(kind, counter):
+    name, options = OPTIMISERS[kind]
+    leaves = [pb.ones(3, requires_grad=True) for _ in range(7)]
+    optimiser = getattr(pb.optim, name)(leaves, **options)
+
+    def step(grad):
+        for leaf in leaves:
+            leaf.grad = grad
         optimiser.step()
-    return np.concatenate([x.detach().numpy() for x in (a, b)])
+        return leaves
 
-
-def test_adam_follows_pytorch(device):
-    expected = train(torch, lambda x: torch.tensor(x, requires_grad=True))
-    double = train(pb, lambda x: pb.tensor(x, requires_grad=True))
-    single = train(pb, lambda x: pb.tensor(x, pb.float32, device, requires_grad=True))
-    np.testing.assert_allclose(double, expected, rtol=0, atol=1e-12)
-    np.testing.assert_allclose(single, expected, rtol=0, atol=1e-5)
+    names = [node.op.name for node in pb.trace(step, pb.ones(3)).nodes]
+    work = [name for name in names if name not in ("Leaf", "Full", "Detach")]
+    assert (len(work), work.count(counter)) == (8, 1)
 
 
 def test_half_parameters_have_float32_state(device):
@@ -39,7 +148,140 @@ def test_half_parameters_have_float32_state(device):
     assert optimiser.state[x]["exp_avg_sq"].dtype is pb.float32
 
 
-def test_adam_compiles_for_cuda():
-    pytest.importorskip("cuda.core")
-    device = compiling_device("sm_90")
-    assert train(pb, lambda x: pb.tensor(x, pb.float32, device, True), steps=4).shape == (42,)
+def test_named_parameters_and_a_closure():
+    x = pb.ones(2, requires_grad=True)
+    optimiser = pb.optim.SGD([("x", x)], lr=0.25)
+    with pb.no_grad():
+        assert optimiser.step(lambda: (x * x).sum().backward() or "loss") == "loss"
+    assert (x.tolist(), optimiser.param_groups[0]["param_names"]) == ([0.5, 0.5], ["x"])
+
+
+def warm_cosine(s, o):
+    return s.SequentialLR(o, [s.LinearLR(o, 0.01, 1, 4), s.CosineAnnealingLR(o, 11, 1e-3)], [4])
+
+
+SCHEDULES = {
+    "cosine": lambda s, o: s.CosineAnnealingLR(o, T_max=7, eta_min=0.01),
+    "linear": lambda s, o: s.LinearLR(o),
+    "to-zero": lambda s, o: s.LinearLR(o, 1.0, 0.0, 6),
+    "lambda": lambda s, o: s.LambdaLR(o, [lambda i: 0.9**i, lambda i: min(1, i / 5)]),
+    "sequential": warm_cosine,
+    "three": lambda s, o: s.SequentialLR(
+        o, [s.LinearLR(o, 0.1), s.LambdaLR(o, lambda i: 0.9**i), s.CosineAnnealingLR(o, 8)], [3, 9]
+    ),
+}
+
+
+def scheduled(m, kind):
+    groups = [{"params": [m.ones(1)], "lr": lr} for lr in (0.1, 2.0)]
+    return SCHEDULES[kind](m.optim.lr_scheduler, m.optim.SGD(groups))
+
+
+def rates(schedule, steps):
+    seen = []
+    for _ in range(steps):
+        seen.append([group["lr"] for group in schedule.optimizer.param_groups])
+        assert schedule.get_last_lr() == seen[-1]
+        schedule.optimizer.step()
+        schedule.step()
+    return seen
+
+
+@pytest.mark.parametrize("kind", SCHEDULES)
+def test_schedules_follow_pytorch(kind):
+    ours, theirs = (rates(scheduled(m, kind), 25) for m in (pb, torch))
+    np.testing.assert_allclose(ours, theirs, rtol=1e-12, atol=1e-15)
+
+
+@pytest.mark.parametrize("kind", SCHEDULES)
+@pytest.mark.parametrize("pause", [2, 4, 10])
+@pytest.mark.parametrize("optimiser_first", [False, True])
+def test_schedules_resume(kind, pause, optimiser_first):
+    first, second = scheduled(pb, kind), scheduled(pb, kind)
+    rates(first, pause)
+    saved = json.loads(json.dumps([first.optimizer.state_dict(), first.state_dict()]))
+    second.optimizer.load_state_dict(saved[0])
+    if optimiser_first:
+        second = SCHEDULES[kind](pb.optim.lr_scheduler, second.optimizer)
+    second.load_state_dict(saved[1])
+    assert rates(second, 15) == rates(first, 15)
+
+
+def clipped(m, clip, *args, **options):
+    leaves = [
+        m.tensor(x, requires_grad=True, **options) for x in (START, START[3], START[:0], START)
+    ]
+    sum((x**3).sum() for x in leaves[:3]).backward()
+    norm = getattr(m.nn.utils, clip)(iter(leaves), *args)
+    assert leaves[3].grad is None
+    return [*leaves[0].grad.tolist(), leaves[1].grad.item(), 0 if norm is None else norm.item()]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [("clip_grad_norm_", 2.0), ("clip_grad_norm_", 1e4), ("clip_grad_norm_", 1, 1),
+     ("clip_grad_norm_", 1, 3.5), ("clip_grad_value_", 2.5)],
+)  # fmt: skip
+def test_clipping_follows_pytorch(arguments, device):
+    expected = clipped(torch, *arguments)
+    np.testing.assert_allclose(clipped(pb, *arguments), expected, rtol=1e-13)
+    ours = clipped(pb, *arguments, dtype=pb.float32, device=device)
+    np.testing.assert_allclose(ours, expected, rtol=1e-5)
+
+
+def test_clipping_halves_and_values_that_are_not_finite(device):
+    x = pb.ones(4, dtype=pb.float16, device=device, requires_grad=True)
+    x.grad = pb.full_like(x, 60000.0)  # Their norm is past float16.
+    assert pb.nn.utils.clip_grad_norm_(x, 1.0).item() == 120000
+    assert (x.grad.tolist(), x.grad.dtype) == ([0.5] * 4, pb.float16)
+    assert pb.nn.utils.clip_grad_norm_(x, 0.25, "inf").item() == 0.5
+    x.grad = pb.full_like(x, float("inf"))
+    with pytest.raises(pb.PullbackError, match="norm is inf"):
+        pb.nn.utils.clip_grad_norm_([x], 1.0, error_if_nonfinite=True)
+
+
+def test_clipping_reads_nothing_on_the_host():
+    x = pb.zeros(2, requires_grad=True)
+
+    def clip(grad):
+        x.grad = grad
+        return pb.nn.utils.clip_grad_norm_([x], 1.0), x.grad
+
+    norm, grad = pb.trace(clip, pb.zeros(2))(pb.tensor([3.0, 4.0]))
+    assert [norm.item(), *grad.tolist()] == pytest.approx([5, 0.6, 0.8])
+
+
+def test_state_follows_a_module_that_moves(device):
+    model = pb.nn.ParameterList([pb.nn.Parameter(pb.ones(2, dtype=pb.float64))])
+    optimiser = pb.optim.Adam(model.parameters(), lr=0.25)
+    model.to(device, pb.float32)
+    model[0].sum().backward()
+    optimiser.step()
+    assert model[0].tolist() == pytest.approx([0.75, 0.75])
+
+
+LEAF = pb.ones(2, requires_grad=True)
+SGD, SCHEDULERS = pb.optim.SGD, pb.optim.lr_scheduler
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: SGD([]), "no parameters"),
+        (lambda: SGD({LEAF}), "fixed order"),
+        (lambda: SGD([{"lr": 1}]), "'params'"),
+        (lambda: SGD([LEAF], nesterov=True), "nesterov needs momentum"),
+        (lambda: SGD([LEAF], lr="0.1"), "lr: expects a number"),
+        (lambda: SGD([LEAF], momentum=float("nan")), "momentum must be at least 0"),
+        (lambda: pb.optim.AdamW([LEAF], eps=-1), "AdamW: eps"),
+        (lambda: SCHEDULERS.LinearLR([LEAF]), "takes an optimiser"),
+        (lambda: SCHEDULERS.LinearLR(SGD([LEAF]), 0), r"\(0, 1\]"),
+        (lambda: SCHEDULERS.LinearLR(SGD([LEAF]), last_epoch=3), "load the optimiser's state"),
+        (lambda: SCHEDULERS.CosineAnnealingLR(SGD([LEAF]), 0), "T_max"),
+        (lambda: SCHEDULERS.SequentialLR(SGD([LEAF]), [scheduled(pb, "linear")], []), "same"),
+        (lambda: scheduled(pb, "linear").load_state_dict({"T_max": 3}), "lacks"),
+    ],
+)
+def test_errors(call, message):
+    with pytest.raises(pb.PullbackError, match=message):
+        call()

@@ -5,13 +5,14 @@ from math import prod
 from typing import Literal
 
 from pullback.graph import TensorType, Typed
-from pullback.ops.arithmetic import Scale
+from pullback.ops.arithmetic import Maximum, Scale
 from pullback.ops.elementwise import Fused, broadcast_shapes, result_dtype
+from pullback.ops.logic import Where
 from pullback.ops.reduction import Mean, Sum
 from pullback.ops.rules import Call, Composite, Emitter, MaybeTerms, Needs, Term, only
 from pullback.ops.unary import Expm1, Log1p, Rsqrt, Sqrt, Square
 
-__all__ = ["AdamCount", "AdamUpdate", "MseLoss"]
+__all__ = ["AdamCount", "AdamUpdate", "MomentumCount", "MomentumUpdate", "MseLoss", "SgdUpdate"]
 
 
 class MseLoss(Composite, frozen=True):
@@ -63,24 +64,86 @@ class AdamCount(Fused, frozen=True):
         return step, lr / first, e(Rsqrt(), second)
 
 
-class AdamUpdate(Fused, frozen=True):
-    """One step of Adam. Hyperparameters are 0-d inputs, so changing them changes no graph."""
+class MomentumCount(Fused, frozen=True):
+    """Counts a step of SGD. The first takes in its whole gradient, and others `intake` of it."""
 
-    input_names = ("parameter", "grad", "exp_avg", "exp_avg_sq", "step_size", "spread_scale",
-                   "rate1", "rate2", "eps", "weight_decay")  # fmt: skip
-    output_names = ("new_parameter", "new_exp_avg", "new_exp_avg_sq")
+    input_names = ("step", "intake")
+    output_names = ("new_step", "new_intake")
+    always_float = True
+
+    def decompose(self, e: Emitter, step: Term, intake: Term) -> tuple[Term, ...]:
+        return step + 1.0, e(Where(), step > 0.0, intake, 1.0)
+
+
+class _Update(Fused, frozen=True):
+    """An optimiser's step. Hyperparameters are 0-d inputs, so changing them changes no graph.
+
+    The inputs start with the parameter, its gradient and its state. The outputs are the new
+    parameter and state, each in its own dtype.
+    """
+
     always_float = True
 
     def infer(self, *inputs: Typed) -> tuple[TensorType, ...]:
         shape = super().infer(*inputs)[0].shape
-        parameter, _, exp_avg, exp_avg_sq = inputs[:4]
-        return tuple(TensorType(shape, x.dtype) for x in (parameter, exp_avg, exp_avg_sq))
+        updated = (inputs[0], *inputs[2 : len(self.output_names) + 1])
+        return tuple(TensorType(shape, x.dtype) for x in updated)
+
+
+class SgdUpdate(_Update, frozen=True):
+    maximize: bool = False
+
+    input_names = ("parameter", "grad", "lr", "weight_decay")
+    output_names = ("new_parameter",)
+
+    def decompose(self, e: Emitter, parameter: Term, grad: Term, lr: Term, decay: Term) -> Term:
+        return parameter - lr * ((-grad if self.maximize else grad) + decay * parameter)
+
+
+class MomentumUpdate(_Update, frozen=True):
+    maximize: bool = False
+    nesterov: bool = False
+
+    input_names = ("parameter", "grad", "momentum_buffer", "lr", "weight_decay", "momentum",
+                   "intake")  # fmt: skip
+    output_names = ("new_parameter", "new_momentum_buffer")
+
+    def decompose(self, e: Emitter, *inputs: Term) -> tuple[Term, ...]:
+        parameter, grad, buffer, lr, weight_decay, momentum, intake = inputs
+        grad = (-grad if self.maximize else grad) + weight_decay * parameter
+        buffer = momentum * buffer + intake * grad
+        return parameter - lr * (grad + momentum * buffer if self.nesterov else buffer), buffer
+
+
+class AdamUpdate(_Update, frozen=True):
+    """If `decoupled`, `weight_decay` is the share of the parameter that this step takes away.
+
+    With `amsgrad` it reads `max_exp_avg_sq` but leaves raising it to the caller, since a ninth
+    buffer is more than WebGPU binds.
+    """
+
+    decoupled: bool = False
+    maximize: bool = False
+    amsgrad: bool = False
+
+    output_names = ("new_parameter", "new_exp_avg", "new_exp_avg_sq")
+
+    @property
+    def input_names(self) -> tuple[str, ...]:  # type: ignore[override]
+        numbers = ("step_size", "spread_scale", "rate1", "rate2", "eps", "weight_decay")
+        peak = ("max_exp_avg_sq",) if self.amsgrad else ()
+        return ("parameter", "grad", "exp_avg", "exp_avg_sq", *peak, *numbers)
 
     def decompose(self, e: Emitter, *inputs: Term) -> tuple[Term, ...]:
         parameter, grad, exp_avg, exp_avg_sq = inputs[:4]
-        step_size, spread_scale, rate1, rate2, eps, weight_decay = inputs[4:]
-        grad = grad + weight_decay * parameter
+        step_size, spread_scale, rate1, rate2, eps, weight_decay = inputs[-6:]
+        grad = -grad if self.maximize else grad
+        if self.decoupled:
+            parameter = parameter - weight_decay * parameter
+        else:
+            grad = grad + weight_decay * parameter
         exp_avg = exp_avg + rate1 * (grad - exp_avg)
         exp_avg_sq = exp_avg_sq + rate2 * (grad * grad - exp_avg_sq)
-        spread = e(Sqrt(), exp_avg_sq) * spread_scale + eps
+        squares = e(Maximum(), inputs[4], exp_avg_sq) if self.amsgrad else exp_avg_sq
+        spread = e(Sqrt(), squares) * spread_scale + eps
         return parameter - step_size * (exp_avg / spread), exp_avg, exp_avg_sq
