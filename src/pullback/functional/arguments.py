@@ -10,6 +10,9 @@ from pullback.graph import Shape
 Ints = int | Sequence[int]
 _F = TypeVar("_F", bound=Callable[..., Any])
 
+SYMBOLIC_INTS: set[type] = set()
+"""Types of size that another library's compiler traces. Reading one as an int would fix it."""
+
 
 def named(name: str) -> Callable[[_F], _F]:
     """Names a function that was made for one rank, as errors and `help` should show it."""
@@ -32,8 +35,8 @@ def read_ints(where: str, name: str, value: Any) -> Shape:
     """One integer, or any sequence of them, as a tuple."""
     try:
         if isinstance(value, int) or not hasattr(value, "__iter__"):
-            return (operator.index(value),)
-        return tuple(map(operator.index, value))
+            return (value if type(value) in SYMBOLIC_INTS else operator.index(value),)
+        return tuple([n if type(n) in SYMBOLIC_INTS else operator.index(n) for n in value])
     except TypeError:
         raise DTypeError(f"{where}: {name} must be integers; got {value!r}") from None
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pullback.autodiff import dispatch
 from pullback.dtypes import DType, widened
@@ -10,13 +11,22 @@ from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.arguments import Ints, read_per_axis
 from pullback.functional.sampling import grid_sample
 from pullback.functional.shaping import stack
-from pullback.graph import Shape
+from pullback.graph import Shape, Typed
 from pullback.ops.creation import Ramp
 
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
 
 _WHERE = "deform_conv2d"
+
+
+class Library(NamedTuple):
+    """What the composition needs besides tensor methods, so that the bridge can share it."""
+
+    grid_sample: Callable[..., Any]
+    stack: Callable[..., Any]
+    steps: Callable[[Any, int, int, int], Any]
+    """`steps(beside, count, first, step)`: positions, in the widened dtype of a tensor."""
 
 
 def deform_conv2d(
@@ -40,23 +50,44 @@ def deform_conv2d(
     given = {"input": input, "offset": offset, "weight": weight, "bias": bias, "mask": mask}
     tensors = {name: x for name, x in given.items() if x is not None}
     dispatch.check_tensor(_WHERE, input, offset, weight, *tensors.values())
+    options = read_deformation(tensors, stride, padding, dilation)
+    out: Tensor = deform(Library(grid_sample, stack, _steps), options, **tensors)
+    return out
+
+
+def read_deformation(
+    types: Mapping[str, Typed], stride: Ints, padding: Ints, dilation: Ints
+) -> list[Shape]:
+    """Checks the arguments, and returns the stride, padding and dilation of each axis."""
     strides = _read_pair("stride", stride, 1)
     paddings = _read_pair("padding", padding, 0)
     dilations = _read_pair("dilation", dilation, 1)
-    _check_dtypes({name: x.dtype for name, x in tensors.items()})
-    _check_shapes({name: x.shape for name, x in tensors.items()}, strides, paddings, dilations)
+    _check_dtypes({name: x.dtype for name, x in types.items()})
+    _check_shapes({name: x.shape for name, x in types.items()}, strides, paddings, dilations)
+    return list(zip(strides, paddings, dilations, strict=True))
 
+
+def deform(
+    library: Library,
+    options: list[Shape],
+    input: Any,
+    offset: Any,
+    weight: Any,
+    bias: Any = None,
+    mask: Any = None,
+) -> Any:
+    """`deform_conv2d` of checked arguments."""
     (batch, channels, *image), (outputs, inputs, *kernel) = input.shape, weight.shape
     taps, size, groups = kernel[0] * kernel[1], offset.shape[2:], channels // inputs
     parts, points = offset.shape[1] // (2 * taps), size[0] * size[1]
     moves = offset.reshape(batch * parts, *kernel, 2, *size)
     y, x = (
-        moves[:, :, :, axis] + _resting_taps(moves, axis, *options)
-        for axis, options in enumerate(zip(strides, paddings, dilations, strict=True))
+        moves[:, :, :, axis] + _resting_taps(library, moves, axis, *options[axis])
+        for axis in range(2)
     )
-    grid = stack([x, y], -1).reshape(batch * parts, taps, points, 2)
+    grid = library.stack([x, y], -1).reshape(batch * parts, taps, points, 2)
     images = input.reshape(batch * parts, channels // parts, *image)
-    columns = grid_sample(images, grid, normalized=False)
+    columns = library.grid_sample(images, grid, normalized=False)
     if mask is not None:
         columns = columns * mask.reshape(batch * parts, 1, taps, points)
     filters = weight.reshape(groups, outputs // groups, inputs * taps)
@@ -65,14 +96,20 @@ def deform_conv2d(
     return out if bias is None else out + bias.reshape(outputs, 1, 1)
 
 
-def _resting_taps(moves: Tensor, axis: int, stride: int, padding: int, dilation: int) -> Tensor:
+def _resting_taps(
+    library: Library, moves: Any, axis: int, stride: int, padding: int, dilation: int
+) -> Any:
     """Where taps lie on one axis before they move, in a shape that broadcasts to theirs."""
     taps, size = moves.shape[1 + axis], moves.shape[4 + axis]
-    dtype, device = widened(moves.dtype), moves._array.layout.device
-    within = dispatch.create(Ramp(taps, 0, (taps - 1) * dilation, dtype), device)
-    starts = dispatch.create(Ramp(size, -padding, (size - 1) * stride - padding, dtype), device)
+    within = library.steps(moves, taps, 0, dilation)
+    starts = library.steps(moves, size, -padding, stride)
     ones = (1,) * (1 - axis)
     return within.reshape(taps, 1, 1, *ones) + starts.reshape(size, *ones)
+
+
+def _steps(beside: Tensor, count: int, first: int, step: int) -> Tensor:
+    ramp = Ramp(count, first, first + (count - 1) * step, widened(beside.dtype))
+    return dispatch.create(ramp, beside._array.layout.device)
 
 
 def _read_pair(name: str, value: Ints, least: int) -> Shape:
@@ -107,7 +144,7 @@ def _check_shapes(shapes: dict[str, Shape], *options: Shape) -> None:
     )
     axes = zip(input[2:], weight[2:], *options, strict=True)
     size = [(n + 2 * pad - step * (k - 1) - 1) // stride + 1 for n, k, stride, pad, step in axes]
-    require(min(size) > 0, "the dilated kernel must fit the padded input")
+    require(all(n > 0 for n in size), "the dilated kernel must fit the padded input")
     taps = weight[2] * weight[3]
     parts = offset[1] // (2 * taps)
     require(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pullback.autodiff import dispatch
-from pullback.dtypes import widened
+from pullback.dtypes import DType, widened
 from pullback.errors import AutodiffError, DTypeError, OptionError, ShapeError
 from pullback.functional.arguments import Ints, read_int, read_per_axis
 from pullback.functional.shaping import cat
+from pullback.graph import Typed
 from pullback.ops.regions import Nms, RoiAlign, RoiPool
 
 if TYPE_CHECKING:
@@ -23,11 +24,8 @@ def _read_float(where: str, name: str, value: object) -> float:
         raise OptionError(f"{where}: {name} is too large for a float") from None
 
 
-def _read_boxes(where: str, input: Tensor, boxes: Tensor | Sequence[Tensor]) -> Tensor:
-    """Boxes as (K, 5). A list is widened, as half types cannot count a large batch."""
-    if not isinstance(boxes, Sequence):
-        return boxes
-    dispatch.check_tensor(where, input, *boxes)
+def listed_boxes_dtype(where: str, input: Typed, boxes: Sequence[Typed]) -> DType:
+    """Checks a list of boxes. They are widened, as half types cannot count a large batch."""
     if any(x.shape[1:] != (4,) for x in boxes) or (len(boxes),) > input.shape[:1]:
         raise ShapeError(
             f"{where}: a list of boxes holds at most one tensor (L, 4) for each image; "
@@ -39,6 +37,15 @@ def _read_boxes(where: str, input: Tensor, boxes: Tensor | Sequence[Tensor]) -> 
             f"{where}: boxes must have the input's dtype, or float32 beside a half type; "
             f"got a {input.dtype} input and boxes of {[x.dtype for x in boxes]}"
         )
+    return dtype
+
+
+def _read_boxes(where: str, input: Tensor, boxes: Tensor | Sequence[Tensor]) -> Tensor:
+    """Boxes as (K, 5)."""
+    if not isinstance(boxes, Sequence):
+        return boxes
+    dispatch.check_tensor(where, input, *boxes)
+    dtype = listed_boxes_dtype(where, input, boxes)
     if not boxes:
         return input.new_zeros(0, 5)
     images = [x.new_full((x.shape[0], 1), image, dtype=dtype) for image, x in enumerate(boxes)]
@@ -65,15 +72,22 @@ def roi_align(
     A box gives NaN and adds nothing to the gradient if its batch index is not one of 0 to N - 1,
     or if a corner times `spatial_scale` is NaN or beyond ±2²⁴.
     """
+    op = read_roi_align(output_size, spatial_scale, sampling_ratio, aligned)
+    return dispatch.apply(op, input, _read_boxes("roi_align", input, boxes))
+
+
+def read_roi_align(
+    output_size: Any, spatial_scale: Any, sampling_ratio: Any, aligned: Any
+) -> RoiAlign:
+    """The op for torchvision's arguments to `roi_align`."""
     if not isinstance(aligned, int):
         raise OptionError(f"roi_align: aligned must be True or False; got {aligned!r}")
-    op = RoiAlign(
+    return RoiAlign(
         read_per_axis("roi_align", "output_size", output_size, 2),
         _read_float("roi_align", "spatial_scale", spatial_scale),
         max(read_int("roi_align", "sampling_ratio", sampling_ratio), -1),
         bool(aligned),
     )
-    return dispatch.apply(op, input, _read_boxes("roi_align", input, boxes))
 
 
 def roi_pool(

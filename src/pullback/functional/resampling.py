@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from math import isfinite
+from math import inf, isfinite, trunc
 from typing import TYPE_CHECKING, Any
 
 from pullback.autodiff import dispatch
-from pullback.dtypes import Number, bool_
+from pullback.dtypes import DType, Number, bool_
 from pullback.errors import OptionError, ShapeError
 from pullback.functional.arguments import Ints, read_choice, read_ints, read_per_axis
 from pullback.graph import Shape
@@ -47,25 +47,32 @@ def pad(
     any number of axes and any dtype. Negative amounts crop.
     """
     dispatch.check_tensor("pad", input)
-    op = _zero_pad(read_ints("pad", "pad", pad), read_choice("pad", "mode", mode, PAD_MODES))
-    if value is not None:
-        op = Pad(op.before, op.after, op.mode, _fill_value(dispatch.as_number("pad", value), input))
-    return dispatch.apply(op, input)
+    if value is None and type(mode) is str:
+        return dispatch.apply(_zero_pad(read_ints("pad", "pad", pad), mode), input)
+    return dispatch.apply(read_pad(input.dtype, pad, mode, value), input)
+
+
+def read_pad(dtype: DType, pad: Any, mode: Any, value: Any) -> Pad:
+    """The op for PyTorch's arguments to `pad`, on an input of `dtype`."""
+    amounts = read_ints("pad", "pad", pad)
+    kind: PadMode = read_choice("pad", "mode", mode, PAD_MODES)
+    if len(amounts) % 2:
+        raise OptionError(f"pad: needs two amounts for each axis; got {amounts}")
+    number = 0 if value is None else _fill_value(dispatch.as_number("pad", value), dtype)
+    return Pad(amounts[-2::-2], amounts[::-2], kind, number)
 
 
 @functools.lru_cache(256)
-def _zero_pad(amounts: Shape, mode: PadMode) -> Pad:
+def _zero_pad(amounts: Shape, mode: str) -> Pad:
     """Cached, since the cache of plans finds an op far sooner by identity than by equality."""
-    if len(amounts) % 2:
-        raise OptionError(f"pad: needs two amounts for each axis; got {amounts}")
-    return Pad(amounts[-2::-2], amounts[::-2], mode)
+    return read_pad(bool_, amounts, mode, None)
 
 
-def _fill_value(number: Number, input: Tensor) -> Number:
+def _fill_value(number: Number, dtype: DType) -> Number:
     """As in PyTorch, a fraction is cut off for an integer tensor."""
-    if input.dtype.is_floating_point:
+    if dtype.is_floating_point:
         return float(number)
-    if input.dtype is bool_:
+    if dtype is bool_:
         return bool(number)
     return int(number) if isfinite(number) else number
 
@@ -87,12 +94,26 @@ def interpolate(
     itself, unless `recompute_scale_factor` replaces it with the ratio of the sizes.
     """
     dispatch.check_tensor("interpolate", input)
-    spatial = input.shape[2:]
+    options = (size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+    return dispatch.apply(read_interpolate(input.shape, *options), input)
+
+
+def read_interpolate(
+    shape: Shape,
+    size: Any,
+    scale_factor: Any,
+    mode: Any,
+    align_corners: Any,
+    recompute_scale_factor: Any,
+    antialias: Any,
+) -> Interpolate:
+    """The op for PyTorch's arguments to `interpolate`, on an input of `shape`."""
+    spatial = shape[2:]
     kind, rank = _MODES[read_choice("interpolate", "mode", mode, _MODE_NAMES)]
     if not 1 <= len(spatial) <= 3 or rank not in (None, len(spatial)):
         raise ShapeError(
             f"interpolate: mode {mode!r} needs shape (N, C, spatial) with {rank or '1 to 3'} "
-            f"spatial axes; got {input.shape}"
+            f"spatial axes; got {shape}"
         )
     if align_corners is not None and kind not in SMOOTH_MODES:
         raise OptionError(f"interpolate: align_corners is for linear and cubic modes; got {mode!r}")
@@ -103,21 +124,20 @@ def interpolate(
     factors = None
     if size is None:
         factors = _read_factors(scale_factor, spatial)
-        sizes = tuple(int(n * factor) for n, factor in zip(spatial, factors, strict=True))
+        sizes = tuple(trunc(n * factor) for n, factor in zip(spatial, factors, strict=True))
         if recompute_scale_factor or kind == "area":
             factors = None
     elif recompute_scale_factor:
         raise OptionError(f"interpolate: recompute_scale_factor needs a scale_factor; got {size=}")
     else:
         sizes = read_per_axis("interpolate", "size", size, len(spatial))
-    op = Interpolate(sizes, kind, bool(align_corners), bool(antialias), factors)
-    return dispatch.apply(op, input)
+    return Interpolate(sizes, kind, bool(align_corners), bool(antialias), factors)
 
 
 def _read_factors(given: Any, spatial: Shape) -> tuple[float, ...]:
     listed = given if isinstance(given, list | tuple) else [given] * len(spatial)
     factors = tuple(float(dispatch.as_number("interpolate", factor)) for factor in listed)
-    is_valid = all(f > 0 and isfinite(f * n) for f, n in zip(factors, spatial, strict=False))
+    is_valid = all(f > 0 and f * n < inf for f, n in zip(factors, spatial, strict=False))
     if len(factors) != len(spatial) or not is_valid:
         raise OptionError(
             f"interpolate: scale_factor must be one positive, finite number or {len(spatial)}; "
