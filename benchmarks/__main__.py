@@ -2,19 +2,9 @@
 
 import argparse
 import importlib.util
-import os
 import re
-import sys
 
-# Without these, glibc returns large blocks to the system, and page faults slow PyTorch unfairly.
-KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
-
-
-def print_table(title, columns, lines):
-    for number, cells in enumerate(lines):
-        if number == 0:
-            print(f"\n{title}\n\n| {' | '.join(columns)} |\n|---|{'--:|' * (len(columns) - 1)}")
-        print(f"| {' | '.join(cells)} |", flush=True)
+from benchmarks.running import keep_freed_memory, print_table
 
 
 def read_options():
@@ -44,8 +34,7 @@ def chosen_rows(options):
 
 def main():
     options = read_options()
-    if any(os.environ.get(name) != value for name, value in KEEP_MEMORY.items()):
-        os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_MEMORY)
+    keep_freed_memory()
 
     import torch
 
