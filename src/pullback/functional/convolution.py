@@ -85,7 +85,10 @@ def read_conv_transpose(
 _Reader = Callable[..., Layer]
 
 
-def _read(read: _Reader, where: str, rank: int, x: Shape, weight: Shape, *options: Any) -> Layer:
+def read_layer(
+    read: _Reader, where: str, rank: int, x: Shape, weight: Shape, *options: Any
+) -> Layer:
+    """The op that `read` gives, for an input and a weight of these shapes."""
     if len(weight) != rank + 2 or len(x) - rank not in (1, 2):
         raise ShapeError(
             f"{where}: the input must have {rank + 2} axes, or {rank + 1} without a batch, and the "
@@ -94,7 +97,7 @@ def _read(read: _Reader, where: str, rank: int, x: Shape, weight: Shape, *option
     return read(where, weight[2:], *options)
 
 
-_read_cached = functools.lru_cache(1024, typed=True)(_read)
+_read_cached = functools.lru_cache(1024, typed=True)(read_layer)
 
 
 def _layer(read: _Reader, where: str, rank: int, x: Tensor, weight: Tensor, *options: Any) -> Layer:
@@ -104,7 +107,7 @@ def _layer(read: _Reader, where: str, rank: int, x: Tensor, weight: Tensor, *opt
         return _read_cached(read, where, rank, *shapes, *options)
     except (AttributeError, TypeError):  # Not tensors, or lists among the options.
         check_tensor(where, x, weight)
-    return _read(read, where, rank, x.shape, weight.shape, *options)
+    return read_layer(read, where, rank, x.shape, weight.shape, *options)
 
 
 def _forward(op: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

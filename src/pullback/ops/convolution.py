@@ -103,7 +103,9 @@ class Convolution(Differentiable, frozen=True):
     def _slack(self, sizes: Shape, kernel: Shape) -> Iterator[tuple[int, int]]:
         """On each axis, the strides that the kernel can take, and the elements left over."""
         axes = zip(sizes, self.padding, self.spans(kernel), self.stride, strict=True)
-        return (divmod(size + sum(pair) - span, stride) for size, pair, span, stride in axes)
+        for size, pair, span, stride in axes:
+            room = size + sum(pair) - span
+            yield room // stride, room % stride  # The bridge's symbolic sizes have no divmod.
 
     def convolved(self, sizes: Shape, kernel: Shape) -> Shape:
         result = tuple(strides + 1 for strides, _ in self._slack(sizes, kernel))
