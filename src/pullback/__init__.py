@@ -12,6 +12,7 @@ from pullback.autodiff.mode import enable_grad, is_grad_enabled, no_grad
 from pullback.autodiff.program import load_graph
 from pullback.autodiff.reverse import grad
 from pullback.autodiff.trace import trace
+from pullback.compiled import checkpoint, jit, profile
 from pullback.dtypes import DType as dtype  # noqa: N813
 from pullback.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8
 from pullback.dtypes import bool_ as bool
@@ -111,7 +112,16 @@ from pullback.functional.pooling import (
     pixel_shuffle,
     pixel_unshuffle,
 )
-from pullback.functional.random import manual_seed, rand, rand_like, randint, randn, randn_like
+from pullback.functional.random import (
+    get_rng_state,
+    manual_seed,
+    rand,
+    rand_like,
+    randint,
+    randn,
+    randn_like,
+    set_rng_state,
+)
 from pullback.functional.reduction import (
     all,
     amax,
@@ -248,6 +258,7 @@ __all__ = [
     "cat",
     "ceil",
     "channels_last",
+    "checkpoint",
     "chunk",
     "clamp",
     "clip",
@@ -296,6 +307,7 @@ __all__ = [
     "gather",
     "ge",
     "get_num_threads",
+    "get_rng_state",
     "grad",
     "grid_sample",
     "grid_sample_backward",
@@ -311,6 +323,7 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "jit",
     "jvp",
     "le",
     "lerp",
@@ -360,6 +373,7 @@ __all__ = [
     "plans",
     "pow",
     "prod",
+    "profile",
     "rand",
     "rand_like",
     "randint",
@@ -377,6 +391,7 @@ __all__ = [
     "scatter_add",
     "select",
     "set_num_threads",
+    "set_rng_state",
     "sigmoid",
     "sign",
     "silu",

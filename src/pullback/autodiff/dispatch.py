@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import pullback.kernels  # noqa: F401 - registers the planners.
-from pullback.autodiff.mode import GradMode, mode, observed_by
+from pullback.autodiff.mode import GradMode, is_staging, mode, observed_by
 from pullback.autodiff.record import Edge, Record
 from pullback.backends import Array, Device, Layout, get_device
 from pullback.dtypes import DType, Number, default_dtype, float32, widened
@@ -47,6 +47,9 @@ def apply(op: Op, *inputs: Tensor) -> Tensor:
 def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
     """All outputs of `op`, which has at least one input."""
     arrays, layouts, edges = [], [], []
+    if (executor := mode.executor) is not None:
+        check_tensor(op.name, *inputs)
+        inputs = [executor.stand_in(x) for x in inputs]
     try:
         for x in inputs:
             array = x._array
@@ -55,7 +58,10 @@ def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
             edges.append(x._edge)
     except AttributeError:
         raise not_a_tensor(op.name, x) from None
-    results = _runner(op, *layouts)(arrays)
+    if executor is None:
+        results = _runner(op, *layouts)(arrays)
+    else:
+        results = executor.run(op, arrays, _common_device(op, layouts))
     outputs = [wrap(results[0])] if len(results) == 1 else list(map(wrap, results))
     if mode.grad_enabled and any(edges) and isinstance(op, Differentiable):
         record = Record(op, edges, layouts, arrays, results)
@@ -69,7 +75,8 @@ def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 def create(op: Op, device: Device) -> Tensor:
     """The output of an op that has no inputs."""
-    output = wrap(_creator(op, device)([])[0])
+    executor = mode.executor
+    output = wrap((executor.run(op, [], device) if executor else _creator(op, device)([]))[0])
     if mode.observers:
         _notify(op, (), [output])
     return output
@@ -82,21 +89,26 @@ def _notify(op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None
             observer.observe(op, inputs, outputs)
 
 
-@functools.lru_cache(_CACHED_PLANS)
-def _runner(op: Op, *layouts: Layout) -> Runner:
+def _common_device(op: Op, layouts: Sequence[Layout]) -> Device:
     devices = dict.fromkeys(layout.device for layout in layouts)
     if len(devices) > 1:
         raise DeviceError(
             f"{op.name}: inputs must be on one device; got {' and '.join(map(str, devices))}. "
             "Move them with .to(device)"
         )
+    return layouts[0].device
+
+
+@functools.lru_cache(_CACHED_PLANS)
+def _runner(op: Op, *layouts: Layout) -> Runner:
+    device = _common_device(op, layouts)
     if isinstance(op, Transfer):
         destination = get_device(op.destination)
         return lambda arrays: [host.upload(host.download(arrays[0]), destination)]
     if isinstance(op, Composite) and find_planner(op) is None:
         op.output_types(*layouts)
-        return functools.partial(_run_decomposed, op)
-    return make_runner(layouts[0].device, op, layouts)
+        return functools.partial(run_decomposed, op)
+    return make_runner(device, op, layouts)
 
 
 @functools.lru_cache(_CACHED_PLANS)
@@ -104,7 +116,8 @@ def _creator(op: Op, device: Device) -> Runner:
     return make_runner(device, op, ())
 
 
-def _run_decomposed(op: Composite, arrays: list[Array]) -> list[Array]:
+def run_decomposed(op: Composite, arrays: list[Array]) -> list[Array]:
+    """Runs the parts of `op`, unseen by the tape and the observers."""
     from pullback.autodiff.emitter import decompose
 
     with GradMode(False), observed_by(()):
@@ -139,7 +152,8 @@ def full_value(number: Number, dtype: DType) -> Number:
 
 def scalar(number: Number, dtype: DType, device: Device) -> Tensor:
     """A 0-d constant for use as an input. It may be shared, so it must not reach a user."""
-    if mode.observers or (number == 0 and str(number) == "-0.0"):  # -0.0 equals 0.0 as a key.
+    is_minus_zero = number == 0 and str(number) == "-0.0"  # As a key, it would equal 0.0.
+    if mode.observers or is_minus_zero or (mode.executor and is_staging()):
         return create(Full((), full_value(number, dtype), dtype), device)
     return _cached_scalar(number, dtype, device)
 

@@ -6,11 +6,13 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from pullback.graph import Op
 
 if TYPE_CHECKING:
+    from pullback.backends import Array, Device
+    from pullback.dtypes import DType, Number
     from pullback.tensors.core import Tensor
 
 _P = ParamSpec("_P")
@@ -34,12 +36,61 @@ class Observer:
         """`grad` has been stored as some leaf's `.grad`."""
 
 
+class Executor:
+    """Runs ops in place of the cache of plans. The profiler is one."""
+
+    def run(self, op: Op, arrays: list[Array], device: Device) -> list[Array]:
+        raise NotImplementedError
+
+    def stand_in(self, x: Tensor) -> Tensor:
+        """The tensor that is read and changed in place of `x`."""
+        return x
+
+    def grad_of(self, x: Tensor) -> Tensor | None:
+        return x._grad
+
+
+class Stage(Executor):
+    """An executor that only writes ops down, for `jit`. `autodiff.live` explains its methods."""
+
+    def number(self, read: Callable[[], Number], dtype: DType, device: Device) -> Tensor:
+        raise NotImplementedError
+
+    def choice(self, read: Callable[[], Any]) -> Any:
+        raise NotImplementedError
+
+    def effect(self, action: Callable[[], object]) -> None:
+        raise NotImplementedError
+
+
 class _Mode(threading.local):
     grad_enabled = True
     observers: tuple[Observer, ...] = ()
+    executor: Executor | None = None
+    autocast: tuple[tuple[str, DType], ...] = ()
+    """The half type of each back end on which autocast is on."""
 
 
 mode = _Mode()
+
+
+def current(x: Tensor) -> Tensor:
+    """`x`, or what stands in for it while `jit` traces. All that touches its state asks this."""
+    return x if mode.executor is None else mode.executor.stand_in(x)
+
+
+def is_staging() -> bool:
+    """Whether `jit` is tracing on this thread, so that tensors have no values."""
+    return isinstance(mode.executor, Stage)
+
+
+@contextmanager
+def executed_by(executor: Executor | None) -> Iterator[None]:
+    before, mode.executor = mode.executor, executor
+    try:
+        yield
+    finally:
+        mode.executor = before
 
 
 @contextmanager

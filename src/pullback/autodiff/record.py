@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from pullback.backends import Array, Layout
@@ -33,6 +33,8 @@ class Origin:
 
 Edge = tuple[Origin, int]
 """An origin, and the number of one of its outputs."""
+Saved = tuple[str, int, Array]
+"""A value's name, its position among a record's inputs and then its outputs, and the value."""
 
 
 class LeafOrigin(Origin):
@@ -65,8 +67,8 @@ class Record(Origin):
         self.needs = needs = tuple(map(bool, edges))
         self.output_count = len(outputs)
         self.sequence = next_sequence()
-        self.saved: Sequence[tuple[str, int, Array]] | None = ()
-        """Name, position among the inputs and then the outputs, and value. None once freed."""
+        self.saved: Iterable[Saved] | None = ()
+        """None once freed."""
         if positions := _saved_positions(op, needs):
             arrays = inputs + outputs
             self.saved = [(name, at, arrays[at]) for name, at in positions]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from pullback.autodiff import dispatch, emitter
-from pullback.autodiff.mode import GradMode, mode
+from pullback.autodiff.mode import GradMode, current, mode
 from pullback.autodiff.record import Edge, LeafOrigin, Origin, Record
 from pullback.errors import AutodiffError, DeviceError, ShapeError
 from pullback.ops.arithmetic import Add
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
 
     Seeds = Sequence[tuple[Edge, Tensor]]
+    Restore = Callable[[Record], dict[str, Tensor]]
+    """Gives the values that a record saved, by name."""
 
 _ADD = Add()
 
@@ -41,7 +43,7 @@ def grad(
     wanted = _listed(inputs)
     edges = _edges("grad", "input", wanted)
     retain = create_graph if retain_graph is None else retain_graph
-    found = _propagate(_seeds("grad", outputs, grad_outputs), set(edges), retain, create_graph)
+    found = propagate(_seeds("grad", outputs, grad_outputs), set(edges), retain, create_graph)
     grads = [found.get(edge) for edge in edges]
     for position, x in enumerate(wanted):
         if grads[position] is None and materialize_grads:
@@ -62,13 +64,13 @@ def backward(
 ) -> None:
     """Adds this tensor's gradient to the `.grad` of each leaf that it depends on."""
     retain = create_graph if retain_graph is None else retain_graph
-    found = _propagate(_seeds("backward", output, gradient), None, retain, create_graph)
+    found = propagate(_seeds("backward", output, gradient), None, retain, create_graph)
     with GradMode(create_graph):
         for (origin, _), g in found.items():
             leaf = cast(LeafOrigin, origin).tensor()
             if leaf is None or leaf._edge is None:
                 continue
-            total = g if leaf._grad is None else dispatch.apply(_ADD, leaf._grad, g)
+            total = g if (before := leaf.grad) is None else dispatch.apply(_ADD, before, g)
             leaf._grad = dispatch.wrap(total._array, total._edge if create_graph else None)
             for observer in mode.observers:
                 observer.note_gradient(total)
@@ -88,12 +90,13 @@ def vjp_of(
     pairs = zip(outputs, grads, strict=True)
     seeds = [(y._edge, emitter.fit_tangent(g, y)) for y, g in pairs if y._edge and g is not None]
     edges = [x._edge if need else None for x, need in zip(aliases, needs, strict=True)]
-    found = _propagate(seeds, {edge for edge in edges if edge}, True, create_graph)
+    found = propagate(seeds, {edge for edge in edges if edge}, True, create_graph)
     return [found.get(edge) if edge else None for edge in edges]
 
 
 def _alias(x: Tensor) -> Tensor:
     """The same value with an origin of its own, so that its gradient can be told apart."""
+    x = current(x)
     record = Record(Reshape(x.shape), [x._edge], [x._array.layout], [x._array], [x._array])
     return dispatch.wrap(x._array, (record, 0))
 
@@ -105,6 +108,7 @@ def _listed(items: Any) -> list[Any]:
 
 def _edges(where: str, role: str, tensors: Sequence[Tensor]) -> list[Edge]:
     dispatch.check_tensor(where, *tensors)
+    tensors = [current(x) for x in tensors]
     for position, x in enumerate(tensors):
         if x._edge is None:
             raise AutodiffError(
@@ -138,11 +142,22 @@ def _seed(where: str, output: Tensor, given: Tensor | None) -> Tensor:
         )
     if given.device != output.device:
         raise DeviceError(f"{where}: an output on {output.device} got a gradient on {given.device}")
-    return given.to(output.dtype)
+    return current(given.to(output.dtype))
 
 
-def _propagate(
-    seeds: Seeds, wanted: Collection[Edge] | None, retain: bool, create_graph: bool
+def _saved_values(record: Record) -> dict[str, Tensor]:
+    values = {}
+    for name, position, array in record.saved or ():
+        values[name] = dispatch.wrap(array, record.edge_at(position) if mode.grad_enabled else None)
+    return values
+
+
+def propagate(
+    seeds: Seeds,
+    wanted: Collection[Edge] | None,
+    retain: bool,
+    create_graph: bool,
+    restore: Restore = _saved_values,
 ) -> dict[Edge, Tensor]:
     """The gradients at the `wanted` edges, or else at every leaf.
 
@@ -162,7 +177,7 @@ def _propagate(
                 )
                 reached = reached or grads[-1] is not None
             if reached:
-                _pull_back(record, grads, needs, pending)
+                _pull_back(record, grads, needs, pending, restore)
             if record.saved and not retain:
                 record.saved = None
     return pending
@@ -172,10 +187,10 @@ def _accumulate(pending: dict[Edge, Tensor], edge: Edge, g: Tensor) -> None:
     pending[edge] = dispatch.apply_all(_ADD, (pending[edge], g))[0] if edge in pending else g
 
 
-def _pull_back(record: Record, grads: Any, needs: Needs, pending: dict[Edge, Tensor]) -> None:
-    values: dict[str, Any] = {}
-    for name, position, array in record.saved or ():
-        values[name] = dispatch.wrap(array, record.edge_at(position) if mode.grad_enabled else None)
+def _pull_back(
+    record: Record, grads: Any, needs: Needs, pending: dict[Edge, Tensor], restore: Restore
+) -> None:
+    values: Any = restore(record)
     results: Any = record.op.vjp(emitter.emit, Call(values, record.types), grads, needs)
     for i, edge in enumerate(record.edges):
         if edge and needs[i] and (g := results[i]) is not None:
@@ -188,7 +203,7 @@ def _pull_back(record: Record, grads: Any, needs: Needs, pending: dict[Edge, Ten
 def _schedule(roots: list[Origin], wanted: Collection[Edge] | None) -> list[tuple[Record, Needs]]:
     """The records to run, newest first, each with the inputs whose gradients lead somewhere."""
     oldest = -1 if wanted is None else min((edge[0].sequence for edge in wanted), default=-1)
-    records = sorted(_reachable(roots, oldest), key=operator.attrgetter("sequence"))
+    records = sorted(reachable(roots, oldest), key=operator.attrgetter("sequence"))
     if wanted is None:
         schedule = [(record, record.needs) for record in records]
     else:
@@ -207,7 +222,7 @@ def _schedule(roots: list[Origin], wanted: Collection[Edge] | None) -> list[tupl
     return schedule[::-1]
 
 
-def _reachable(roots: list[Origin], oldest: int) -> list[Record]:
+def reachable(roots: list[Origin], oldest: int) -> list[Record]:
     """The records behind `roots` that are newer than `oldest`."""
     seen, stack, records = set(roots), list(set(roots)), []
     while stack:

@@ -1,6 +1,7 @@
 """What every back end provides."""
 
 import ctypes
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from math import prod
@@ -29,11 +30,30 @@ class Binding(NamedTuple):
     offset_bytes: int
 
 
+class Command(NamedTuple):
+    """One launch of a sequence that is replayed."""
+
+    kernel: Kernel
+    groups: int
+    numbers: Sequence[Number]
+    bindings: Sequence[Binding]
+    after: Sequence[int]
+    """The earlier commands that it must wait for. It may run beside any others."""
+
+
+Replay = Callable[[Sequence[Array]], None]
+"""Runs a recorded sequence on these arrays."""
+Timing = Callable[[], float]
+"""Waits for some work, and gives the seconds that it took."""
+
+
 class Device(ABC):
     """One CPU or GPU. Work is done in the order in which it is given, perhaps later."""
 
     dlpack_type: int | None = None
     """DLPack's code for this kind of memory, if other libraries can address it."""
+    has_arenas = True
+    """Whether many tensors can lie in one allocation at no cost."""
 
     def __init__(
         self,
@@ -63,6 +83,28 @@ class Device(ABC):
         self, kernel: Kernel, groups: int, numbers: Sequence[Number], bindings: Sequence[Binding]
     ) -> Launch:
         """Compiles `kernel` if need be, and does once all of a launch that does not change."""
+
+    def prepare(self, kernel: Kernel) -> None:  # noqa: B027 - `bind` compiles in any case.
+        """Compiles `kernel` ahead of `bind`. Several threads may do so at once."""
+
+    def record(self, commands: Sequence[Command]) -> Replay:
+        """Binds a sequence of launches, to run with as little work for the host as can be."""
+        launches = [self.bind(*command[:4]) for command in commands]
+
+        def replay(arrays: Sequence[Array]) -> None:
+            for launch in launches:
+                launch(arrays, 0)
+
+        return replay
+
+    def timed(self, work: Callable[[], object]) -> Timing:
+        """Gives `work` to the device, and measures it."""
+        self.synchronize()
+        start = time.perf_counter()
+        work()
+        self.synchronize()
+        seconds = time.perf_counter() - start
+        return lambda: seconds
 
     @abstractmethod
     def write(self, array: Array, data: Bytes) -> None:

@@ -1,5 +1,7 @@
-"""Passes from graph to graph, and the analyses that running a graph needs."""
+"""Passes from graph to graph, then the planning of memory, and replay."""
 
+from pullback.compiler.executable import Executable
 from pullback.compiler.lifetimes import last_uses, prune
+from pullback.compiler.pipeline import optimise
 
-__all__ = ["last_uses", "prune"]
+__all__ = ["Executable", "last_uses", "optimise", "prune"]

@@ -4,35 +4,67 @@ import hashlib
 import itertools
 from typing import Literal, Unpack
 
-from pullback.autodiff import dispatch
+import numpy as np
+
+from pullback.autodiff import dispatch, live
+from pullback.autodiff.mode import is_staging
 from pullback.backends import get_device
 from pullback.dtypes import DType, float32, int64
-from pullback.errors import OptionError
+from pullback.errors import AutodiffError, DTypeError, OptionError
 from pullback.functional.arguments import Ints, read_int, read_ints, read_size
-from pullback.functional.creation import Options, read_options
+from pullback.functional.creation import Options, read_options, tensor
 from pullback.graph import Shape
-from pullback.ops.creation import Full, Random
+from pullback.ops.creation import Random
 from pullback.tensors.core import Tensor
 
 Distribution = Literal["uniform", "normal", "bits"]
 
 
-def _keys(seed: int) -> "itertools.count[int]":
+def _first_key(seed: int) -> int:
     # Hashed, so that the streams of neighbouring seeds do not run into each other.
-    return itertools.count(int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8]))
+    return int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8])
 
 
-_stream = _keys(0)
+_stream = itertools.count(_first_key(0))
+
+
+def _restart(key: int) -> None:
+    global _stream
+    _stream = itertools.count(key)
+
+
+def _next_key() -> int:
+    return next(_stream) % 2**64 - 2**63
 
 
 def manual_seed(seed: int) -> None:
     """Restarts the random stream. A process begins as if seeded with 0."""
-    global _stream
-    _stream = _keys(read_int("manual_seed", "seed", seed))
+    key = _first_key(read_int("manual_seed", "seed", seed))
+    live.effect(lambda: _restart(key))
+
+
+def get_rng_state() -> Tensor:
+    """Where the random stream stands, as one int64 on the CPU."""
+    if is_staging():
+        raise AutodiffError("get_rng_state: a jitted function would freeze it; call it outside")
+    key = _next_key()
+    _restart(key + 2**63)
+    return tensor(np.array([key], np.int64))
+
+
+def set_rng_state(new_state: Tensor) -> None:
+    """Takes the random stream back to where `get_rng_state` found it."""
+    dispatch.check_tensor("set_rng_state", new_state)
+    if (new_state.shape, new_state.dtype) != ((1,), int64):
+        raise DTypeError(
+            "set_rng_state: takes what get_rng_state gave, one int64; "
+            f"got {new_state.dtype} of shape {new_state.shape}"
+        )
+    _restart(new_state.item() + 2**63)
 
 
 def _draw(shape: Shape, distribution: Distribution, dtype: DType, device: str | None) -> Tensor:
-    key = dispatch.create(Full((), next(_stream) % 2**64 - 2**63, int64), get_device(device))
+    key = live.number(_next_key, int64, get_device(device))
     return dispatch.apply(Random(shape, distribution, dtype), key)
 
 

@@ -1,5 +1,6 @@
 """A whole program: nodes in the order in which they run."""
 
+import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from math import prod
@@ -77,6 +78,27 @@ class Graph:
             lines.append(f"  {node}{note}")
         lines.append(f"  return {', '.join(str(tensor.id) for tensor in self.outputs)}")
         return "\n".join(lines)
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's language: `dot -Tsvg` draws it."""
+        lines = ["digraph {", '  node [shape=box, fontname="monospace"];']
+        made_by = {}
+        for number, node in enumerate(self.nodes):
+            made_by.update(dict.fromkeys(node.outputs, f"n{number}"))
+            shape = ", shape=ellipse" if isinstance(node.op, Leaf) else ""
+            lines.append(f"  n{number} [label={_dot_label(repr(node.op), *node.outputs)}{shape}];")
+            lines += [f'  {made_by[x]} -> n{number} [label="{x.id}"];' for x in node.inputs]
+        for number, output in enumerate(self.outputs):
+            lines.append(f'  out{number} [label="output {number}", shape=plaintext];')
+            lines.append(f'  {made_by[output]} -> out{number} [label="{output.id}"];')
+        return "\n".join([*lines, "}\n"])
+
+
+def _dot_label(*parts: object) -> str:
+    """Short lines, in which nothing has a meaning to Graphviz."""
+    lines = [line for part in parts for line in textwrap.wrap(str(part), 60)]
+    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+    return '"' + "".join(line.translate(escapes) + "\\l" for line in lines) + '"'
 
 
 def _check_result(result: object, count: int) -> None:

@@ -14,6 +14,7 @@ from pullback.kernels.transpose import try_transpose
 from pullback.lang import Builder, Value
 from pullback.ops.logic import Cast
 from pullback.ops.movement import (
+    Barrier,
     Cat,
     Copy,
     Detach,
@@ -40,8 +41,8 @@ def fresh_copy(p: PlanBuilder, x: Operand, order: Sequence[int] | None = None) -
     return out
 
 
-@planner(Detach)
-def plan_detach(p: PlanBuilder, op: Detach, x: Operand) -> Operand:
+@planner(Detach, Barrier)
+def plan_identity(p: PlanBuilder, op: Detach | Barrier, x: Operand) -> Operand:
     return x
 
 

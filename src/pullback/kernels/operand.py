@@ -32,6 +32,10 @@ class Operand:
         return prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
     def order(self) -> Shape:
         """The axes from slowest to fastest. Those of size or stride 0 or 1 keep their places."""
         telling = [a for a in range(self.rank) if self.shape[a] > 1 and self.strides[a] != 0]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 
@@ -14,7 +15,8 @@ from pullback.ops.arithmetic import Scale
 from pullback.ops.creation import Full
 
 Runner = Callable[[list[Array]], list[Array]]
-
+Watch = Callable[[Device, PlannedLaunch, Callable[[], None]], None]
+"""Is given each launch to run, so that it can time it."""
 
 # Ops whose option is the one typed scalar of their one launch, and is often new: a learning
 # rate, say, or a random key. All values of it share the work of planning.
@@ -62,9 +64,9 @@ class Plan:
                 self._results.append((result.slot, None, 0))
             else:
                 offset_bytes = result.offset * result.dtype.itemsize
-                self._results.append((result.slot, _layout(device, result), offset_bytes))
+                self._results.append((result.slot, layout_of(device, result), offset_bytes))
         self._allocators = [
-            device.memory.source(_layout(device, born_as.get(x.slot, x)), x.size * x.dtype.itemsize)
+            device.memory.source(layout_of(device, born_as.get(x.slot, x)), x.nbytes)
             for x in p.slots[p.given :]
         ]
 
@@ -77,6 +79,15 @@ class Plan:
                 numbers[position] = number
             launches.append(self._device.bind(launch.kernel, launch.groups, numbers, bindings))
         return self.runner(launches)
+
+    def watched(self, watch: Watch) -> Runner:
+        """Its runner, with each launch handed to `watch`."""
+
+        def hand_over(planned: PlannedLaunch, launch: Launch, *arguments: Any) -> None:
+            watch(self._device, planned, functools.partial(launch, *arguments))
+
+        pairs = zip(self._planned, self._launches, strict=True)
+        return self.runner([functools.partial(hand_over, x, launch) for (x, _), launch in pairs])
 
     def runner(self, launches: list[Launch] | None = None) -> Runner:
         """The function that runs it. Each result is a new `Array`, even one that views an input."""
@@ -108,5 +119,5 @@ class Plan:
 _general_plan = functools.lru_cache(1024)(Plan)
 
 
-def _layout(device: Device, x: Operand) -> Layout:
+def layout_of(device: Device, x: Operand) -> Layout:
     return Layout.of(device, x.dtype, x.shape, x.strides, x.aligned)

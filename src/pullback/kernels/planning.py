@@ -49,9 +49,19 @@ def find_planner(op: Op) -> Planner | None:
 
 @dataclass(frozen=True)
 class PlannedLaunch:
-    kernel: Kernel
+    """What `PlanBuilder.launch` was given. Fusion may rewrite it, so its kernel is built late."""
+
+    function: KernelFunction
     groups: int
+    args: tuple[object, ...]
+    threads: int
+    name: str
     values: LaunchValues
+    build: Callable[[], Kernel]
+
+    @functools.cached_property
+    def kernel(self) -> Kernel:
+        return self.build()
 
 
 class PlanBuilder:
@@ -121,8 +131,8 @@ class PlanBuilder:
         signature = values.take(args)
         name = name or function.__name__.strip("_")
         index = self._index_dtype(name, values.largest_index)
-        kernel = _build(function, signature, name, self.target, index, threads)
-        self.launches.append(PlannedLaunch(kernel, groups, values))
+        build = functools.partial(_build, function, signature, name, self.target, index, threads)
+        self.launches.append(PlannedLaunch(function, groups, args, threads, name, values, build))
 
     def _index_dtype(self, name: str, largest: int) -> DType:
         if self.target.is_gpu and largest < NARROW_INDEX_LIMIT:

@@ -172,7 +172,7 @@ class Module:
 
     @training.setter
     def training(self, mode: bool) -> None:
-        self._training = mode
+        live.effect(lambda: object.__setattr__(self, "_training", mode))
 
     def _read_training(self) -> bool:
         return self._training

@@ -8,6 +8,7 @@ from pullback.graph import Op, Shape, TensorType, Typed
 from pullback.ops.rules import Call, Differentiable, Emitter, Linear, MaybeTerms, Needs, Term, only
 
 __all__ = [
+    "Barrier",
     "Cat",
     "Copy",
     "Detach",
@@ -41,6 +42,16 @@ class Detach(Op, frozen=True):
 
     def infer(self, x: Typed) -> TensorType:
         return TensorType(x.shape, x.dtype)
+
+
+class Barrier(Linear, frozen=True):
+    """Its input, as a value that a compiler must take for another: what follows is recomputed."""
+
+    def infer(self, x: Typed) -> TensorType:
+        return TensorType(x.shape, x.dtype)
+
+    def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
+        return grad
 
 
 class Copy(Linear, frozen=True):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pullback.autodiff import dispatch, reverse
-from pullback.autodiff.mode import mode
+from pullback.autodiff.mode import current, is_staging, mode
 from pullback.autodiff.record import Edge, LeafOrigin
 from pullback.backends import Array, get_device
 from pullback.dtypes import DType, Number, bfloat16, float32
@@ -93,7 +93,7 @@ class Tensor:
 
     @property
     def requires_grad(self) -> bool:
-        return self._edge is not None
+        return current(self)._edge is not None
 
     @requires_grad.setter
     def requires_grad(self, required: bool) -> None:
@@ -101,33 +101,34 @@ class Tensor:
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Sets whether this leaf collects a gradient, and returns it."""
-        if requires_grad and self._edge is None:
+        leaf = current(self)
+        if requires_grad and leaf._edge is None:
             if not self.dtype.is_floating_point:
                 raise DTypeError(f"only float tensors can require a gradient; got {self.dtype}")
-            self._edge = (LeafOrigin(self), 0)
+            leaf._edge = (LeafOrigin(leaf), 0)
         elif not requires_grad:
             if not self.is_leaf:
                 raise AutodiffError("requires_grad can be cleared only on a leaf; use .detach()")
-            self._edge = None
+            leaf._edge = None
         return self
 
     @property
     def grad(self) -> Tensor | None:
         """What `backward` has added up for this leaf. Set it to None to start again."""
-        return self._grad
+        return self._grad if mode.executor is None else mode.executor.grad_of(self)
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
         if grad is not None:
             self._check_same_type("grad", grad)
-        self._grad = grad
+        current(self)._grad = None if grad is None else current(grad)
 
     def assign(self, value: Tensor) -> Self:
         """Rebinds this leaf to `value`, without its history. Earlier results keep the old value."""
         if not self.is_leaf:
             raise AutodiffError("assign: only a leaf can be rebound; this tensor has a history")
         self._check_same_type("assign", value)
-        self._array = value._array
+        current(self)._array = current(value)._array
         return self
 
     def _check_same_type(self, where: str, other: Tensor) -> None:
@@ -149,6 +150,12 @@ class Tensor:
         return host.download(self._array)
 
     def _check_readable(self) -> None:
+        if is_staging():
+            raise AutodiffError(
+                "jit: item, numpy, bool and the like cannot read a tensor while tracing, since "
+                "replays would keep today's value. Return the tensor and read it outside, or use "
+                "pb.where in place of a branch"
+            )
         for observer in mode.observers:
             observer.check_readable(self)
 
@@ -345,7 +352,9 @@ def _describe(x: Tensor) -> str:
         notes.append(f"device={x.device!r}")
     if x.requires_grad:
         notes.append("requires_grad=True")
-    values = host.download(x._array)  # Printing is allowed even while tracing.
+    if is_staging():
+        return f"tensor({', '.join(dict.fromkeys(['<traced>', f'shape={x.shape}', *notes]))})"
+    values = host.download(x._array)  # Printing is allowed even under pb.trace.
     if x.dtype.is_floating_point:
         values = values.astype(np.float64)
     text = np.array2string(values, precision=4, separator=", ", prefix="tensor(")

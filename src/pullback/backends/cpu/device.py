@@ -14,7 +14,16 @@ from pullback.backends.cache import LOADED_KERNELS
 from pullback.backends.cpu.emit import emit_llvm
 from pullback.backends.cpu.machine import Machine, link
 from pullback.backends.cpu.pool import ThreadPool
-from pullback.backends.device import Binding, Bytes, Device, Launch, pack_parameters
+from pullback.backends.cpu.replay import NativeSequence
+from pullback.backends.device import (
+    Binding,
+    Bytes,
+    Command,
+    Device,
+    Launch,
+    Replay,
+    pack_parameters,
+)
 from pullback.dtypes import TENSOR_DTYPES, Number, float16
 from pullback.lang import Kernel
 
@@ -64,6 +73,14 @@ class CpuDevice(Device):
             run(pool, function, pack(*addresses, parameters), tasks)
 
         return launch
+
+    def prepare(self, kernel: Kernel) -> None:
+        _load(self.machine, kernel)
+
+    def record(self, commands: Sequence[Command]) -> Replay:
+        self.pool.start()
+        libraries = [_load(self.machine, command.kernel) for command in commands]
+        return NativeSequence(self.pool, commands, libraries)
 
     def write(self, array: Array, data: Bytes) -> None:
         ctypes.memmove(array.address, data.ctypes.data, data.nbytes)

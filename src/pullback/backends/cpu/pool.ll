@@ -205,3 +205,26 @@ join:
   store atomic i64 0, ptr %busy.p release, align 8
   ret void
 }
+
+; Runs `count` > 0 kernels in turn. Each has a place in `words` at which its arguments start.
+%Step = type { ptr, i64, i64 }
+;              kernel, place, tasks
+define void @launch_all(ptr %pool, ptr %steps, i64 %count, ptr %words) {
+entry:
+  br label %next
+next:
+  %index = phi i64 [0, %entry], [%index.next, %next]
+  %kernel.p = getelementptr %Step, ptr %steps, i64 %index, i32 0
+  %place.p = getelementptr %Step, ptr %steps, i64 %index, i32 1
+  %tasks.p = getelementptr %Step, ptr %steps, i64 %index, i32 2
+  %kernel = load ptr, ptr %kernel.p
+  %place = load i64, ptr %place.p
+  %tasks = load i64, ptr %tasks.p
+  %arguments = getelementptr i64, ptr %words, i64 %place
+  call void @launch(ptr %pool, ptr %kernel, ptr %arguments, i64 %tasks)
+  %index.next = add i64 %index, 1
+  %more = icmp ult i64 %index.next, %count
+  br i1 %more, label %next, label %return
+return:
+  ret void
+}

@@ -44,12 +44,12 @@ class ThreadPool:
             "acquire_lock": _address(ctypes.pythonapi.PyThread_acquire_lock_timed),
             "release_lock": _address(ctypes.pythonapi.PyThread_release_lock),
         }
-        library = keep_forever(
-            link(machine.compile(_source(machine)), ["launch", "worker"], imports)
-        )
+        exports = ["launch", "launch_all", "worker"]
+        library = keep_forever(link(machine.compile(_source(machine)), exports, imports))
         self._worker = library["worker"]
         # With no declared arguments, ctypes passes its own objects on without converting them.
         self.launch: Any = ctypes.CFUNCTYPE(None)(library["launch"])
+        self.launch_all: Any = ctypes.CFUNCTYPE(None)(library["launch_all"])
         words = keep_forever(np.zeros((MOST_THREADS + 2) * _ROW_WORDS, np.int64))
         skip = -words.ctypes.data // 8 % _ROW_WORDS
         self._rows = words[skip : skip + (MOST_THREADS + 1) * _ROW_WORDS].reshape(-1, _ROW_WORDS)

@@ -9,7 +9,7 @@ import functools
 import struct
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from pullback.backends.array import Array, Block
@@ -18,7 +18,17 @@ from pullback.backends.cuda import driver
 from pullback.backends.cuda.compiler import compile_cubin, cuda_target, nvrtc_version
 from pullback.backends.cuda.driver import LaunchConfig, check, cu
 from pullback.backends.cuda.emit import dynamic_shared_bytes, entry_point
-from pullback.backends.device import Binding, Bytes, Device, Launch, pack_parameters
+from pullback.backends.cuda.replay import CudaGraph
+from pullback.backends.device import (
+    Binding,
+    Bytes,
+    Command,
+    Device,
+    Launch,
+    Replay,
+    Timing,
+    pack_parameters,
+)
 from pullback.backends.forking import after_fork
 from pullback.dtypes import Number
 from pullback.errors import ShapeError
@@ -120,7 +130,7 @@ class CudaDevice(Device):
         parameters = pack_parameters(kernel, numbers)
         size = 8 * len(bindings) + len(parameters)
         pack_into = struct.Struct(f"<q{len(bindings)}Q{len(parameters)}s").pack_into
-        run = driver.launch_function()
+        run = driver.direct("cuLaunchKernelEx")
 
         def configure(stream: int) -> object:
             shape = (groups, 1, 1), (kernel.threads, 1, 1)
@@ -139,9 +149,34 @@ class CudaDevice(Device):
 
         return launch
 
-    def write(self, array: Array, data: Bytes) -> None:
+    def prepare(self, kernel: Kernel) -> None:
+        _load(self, kernel)
+
+    def record(self, commands: Sequence[Command]) -> Replay:
+        functions = [_load(self, command.kernel) for command in commands]
+        return CudaGraph(self.current, commands, functions)
+
+    def timed(self, work: Callable[[], object]) -> Timing:
         with self.current():
-            check(cu.cuMemcpyHtoD(array.address, data.ctypes.data, data.nbytes))
+            start, end = check(cu.cuEventCreate(0)), check(cu.cuEventCreate(0))
+            check(cu.cuEventRecord(start, 0))
+            work()
+            check(cu.cuEventRecord(end, 0))
+
+        @functools.cache
+        def seconds() -> float:
+            check(cu.cuEventSynchronize(end))
+            milliseconds = check(cu.cuEventElapsedTime(start, end))
+            cu.cuEventDestroy(start)
+            cu.cuEventDestroy(end)
+            return float(milliseconds) / 1e3
+
+        return seconds
+
+    def write(self, array: Array, data: Bytes) -> None:
+        # The driver has taken the bytes when this returns, but need not have waited for the GPU.
+        with self.current():
+            check(cu.cuMemcpyHtoDAsync(array.address, data.ctypes.data, data.nbytes, 0))
 
     def read(self, array: Array, data: Bytes) -> None:
         with self.current():

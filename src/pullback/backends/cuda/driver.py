@@ -12,7 +12,7 @@ try:
 except ImportError as error:
     raise MissingExtraError.of("cuda", "the device 'cuda'", error) from None
 
-__all__ = ["LaunchConfig", "check", "check_not_forked", "cu", "initialize", "launch_function"]
+__all__ = ["LaunchConfig", "check", "check_not_forked", "cu", "direct", "initialize", "is_forked"]
 
 _NEEDS = "It needs an NVIDIA GPU, with the NVIDIA driver 580 or newer installed"
 
@@ -38,8 +38,12 @@ def initialize() -> int:
     return os.getpid()
 
 
+def is_forked() -> bool:
+    return initialize() != os.getpid()
+
+
 def check_not_forked() -> None:
-    if initialize() != os.getpid():
+    if is_forked():
         raise DeviceError("CUDA cannot be used after fork; start workers with 'spawn'")
 
 
@@ -57,8 +61,8 @@ class LaunchConfig(ctypes.Structure):
 
 
 @functools.cache
-def launch_function() -> Any:
-    """cuLaunchKernelEx, called directly: the bindings' checks would double the cost of a launch."""
-    address = check(cu.cuGetProcAddress(b"cuLaunchKernelEx", 12000, 0))
+def direct(name: str) -> Any:
+    """A function of the driver, to call directly: the bindings' checks would double its cost."""
+    address = check(cu.cuGetProcAddress(name.encode(), 12000, 0))
     # With no declared arguments, ctypes passes its own objects on without converting them.
     return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))

@@ -5,7 +5,7 @@ import functools
 import operator
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -14,7 +14,15 @@ import numpy as np
 from pullback.backends.allocator import size_class
 from pullback.backends.array import Array, Block
 from pullback.backends.cache import LOADED_KERNELS
-from pullback.backends.device import Binding, Bytes, Device, Launch, pack_parameters
+from pullback.backends.device import (
+    Binding,
+    Bytes,
+    Command,
+    Device,
+    Launch,
+    Replay,
+    pack_parameters,
+)
 from pullback.backends.webgpu.emit import Dialect, emit_wgsl
 from pullback.backends.webgpu.gpu import PARAMETER_BYTES, Gpu
 from pullback.backends.webgpu.native import Handle, adapters, lib, process
@@ -69,6 +77,8 @@ class _Pipeline(NamedTuple):
 
 class WebGpuDevice(Device):
     """A `portable` one uses nothing that WebGPU does not promise, so tensors end at 128 MiB."""
+
+    has_arenas = False  # A kernel binds whole buffers, and each as either read or written.
 
     def __init__(self, index: int, name: str, *, portable: bool = False) -> None:
         adapter = adapters()[index]
@@ -130,24 +140,44 @@ class WebGpuDevice(Device):
     def bind(
         self, kernel: Kernel, groups: int, numbers: Sequence[Number], bindings: Sequence[Binding]
     ) -> Launch:
+        find = self._dispatch_finder(kernel, groups, numbers, bindings)
+        lock, add = self._lock, self._queue.add
+
+        def launch(arrays: Sequence[Array], stream: int) -> None:
+            process.check()
+            dispatch = find(arrays)
+            with lock:
+                add(dispatch)
+
+        return launch
+
+    def record(self, commands: Sequence[Command]) -> Replay:
+        finders = [self._dispatch_finder(*command[:4]) for command in commands]
+
+        def replay(arrays: Sequence[Array]) -> None:
+            process.check()
+            dispatches = [find(arrays) for find in finders]
+            with self._lock:
+                self._queue.submit_all(dispatches)
+
+        return replay
+
+    def _dispatch_finder(
+        self, kernel: Kernel, groups: int, numbers: Sequence[Number], bindings: Sequence[Binding]
+    ) -> Callable[[Sequence[Array]], Dispatch]:
         process.check()
         parameters = pack_parameters(kernel, numbers) + struct.pack("<II", 0, groups)
         bound = _BoundKernel(kernel, groups, parameters, bindings)
         slots = [slot for slot, _ in bindings]
         self._pipeline(kernel, _overwritten(kernel, slots))
         slots = sorted(set(slots))
-        dispatches, lock, add = self._dispatches, self._lock, self._queue.add
+        dispatches = self._dispatches
 
-        def launch(arrays: Sequence[Array], stream: int) -> None:
-            process.check()
+        def find(arrays: Sequence[Array]) -> Dispatch:
             key = (bound, *[_place(arrays[slot]) for slot in slots])
-            dispatch = dispatches.get(key)
-            if dispatch is None:
-                dispatch = _remember(dispatches, key, self._prepare(bound, arrays))
-            with lock:
-                add(dispatch)
+            return dispatches.get(key) or _remember(dispatches, key, self._prepare(bound, arrays))
 
-        return launch
+        return find
 
     def _prepare(self, bound: _BoundKernel, arrays: Sequence[Array]) -> Dispatch:
         """Binds whole buffers, and gives offsets as parameters, since few offsets can be bound."""

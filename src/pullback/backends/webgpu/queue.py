@@ -5,6 +5,7 @@ wanted. Their parameters go up together, each at its own offset in one uniform b
 """
 
 import collections
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pullback.backends.device import Bytes
@@ -14,6 +15,7 @@ from pullback.errors import DeviceError
 from pullback.rounding import round_up
 
 _BATCH_BYTES = 64 * 256
+_REPLAY_BYTES = 4096 * 256
 _BATCH_GROUPS = 1 << 16  # With this much to do, an idle GPU had better start.
 _BATCHES_IN_FLIGHT = 16
 _STAGING_BYTES = 16 << 20
@@ -34,7 +36,7 @@ class Queue:
         self._gpu = gpu
         self._handle = lib.wgpuDeviceGetQueue(gpu.handle)
         usage = lib.WGPUBufferUsage_Uniform | lib.WGPUBufferUsage_CopyDst
-        self.parameters = gpu.buffer(_BATCH_BYTES + PARAMETER_BYTES, usage)
+        self.parameters = gpu.buffer(_REPLAY_BYTES + PARAMETER_BYTES, usage)
         usage = lib.WGPUBufferUsage_MapRead | lib.WGPUBufferUsage_CopyDst
         self._staging = gpu.buffer(_STAGING_BYTES, usage)
         self._batch: list[Dispatch] = []
@@ -53,6 +55,15 @@ class Queue:
             self._groups = 0
             if lib.wgpuDevicePoll(self._gpu.handle, False, ffi.NULL):
                 self.submit()
+
+    def submit_all(self, dispatches: Sequence[Dispatch]) -> None:
+        """Starts the batch and these with one submit, unless they are several thousand."""
+        for dispatch in dispatches:
+            if self._bytes >= _REPLAY_BYTES:
+                self.submit()
+            self._bytes += len(dispatch.parameters)
+            self._batch.append(dispatch)
+        self.submit()
 
     def submit(self, copy: tuple[Handle, int, Handle, int, int] | None = None) -> None:
         """Starts the batch, and after it a copy between buffers."""

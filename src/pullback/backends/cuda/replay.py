@@ -1,0 +1,119 @@
+"""A sequence of launches as one CUDA graph."""
+
+import collections
+import ctypes
+import struct
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from pullback.backends.array import Array
+from pullback.backends.cuda.driver import check, cu, direct, is_forked
+from pullback.backends.device import Command, pack_parameters
+
+
+class Function(Protocol):
+    handle: ctypes.c_void_p
+    shared_bytes: int
+
+
+class _NodeParameters(ctypes.Structure):
+    """The driver's CUDA_KERNEL_NODE_PARAMS_v2."""
+
+    _fields_ = (
+        ("function", ctypes.c_void_p),
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("arguments", ctypes.c_void_p),
+        ("extra", ctypes.c_void_p),
+        ("kernel", ctypes.c_void_p),
+        ("context", ctypes.c_void_p),
+    )
+
+
+class _Node:
+    """One kernel of the graph, with the host memory from which the driver reads its arguments."""
+
+    def __init__(self, command: Command, function: Function) -> None:
+        self.command, self.function = command, function
+        self.handle = ctypes.c_void_p()
+        scalars = pack_parameters(command.kernel, command.numbers)
+        pointers = 8 * len(command.bindings)
+        self._buffer = ctypes.create_string_buffer(
+            struct.pack("<q", pointers + len(scalars)) + bytes(pointers) + scalars
+        )
+        self._pack = struct.Struct(f"<{len(command.bindings)}Q").pack_into
+        start = ctypes.addressof(self._buffer)
+        pointer_key, size_key, end = 1, 2, 0  # CU_LAUNCH_PARAM_*
+        self._extra = (ctypes.c_void_p * 5)(pointer_key, start + 8, size_key, start, end)
+        shape = (command.groups, 1, 1), (command.kernel.threads, 1, 1)
+        extra = ctypes.addressof(self._extra)
+        self._parameters = ctypes.byref(
+            _NodeParameters(function.handle, *shape, function.shared_bytes, None, extra)
+        )
+
+    def parameters(self, addresses: Sequence[int]) -> object:
+        self._pack(self._buffer, 8, *[addresses[slot] + at for slot, at in self.command.bindings])
+        return self._parameters
+
+
+class CudaGraph:
+    """A graph holds addresses, so a replay first updates the kernels whose arrays have moved.
+
+    That leaves launches which are already queued as they were.
+    """
+
+    def __init__(
+        self,
+        current: Callable[[], AbstractContextManager[None]],
+        commands: Sequence[Command],
+        functions: Sequence[Function],
+    ) -> None:
+        self._current = current
+        self._nodes = list(map(_Node, commands, functions))
+        self._users: dict[int, set[_Node]] = collections.defaultdict(set)
+        for node in self._nodes:
+            for slot, _ in node.command.bindings:
+                self._users[slot].add(node)
+        self._executable: ctypes.c_void_p | None = None
+        self._addresses: list[int] = []
+        self._lock = threading.Lock()
+
+    def __call__(self, arrays: Sequence[Array]) -> None:
+        addresses = [array.address for array in arrays]
+        with self._current(), self._lock:
+            if self._executable is None:
+                self._executable = self._instantiate(addresses)
+            elif addresses != self._addresses:
+                self._update(addresses)
+            self._addresses = addresses
+            check((direct("cuGraphLaunch")(self._executable, None),))
+
+    def _instantiate(self, addresses: Sequence[int]) -> ctypes.c_void_p:
+        graph = check(cu.cuGraphCreate(0))
+        handle, add = ctypes.c_void_p(int(graph)), direct("cuGraphAddKernelNode")
+        for node in self._nodes:
+            after = [self._nodes[earlier].handle for earlier in node.command.after]
+            waits = (ctypes.c_void_p * len(after))(*after), ctypes.c_size_t(len(after))
+            check((add(ctypes.byref(node.handle), handle, *waits, node.parameters(addresses)),))
+        executable = check(cu.cuGraphInstantiate(graph, 0))
+        weakref.finalize(self, _destroy, graph, executable).atexit = False
+        return ctypes.c_void_p(int(executable))
+
+    def _update(self, addresses: Sequence[int]) -> None:
+        before, self._addresses = self._addresses, []  # If this is interrupted, all are stale.
+        moved = [slot for slot in self._users if not before or before[slot] != addresses[slot]]
+        update = direct("cuGraphExecKernelNodeSetParams")
+        for node in set[_Node]().union(*(self._users[slot] for slot in moved)):
+            if status := update(self._executable, node.handle, node.parameters(addresses)):
+                check((status,))
+
+
+def _destroy(graph: object, executable: object) -> None:
+    """The driver waits with this until the graph's launches are done."""
+    if not is_forked():
+        cu.cuGraphExecDestroy(executable)
+        cu.cuGraphDestroy(graph)

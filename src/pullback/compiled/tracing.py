@@ -1,0 +1,146 @@
+"""Tracing for `jit`: a function runs on stand-ins, and changes no tensor of the caller's."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+from pullback.autodiff import dispatch
+from pullback.autodiff.mode import executed_by
+from pullback.autodiff.record import Edge
+from pullback.backends import Array, Device, get_device
+from pullback.compiled.recording import Recorder
+from pullback.compiled.script import Log, Numbers, Script
+from pullback.compiled.signature import Kind
+from pullback.dtypes import DType, Number
+from pullback.errors import AutodiffError
+from pullback.graph import Leaf, Node, Op, TensorIr
+from pullback.ops.movement import Reshape, Slice, Transfer
+from pullback.tensors.core import Tensor
+
+UNREAD = cast(Tensor, object())
+"""The `.grad` of a stand-in, until it is set or the function asks for the caller's."""
+
+
+class GradOf(NamedTuple):
+    source: int
+
+
+class Moved(NamedTuple):
+    source: int
+    device: str
+
+
+@dataclass(eq=False)
+class Source:
+    """A tensor that the function took from outside, and its stand-in as that began."""
+
+    kind: Kind
+    stand_in: Tensor
+    array: Array
+    edge: Edge | None
+    derived: GradOf | Moved | None = None
+    captured: weakref.ref[Tensor] | None = None
+    """Set if the function reached it other than as an argument."""
+    held: Array | None = None
+    """Its value, in case nothing else refers to it afterwards: then it is a constant."""
+    grad: Tensor | None = UNREAD
+
+
+class Tracer(Recorder):
+    """Gives each outside tensor a stand-in: a leaf that takes its ops, gradient and assignments."""
+
+    def __init__(self, arguments: Sequence[Tensor], log: Log) -> None:
+        super().__init__()
+        self.script = Script()
+        self.sources: list[Source] = []
+        self.numbers: dict[tuple[DType, Device], Numbers] = {}
+        self._log = log
+        self._scalars: dict[Numbers, list[TensorIr]] = {}
+        self._by_stand_in: dict[int, int] = {}
+        self._by_array: dict[Array, int] = {}
+        self._real = [weakref.ref(x) for x in arguments]
+        self._by_real = {id(x): self._add_source(Kind.of(x)) for x in arguments}
+
+    def _add_source(self, kind: Kind, derived: GradOf | Moved | None = None) -> int:
+        with executed_by(None):
+            x = dispatch.wrap(self.leaf(kind, kind.device)).requires_grad_(kind.requires_grad)
+        x._grad = UNREAD
+        self._by_stand_in[id(x)] = self._by_array[x._array] = len(self.sources)
+        self.sources.append(Source(kind, x, x._array, x._edge, derived))
+        return len(self.sources) - 1
+
+    def stand_in(self, x: Tensor) -> Tensor:
+        if self.owns(x._array):
+            return x
+        number = self._by_real.get(id(x))
+        if number is None or self._real[number]() is not x:  # Ids of dead tensors are used again.
+            self._real.append(weakref.ref(x))
+            number = self._by_real[id(x)] = self._add_source(Kind.of(x))
+        source = self.sources[number]
+        source.captured, source.held = self._real[number], x._array
+        return source.stand_in
+
+    def grad_of(self, x: Tensor) -> Tensor | None:
+        x = self.stand_in(x)
+        if x._grad is UNREAD:
+            number = self._by_stand_in[id(x)]
+            real = self._real[number]()
+            x._grad = None
+            if real is not None and real._grad is not None:
+                self._real.append(weakref.ref(real._grad))
+                x._grad = self.sources[
+                    self._add_source(Kind.of(real._grad), GradOf(number))
+                ].stand_in
+            self.sources[number].grad = x._grad
+        return x._grad
+
+    def run(self, op: Op, arrays: list[Array], device: Device) -> list[Array]:
+        if not isinstance(op, Transfer):
+            return super().run(op, arrays, device)
+        number = self._by_array.get(arrays[0])
+        if number is None or self.sources[number].kind.requires_grad:
+            raise AutodiffError(
+                f"jit: a function runs on one device, but this one moves a tensor from {op.source} "
+                f"to {op.destination}. Only arguments and other outside tensors that need no "
+                "gradient can be moved; make the others on the device"
+            )
+        kind = self.sources[number].kind._replace(device=get_device(op.destination))
+        self._real.append(cast(Any, lambda: None))
+        return [self.sources[self._add_source(kind, Moved(number, op.destination))].array]
+
+    def number(self, read: Callable[[], Number], dtype: DType, device: Device) -> Tensor:
+        numbers = self.numbers.setdefault((dtype, device), Numbers(dtype, device))
+        numbers.steps.append(len(self.script))
+        self._step(read)
+        value = TensorIr(self.new_id(), (), dtype)
+        self._scalars.setdefault(numbers, []).append(value)
+        return dispatch.wrap(self.placeholder(value, device))
+
+    def choice(self, read: Callable[[], Any]) -> Any:
+        return self._step(read, is_choice=True)
+
+    def effect(self, action: Callable[[], object]) -> None:
+        self._step(action)
+
+    def _step(self, act: Callable[[], Any], *, is_choice: bool = False) -> Any:
+        with executed_by(None):  # A replay has no tracer either.
+            return self.script.add(act, self._log, is_choice=is_choice)
+
+    def define_numbers(self) -> dict[TensorIr, Numbers]:
+        """Puts first the nodes that take each number from its vector, and returns those vectors."""
+        nodes, vectors = [], {}
+        for numbers, scalars in self._scalars.items():
+            vector = TensorIr(self.new_id(), (len(scalars),), numbers.dtype)
+            vectors[vector] = numbers
+            self.devices[vector.id] = numbers.device
+            nodes.append(Node(Leaf(vector.shape, vector.dtype), (), (vector,)))
+            for at, scalar in enumerate(scalars):
+                one = TensorIr(self.new_id(), (1,), numbers.dtype)
+                self.devices[one.id] = numbers.device
+                nodes.append(Node(Slice((at,), (1,), (1,)), (vector,), (one,)))
+                nodes.append(Node(Reshape(()), (one,), (scalar,)))
+        self.nodes[:0] = nodes
+        return vectors

@@ -1,0 +1,137 @@
+"""A whole graph as one plan: kernels compiled, memory laid out and launches recorded."""
+
+import collections
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from pullback.backends import Array, Binding, Command, Device, Layout
+from pullback.compiler.memory import Lifetime, plan_arena, plan_buffers, predecessors
+from pullback.dtypes import uint8
+from pullback.graph import Graph, Leaf, TensorId
+from pullback.kernels.operand import Operand
+from pullback.kernels.plan import Watch, layout_of, locate
+from pullback.kernels.planning import PlanBuilder, PlannedLaunch
+
+
+class Executable:
+    """Runs a graph on arrays of fixed layouts.
+
+    Each run takes its results and its scratch memory from the device's pool, so it overwrites no
+    earlier result, and holds no memory in between.
+    """
+
+    def __init__(self, graph: Graph, device: Device, layouts: Sequence[Layout]) -> None:
+        self._device = device
+        constants = _upload_constants(graph, device)
+        self._constants = list(constants.values())
+        p = PlanBuilder(device)
+        given = [*zip((x.id for x in graph.inputs), layouts, strict=True)]
+        given += [(key, array.layout) for key, array in constants.items()]
+        results = _plan_nodes(p, graph, {key: p.argument(layout) for key, layout in given})
+        self.launches = p.launches
+        _compile_in_parallel(device, self.launches)
+
+        kept = dict.fromkeys(x.slot for x in results if x.slot >= p.given)
+        places = {slot: Binding(at, 0) for at, slot in enumerate([*range(p.given), *kept])}
+        spans = {slot: span for slot, span in _lifetimes(p).items() if slot not in places}
+        slots, lifetimes = list(spans), list(spans.values())
+        scratch = (plan_arena if device.has_arenas else plan_buffers)(lifetimes)
+        first = len(places)
+        for slot, (number, offset) in zip(slots, scratch.places, strict=True):
+            places[slot] = Binding(first + number, offset)
+        self.scratch_bytes = sum(scratch.sizes)
+        sizes = [*(p.slots[slot].nbytes for slot in kept), *scratch.sizes]
+        self._allocators = [_byte_source(device, size) for size in sizes]
+        self._results = [
+            (places[x.slot].slot, layout_of(device, x), x.offset * x.dtype.itemsize)
+            for x in results
+        ]
+
+        earlier = predecessors(lifetimes, scratch) if lifetimes else []
+        reuses = {
+            slot: [slots[i] for i in found] for slot, found in zip(slots, earlier, strict=True)
+        }
+        self._commands = [
+            Command(x.kernel, x.groups, x.values.numbers, locate(x, places.__getitem__), after)
+            for x, after in zip(self.launches, _waits(self.launches, reuses), strict=True)
+        ]
+        self._replay = device.record(self._commands) if self._commands else lambda arrays: None
+
+    def run(self, inputs: list[Array], watch: Watch | None = None) -> list[Array]:
+        arrays = inputs + self._constants + [allocate() for allocate in self._allocators]
+        if watch is None:
+            self._replay(arrays)
+        else:
+            bound = [self._device.bind(*command[:4]) for command in self._commands]
+            for planned, launch in zip(self.launches, bound, strict=True):
+                watch(self._device, planned, functools.partial(launch, arrays, 0))
+        return [arrays[at].view(layout, offset) for at, layout, offset in self._results]
+
+
+def _upload_constants(graph: Graph, device: Device) -> dict[TensorId, Array]:
+    arrays = {}
+    for out in (node.outputs[0] for node in graph.nodes):
+        if (data := graph.constants.get(out.id)) is not None:
+            arrays[out.id] = device.empty(out.shape, out.dtype)
+            if data:
+                device.write(arrays[out.id], np.frombuffer(data, np.uint8))
+    return arrays
+
+
+def _plan_nodes(p: PlanBuilder, graph: Graph, values: dict[TensorId, Operand]) -> list[Operand]:
+    for node in graph.nodes:
+        if not isinstance(node.op, Leaf):
+            planned = p.outputs(node.op, *(values[x.id] for x in node.inputs))
+            values.update(zip((out.id for out in node.outputs), planned, strict=True))
+    return [values[out.id] for out in graph.outputs]
+
+
+def _compile_in_parallel(device: Device, launches: Iterable[PlannedLaunch]) -> None:
+    """This thread builds the kernels, which takes the GIL, while others compile them."""
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        started = {}
+        for launch in launches:
+            if launch.kernel not in started:
+                started[launch.kernel] = pool.submit(device.prepare, launch.kernel)
+        for future in started.values():
+            future.result()
+
+
+def _lifetimes(p: PlanBuilder) -> dict[int, Lifetime]:
+    spans: dict[int, Lifetime] = {}
+    for at, launch in enumerate(p.launches):
+        for x in launch.values.operands:
+            first = spans[x.slot].first if x.slot in spans else at
+            spans[x.slot] = Lifetime(p.slots[x.slot].nbytes, first, at)
+    return spans
+
+
+def _waits(launches: Sequence[PlannedLaunch], reuses: dict[int, list[int]]) -> list[list[int]]:
+    """For each launch, the earlier ones that wrote what it touches or touched what it writes.
+
+    `reuses` lists for a slot the slots that had its memory before.
+    """
+    writer: dict[int, list[int]] = collections.defaultdict(list)
+    readers: dict[int, list[int]] = collections.defaultdict(list)
+    waits = []
+    for at, launch in enumerate(launches):
+        after: set[int] = set()
+        for x, memory in zip(launch.values.operands, launch.kernel.buffers, strict=True):
+            for old in reuses.pop(x.slot, ()):
+                writer[x.slot] += readers[old] or writer[old]
+            after.update(writer[x.slot])
+            if memory.written:
+                after.update(readers.pop(x.slot, ()))
+                writer[x.slot] = [at]
+            else:
+                readers[x.slot].append(at)
+        waits.append(sorted(after - {at}))
+    return waits
+
+
+def _byte_source(device: Device, nbytes: int) -> Callable[[], Array]:
+    return device.memory.source(Layout.of(device, uint8, (nbytes,), (1,), True), nbytes)
