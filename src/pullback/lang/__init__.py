@@ -1,6 +1,6 @@
 """The kernel language: a small typed, structured IR, and the Python builder that writes it."""
 
-from pullback.lang import warp
+from pullback.lang import warp, warpgroup
 from pullback.lang.builder import Builder
 from pullback.lang.elementary import call, cos, erf, exp, expm1, log, log1p, polynomial, sin, tanh
 from pullback.lang.functions import (
@@ -78,5 +78,6 @@ __all__ = [
     "trunc",
     "unravel",
     "warp",
+    "warpgroup",
     "where",
 ]

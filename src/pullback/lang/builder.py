@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pullback.dtypes import DType, Number, bool_, int32, uint32
-from pullback.lang.functions import mul_high
+from pullback.lang.functions import mul_high, where
 from pullback.lang.ir import Instruction, Kernel, Memory, Opcode, Parameter, Register, Target
 from pullback.lang.memory import Buffer, Variable
 from pullback.lang.value import Term, Value, binary, current_builder, lift, unify
@@ -42,6 +42,7 @@ class Builder:
         self._ids = itertools.count()
         self._out_of_scope: set[int] = set()
         self._readers: dict[int, Reader] = {}
+        self._choices: dict[int, tuple[Value, Sequence[Value]]] = {}
         self._reciprocals: dict[int, tuple[Value, Value]] = {}
         self._used: set[int] = set()
         self.group = Value(next(self._ids), index)
@@ -76,6 +77,14 @@ class Builder:
         self._kernel.parameters.append(Parameter(value, read))
         self._readers[value.id] = read
         return value
+
+    def choose(self, index: Value, parameters: Sequence[Value]) -> Value:
+        """`parameters[index]`, by which it is as quick to divide as by a parameter itself."""
+        chosen = parameters[0]
+        for number, parameter in enumerate(parameters[1:], 1):
+            chosen = where(index == number, parameter, chosen)
+        self._choices[chosen.id] = (index, parameters)
+        return chosen
 
     def shared(self, dtype: DType, size: int, alignment: int = 16) -> Buffer:
         """An array that a GPU workgroup shares. It is aligned in bytes, and not cleared."""
@@ -202,17 +211,25 @@ class Builder:
 
     def divide_index(self, a: Value, b: Value) -> Value:
         """a // b. A GPU divides slowly, so the host inverts a divisor that is given at launch."""
-        if not (self.target.has_fast_mul_high and a.dtype is int32 and b.id in self._readers):
+        is_given = b.id in self._readers or b.id in self._choices
+        if not (self.target.has_fast_mul_high and a.dtype is int32 and is_given):
             return binary(Opcode.INDEX_DIV, a, b)
+        multiplier, shift = self._inverted(b)
+        unsigned = a.to(uint32)
+        return ((mul_high(unsigned, multiplier) + unsigned) >> shift).to(int32)
+
+    def _inverted(self, b: Value) -> tuple[Value, Value]:
+        if b.id not in self._readers:
+            index, parameters = self._choices[b.id]
+            multipliers, shifts = zip(*map(self._inverted, parameters), strict=True)
+            return self.choose(index, multipliers), self.choose(index, shifts)
         if b.id not in self._reciprocals:
             read = self._readers[b.id]
             self._reciprocals[b.id] = (
                 self.parameter(uint32, lambda numbers: _reciprocal(int(read(numbers)))[0]),
                 self.parameter(uint32, lambda numbers: _reciprocal(int(read(numbers)))[1]),
             )
-        multiplier, shift = self._reciprocals[b.id]
-        unsigned = a.to(uint32)
-        return ((mul_high(unsigned, multiplier) + unsigned) >> shift).to(int32)
+        return self._reciprocals[b.id]
 
 
 def _reciprocal(divisor: int) -> tuple[int, int]:

@@ -85,6 +85,14 @@ class Opcode(StrEnum):
     LOAD_MATRICES = auto()  # (index)
     MMA = auto()  # (a, b, sums)
 
+    # On targets with warpgroups; `lang.warpgroup` describes them.
+    PUBLISH = auto()
+    BEGIN_PRODUCTS = auto()
+    GROUP_PRODUCT = auto()  # (index of a, index of b)
+    COMMIT_PRODUCTS = auto()
+    WAIT_FOR_PRODUCTS = auto()
+    STORE_MATRICES = auto()  # (index, words)
+
 
 @dataclass(eq=False, slots=True)
 class Register:
@@ -171,6 +179,8 @@ class Target:
     has_fast_mul_high: bool = False
     has_tensor_cores: bool = False
     """Whether it has the instructions of `lang.warp`."""
+    has_warpgroups: bool = False
+    """Whether it has those of `lang.warpgroup` too."""
     large_shared_bytes: int = 0
     """What a workgroup may have beyond `shared_bytes`, in all, if few others run beside it."""
 

@@ -31,14 +31,14 @@ def from_words(words: Value, dtype: DType) -> Value:
 def load_words(buffer: Buffer, index: Term, words: int = 1, mask: Value | None = None) -> Value:
     """1, 2 or 4 words from an address that is a multiple of their size; 0 if `mask` is false."""
     args = (as_index(index), *as_mask(mask, 1))
-    return current_builder.get().produce(Opcode.LOAD_WORDS, uint32, words, args, _raw(buffer))
+    return current_builder.get().produce(Opcode.LOAD_WORDS, uint32, words, args, raw_access(buffer))
 
 
 def store_words(buffer: Buffer, index: Term, words: Value, mask: Value | None = None) -> None:
     """The reverse of `load_words`. A result needs `Buffer.store`, so that more can fuse with it."""
     assert words.dtype is uint32, f"words are uint32, not {words.dtype}"
     args = (as_index(index), words, *as_mask(mask, 1))
-    current_builder.get().effect(Opcode.STORE_WORDS, args, _raw(buffer, written=True))
+    current_builder.get().effect(Opcode.STORE_WORDS, args, raw_access(buffer, written=True))
 
 
 def copy_async(
@@ -58,7 +58,7 @@ def copy_async(
     """
     assert (shared.memory.space, source.memory.space) == ("shared", "global")
     args = (as_index(index), as_index(start), *as_mask(mask, 1))
-    detail = (_raw(shared, written=True), _raw(source), nbytes, cached or nbytes < 16)
+    detail = (raw_access(shared, written=True), raw_access(source), nbytes, cached or nbytes < 16)
     current_builder.get().effect(Opcode.COPY_ASYNC, args, detail)
 
 
@@ -83,7 +83,7 @@ def load_matrices(shared: Buffer, index: Term, count: int = 4, transposed: bool 
     Lane `8 * m + r` gives the `index` of row `r` of matrix `m`. A thread gets word `pair` of row
     `row`; or if `transposed`, the 16-bit elements `row` of rows `2 * pair` and `2 * pair + 1`.
     """
-    detail = (_raw(shared), transposed)
+    detail = (raw_access(shared), transposed)
     k = current_builder.get()
     return k.produce(Opcode.LOAD_MATRICES, uint32, count, (as_index(index),), detail)
 
@@ -103,7 +103,8 @@ def mma(dtype: DType, a: Value, b: Value, sums: Value) -> Value:
     return current_builder.get().produce(Opcode.MMA, float32, 4, (a, b, sums), dtype)
 
 
-def _raw(buffer: Buffer, written: bool = False) -> Access:
+def raw_access(buffer: Buffer, written: bool = False) -> Access:
+    """The `detail` of an instruction that moves a buffer's bits as they are."""
     target = current_builder.get().target
     assert target.has_tensor_cores, f"{target.arch} has no words"
     buffer.memory.written |= written

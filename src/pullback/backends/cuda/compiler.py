@@ -23,11 +23,13 @@ def cuda_target(major: int, minor: int, multiprocessors: int) -> Target:
         has_fast_math_library=True,
         has_fast_mul_high=True,
         has_tensor_cores=major >= 8,
+        has_warpgroups=(major, minor) == (9, 0),
         large_shared_bytes=_LARGE_SHARED_KIB.get((major, minor), 99 if major >= 8 else 64) << 10,
     )
 
 
 def compile_cubin(kernel: Kernel, arch: str) -> bytes:
+    arch = "sm_90a" if arch == "sm_90" else arch  # Warpgroups belong to this one model.
     compiler = f"nvrtc {nvrtc_version()} {arch}"
     return compile_cached(emit_cuda(kernel), compiler, functools.partial(_compile, arch=arch))
 

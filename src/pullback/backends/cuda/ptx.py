@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pullback.backends.scalarize import Lanes, ScalarEmitter
 from pullback.dtypes import DType, bfloat16, float16, float32, uint32
-from pullback.lang.ir import Access, Instruction
+from pullback.lang.ir import Access, Instruction, Register
 
 _TYPES = {bfloat16: "bf16", float16: "f16", float32: "tf32"}
 
@@ -16,6 +16,14 @@ def _shared_address(access: Access, index: Lanes) -> tuple[str, Lanes]:
     memory = access.memory
     start = f"(unsigned)__cvta_generic_to_shared(m{memory.id})"
     return "r", [f"{start} + (unsigned){index[0]} * {memory.dtype.itemsize}"]
+
+
+def _descriptor(index: Lanes, access: Access, panel: int) -> str:
+    """Of a `warpgroup.Matrix`: its address and two strides, in units of 16 bytes, and a swizzle."""
+    itemsize = access.memory.dtype.itemsize
+    start = f"((unsigned)__cvta_generic_to_shared(m{access.memory.id}) >> 4 & 0x3fff)"
+    low = f"{start} + (unsigned){index[0]} / {16 // itemsize} + {panel * itemsize // 16 << 16}u"
+    return f"{1 << 62 | 1024 // 16 << 32}ull | ({low})"
 
 
 def rounded_pairs(x: Lanes, dtype: DType) -> Lanes:
@@ -107,3 +115,37 @@ class PtxEmitter(ScalarEmitter):
         template += "{{{0}}}, {{{1}}}, {{{2}}}, {{{3}}}"
         self.ptx(template, [("=f", result)], [("r", a), ("r", b), ("f", sums)])
         return result
+
+    def emit_store_matrices(self, store: Instruction, index: Lanes, words: Lanes) -> None:
+        shared, transposed = store.detail
+        shape = f"m8n8.x{len(words)}{'.trans' if transposed else ''}"
+        template = f"stmatrix.sync.aligned.{shape}.shared.b16 [{{0}}], {{{{{{1}}}}}}"
+        self.ptx(template, inputs=[_shared_address(shared, index), ("r", words)])
+
+    def emit_publish(self, _: Instruction) -> None:
+        self.ptx("fence.proxy.async.shared::cta")
+
+    def emit_begin_products(self, begin: Instruction) -> None:
+        self.ptx("wgmma.fence.sync.aligned", self._held(begin.detail))
+
+    def emit_group_product(self, product: Instruction, a: Lanes, b: Lanes) -> None:
+        matrices, sums = product.detail
+        dtype = matrices[0][0].memory.dtype
+        name, shape = _TYPES[dtype], f"m64n{2 * sums.lanes}k{32 // dtype.itemsize}"
+        template = f"wgmma.mma_async.sync.aligned.{shape}.f32.{name}.{name} "
+        template += "{{{0}}}, {1}, 1, 1, 1"
+        if dtype is not float32:
+            template += "".join(f", {int(panel > 0)}" for _, panel in matrices)
+        descriptors = [_descriptor(index, *x) for x, index in zip(matrices, (a, b), strict=True)]
+        self.ptx(template, self._held([sums]), [("l", descriptors)])
+
+    def emit_commit_products(self, _: Instruction) -> None:
+        self.ptx("wgmma.commit_group.sync.aligned")
+
+    def emit_wait_for_products(self, wait: Instruction) -> None:
+        sums, pending = wait.detail
+        self.ptx(f"wgmma.wait_group.sync.aligned {pending}", self._held(sums))
+
+    def _held(self, variables: Sequence[Register]) -> Operands:
+        """As operands that are read and written, so that no use moves across the instruction."""
+        return [("+f", self.values[variable.id]) for variable in variables]

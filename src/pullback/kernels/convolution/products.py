@@ -29,11 +29,17 @@ _LEAST_ROOM = 16 << 10
 _SMALL_COPY = 1 << 16
 
 
-def _contraction(c: Correlation) -> Contraction:
+def contractions(phases: Phases) -> list[Contraction]:
+    """One for each phase, with bounds on the axes where any of them reads outside the source."""
+    axes = enumerate(zip(_reach(phases), phases[0].source.shape[SPATIAL:], strict=True))
+    bounded = [i for i, (span, size) in axes if span.start < 0 or span.stop > size]
+    return [_contraction(c, bounded) for c in phases]
+
+
+def _contraction(c: Correlation, bounded: Sequence[int]) -> Contraction:
     """Rows are output positions, columns output channels, and the depth is channels and taps."""
     source, weight, bias, out, windows = c
     sizes, strides = source.shape[SPATIAL:], source.strides[SPATIAL:]
-    bounded = [i for i, span in enumerate(c.reach()) if span.start < 0 or span.stop > sizes[i]]
 
     def stepping(axis: int, step: int, size: int, **others: int) -> Axis:
         moves = tuple(step * (axis == i) for i in bounded) if axis in bounded else ()
@@ -58,9 +64,9 @@ def _contraction(c: Correlation) -> Contraction:
     )
 
 
-def _weight_contraction(c: Correlation) -> Contraction:
+def weight_contraction(c: Correlation) -> Contraction:
     """The same axes, but summed over positions, with the weight as the result."""
-    forward = _contraction(c)
+    (forward,) = contractions([c])
     batch, positions, columns, taps = (
         tuple(axis._replace(b=axis.out, out=axis.b) for axis in axes) for axes in forward[4:]
     )
@@ -80,7 +86,8 @@ def try_correlate(p: PlanBuilder, phases: Phases) -> bool:
     for slab in slabs:
         for c, weight in zip(_padded(p, slab, scratch), weights, strict=True):
             if c.out.size:
-                contract(p, _contraction(c._replace(weight=weight, bias=bias)), share)
+                (product,) = contractions([c._replace(weight=weight, bias=bias)])
+                contract(p, product, share)
     return True
 
 
@@ -99,7 +106,7 @@ def try_weight_gradient(p: PlanBuilder, c: Correlation) -> bool:
     for number, slab in enumerate(slabs):
         weight = partial.narrow(0, number, 1).with_axes(partial.axes()[1:])
         (padded,) = _padded(p, slab, scratch)
-        contract(p, _weight_contraction(padded._replace(weight=weight)), share)
+        contract(p, weight_contraction(padded._replace(weight=weight)), share)
     if len(slabs) > 1:
         sum_into(p, partial, whole)
     return True

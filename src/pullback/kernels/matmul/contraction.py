@@ -53,6 +53,8 @@ class Factor(NamedTuple):
     shift: Any = 0
     """From the first element of `data` to where the axes start, which may lie outside it."""
     bounds: tuple[Bound, ...] = ()
+    is_padded: bool = False
+    """Whether zeros follow each line of `data`, up to a multiple of 16 bytes."""
 
 
 class Contraction(NamedTuple):

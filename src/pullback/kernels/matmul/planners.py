@@ -1,15 +1,22 @@
 """Plans contractions, and `Matmul` as one of them."""
 
+from pullback.dtypes import bfloat16, float16
 from pullback.kernels.elementwise import fill
 from pullback.kernels.matmul.contraction import Axis, Contraction, Factor
 from pullback.kernels.matmul.cpu import contract_on_cpu
 from pullback.kernels.matmul.gpu import contract_on_gpu
+from pullback.kernels.matmul.tensor_cores.packing import Packing
+from pullback.kernels.matmul.tensor_cores.schedule import multiply
+from pullback.kernels.matmul.tensor_cores.walks import product_of
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.ops.matmul import Matmul
 
 ROWS_WORTH_PACKING = 512
 """From this many rows on, `b` is read so often that a row-major copy pays; and so for `a`."""
+_LEAST_TENSOR_RESULTS = 256
+"""In each matrix of a batch. Fewer leave nearly all of a tensor-core tile idle."""
+_LARGEST_TILE = 256
 
 
 def size_in_bytes(*operands: Operand) -> int:
@@ -28,20 +35,44 @@ def plan_matmul(p: PlanBuilder, op: Matmul, a: Operand, b: Operand) -> Operand:
         fill(p, result, 0)
         return result
     a, b, out = map(p.reshape, (a, b, result), op.matrix_shapes(a.shape, b.shape))
-    *batch, rows, columns = out.shape
+    rows, columns = out.shape[-2:]
+    is_half = a.dtype in (bfloat16, float16)
+    if p.target.has_tensor_cores and is_half and rows * columns >= _LEAST_TENSOR_RESULTS:
+        _multiply_on_tensor_cores(p, a, b, out)
+        return result
     room = size_in_bytes(a, b, out) // 2
     is_reread = out.size // columns >= ROWS_WORTH_PACKING * (b.size // (b.shape[-2] * columns))
     if not p.target.is_gpu and is_reread and columns > 1 and b.strides[-1] != 1:
         b, room = p.packed(b), room - size_in_bytes(b) // 2
     if not p.target.is_gpu and columns >= ROWS_WORTH_PACKING and a.strides[-1] != 1:
         a, room = p.packed(a), room - size_in_bytes(a) // 2
-    a, b = (x.expand((*batch, *x.shape[-2:])) for x in (a, b))
-    product = Contraction(
-        *(Factor(a), Factor(b), out, None),
+    contract(p, _contraction(Factor(a), Factor(b), out), room)
+    return result
+
+
+def _contraction(left: Factor, right: Factor, out: Operand) -> Contraction:
+    *batch, rows, columns = out.shape
+    a, b = (x.data.expand((*batch, *x.data.shape[-2:])) for x in (left, right))
+    return Contraction(
+        *(left._replace(data=a), right._replace(data=b), out, None),
         batch=tuple(map(Axis, batch, a.strides, b.strides, out.strides)),
         rows=(Axis(rows, a=a.strides[-2], out=out.strides[-2]),),
         columns=(Axis(columns, b=b.strides[-1], out=out.strides[-1]),),
         depth=(Axis(a.shape[-1], a=a.strides[-1], b=b.strides[-2]),),
     )
-    contract(p, product, room)
-    return result
+
+
+def _multiply_on_tensor_cores(p: PlanBuilder, a: Operand, b: Operand, out: Operand) -> None:
+    """A factor with short runs is repacked along the depth, if several tiles read it."""
+    room, factors = size_in_bytes(a, b, out), [Factor(a), Factor(b)]
+    product = product_of([_contraction(factors[0], factors[1], out).simplified()])
+    _, rows, columns, depth = product.sizes()[0]
+    choices = [
+        (Packing(a, a.rank - 1), product.a, columns),
+        (Packing(b, b.rank - 2), product.b, rows),
+    ]
+    for side, (packing, matrices, readers) in enumerate(choices):
+        if not matrices.is_quick and readers > _LARGEST_TILE and packing.nbytes < room:
+            factors[side] = Factor(packing.plan(p).narrow(packing.axis, 0, depth), is_padded=True)
+            room -= packing.nbytes
+    multiply(p, product_of([_contraction(factors[0], factors[1], out).simplified()]), room)

@@ -1,0 +1,118 @@
+"""Dense convolutions on tensor cores, which read channels in aligned runs.
+
+A tensor that does not have its channels so is repacked first, if the workspace allows.
+"""
+
+from collections.abc import Sequence
+from math import prod
+
+from pullback.backends.array import dense_strides
+from pullback.dtypes import bfloat16, float16, float32
+from pullback.kernels.convolution.geometry import (
+    CHANNEL,
+    Correlation,
+    correlation,
+    transposed_correlations,
+)
+from pullback.kernels.convolution.products import contractions, weight_contraction
+from pullback.kernels.matmul.planners import size_in_bytes
+from pullback.kernels.matmul.tensor_cores.packing import Packing
+from pullback.kernels.matmul.tensor_cores.schedule import multiply
+from pullback.kernels.matmul.tensor_cores.walks import Matrices, product_of
+from pullback.kernels.movement import copy
+from pullback.kernels.operand import Operand, channels_last
+from pullback.kernels.planning import PlanBuilder
+from pullback.ops.convolution import Convolution, ConvTranspose, ConvWeightBackward, Layer
+
+_LEAST_CHANNELS = 8
+"""In and out of each group."""
+_MOST_PHASES = 9
+"""In one launch."""
+
+
+def _suits(p: PlanBuilder, op: Convolution, x: Operand, out: Operand) -> bool:
+    may_round = x.dtype is float32 and op.precision == "default"
+    return (
+        p.target.has_tensor_cores
+        and (may_round or x.dtype in (bfloat16, float16))
+        and min(x.shape[1], out.shape[1]) >= _LEAST_CHANNELS * op.groups
+    )
+
+
+def _phases(
+    op: Layer, x: Operand, weight: Operand, bias: Operand | None, out: Operand
+) -> Sequence[Correlation]:
+    if isinstance(op, ConvTranspose):
+        return transposed_correlations(op, x, weight, bias, out)
+    return [correlation(op, x, weight, bias, out)]
+
+
+def _is_source_quick(a: Matrices, phases: Sequence[Correlation]) -> bool:
+    has_runs = phases[0].source.strides[CHANNEL] == 1 or all(max(c.taps) == 1 for c in phases)
+    return has_runs and a.is_quick
+
+
+def try_layer_on_tensor_cores(
+    p: PlanBuilder, op: Layer, x: Operand, weight: Operand, bias: Operand | None, out: Operand
+) -> bool:
+    """Plans the outputs that some tap reaches, if the layer suits and its copies fit."""
+    if not _suits(p, op, x, out):
+        return False
+    room, phases = size_in_bytes(x, weight, out), _phases(op, x, weight, bias, out)
+    packs_source = not _is_source_quick(product_of(contractions(phases)).a, phases)
+    source = Packing(x, 1, op.groups)
+    axis, groups = (0, op.groups) if isinstance(op, ConvTranspose) else (1, 1)
+    taps = Packing(weight, axis, groups, pads=packs_source)
+    if packs_source:
+        room -= source.nbytes
+        if room <= taps.nbytes:
+            return False
+        x = source.plan(p)
+    if taps.padded_length > taps.length or not _is_weight_quick(op, x, weight, out):
+        weight, room = taps.plan(p), room - taps.nbytes
+    phases = _phases(op, x, weight, bias, out)
+    for start in range(0, len(phases), _MOST_PHASES):
+        multiply(p, product_of(contractions(phases[start : start + _MOST_PHASES])), room)
+    return True
+
+
+def _is_weight_quick(op: Layer, x: Operand, weight: Operand, out: Operand) -> bool:
+    """Warpgroups take float32 only along the depth."""
+    b = product_of(contractions(_phases(op, x, weight, None, out))).b
+    return b.is_quick and (b.runs.across or x.dtype is not float32)
+
+
+def weight_gradient_on_tensor_cores(
+    p: PlanBuilder, op: ConvWeightBackward, x: Operand, grad: Operand
+) -> Operand | None:
+    """Plans it, if it suits and its copies fit. It has its channels last if `x` has."""
+    if not _suits(p, op, x, grad):
+        return None
+    shape, order = op.infer(x, grad).shape, channels_last(x.rank)
+    layout = Operand(-1, x.dtype, shape, dense_strides(shape, order))
+    c = correlation(op, x, layout, None, grad)
+    product, has_channels_last = product_of([weight_contraction(c)]), x.strides[1] == 1
+    source, grads = Packing(x, 1, op.groups), Packing(grad, 1, op.groups)
+    packs_source = not _is_source_quick(product.a, [c])
+    # Padded at both ends, the sums take no more than this before they go to the result.
+    padded = op.groups * source.padded_length * grads.padded_length * prod(op.kernel_size)
+    room = size_in_bytes(x, grad, layout) - packs_source * source.nbytes
+    spare = room - padded * x.dtype.itemsize
+    if packs_source and spare <= 0:
+        return None
+    x = source.plan(p) if packs_source else x
+    # Splits need room as well, and a gradient can be read in short runs.
+    if not product.b.is_quick and grads.nbytes < spare * 3 // 4:
+        grad, room = grads.plan(p), room - grads.nbytes
+    sums = p.empty(*op.infer(x, grad), order)
+    is_result = sums.shape == shape and (has_channels_last or sums.is_dense())
+    c = correlation(op, x, sums, None, grad)
+    multiply(
+        p, product_of([weight_contraction(c)]), room - (0 if is_result else size_in_bytes(sums))
+    )
+    if is_result:
+        return sums
+    out = p.empty(shape, x.dtype, order if has_channels_last else None)
+    kept = c.weight.narrow(1, 0, grads.length).narrow(2, 0, source.length)
+    copy(p, kept, p.reshape(out, kept.shape))
+    return out
