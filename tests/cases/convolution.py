@@ -3,7 +3,13 @@ from table import FLOATS, case, channels_last
 
 
 def conv(name, **options):
-    return lambda m, *inputs: getattr(m, name)(*inputs, **options)
+    """Without TF32, which has a tolerance and tests of its own."""
+
+    def function(m, *inputs):
+        exact = {"precision": "highest"} if m is pb else {}
+        return getattr(m, name)(*inputs, **exact | options)
+
+    return function
 
 
 def blur(m, x, along_rows, along_columns):

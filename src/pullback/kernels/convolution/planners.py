@@ -12,6 +12,10 @@ from pullback.kernels.convolution.geometry import (
     transposed_correlations,
 )
 from pullback.kernels.convolution.products import try_correlate, try_weight_gradient
+from pullback.kernels.convolution.tensor_products import (
+    try_layer_on_tensor_cores,
+    weight_gradient_on_tensor_cores,
+)
 from pullback.kernels.elementwise import fill
 from pullback.kernels.movement import copy
 from pullback.kernels.operand import Operand, channels_last
@@ -51,6 +55,8 @@ def plan_layer(
             fill(p, out, 0)
         else:
             copy(p, bias, out.move_axis(1, -1))
+    if phases and try_layer_on_tensor_cores(p, op, x, weight, bias, out):
+        return out
     if phases and not (_suits_products(p, phases[0]) and try_correlate(p, phases)):
         correlate_directly(p, phases)
     return out
@@ -60,6 +66,8 @@ def plan_layer(
 def plan_weight_backward(
     p: PlanBuilder, op: ConvWeightBackward, x: Operand, output_grad: Operand
 ) -> Operand:
+    if x.size and (result := weight_gradient_on_tensor_cores(p, op, x, output_grad)):
+        return result
     out = p.empty(*op.infer(x, output_grad))
     if x.size == 0:
         fill(p, out, 0)
