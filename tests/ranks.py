@@ -61,6 +61,7 @@ def check_training(device, rank, size):
     together = train(device, rank, size)
     np.testing.assert_allclose(together, train(device, 0, 1), atol=1e-5)
     assert train(device, rank, size).tobytes() == together.tobytes()
+    np.testing.assert_allclose(train(device, rank, size, pb.jit), together, atol=1e-5)
     first = pb.tensor(together)
     dist.broadcast(first, src=size - 1)
     assert first.numpy().tobytes() == together.tobytes()
@@ -105,6 +106,7 @@ def check_disagreements(rank, size):
     raises("nothing more", dist.average_gradients, [some, none][: 1 + rank])
     raises("same calls", dist.barrier if rank else lambda: dist.all_reduce(some))
     raises("inside jit", pb.trace, lambda x: dist.average_gradients([some]), some)
+    raises("inside jit", pb.jit(dist.all_reduce), some)
 
 
 def check_traffic(size):

@@ -207,6 +207,71 @@ def test_schedules_resume(kind, pause, optimiser_first):
     assert rates(second, 15) == rates(first, 15)
 
 
+@every_optimiser
+def test_a_jitted_step_follows_rates_gradients_and_loaded_state(kind):
+    eager, compiled = Run(pb, kind), Run(pb, kind)
+    step = pb.jit(compiled.step)
+    compiled.train(0, 4, step)
+    early, values = compiled.optimiser.state_dict(), compiled.values()
+    expected = eager.train()
+    np.testing.assert_allclose(compiled.train(4, 20, step), expected, rtol=0, atol=1e-12)
+    traces = len(step.graphs)
+    for leaf, value in zip(compiled.leaves, values, strict=True):
+        leaf.assign(pb.tensor(value))
+    compiled.optimiser.load_state_dict(early)
+    np.testing.assert_allclose(compiled.train(4, 20, step), expected, rtol=0, atol=1e-12)
+    assert len(step.graphs) == traces <= 4
+
+
+@pytest.mark.parametrize("place", ["before", "after", "outside"])
+@pytest.mark.parametrize("kind", ["nesterov", "adamw"])
+def test_a_jitted_step_follows_a_schedule(kind, place, device):
+    def train(compile):
+        run = Run(pb, kind, "float32", device)
+        schedule = warm_cosine(pb.optim.lr_scheduler, run.optimiser)
+
+        @compile
+        def step():
+            if place == "before":
+                schedule.step()
+            run.optimiser.zero_grad()
+            sum(x.sin().sum() for x in run.leaves).backward()
+            pb.nn.utils.clip_grad_norm_(run.leaves, 2.0)
+            run.optimiser.step()
+            if place == "after":
+                schedule.step()
+
+        for _ in range(10):
+            step()
+            if place == "outside":
+                schedule.step()
+        return np.concatenate(run.values()), schedule.state_dict(), step
+
+    (expected, schedule, _), (values, state, step) = train(lambda fn: fn), train(pb.jit)
+    np.testing.assert_allclose(values, expected, rtol=0, atol=1e-6)
+    assert (state, len(step.graphs)) == (schedule, 1)
+
+
+def test_a_jitted_step_follows_options_that_change_its_ops():
+    def train(compile):
+        run, late = Run(pb, "sgd"), pb.ones(2, dtype=pb.float64, requires_grad=True)
+        update = compile(run.optimiser.step)
+        for i in range(8):
+            if i == 2:
+                run.optimiser.param_groups[0]["momentum"] = 0.5
+            if i == 5:
+                run.optimiser.add_param_group({"params": late})
+            for x in (*run.leaves, late):
+                x.grad = x.detach().cos()
+            update()
+        run.optimiser.param_groups[0]["lr"] = -1
+        with pytest.raises(pb.PullbackError, match="at least 0"):
+            update()
+        return np.concatenate([*run.values(), late.numpy()])
+
+    np.testing.assert_allclose(train(pb.jit), train(lambda fn: fn), rtol=0, atol=1e-12)
+
+
 def clipped(m, clip, *args, **options):
     leaves = [
         m.tensor(x, requires_grad=True, **options) for x in (START, START[3], START[:0], START)

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from pullback.autodiff import dispatch
-from pullback.autodiff.mode import mode, no_grad
+from pullback.autodiff.mode import is_staging, mode, no_grad
 from pullback.distributed import exchange
 from pullback.distributed.job import JOIN_TIMEOUT, TIMEOUT, Job, current
 from pullback.dtypes import int64
@@ -110,10 +110,10 @@ def _named(where: str, given: Tensors) -> list[tuple[str, Tensor]]:
 
 
 def _begin(call: str, named: Sequence[tuple[str, Tensor]]) -> Job:
-    if mode.observers:
+    if mode.observers or is_staging():
         raise AutodiffError(
-            f"{call}: ranks cannot talk inside jit, trace or jvp, since a graph would leave it "
-            "out; call it between a jitted backward pass and a jitted update"
+            f"{call}: ranks cannot talk inside jit, trace, jvp or checkpoint, since a graph would "
+            "leave it out; call it between a jitted backward pass and a jitted update"
         )
     job = current()
     job.agree(call, [f"{name} as {x.dtype}{list(x.shape)}" for name, x in named])

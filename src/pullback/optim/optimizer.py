@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from pullback.autodiff import dispatch, live
-from pullback.autodiff.mode import enable_grad, no_grad, observed_by
+from pullback.autodiff.mode import enable_grad, executed_by, no_grad, observed_by
 from pullback.dtypes import widened
 from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.creation import tensor
@@ -164,7 +164,7 @@ class Optimizer:
         for name in names:
             leaf = state.get(name)
             if leaf is None or leaf.dtype is not dtype or leaf.device != parameter.device:
-                with observed_by(()):
+                with observed_by(()), executed_by(None):
                     fresh = _zeros(parameter, name) if leaf is None else leaf
                     state[name] = fresh.to(parameter.device, dtype)
 
