@@ -17,6 +17,24 @@ from pullback.dtypes import DType as dtype  # noqa: N813
 from pullback.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8
 from pullback.dtypes import bool_ as bool
 from pullback.errors import PullbackError
+from pullback.functional.activations import (
+    celu,
+    elu,
+    gelu,
+    glu,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
+    leaky_relu,
+    log_softmax,
+    logsigmoid,
+    mish,
+    prelu,
+    relu6,
+    selu,
+    softmax,
+    softplus,
+)
 from pullback.functional.arithmetic import (
     add,
     atan2,
@@ -32,6 +50,8 @@ from pullback.functional.arithmetic import (
     sub,
 )
 from pullback.functional.arithmetic import clamp as clip
+from pullback.functional.attention import scaled_dot_product_attention
+from pullback.functional.autocast import autocast
 from pullback.functional.conversion import channels_last, clone, contiguous_format
 from pullback.functional.convolution import (
     Conv1dBackward,
@@ -67,6 +87,8 @@ from pullback.functional.creation import (
     zeros_like,
 )
 from pullback.functional.deformable import deform_conv2d
+from pullback.functional.dropout import dropout, dropout1d, dropout2d, dropout3d
+from pullback.functional.embedding import embedding, one_hot
 from pullback.functional.gathering import gather, index_add, index_select, scatter_add
 from pullback.functional.indexing import chunk, diff, narrow, select, split, unbind
 from pullback.functional.linear import linear, matmul
@@ -95,7 +117,23 @@ from pullback.functional.logic import (
     ne,
     where,
 )
-from pullback.functional.losses import mse_loss
+from pullback.functional.losses import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    huber_loss,
+    l1_loss,
+    mse_loss,
+    nll_loss,
+    smooth_l1_loss,
+)
+from pullback.functional.normalization import (
+    batch_norm,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    normalize,
+)
 from pullback.functional.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -204,6 +242,7 @@ from pullback.functional.unary import (
     tanh,
     trunc,
 )
+from pullback.storage import load, save
 
 __version__ = "0.1.0"
 
@@ -245,10 +284,14 @@ __all__ = [
     "asin",
     "atan",
     "atan2",
+    "autocast",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "batch_norm",
     "bfloat16",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
     "bitwise_and",
     "bitwise_not",
     "bitwise_or",
@@ -257,6 +300,7 @@ __all__ = [
     "broadcast_to",
     "cat",
     "ceil",
+    "celu",
     "channels_last",
     "checkpoint",
     "chunk",
@@ -278,12 +322,19 @@ __all__ = [
     "conv_transpose3d_backward",
     "cos",
     "cosh",
+    "cross_entropy",
     "deform_conv2d",
     "device_info",
     "devices",
     "diff",
     "div",
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
     "dtype",
+    "elu",
+    "embedding",
     "empty",
     "empty_like",
     "enable_grad",
@@ -306,14 +357,22 @@ __all__ = [
     "full_like",
     "gather",
     "ge",
+    "gelu",
     "get_num_threads",
     "get_rng_state",
+    "glu",
     "grad",
     "grid_sample",
     "grid_sample_backward",
+    "group_norm",
     "gt",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "huber_loss",
     "index_add",
     "index_select",
+    "instance_norm",
     "int32",
     "int64",
     "interpolate",
@@ -325,19 +384,25 @@ __all__ = [
     "isnan",
     "jit",
     "jvp",
+    "l1_loss",
+    "layer_norm",
     "le",
+    "leaky_relu",
     "lerp",
     "linear",
     "linspace",
+    "load",
     "load_graph",
     "log",
     "log1p",
     "log2",
     "log10",
+    "log_softmax",
     "logical_and",
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logsigmoid",
     "logsumexp",
     "lt",
     "manual_seed",
@@ -352,6 +417,7 @@ __all__ = [
     "meshgrid",
     "min",
     "minimum",
+    "mish",
     "movedim",
     "mse_loss",
     "mul",
@@ -359,10 +425,13 @@ __all__ = [
     "narrow",
     "ne",
     "neg",
+    "nll_loss",
     "nms",
     "nn",
     "no_grad",
     "norm",
+    "normalize",
+    "one_hot",
     "ones",
     "ones_like",
     "optim",
@@ -372,6 +441,7 @@ __all__ = [
     "pixel_unshuffle",
     "plans",
     "pow",
+    "prelu",
     "prod",
     "profile",
     "rand",
@@ -381,6 +451,7 @@ __all__ = [
     "randn_like",
     "reciprocal",
     "relu",
+    "relu6",
     "remainder",
     "reshape",
     "roi_align",
@@ -388,8 +459,11 @@ __all__ = [
     "roll",
     "round",
     "rsqrt",
+    "save",
+    "scaled_dot_product_attention",
     "scatter_add",
     "select",
+    "selu",
     "set_num_threads",
     "set_rng_state",
     "sigmoid",
@@ -397,6 +471,9 @@ __all__ = [
     "silu",
     "sin",
     "sinh",
+    "smooth_l1_loss",
+    "softmax",
+    "softplus",
     "split",
     "sqrt",
     "square",

@@ -10,19 +10,23 @@
 
 from pullback.graph import Graph, Leaf, Node, Op, TensorId, TensorIr
 from pullback.ops import OPS
+from pullback.ops.activations import *  # noqa: F403
 from pullback.ops.arithmetic import *  # noqa: F403
 from pullback.ops.convolution import *  # noqa: F403
 from pullback.ops.creation import *  # noqa: F403
 from pullback.ops.elementwise import *  # noqa: F403
 from pullback.ops.gathering import *  # noqa: F403
 from pullback.ops.logic import *  # noqa: F403
+from pullback.ops.losses import *  # noqa: F403
 from pullback.ops.matmul import *  # noqa: F403
 from pullback.ops.movement import *  # noqa: F403
+from pullback.ops.normalization import *  # noqa: F403
 from pullback.ops.pooling import *  # noqa: F403
 from pullback.ops.reduction import *  # noqa: F403
 from pullback.ops.regions import *  # noqa: F403
 from pullback.ops.resampling import *  # noqa: F403
 from pullback.ops.sampling import *  # noqa: F403
+from pullback.ops.softmax import *  # noqa: F403
 from pullback.ops.training import *  # noqa: F403
 from pullback.ops.unary import *  # noqa: F403
 

@@ -12,7 +12,7 @@ from pullback.distributed.job import JOIN_TIMEOUT, TIMEOUT, Job, current
 from pullback.dtypes import int64
 from pullback.errors import AutodiffError, DTypeError, OptionError
 from pullback.functional.arguments import read_choice, read_int
-from pullback.nn.module import Module, _stored_like
+from pullback.nn.module import Module, stored_like
 from pullback.tensors.core import Tensor
 
 Tensors = Module | Tensor | Iterable[Tensor]
@@ -64,7 +64,7 @@ def broadcast(state: Tensors, src: int = 0) -> None:
     job = _begin(f"broadcast from {source}", named)
     leaves = [x for _, x in named]
     for i, value in exchange.shared(job, leaves, source):
-        leaves[i].assign(_stored_like(value, leaves[i]))
+        leaves[i].assign(stored_like(value, leaves[i]))
 
 
 @no_grad()
@@ -83,7 +83,7 @@ def average_gradients(parameters: Tensors) -> None:
     leaves = [x for (_, x), count in zip(named, holders, strict=True) if count]
     grads = [x.new_zeros(x.shape) if x.grad is None else x.grad for x in leaves]
     for i, mean in exchange.summed(job, grads, job.size):
-        leaves[i].grad = _stored_like(mean, leaves[i])
+        leaves[i].grad = stored_like(mean, leaves[i])
         grads[i] = mean  # Frees the rank's own.
 
 

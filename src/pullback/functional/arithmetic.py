@@ -10,6 +10,7 @@ from pullback.autodiff import dispatch
 from pullback.dtypes import Number, integer_range
 from pullback.errors import AutodiffError, OptionError
 from pullback.functional.arguments import read_choice
+from pullback.functional.autocast import raised
 from pullback.ops import arithmetic as ops
 from pullback.ops import unary
 from pullback.tensors import core
@@ -60,6 +61,7 @@ def remainder(input: Tensor, other: Tensor | Number) -> Tensor:
 
 def pow(input: Tensor, exponent: Tensor | Number) -> Tensor:
     """input ** exponent."""
+    input = raised(input)
     if isinstance(exponent, int | float) and _is_float_tensor(input):
         if exponent in _POWERS:
             return dispatch.apply(_POWERS[exponent], input)

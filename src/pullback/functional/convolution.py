@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pullback.autodiff.dispatch import apply, apply_all, check_tensor
 from pullback.errors import OptionError, ShapeError
 from pullback.functional.arguments import Ints, named, read_choice, read_int, read_per_axis
+from pullback.functional.autocast import lowered
 from pullback.graph import Shape
 from pullback.ops.convolution import PRECISIONS, Conv, ConvTranspose, Layer, Precision
 
@@ -113,7 +114,7 @@ def _layer(read: _Reader, where: str, rank: int, x: Tensor, weight: Tensor, *opt
 def _forward(op: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if len(x._array.layout.shape) < len(op.stride) + 2:
         return _forward(op, x.unsqueeze(0), weight, bias).squeeze(0)
-    return apply_all(op, (x, weight) if bias is None else (x, weight, bias))[0]
+    return apply_all(op, lowered(x, weight) if bias is None else lowered(x, weight, bias))[0]
 
 
 def _backward(

@@ -9,6 +9,7 @@ from pullback.autodiff import dispatch
 from pullback.dtypes import DType, widened
 from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.arguments import Ints, read_per_axis
+from pullback.functional.autocast import lowered, raised
 from pullback.functional.sampling import grid_sample
 from pullback.functional.shaping import stack
 from pullback.graph import Shape, Typed
@@ -47,6 +48,7 @@ def deform_conv2d(
     `grid_sample`, an infinite offset is outside and a NaN gives NaN. A half-precision input may
     have a float32 offset, and positions are float32 either way.
     """
+    (input, weight, bias, mask), offset = lowered(input, weight, bias, mask), raised(offset)
     given = {"input": input, "offset": offset, "weight": weight, "bias": bias, "mask": mask}
     tensors = {name: x for name, x in given.items() if x is not None}
     dispatch.check_tensor(_WHERE, input, offset, weight, *tensors.values())

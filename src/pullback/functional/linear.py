@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from pullback.autodiff import dispatch
 from pullback.errors import ShapeError
+from pullback.functional.autocast import lowered
 from pullback.ops.arithmetic import Add
 from pullback.ops.matmul import Matmul
 from pullback.ops.movement import Permute
@@ -21,7 +22,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 
     A 1-D `input` is a row and a 1-D `other` a column. Both must have the same float dtype.
     """
-    return dispatch.apply(_MATMUL, input, other)
+    return dispatch.apply_all(_MATMUL, lowered(input, other))[0]
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -32,5 +33,6 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             "linear: the weight must have 1 or 2 axes, the last as long as the input's; "
             f"got an input of shape {input.shape} and a weight of shape {weight.shape}"
         )
+    input, weight, bias = lowered(input, weight, bias)
     product = matmul(input, dispatch.apply(_TRANSPOSE, weight) if weight.ndim == 2 else weight)
     return product if bias is None else dispatch.apply(_ADD, product, bias)

@@ -11,6 +11,7 @@ from pullback.dtypes import DType, bool_, float32, int64, widened
 from pullback.errors import DTypeError
 from pullback.functional import arithmetic, creation, logic, shaping
 from pullback.functional.arguments import Ints, read_axes, read_axis
+from pullback.functional.autocast import raised
 from pullback.graph import Shape
 from pullback.ops.reduction import Max, Mean, Min, Reduction, Sum
 from pullback.tensors import core
@@ -42,7 +43,7 @@ def sum(
     input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
     """The sum. Integers and bool sum to int64 unless `dtype` is given."""
-    return _as(_reduce(Sum, _as(input, dtype), dim, keepdim), dtype)
+    return _as(_reduce(Sum, _as(raised(input), dtype), dim, keepdim), dtype)
 
 
 def mean(
@@ -56,7 +57,7 @@ def prod(
     input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
     """The product. It multiplies in a tree, so its derivatives are right at zeros too."""
-    axes, x = _axes("prod", input, dim), _as(input, dtype)
+    axes, x = _axes("prod", input, dim), _as(raised(input), dtype)
     result = dtype or (x.dtype if x.dtype.is_floating_point else int64)
     x = x.to(widened(result))
     for axis in axes:
@@ -191,6 +192,7 @@ def norm(
     input: Tensor, p: float | str = "fro", dim: Ints | None = None, keepdim: bool = False
 ) -> Tensor:
     """The vector p-norm over `dim`."""
+    input = raised(input)
     x, order = _widened_floats("norm", input), 2 if p == "fro" else dispatch.as_number("norm", p)
     if math.isinf(order):
         result = _reduce(Max if order > 0 else Min, x.abs(), dim, keepdim)
@@ -203,7 +205,7 @@ def norm(
 
 def logsumexp(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow."""
-    axes = _axes("logsumexp", input, dim)
+    input, axes = raised(input), _axes("logsumexp", input, dim)
     dtype = input.dtype if input.dtype.is_floating_point else float32
     x = input.to(widened(dtype))
     peak = amax(x.detach(), axes, True) if x.numel() else sum(x.detach(), axes, True)

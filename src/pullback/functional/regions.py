@@ -9,6 +9,7 @@ from pullback.autodiff import dispatch
 from pullback.dtypes import DType, widened
 from pullback.errors import AutodiffError, DTypeError, OptionError, ShapeError
 from pullback.functional.arguments import Ints, read_int, read_per_axis
+from pullback.functional.autocast import raised
 from pullback.functional.shaping import cat
 from pullback.graph import Typed
 from pullback.ops.regions import Nms, RoiAlign, RoiPool
@@ -43,8 +44,9 @@ def listed_boxes_dtype(where: str, input: Typed, boxes: Sequence[Typed]) -> DTyp
 def _read_boxes(where: str, input: Tensor, boxes: Tensor | Sequence[Tensor]) -> Tensor:
     """Boxes as (K, 5)."""
     if not isinstance(boxes, Sequence):
-        return boxes
+        return raised(boxes)
     dispatch.check_tensor(where, input, *boxes)
+    boxes = [raised(x) for x in boxes]
     dtype = listed_boxes_dtype(where, input, boxes)
     if not boxes:
         return input.new_zeros(0, 5)

@@ -10,6 +10,7 @@ from pullback.autodiff import dispatch
 from pullback.dtypes import Number, widened
 from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.arguments import read_choice, read_ints
+from pullback.functional.autocast import raised
 from pullback.ops import sampling as ops
 from pullback.ops.creation import Ramp
 
@@ -79,7 +80,7 @@ def grid_sample(
     "border", "reflection" or "circular". A half-precision input may have a float32 grid.
     """
     op = read_op("grid_sample", ops.GridSample, mode, padding_mode, align_corners, fill, normalized)
-    return dispatch.apply_all(op, (input, grid))[0]
+    return dispatch.apply_all(op, (input, raised(grid)))[0]
 
 
 def warp(
@@ -97,7 +98,7 @@ def warp(
     the image's edges to the centres of its outer pixels. Zero displacement returns `x` exactly.
     """
     op = read_op("warp", ops.GridSample, mode, padding_mode, align_corners, fill, False)
-    return dispatch.apply_all(op, (x, displacement))[0]
+    return dispatch.apply_all(op, (x, raised(displacement)))[0]
 
 
 def grid_sample_backward(
@@ -120,6 +121,7 @@ def grid_sample_backward(
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
     """The grid for an output of `size` (N, C, *spatial), under maps `theta` (N, rank, rank + 1)."""
     dispatch.check_tensor("affine_grid", theta)
+    theta = raised(theta)
     shape = read_ints("affine_grid", "size", size)
     aligned, rank = _read_flag("affine_grid", "align_corners", align_corners), len(shape) - 2
     if not theta.dtype.is_floating_point:

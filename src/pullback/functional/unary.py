@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from pullback.autodiff import dispatch
+from pullback.functional.autocast import raised
 from pullback.ops import unary as ops
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ def sign(input: Tensor) -> Tensor:
 
 def square(input: Tensor) -> Tensor:
     """x²."""
-    return dispatch.apply(ops.Square(), input)
+    return dispatch.apply(ops.Square(), raised(input))
 
 
 def sqrt(input: Tensor) -> Tensor:
@@ -39,32 +40,32 @@ def sqrt(input: Tensor) -> Tensor:
 
 def rsqrt(input: Tensor) -> Tensor:
     """1 / √x."""
-    return dispatch.apply(ops.Rsqrt(), input)
+    return dispatch.apply(ops.Rsqrt(), raised(input))
 
 
 def reciprocal(input: Tensor) -> Tensor:
     """1 / x."""
-    return dispatch.apply(ops.Reciprocal(), input)
+    return dispatch.apply(ops.Reciprocal(), raised(input))
 
 
 def exp(input: Tensor) -> Tensor:
     """eˣ."""
-    return dispatch.apply(ops.Exp(), input)
+    return dispatch.apply(ops.Exp(), raised(input))
 
 
 def expm1(input: Tensor) -> Tensor:
     """eˣ - 1, accurate near 0."""
-    return dispatch.apply(ops.Expm1(), input)
+    return dispatch.apply(ops.Expm1(), raised(input))
 
 
 def log(input: Tensor) -> Tensor:
     """The natural logarithm."""
-    return dispatch.apply(ops.Log(), input)
+    return dispatch.apply(ops.Log(), raised(input))
 
 
 def log1p(input: Tensor) -> Tensor:
     """log(1 + x), accurate near 0."""
-    return dispatch.apply(ops.Log1p(), input)
+    return dispatch.apply(ops.Log1p(), raised(input))
 
 
 def sin(input: Tensor) -> Tensor:

@@ -236,7 +236,7 @@ class Module:
             raise ShapeError(
                 f"load_state_dict: shapes must match the module's; {'; '.join(listed)}"
             )
-        fitted = {name: _stored_like(x, own[name]) for name, x in given.items()}
+        fitted = {name: stored_like(x, own[name]) for name, x in given.items()}
         for name, value in fitted.items():
             own[name].assign(value)
         return keys
@@ -320,7 +320,7 @@ def _as_tensor(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else tensor(value)
 
 
-def _stored_like(value: Tensor, like: Tensor) -> Tensor:
+def stored_like(value: Tensor, like: Tensor) -> Tensor:
     """`value` with the dtype, the device and the order in memory of `like`."""
     order = sorted(range(like.ndim), key=lambda axis: -abs(like.stride(axis)))
     return dispatch.apply(Copy(tuple(order)), value.to(like)).detach()

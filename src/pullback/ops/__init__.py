@@ -6,25 +6,30 @@ A module's `__all__` lists the ops that may stand in a graph. That makes them pu
 
 from pullback.graph import Leaf, Op
 from pullback.ops import (
+    activations,
     arithmetic,
     convolution,
     creation,
     elementwise,
     gathering,
     logic,
+    losses,
     matmul,
     movement,
+    normalization,
     pooling,
     reduction,
     regions,
     resampling,
     sampling,
+    softmax,
     training,
     unary,
 )
 
-_FAMILIES = (arithmetic, convolution, creation, elementwise, gathering, logic, matmul, movement,
-             pooling, reduction, regions, resampling, sampling, training, unary)  # fmt: skip
+_FAMILIES = (activations, arithmetic, convolution, creation, elementwise, gathering, logic, losses,
+             matmul, movement, normalization, pooling, reduction, regions, resampling, sampling,
+             softmax, training, unary)  # fmt: skip
 
 OPS: dict[str, type[Op]] = {
     "Leaf": Leaf,

@@ -17,6 +17,7 @@ from pullback.backends import Array, get_device
 from pullback.dtypes import DType, Number, bfloat16, float32
 from pullback.errors import AutodiffError, DeviceError, DTypeError, ExchangeError, ShapeError
 from pullback.functional import (
+    activations,
     arithmetic,
     conversion,
     creation,
@@ -300,6 +301,7 @@ class Tensor:
     sinh, cosh, tanh, erf = unary.sinh, unary.cosh, unary.tanh, unary.erf
     floor, ceil, round, trunc = unary.floor, unary.ceil, unary.round, unary.trunc
     relu, sigmoid, silu = unary.relu, unary.sigmoid, unary.silu
+    softmax, log_softmax = activations.softmax, activations.log_softmax
 
     eq, ne, lt, le, gt, ge = logic.eq, logic.ne, logic.lt, logic.le, logic.gt, logic.ge
     isclose, allclose, equal = logic.isclose, logic.allclose, logic.equal

@@ -1,0 +1,141 @@
+"""Activation functions. Tensors are values, so `inplace` changes nothing."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from pullback.autodiff import dispatch
+from pullback.dtypes import DType
+from pullback.errors import OptionError, ShapeError
+from pullback.functional.arguments import read_axes, read_axis, read_choice, read_int
+from pullback.functional.autocast import lowered, raised
+from pullback.ops import activations as ops
+from pullback.ops.softmax import Softmax
+
+if TYPE_CHECKING:
+    from pullback.tensors.core import Tensor
+
+_SELU = ops.Elu(1.6732632423543772848170429916717, 1.0507009873554804934193349852946)
+
+
+def _real(where: str, name: str, value: object) -> float:
+    return float(dispatch.as_number(f"{where}: {name}", value))
+
+
+def _nonzero(where: str, name: str, value: object) -> float:
+    if (number := _real(where, name, value)) == 0:
+        raise OptionError(f"{where}: {name} must not be 0")
+    return number
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """x above 0, and negative_slope · x below."""
+    slope = _real("leaky_relu", "negative_slope", negative_slope)
+    if slope >= 0:
+        return dispatch.apply(ops.LeakyRelu(slope), input)
+    return dispatch.apply_elementwise(ops.Prelu(), input, slope)
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """`leaky_relu` with learnt slopes: one in all, or one for each channel."""
+    dispatch.check_tensor("prelu", input, weight)
+    input, weight = lowered(input, weight)
+    if weight.numel() != 1 and weight.shape != input.shape[1:2]:
+        raise ShapeError(
+            "prelu: the weight must have one element, or one for each channel of shape "
+            f"{input.shape}; got shape {weight.shape}"
+        )
+    shape = () if weight.numel() == 1 else (-1, *(1,) * (input.ndim - 2))
+    return dispatch.apply(ops.Prelu(), input, weight.reshape(shape))
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """x above 0, and alpha · (exp(x) - 1) below."""
+    return dispatch.apply(ops.Elu(_real("elu", "alpha", alpha)), input)
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`elu` with the constants that keep a unit variance."""
+    return dispatch.apply(_SELU, input)
+
+
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """x above 0, and alpha · (exp(x / alpha) - 1) below."""
+    alpha = _nonzero("celu", "alpha", alpha)
+    return dispatch.apply(ops.Elu(alpha, input_scale=1 / alpha), input)
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """x times the normal distribution function of x, or its approximation by "tanh"."""
+    is_exact = read_choice("gelu", "approximate", approximate, ("none", "tanh")) == "none"
+    return dispatch.apply(ops.Gelu() if is_exact else ops.GeluTanh(), input)
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """log(1 + exp(beta · x)) / beta, or x where beta · x is past `threshold`."""
+    op = ops.Softplus(_nonzero("softplus", "beta", beta), _real("softplus", "threshold", threshold))
+    return dispatch.apply(op, raised(input))
+
+
+def logsigmoid(input: Tensor) -> Tensor:
+    """log(sigmoid(x)), without overflow."""
+    return dispatch.apply(ops.Softplus(-1.0, math.inf), input)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """x · tanh(softplus(x))."""
+    return dispatch.apply(ops.Mish(), input)
+
+
+def hardtanh(
+    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Tensor:
+    """x held between two bounds, with a gradient of 0 on them."""
+    low, high = _real("hardtanh", "min_val", min_val), _real("hardtanh", "max_val", max_val)
+    if not low <= high:
+        raise OptionError(f"hardtanh: min_val must not exceed max_val; got {low} and {high}")
+    return dispatch.apply(ops.Hardtanh(low, high), input)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    """x held between 0 and 6."""
+    return hardtanh(input, 0.0, 6.0)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """relu6(x + 3) / 6."""
+    return dispatch.apply(ops.Hardsigmoid(), input)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    """x · hardsigmoid(x)."""
+    return dispatch.apply(ops.Hardswish(), input)
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half of an axis, times the sigmoid of the second."""
+    dispatch.check_tensor("glu", input)
+    axis = read_axis("glu", dim, input.ndim, 0)
+    if input.shape[axis] % 2:
+        raise ShapeError(f"glu: dim {dim} must have an even size; got shape {input.shape}")
+    values, gates = input.chunk(2, axis)
+    return values * gates.sigmoid()
+
+
+def _softmax(where: str, input: Tensor, dim: int | None, dtype: DType | None) -> Tensor:
+    dispatch.check_tensor(where, input)
+    if dim is None:  # PyTorch's old rule.
+        dim = 0 if input.ndim in (0, 1, 3) else 1
+    op = Softmax(read_axes(where, read_int(where, "dim", dim), input.ndim), where != "softmax")
+    return dispatch.apply(op, raised(input) if dtype is None else input.to(dtype=dtype))
+
+
+def softmax(input: Tensor, dim: int | None = None, dtype: DType | None = None) -> Tensor:
+    """exp(x), scaled to sum to 1 along `dim`."""
+    return _softmax("softmax", input, dim, dtype)
+
+
+def log_softmax(input: Tensor, dim: int | None = None, dtype: DType | None = None) -> Tensor:
+    """The logarithm of `softmax`, without underflow."""
+    return _softmax("log_softmax", input, dim, dtype)

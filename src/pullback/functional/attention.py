@@ -1,0 +1,81 @@
+"""Attention."""
+
+import math
+
+from pullback.autodiff import dispatch
+from pullback.dtypes import bool_
+from pullback.errors import DTypeError, OptionError, ShapeError
+from pullback.functional.autocast import lowered
+from pullback.functional.creation import arange
+from pullback.functional.dropout import dropout
+from pullback.functional.logic import where
+from pullback.ops.softmax import Softmax
+from pullback.tensors.core import Tensor
+
+_WHERE = "scaled_dot_product_attention"
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """softmax(query @ key.mT · scale + mask) @ value, for (..., L, E), (..., S, E), (..., S, V).
+
+    A bool `attn_mask` is True where a query may look, and a float one is added. A query that may
+    look nowhere gives 0. With `enable_gqa`, a head of keys serves several heads of queries.
+    """
+    dispatch.check_tensor(_WHERE, query, key, value)
+    query, key, value = lowered(query, key, value)
+    _check_shapes(query, key, value, 3 if enable_gqa else 2)
+    if enable_gqa:
+        key, value = (_repeat_heads(x, query.shape[-3]) for x in (key, value))
+    weights = _weights(query, key, attn_mask, is_causal, scale)
+    return dropout(weights, dropout_p) @ value
+
+
+def _check_shapes(query: Tensor, key: Tensor, value: Tensor, least_rank: int) -> None:
+    has_axes = min(query.ndim, key.ndim, value.ndim) >= least_rank
+    if not has_axes or query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
+        raise ShapeError(
+            f"{_WHERE}: query, key and value must be (..., L, E), (..., S, E) and (..., S, V), "
+            f"with {least_rank} axes or more; got {query.shape}, {key.shape} and {value.shape}"
+        )
+
+
+def _repeat_heads(x: Tensor, heads: int) -> Tensor:
+    *batch, own, length, width = x.shape
+    if own == 0 or heads % own:
+        raise ShapeError(f"{_WHERE}: {own} heads of keys cannot serve {heads} heads of queries")
+    return x.unsqueeze(-3).expand(*batch, own, heads // own, length, width).flatten(-4, -3)
+
+
+def _weights(
+    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+) -> Tensor:
+    """How much of each key each query takes, in the query's dtype."""
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else dispatch.as_number(_WHERE, scale)
+    scores = (query * scale) @ key.mT  # Scaled first, or float16 could overflow.
+    softmax = Softmax((scores.ndim - 1,))
+    if is_causal:
+        if mask is not None:
+            raise OptionError(f"{_WHERE}: give attn_mask or is_causal, not both")
+        rows, columns = (arange(size, device=query.device) for size in scores.shape[-2:])
+        return dispatch.apply(softmax, where(rows.unsqueeze(1) >= columns, scores, -math.inf))
+    if mask is None:
+        return dispatch.apply(softmax, scores)
+    dispatch.check_tensor(_WHERE, mask)
+    if not (mask.dtype is bool_ or mask.dtype.is_floating_point):
+        raise DTypeError(f"{_WHERE}: attn_mask must be bool or floats; got {mask.dtype}")
+    bias = where(mask, 0.0, -math.inf).to(scores.dtype) if mask.dtype is bool_ else mask
+    is_blind = bias.eq(-math.inf).all(-1, keepdim=True)
+    biased = scores + where(is_blind, 0.0, bias)
+    if biased.shape != scores.shape:
+        raise ShapeError(f"{_WHERE}: attn_mask must broadcast to {scores.shape}; got {mask.shape}")
+    return (dispatch.apply(softmax, biased) * ~is_blind).to(scores.dtype)

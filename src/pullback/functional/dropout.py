@@ -1,0 +1,52 @@
+"""Dropout. It draws from the seeded stream, so its masks repeat, on any device."""
+
+from collections.abc import Callable
+
+from pullback.autodiff import dispatch
+from pullback.errors import DTypeError, OptionError, ShapeError
+from pullback.functional.arguments import named
+from pullback.functional.random import rand
+from pullback.tensors.core import Tensor
+
+
+def read_probability(where: str, p: object) -> float:
+    if not 0 <= (number := dispatch.as_number(f"{where}: p", p)) <= 1:
+        raise OptionError(f"{where}: p must be between 0 and 1; got {p}")
+    return number
+
+
+def _drop(where: str, input: Tensor, p: float, training: bool, whole_axes: int) -> Tensor:
+    """One draw decides for all of the last `whole_axes`."""
+    if read_probability(where, p) == 0 or not training:
+        return input
+    if not input.dtype.is_floating_point:
+        raise DTypeError(f"{where}: takes floats; got {input.dtype}")
+    shape = input.shape[: input.ndim - whole_axes] + (1,) * whole_axes
+    return input * (rand(shape, device=input.device) >= p) * (1 / (1 - p) if p < 1 else 0.0)
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """In `training`, zeroes each element with probability `p`, and scales the others to match."""
+    dispatch.check_tensor("dropout", input)
+    return _drop("dropout", input, p, training, 0)
+
+
+def _channel_dropout(rank: int) -> Callable[..., Tensor]:
+    where = f"dropout{rank}d"
+
+    @named(where)
+    def drop(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        """`dropout` of whole channels of (N, C, spatial), or of (C, spatial)."""
+        dispatch.check_tensor(where, input)
+        if input.ndim - rank not in (1, 2):
+            raise ShapeError(
+                f"{where}: the input must have {rank + 2} axes, or {rank + 1} without a batch; "
+                f"got shape {input.shape}"
+            )
+        # PyTorch reads three axes as (N, C, L), even in `dropout2d`.
+        return _drop(where, input, p, training, 1 if input.ndim == 3 else rank)
+
+    return drop
+
+
+dropout1d, dropout2d, dropout3d = map(_channel_dropout, (1, 2, 3))

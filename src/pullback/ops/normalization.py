@@ -1,0 +1,220 @@
+"""Normalising over some axes: the primitives of batch, group, instance and layer norm.
+
+Activations may have a half type, while statistics are at least float32. Each pass over an
+activation is one op, so no float32 copy of one is ever made. Weights and statistics broadcast.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pullback.dtypes import DType, widened
+from pullback.graph import NumericOp, Op, Shape, TensorType, Typed
+from pullback.ops.elementwise import Fused, broadcast_shapes
+from pullback.ops.logic import Cast
+from pullback.ops.movement import Copy, Expand
+from pullback.ops.reduction import Mean, Sum
+from pullback.ops.rules import Call, Composite, Emitter, MaybeTerms, Needs, Term, only
+from pullback.ops.unary import Rsqrt, Square
+
+__all__ = ["Moments", "Norm", "NormBackward", "Normalize", "Projections", "RunningMoments"]
+
+
+def statistic_type(op: Op, axes: Shape, x: Typed, *others: Typed) -> TensorType:
+    """The type of a statistic of `x` over `axes`. The others must broadcast to `x`."""
+    op.require_dtype(x.dtype.is_floating_point, f"takes floats; got {x.dtype}")
+    shapes, dtypes = [y.shape for y in (x, *others)], [y.dtype for y in (x, *others)]
+    op.require_shape(
+        broadcast_shapes(op, shapes) == x.shape, f"all must broadcast to the first; got {shapes}"
+    )
+    op.require_dtype(
+        len(set(map(widened, dtypes))) == 1,
+        f"takes one float dtype, or float32 beside half types; got {', '.join(map(str, dtypes))}",
+    )
+    return TensorType(Sum(axes, keepdim=True).infer(x).shape, widened(x.dtype))
+
+
+def wide(e: Emitter, x: Term) -> Term:
+    """`x` in the dtype of its arithmetic."""
+    return x if x.dtype is widened(x.dtype) else e(Cast(widened(x.dtype)), x)
+
+
+class LikeFirst(Fused, frozen=True):
+    """An elementwise op whose result has the dtype of its first input, whatever the others'."""
+
+    always_float = True
+
+    def output_dtype(self, *inputs: Typed) -> DType:
+        dtype = inputs[0].dtype
+        self.require_dtype(dtype.is_floating_point, f"takes floats; got {dtype}")
+        return dtype
+
+
+class Moments(NumericOp, Composite, frozen=True, eq=False):
+    """The mean, the biased variance and 1 / √(variance + eps) over `axes`, which stay as size 1."""
+
+    axes: Shape
+    eps: float
+
+    output_names = ("mean", "variance", "inverse_std")
+
+    def infer(self, x: Typed) -> tuple[TensorType, ...]:
+        return (statistic_type(self, self.axes, x),) * 3
+
+    def decompose(self, e: Emitter, x: Term) -> tuple[Term, ...]:
+        x, average = wide(e, x), Mean(self.axes, keepdim=True)
+        mean = e(average, x)
+        variance = e(average, e(Square(), x - mean))
+        return mean, variance, e(Rsqrt(), variance + self.eps)
+
+
+class Projections(Composite, frozen=True):
+    """The sums over `axes` of grad · weight, and of that times (x - mean) · inverse_std."""
+
+    axes: Shape
+
+    input_names = ("x", "grad", "mean", "inverse_std", "weight")
+    output_names = ("total", "product")
+    optional_inputs = 3
+
+    def infer(self, *inputs: Typed) -> tuple[TensorType, ...]:
+        shapes = [x.shape for x in inputs[:2]]
+        self.require_shape(shapes[0] == shapes[1], f"x and grad must have one shape; got {shapes}")
+        return (statistic_type(self, self.axes, *inputs),) * 2
+
+    def decompose(self, e: Emitter, *inputs: Term) -> tuple[Term, ...]:
+        terms = self.terms(*(wide(e, term) for term in inputs))
+        return tuple(e(Sum(self.axes, keepdim=True), term) for term in terms)
+
+    @staticmethod
+    def terms(x: Any, grad: Any, mean: Any = 0.0, inverse_std: Any = 1.0, weight: Any = 1.0) -> Any:
+        """What an element adds to each sum, from tensors or from kernel values."""
+        return grad * weight, grad * weight * ((x - mean) * inverse_std)
+
+
+def _constant_axes(x: Typed, *parameters: Typed) -> Shape:
+    """The axes of `x` along which none of the parameters changes."""
+    rank = len(x.shape)
+    shapes = [(1,) * (rank - len(y.shape)) + y.shape for y in parameters]
+    return tuple(axis for axis in range(rank) if all(shape[axis] == 1 for shape in shapes))
+
+
+class Normalize(LikeFirst, frozen=True):
+    """(x - mean) · inverse_std · weight + bias."""
+
+    input_names = ("x", "mean", "inverse_std", "weight", "bias")
+
+    def decompose(self, e: Emitter, *inputs: Term) -> Term:
+        x, mean, inverse_std, weight, bias = inputs
+        return (x - mean) * (inverse_std * weight) + bias
+
+    def reads(self, needs: Needs) -> Iterable[str]:
+        return self.input_names if any(needs[1:]) else ("inverse_std", "weight")
+
+    def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
+        """With constant statistics, as in evaluation, it needs no float32 activations."""
+        grad, values = only(grads), call.values
+        is_plain = grad.shape == call.types[0].shape and all(
+            x.dtype.is_floating_point and widened(x.dtype) is widened(grad.dtype)
+            for x in call.types
+        )
+        if any(needs[1:]) and (any(needs[1:3]) or not is_plain):
+            return super().vjp(e, call, grads, needs)
+        x_grad = weight_grad = bias_grad = None
+        if needs[0]:
+            x_grad = e(self, grad, 0.0, values["inverse_std"], values["weight"], 0.0)
+        if any(needs[3:]):
+            axes = _constant_axes(grad, *call.types[3:])
+            inputs = (values["x"], grad, values["mean"], values["inverse_std"])
+            bias_grad, weight_grad = e.outputs(Projections(axes), *inputs)
+        return x_grad, None, None, weight_grad, bias_grad
+
+
+class NormBackward(LikeFirst, frozen=True):
+    """The gradient of `Norm` for `x`, given the sums of `Projections` and 1 over their count."""
+
+    sums_are_weighted: bool
+    """If not, the weight is constant over the sums and has been left out of them."""
+
+    input_names = ("x", "grad", "mean", "inverse_std", "weight", "total", "product", "share")
+
+    def decompose(self, e: Emitter, *inputs: Term) -> Term:
+        x, grad, mean, inverse_std, weight, total, product, share = inputs
+        projected = (total + (x - mean) * inverse_std * product) * share
+        if self.sums_are_weighted:
+            return (grad * weight - projected) * inverse_std
+        return (grad - projected) * (inverse_std * weight)
+
+
+class Norm(NumericOp, Composite, frozen=True, eq=False):
+    """`x` standardised over `axes`, times `weight`, plus `bias`; and the `Moments` of `x`."""
+
+    axes: Shape
+    eps: float
+
+    input_names = ("x", "weight", "bias")
+    output_names = ("out", *Moments.output_names)
+
+    def infer(self, x: Typed, weight: Typed, bias: Typed) -> tuple[TensorType, ...]:
+        statistic = statistic_type(self, self.axes, x, weight, bias)
+        return TensorType(x.shape, x.dtype), statistic, statistic, statistic
+
+    def decompose(self, e: Emitter, x: Term, weight: Term, bias: Term) -> tuple[Term, ...]:
+        mean, variance, inverse_std = e.outputs(Moments(self.axes, self.eps), x)
+        statistics = self._spread(e, (x, weight, bias), (mean, inverse_std))
+        return e(Normalize(), x, *statistics, weight, bias), mean, variance, inverse_std
+
+    def _shared_axes(self, inputs: Sequence[Typed]) -> Shape:
+        """Those along which neither statistics nor weights change, such as an image's."""
+        constant = _constant_axes(*inputs)
+        return tuple(a for a in self.axes if a in constant and inputs[0].shape[a] != 1)
+
+    def _spread(self, e: Emitter, inputs: Sequence[Typed], terms: Sequence[Term]) -> Sequence[Term]:
+        """Repeats the statistics of a group for each channel, so that kernels see long rows."""
+        shared = self._shared_axes(inputs)
+        shape = Sum(shared, keepdim=True).kept_shape(inputs[0])
+        if not shared or shape == terms[0].shape:
+            return terms
+        return [e(Copy(tuple(range(len(shape)))), e(Expand(shape), term)) for term in terms]
+
+    def reads(self, needs: Needs) -> Iterable[str]:
+        return (*self.input_names, "mean", "inverse_std")
+
+    def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
+        """One pass for the sums, where the weights allow, and one for the gradient of `x`."""
+        if any(grad is not None for grad in grads[1:]):  # As in higher derivatives.
+            return super().vjp(e, call, grads, needs)
+        grad, values, shared = only(grads[:1]), call.values, self._shared_axes(call.types)
+        statistics = self._spread(e, call.types, (values["mean"], values["inverse_std"]))
+        inputs, weight = (values["x"], grad, *statistics), values["weight"]
+        x_grad = bias_grad = weight_grad = None
+        if shared or any(needs[1:]):  # Autodiff sums these over whatever else is broadcast.
+            sums = e.outputs(Projections(shared or _constant_axes(*call.types)), *inputs)
+            bias_grad, weight_grad = sums
+        if needs[0]:
+            is_weighted = not shared or sums[0].shape != values["mean"].shape
+            if not shared:
+                sums = e.outputs(Projections(self.axes), *inputs, weight)
+            elif is_weighted:
+                total = Sum(self.axes, keepdim=True)
+                sums = self._spread(e, call.types, [e(total, part * weight) for part in sums])
+            share = 1 / max(math.prod(grad.shape[axis] for axis in self.axes), 1)
+            x_grad = e(NormBackward(is_weighted), *inputs, weight, *sums, share)
+        return x_grad, weight_grad, bias_grad
+
+
+class RunningMoments(Fused, frozen=True):
+    """Moves running statistics towards a batch's. `unbias` is the factor for its variance."""
+
+    input_names = ("running_mean", "running_var", "mean", "variance", "momentum", "unbias")
+    output_names = ("new_mean", "new_var")
+    always_float = True
+
+    def infer(self, *inputs: Typed) -> tuple[TensorType, ...]:
+        shape = super().infer(*inputs)[0].shape
+        return tuple(TensorType(shape, x.dtype) for x in inputs[:2])
+
+    def decompose(self, e: Emitter, *inputs: Term) -> tuple[Term, ...]:
+        running_mean, running_var, mean, variance, momentum, unbias = inputs
+        pairs = (running_mean, mean), (running_var, variance * unbias)
+        return tuple(old * (1.0 - momentum) + new * momentum for old, new in pairs)

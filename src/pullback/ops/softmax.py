@@ -1,0 +1,82 @@
+"""Softmax and its logarithm. As in the norms, sums are at least float32 and no copy is made."""
+
+from collections.abc import Iterable
+
+from pullback.graph import Shape, TensorType, Typed
+from pullback.ops.movement import Detach
+from pullback.ops.normalization import LikeFirst, Projections, statistic_type, wide
+from pullback.ops.reduction import Max, Sum
+from pullback.ops.rules import Call, Composite, Emitter, MaybeTerms, Needs, Term, only
+from pullback.ops.unary import Exp, Log
+
+__all__ = ["Softmax", "SoftmaxBackward", "SoftmaxShare", "SumExp"]
+
+
+class SumExp(Composite, frozen=True):
+    """The sum of exp(x - peak) over `axes`, which stay as size 1."""
+
+    axes: Shape
+
+    input_names = ("x", "peak")
+
+    def infer(self, x: Typed, peak: Typed) -> TensorType:
+        return statistic_type(self, self.axes, x, peak)
+
+    def decompose(self, e: Emitter, x: Term, peak: Term) -> Term:
+        return e(Sum(self.axes, keepdim=True), e(Exp(), wide(e, x) - peak))
+
+
+class SoftmaxShare(LikeFirst, frozen=True):
+    """exp(x - peak) / total; or if `log`, x - peak - total, where `total` is a logarithm too."""
+
+    log: bool
+
+    input_names = ("x", "peak", "total")
+
+    def decompose(self, e: Emitter, x: Term, peak: Term, total: Term) -> Term:
+        return x - peak - total if self.log else e(Exp(), x - peak) / total
+
+
+class SoftmaxBackward(LikeFirst, frozen=True):
+    """The gradient of `Softmax`, given the sum of grad · result, or of grad if `log`."""
+
+    log: bool
+
+    input_names = ("result", "grad", "total")
+
+    def decompose(self, e: Emitter, result: Term, grad: Term, total: Term) -> Term:
+        return grad - e(Exp(), result) * total if self.log else (grad - total) * result
+
+
+class Softmax(Composite, frozen=True):
+    axes: Shape
+    log: bool = False
+
+    def infer(self, x: Typed) -> TensorType:
+        statistic_type(self, self.axes, x)
+        return TensorType(x.shape, x.dtype)
+
+    def decompose(self, e: Emitter, x: Term) -> Term:
+        if 0 in x.shape:
+            return x
+        peak = e(Max(self.axes, keepdim=True), e(Detach(), x))
+        total = e(SumExp(self.axes), x, peak)
+        return e(SoftmaxShare(self.log), x, peak, e(Log(), total) if self.log else total)
+
+    def reads(self, needs: Needs) -> Iterable[str]:
+        return ("out",)
+
+    def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
+        out, grad = call.values["out"], only(grads)
+        return (e(SoftmaxBackward(self.log), out, grad, self._total(e, out, grad)),)
+
+    def _total(self, e: Emitter, out: Term, grad: Term) -> Term:
+        if self.log:  # The result may hold -inf, so it stays out of the sum.
+            return e(Sum(self.axes, keepdim=True), wide(e, grad))
+        return e.outputs(Projections(self.axes), out, grad)[1]
+
+    def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
+        out, tangent = wide(e, call.values["out"]), only(tangents)
+        shares = e(Exp(), out) if self.log else out
+        moved = tangent - e(Sum(self.axes, keepdim=True), shares * tangent)
+        return (moved if self.log else moved * out,)
