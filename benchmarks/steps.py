@@ -14,7 +14,6 @@ from skimage import data
 
 import pullback as pb
 from benchmarks import timing, torch_align
-from pullback.align import registration
 
 COLUMNS = ("Case", "PyTorch", "Ours", "Ratio", "Target")
 _TINY_CALLS = 2000
@@ -22,19 +21,18 @@ _TINY_CALLS = 2000
 
 def align_example(device):
     """The optimisation alone, with warm caches, against PyTorch's quickest variant of it."""
-    left, right, disparity = data.stereo_motorcycle()
-    ours = [registration.standardised(image, device) for image in (left, right)]
-    theirs = [torch.tensor(x.numpy(), device="cpu" if device == "cpu" else "cuda") for x in ours]
+    *_, disparity = data.stereo_motorcycle()
+    ours, theirs = torch_align.example_layers(device)
 
     def run_theirs(variant):
-        return torch_align.optimise(*theirs, variant)[0].cpu().numpy()
+        return torch_align.displacement(*theirs, variant)
 
     def warm_time(variant):
         return min(timing.wall_clock(lambda: run_theirs(variant)) for _ in range(2))
 
     contenders = {
         "torch": functools.partial(run_theirs, min(torch_align.VARIANTS, key=warm_time)),
-        "ours": lambda: registration.optimise(*ours)[0][0].numpy(),
+        "ours": lambda: torch_align.displacement(*ours),
     }
     fields = {name: work() for name, work in contenders.items()}
     known = np.isfinite(disparity)

@@ -1,12 +1,24 @@
-"""The recipe of `pullback.align`, in PyTorch. It shares our constants and our penalty."""
+"""The recipe of `pullback.align`, in PyTorch, for 2-D images and the default options.
 
+The dense step takes nearly all the time, so it is written here in each way that might be quickest.
+The search, the affine stage and the pyramid are our own code, run on PyTorch's functions.
+"""
+
+import contextlib
+import functools
 import itertools
+import types
 from typing import NamedTuple
+from unittest import mock
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
-from pullback.align import objective, registration
+from pullback.align import affine, dense, descent, filters, layers, objective, pyramid, search
+from pullback.align.geometry import transform
+from pullback.align.images import example_pair
+from pullback.align.options import Options
 
 
 class Variant(NamedTuple):
@@ -15,6 +27,7 @@ class Variant(NamedTuple):
     channels_last: bool
     moments_stacked: bool
     slopes_convolved: bool
+    blurs_convolved: bool = True
 
     @property
     def layout(self):
@@ -22,91 +35,153 @@ class Variant(NamedTuple):
 
 
 VARIANTS = [Variant(*choices) for choices in itertools.product((True, False), repeat=3)]
+VARIANTS += [Variant(False, stacked, False, blurs_convolved=False) for stacked in (True, False)]
 
 
-def separable_filter(taps, channels, padding, layout):
-    rows = (taps / taps.sum()).repeat(channels, 1, 1, 1)
-    rows, columns = (w.contiguous(memory_format=layout) for w in (rows, rows.mT))
+def separable_filter(ours, copies, variant):
+    """One of our filters, for `copies` times its channels."""
+    layout = variant.layout
+    passes = [
+        (w.repeat(copies, 1, 1, 1).contiguous(memory_format=layout), p) for w, p in ours.passes
+    ]
 
-    def apply(x):
-        x = F.conv2d(
-            x.contiguous(memory_format=layout), rows, padding=(0, padding), groups=channels
-        )
-        return F.conv2d(x, columns, padding=(padding, 0), groups=channels)
+    def convolve(x):
+        x = x.contiguous(memory_format=layout)
+        for weights, padding in passes:
+            x = F.conv2d(x, weights, padding=padding, groups=len(weights))
+        return x
 
-    return apply
+    def add_shifted(x):
+        for (weights, (rows, columns)), axis in zip(passes, (3, 2), strict=True):
+            padded = F.pad(x, (columns, columns, rows, rows)) if rows or columns else x
+            taps = weights.transpose(0, 1).split(1, axis)
+            size = padded.shape[axis] - len(taps) + 1
+            x = padded.narrow(axis, 0, size) * taps[0]
+            for shift, tap in enumerate(taps[1:], 1):
+                x = torch.addcmul(x, padded.narrow(axis, shift, size), tap)
+        return x
+
+    return convolve if variant.blurs_convolved else add_shifted
 
 
-def variance(mean, mean_square):
-    return mean_square * objective.ROUNDING_GUARD - mean.square() + objective.VARIANCE_FLOOR
-
-
-def local_correlation(fixed, stacked, layout):
-    taps = fixed.new_ones(objective.WINDOW)
-    average, average_three = (separable_filter(taps, n, 0, layout) for n in (1, 3))
-    fixed_mean = average(fixed)
-    fixed_variance = variance(fixed_mean, average(fixed.square()))
+def local_correlation(ours, variant):
+    average, average_three = (separable_filter(ours.average, n, variant) for n in (1, 3))
 
     def similarity(warped):
-        maps = [warped, warped.square(), warped * fixed]
-        moments = average_three(torch.cat(maps, 1)).split(1, 1) if stacked else map(average, maps)
-        mean, square, product = moments
-        covariance = product - mean * fixed_mean
-        return (covariance.square() / (variance(mean, square) * fixed_variance)).mean()
+        maps = [warped, warped.square(), warped * ours.fixed]
+        if variant.moments_stacked:
+            mean, square, product = average_three(torch.cat(maps, 1)).split(1, 1)
+        else:
+            mean, square, product = map(average, maps)
+        variance = square * objective.ROUNDING_GUARD - mean.square() + objective.VARIANCE_FLOOR
+        return ((product - mean * ours.mean).square() * ours.gain / variance).mean()
 
     return similarity
 
 
-def slope_finder(device, variant):
-    stencils = torch.tensor(objective.Slopes.STENCILS, dtype=torch.float32, device=device)
+def slope_finder(ours, variant):
     if variant.slopes_convolved:
-        stencils = stencils.contiguous(memory_format=variant.layout)
+        stencils = ours.stencils.contiguous(memory_format=variant.layout)
         return lambda field: F.conv2d(field, stencils, groups=2)
+    ratios = -ours.stencils[None, :, :, 0, :1]
 
     def subtract(field):
         neighbours = torch.stack([field[:, :, :-1, 1:], field[:, :, 1:, :-1]], 2)
-        return (neighbours - field[:, :, None, :-1, :-1]).flatten(1, 2)
+        return (neighbours - field[:, :, None, :-1, :-1]).flatten(1, 2) * ratios
 
     return subtract
 
 
-def warper(moving):
-    height, width = moving.shape[2:]
-    axes = [torch.linspace(-1, 1, size, device=moving.device) for size in (width, height)]
-    identity = torch.stack(torch.meshgrid(axes, indexing="xy"))[None]
-    per_pixel = moving.new_tensor([2 / (width - 1), 2 / (height - 1)]).reshape(1, 2, 1, 1)
+def warper(fixed, moving, motion):
+    """Scaling to PyTorch's coordinates is folded into the matrix, so it costs nothing."""
+    to_unit = transform(np.diag(2 / (np.array(moving.grid.shape[::-1]) - 1)), -1)
+    matrix = to_unit @ fixed.grid.onto(moving.grid, motion)
+    place = dense.Placement(fixed.grid.shape, matrix, fixed.values.device)
+    along_x, along_y = place.linear.transpose(0, 1).split(1)
 
     def warp(field):
-        grid = torch.addcmul(identity, field, per_pixel).permute(0, 2, 3, 1)
-        return F.grid_sample(moving, grid, padding_mode="border", align_corners=True)
+        x, y = field.split(1, 1)
+        grid = torch.addcmul(torch.addcmul(place.base, x, along_x), y, along_y)
+        return F.grid_sample(
+            moving.values, grid.permute(0, 2, 3, 1), padding_mode="border", align_corners=True
+        )
 
     return warp
 
 
-def refine(fixed, moving, start, variant):
-    layout, slopes = variant.layout, slope_finder(fixed.device, variant)
-    radius = round(3 * registration.INCREMENT_SIGMA)
-    offsets = torch.arange(-radius, radius + 1, device=fixed.device) / registration.INCREMENT_SIGMA
-    smooth = separable_filter(torch.exp(-0.5 * offsets**2), 2, radius, layout)
-    similarity, warp = local_correlation(fixed, variant.moments_stacked, layout), warper(moving)
-    increment = torch.zeros_like(start, memory_format=layout, requires_grad=True)
-    optimiser = torch.optim.Adam([increment], fused=True)
-    for step in range(registration.STEPS_PER_LEVEL):
-        field = start + smooth(increment)
-        loss = objective.penalty(slopes(field)) - similarity(warp(field))
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.param_groups[0]["lr"] = registration.step_size(step)
-        optimiser.step()
-    return (start + smooth(increment)).detach()
+class Level(dense.Level):
+    """Our level, with every part of its step replaced. Build it under `on_pytorch`."""
+
+    def __init__(self, fixed, moving, motion, start, options, variant):
+        super().__init__(fixed, moving, motion, start, options)
+        self.increment = torch.zeros_like(start, memory_format=variant.layout, requires_grad=True)
+        self.smooth = separable_filter(self.smooth, 1, variant)
+        self.slopes = slope_finder(self.slopes, variant)
+        self.similarity = local_correlation(self.similarity, variant)
+        self.warp = warper(fixed, moving, motion)
+
+    def loss(self):
+        field = self.field()
+        penalty = objective.penalty(self.slopes(field), self.options.smoothness)
+        return penalty - self.similarity(self.warp(field))
 
 
-def optimise(fixed, moving, variant):
-    sizes = registration.pyramid_sizes(*fixed.shape[2:])
-    field = fixed.new_zeros(1, 2, *sizes[0])
-    for size in sizes:
-        stretch = field.new_tensor([size[1] / field.shape[3], size[0] / field.shape[2]])
-        start = F.interpolate(field, size, mode="bilinear") * stretch.reshape(1, 2, 1, 1)
-        pair = (F.interpolate(x, size, mode="bilinear", antialias=True) for x in (fixed, moving))
-        field = refine(*pair, start, variant)
-    return field
+def _grid_sample(image, grid, padding_mode, normalized):
+    per_pixel = _per_pixel(image.shape[2:], image.device)
+    batch = image.expand(len(grid), -1, -1, -1)
+    return F.grid_sample(batch, grid * per_pixel - 1, padding_mode=padding_mode, align_corners=True)
+
+
+@functools.cache
+def _per_pixel(shape, device):
+    return torch.tensor([2 / (size - 1) for size in shape[::-1]], device=device)
+
+
+def _tensor(data, dtype=None, device=None):
+    return torch.tensor(np.ascontiguousarray(data), dtype=dtype, device=device)
+
+
+_SAME = ("Tensor", "cat", "enable_grad", "float32", "matmul", "no_grad", "stack", "zeros_like")
+_PYTORCH = types.SimpleNamespace(
+    **{name: getattr(torch, name) for name in _SAME},
+    conv2d=F.conv2d,
+    interpolate=F.interpolate,
+    grid_sample=_grid_sample,
+    tensor=_tensor,
+    jit=lambda step: step,
+    optim=types.SimpleNamespace(Adam=functools.partial(torch.optim.Adam, fused=True)),
+)
+
+
+@contextlib.contextmanager
+def on_pytorch(variant):
+    """Within this, the modules of `pullback.align` compute with PyTorch."""
+    to_host = functools.partialmethod(torch.Tensor.numpy, force=True)
+    with contextlib.ExitStack() as patches:
+        for module in (affine, dense, descent, filters, layers, objective, pyramid, search):
+            patches.enter_context(mock.patch.object(module, "pb", _PYTORCH))
+        level = functools.partial(Level, variant=variant)
+        patches.enter_context(mock.patch.object(dense, "Level", level))
+        patches.enter_context(mock.patch.object(torch.Tensor, "numpy", to_host))
+        yield
+
+
+def for_pytorch(layer):
+    device = "cpu" if layer.values.device == "cpu" else "cuda"
+    tensors = (_tensor(x.numpy(), device=device) for x in (layer.values, layer.valid))
+    return layers.Layer(*tensors, layer.grid)
+
+
+def example_layers(device):
+    """The motorcycle pair as alignment takes it: ours, and PyTorch's."""
+    ours = [layers.prepare(image, image.grid(), None, device) for image in example_pair()]
+    return ours, [for_pytorch(layer) for layer in ours]
+
+
+def displacement(fixed, moving, variant=None):
+    """Both stages, on our layers, or with a `variant` on PyTorch's."""
+    with contextlib.nullcontext() if variant is None else on_pytorch(variant):
+        solution = pyramid.solve(fixed, moving, Options())
+        matrix = fixed.grid.onto(moving.grid, solution.motion)
+        place = dense.Placement(fixed.grid.shape, matrix, fixed.values.device)
+        return place(solution.field)[0].numpy() - np.indices(fixed.grid.shape, np.float32)[::-1]

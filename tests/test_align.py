@@ -1,77 +1,222 @@
-"""The main job, from Python and from the command line."""
+"""Alignment from Python: accuracy, geometry, options and awkward data."""
 
-import json
-import subprocess
-import sys
+import itertools
 
 import numpy as np
-import PIL.Image
 import pytest
 from scipy import ndimage
-from skimage import data
+from skimage import transform
 
 import pullback as pb
-from pullback.align import align
-from pullback.align.images import read_image
-from pullback.cli import main
+from benchmarks import torch_align
+from benchmarks.align_pairs import brain, moved, moved_brain, picture
+from pullback.align import Field, align, dense, images, layers, load_field
 
 
-def warped_pair(photograph, pixels, seed=0):
-    """(fixed, moving, true field), with a smooth warp and a change of brightness."""
-    shape = photograph.shape
-    coarse = np.random.default_rng(seed).normal(size=(2, 5, 5))
-    field = ndimage.zoom(coarse, (1, shape[0] / 5, shape[1] / 5), order=3, mode="nearest")
-    field *= pixels / np.hypot(*field).max()
-    moving = photograph.astype(np.float64)
-    fixed = ndimage.map_coordinates(
-        moving, np.indices(shape) + field[::-1], order=3, mode="nearest"
-    )
-    return 0.7 * fixed + 20, moving, field
+@pytest.fixture(scope="module")
+def small():
+    return moved(picture("astronaut", 96), pixels=3, shift=(0.05, -0.03), turn=4)
 
 
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs `pullback` in this process, and gives its exit status or message and its output."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["pullback", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_info:
-            main()
-        return exit_info.value.code, capsys.readouterr().out
-
-    return run
+@pytest.fixture(scope="module")
+def template():
+    return brain(2)
 
 
-@pytest.fixture
-def files(tmp_path):
-    """Two colour pictures, the second shifted by (3, -2)."""
-    photograph = data.astronaut()[60:, 150:]
-    paths = tmp_path / "fixed $é$.PNG", tmp_path / "moving.png"
-    PIL.Image.fromarray(photograph[10:74, 10:100]).save(paths[0], "PNG")
-    PIL.Image.fromarray(photograph[12:76, 7:97]).save(paths[1])
-    return paths
+@pytest.fixture(scope="module")
+def small_brain(template):
+    """At 6 mm."""
+    return transform.downscale_local_mean(template[0], 3)
 
 
-def test_the_example_meets_its_bound(device, is_software, tmp_path):
-    if is_software:
-        pytest.skip("the full-size example is slow on a software adapter")
-    arguments = ["align", "--example", "--out", tmp_path, "--device", device]
-    subprocess.run([sys.executable, "-m", "pullback", *arguments], check=True)
-    left, _, disparity = data.stereo_motorcycle()
-    x, y = field = np.load(tmp_path / "displacement.npy")
-    assert (field.shape, field.dtype) == ((2, *left.shape[:2]), np.float32)
-    assert np.hypot(x + disparity, y)[np.isfinite(disparity)].mean() <= 2.7
-    summary = json.loads((tmp_path / "summary.json").read_text())
-    assert summary["similarity_after"] > summary["similarity_before"] + 0.3
-    assert summary["folded_share"] < 0.01
-    assert (summary["device"], summary["seconds"] > 0) == (device, True)
-    assert read_image(tmp_path / summary["warped"]).shape == left.shape
-    assert read_image(tmp_path / "report.png").shape[1] > 1000
+def jacobians(displacement):
+    """Determinants by forward differences, with no code of ours."""
+    rank = len(displacement)
+    there = np.indices(displacement.shape[1:]) + displacement[::-1].astype(np.float64)
+    inner = (slice(None), *(slice(-1),) * rank)
+    edges = [(np.roll(there, -1, axis + 1) - there)[inner] for axis in range(rank)]
+    return np.linalg.det(np.array(edges).T)
 
 
 def test_a_smooth_warp_is_recovered_despite_a_change_of_brightness():
-    fixed, moving, truth = warped_pair(data.camera(), pixels=12)
-    assert np.hypot(*(align(fixed, moving).displacement - truth)).mean() <= 0.3
+    pair = moved(picture("camera"), pixels=12)
+    result = align(pair.fixed, pair.moving)
+    assert np.hypot(*(result.displacement - pair.truth)).mean() <= 0.3
+    assert result.warnings == ()
+
+
+def test_the_mni152_template_is_recovered_with_no_folds(template):
+    volume, affine = template
+    pair = moved_brain(volume, pixels=12)
+    result = align(pair.fixed, pair.moving, fixed_affine=affine, moving_affine=affine)
+    assert pair.error(result.displacement) <= 0.6
+    assert (result.folded_share, result.warnings) == (0, ())
+    assert jacobians(result.displacement).min() > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "motion"),
+    [
+        ("camera", {"shift": (0.2, -0.2)}),
+        ("coins", {"turn": 30, "outside": "constant"}),
+        ("gravel", {"zoom": 1.3}),
+        ("coffee", {"zoom": 1 / 1.3, "turn": 160}),
+        ("chelsea", {"shift": 0.2, "turn": -30, "zoom": 1.3, "pixels": 4, "outside": "mirror"}),
+    ],
+)
+def test_large_motion_is_recovered(name, motion):
+    pair = moved(picture(name, 128), **motion)
+    result = align(pair.fixed, pair.moving)
+    assert pair.error(result.displacement) <= 0.3
+    assert result.warnings == ()
+
+
+@pytest.mark.parametrize(
+    "motion", [{"shift": (0.2, 0, -0.1), "turn": (20, -10, 20), "zoom": 1.3}, {"turn": (0, 180, 0)}]
+)
+def test_large_motion_of_a_volume_is_recovered(small_brain, motion):
+    pair = moved_brain(small_brain, **motion)
+    assert pair.error(align(pair.fixed, pair.moving, model="affine").displacement) <= 0.3
+
+
+def test_the_affine_model_gives_its_matrix_and_nothing_else():
+    pair = moved(picture("camera", 128), shift=0.1, turn=12, zoom=1.1)
+    result = align(pair.fixed, pair.moving, model="affine")
+    here = np.indices(pair.fixed.shape)[::-1]
+    there = np.tensordot(result.matrix[:2], [*here, np.ones(pair.fixed.shape)], 1)
+    np.testing.assert_allclose(result.displacement, there - here, atol=1e-4)
+    assert pair.error(result.displacement) <= 0.05
+
+
+def test_a_repeating_pattern_stays_near():
+    tiles = np.tile(picture("gravel")[:24, :24], (5, 5))
+    result = align(tiles, np.roll(tiles, 2, axis=1), model="affine")
+    np.testing.assert_allclose(result.matrix, [[1, 0, 2], [0, 1, 0], [0, 0, 1]], atol=0.1)
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize("kind", ["crop", "half"])
+def test_sizes_may_differ(kind, swapped):
+    whole = picture("astronaut", 160)
+    if kind == "crop":
+        part, matrix = whole[70:140, 15:105], [[1, 0, 15], [0, 1, 70], [0, 0, 1]]
+    else:
+        part, matrix = (
+            transform.downscale_local_mean(whole, 2),
+            [[2, 0, 0.5], [0, 2, 0.5], [0, 0, 1]],
+        )
+    fixed, moving = (whole, part) if swapped else (part, whole)
+    matrix = np.linalg.inv(matrix) if swapped else np.array(matrix)
+    result = align(fixed, moving)
+    here = np.indices(fixed.shape)[::-1]
+    there = np.tensordot(matrix[:2], [*here, np.ones(fixed.shape)], 1)
+    inside = ((there.T >= 0) & (np.array(moving.shape[::-1]) - 1 >= there.T)).all(-1).T
+    assert np.hypot(*(here + result.displacement - there))[inside].mean() <= 0.2
+    assert (result.warped.shape, result.warnings) == (fixed.shape, ())
+
+
+def test_volumes_meet_in_the_world_whatever_their_spacing(template):
+    volume, affine = template
+    grids = {}
+    for name, steps in {"fixed": (3, 3, 3), "moving": (2, 2, 5)}.items():
+        scale = np.diag([*steps, 1.0])
+        scale[:3, 3] = (np.array(steps) - 1) / 2
+        grids[name] = transform.downscale_local_mean(volume, steps), affine @ scale
+    motion = np.eye(4)
+    motion[:2, :2], motion[:3, 3] = [[0.96, -0.28], [0.28, 0.96]], (300, -12, 8)
+    (fixed, fixed_affine), (moving, moving_affine) = grids.values()
+    result = align(fixed, moving, fixed_affine=fixed_affine, moving_affine=motion @ moving_affine)
+    here = np.array([*np.indices(fixed.shape), np.ones(fixed.shape)])
+    there = np.tensordot(np.linalg.solve(moving_affine, fixed_affine)[:3], here, 1)
+    errors = (here[:3] + result.displacement[::-1] - there).T * (4, 4, 10)
+    assert np.linalg.norm(errors, axis=-1).T[fixed > 50].mean() <= 2.0  # mm, with slices of 10.
+
+
+def test_a_thin_stack_is_aligned():
+    slices = [picture("gravel")[40 * z : 40 * z + 70, :90] for z in range(3)]
+    stack = np.array(slices)
+    result = align(stack[:, 3:67, 5:85], stack[:, 5:69, 1:81], steps=15)
+    np.testing.assert_allclose(np.median(result.displacement, (1, 2, 3)), [4, -2, 0], atol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("metric", "tones"),
+    [
+        ("correlation", np.negative),
+        ("squares", lambda x: 3 * x + 100),
+        ("information", lambda x: np.cos(x / 30)),
+    ],
+)
+def test_each_metric_sees_through_its_change_of_tones(small, metric, tones):
+    assert small.error(align(tones(small.fixed), small.moving, metric=metric).displacement) <= 0.4
+
+
+def test_the_fold_free_model_does_not_fold_where_the_dense_one_does():
+    fixed = picture("gravel")[:96, :96]
+    moving = fixed.copy()
+    moving[30:66, 30:66] = fixed[30:66, 22:58]  # It slides over its neighbours.
+    loose, tight = (align(fixed, moving, model=m, smoothness=0.05) for m in ("dense", "fold-free"))
+    assert loose.folded_share == pytest.approx((jacobians(loose.displacement) <= 0).mean(), 0.05)
+    assert "folded" in loose.warnings[0]
+    assert (tight.folded_share, tight.warnings) == (0, ())
+    assert jacobians(tight.displacement).min() > 0
+    assert np.median(tight.displacement[0, 35:60, 30:55]) == pytest.approx(8, abs=0.2)
+
+
+@pytest.mark.parametrize("shape", [(24, 30), (10, 12, 14)])
+def test_any_field_can_be_unfolded(shape):
+    noise = 5 * np.random.default_rng(0).standard_normal((1, len(shape), *shape), np.float32)
+    assert jacobians(dense.unfolded(pb.tensor(noise))[0].numpy()).min() > 0
+
+
+def test_smoothness_and_steps_take_effect(small):
+    calls = []
+    stiff = align(
+        small.fixed, small.moving, smoothness=30, steps=7, progress=lambda *c: calls.append(c)
+    )
+    loose = align(small.fixed, small.moving, smoothness=0.1, steps=7)
+    assert jacobians(stiff.displacement).std() < 0.5 * jacobians(loose.displacement).std()
+    assert (stiff.losses.shape[1], len(calls)) == (7, stiff.losses.size)
+    assert calls[-1][0] == calls[-1][1]
+    assert all(a[0] < b[0] for a, b in itertools.pairwise(calls))
+
+
+def test_unrelated_images_get_a_warning():
+    assert "poor" in align(picture("camera", 128), picture("coins", 128)).warnings[0]
+
+
+@pytest.mark.parametrize("side", ["fixed", "moving"])
+def test_masks_nan_and_alpha_hide_pixels_alike(small, side):
+    image, kept = getattr(small, side), np.ones(small.fixed.shape, bool)
+    kept[20:50, 30:70] = False
+    spoilt = np.where(kept, image, picture("gravel")[:96, :96])
+    ways = [
+        {side: image, f"{side}_mask": kept},
+        {side: np.where(kept, image, np.nan)},
+        {side: np.dstack([spoilt, kept])},
+        {side: np.ma.masked_array(spoilt, ~kept)},
+    ]
+    pair = {"fixed": small.fixed, "moving": small.moving}
+    fields = [align(**(pair | way), steps=15).displacement for way in ways]
+    assert len({field.tobytes() for field in fields}) == 1
+    assert small.error(fields[0]) <= 0.5
+
+
+def test_scattered_nan_and_hot_pixels_do_no_harm(small):
+    draw = np.random.default_rng(0).random(small.fixed.shape)
+    pair = small.fixed.copy(), small.moving.copy()
+    for image in pair:  # At the same pixels, as on one sensor.
+        image[draw < 0.03], image[draw > 0.99], image[50, 50] = np.nan, 6e4, -np.inf
+        image[10, 10:14] = 1e30
+    assert small.error(align(*pair).displacement) <= 0.3
+
+
+@pytest.mark.parametrize(("gain", "offset"), [(1e-200, 0), (1e200, 0), (1, 1e9)])
+def test_units_do_not_matter(small, gain, offset):
+    fixed, moving = (x.astype(np.float64) * gain + offset for x in (small.fixed, small.moving))
+    result = align(fixed, moving, steps=15)
+    assert small.error(result.displacement) <= 0.3
+    assert np.abs((result.warped - offset) / gain * 0.7 + 20 - small.fixed)[small.scored].mean() < 4
 
 
 def test_a_bright_flat_spot_on_black_does_not_upset_the_similarity():
@@ -80,90 +225,103 @@ def test_a_bright_flat_spot_on_black_does_not_upset_the_similarity():
     result = align(fixed, np.roll(fixed, 2, axis=1))
     assert 0 < result.similarity_before < result.similarity_after <= 1
     assert result.losses.min() >= -1
-    np.testing.assert_allclose(
-        result.displacement[:, 90:101, 90:101].mean((1, 2)), [2, 0], atol=0.3
-    )
+    assert np.hypot(*(result.displacement[:, 90:101, 90:101].T - (2, 0)).T).mean() <= 0.3
+
+
+def test_sparse_beads_are_not_taken_for_hot_pixels():
+    beads = np.zeros((160, 160))
+    beads[*np.random.default_rng(1).integers(10, 150, (2, 12))] = 1e4
+    fixed, moving = (ndimage.gaussian_filter(x, 1.0) for x in (beads, np.roll(beads, 9, 0)))
+    assert np.hypot(*(align(fixed, moving).displacement[:, beads > 0].T - (0, 9)).T).max() <= 0.3
 
 
 def test_each_device_finds_the_field_with_the_same_bits_twice(device, is_software, threads):
     side = 64 if is_software else 256
-    fixed, moving, truth = warped_pair(data.gravel()[:side, :side], pixels=4)
-    fields = []
+    pair, fields = moved(picture("gravel")[:side, :side], pixels=4), []
     for count in (1, 3):
         threads(count)
-        fields.append(align(fixed, moving, device=device).displacement)
+        fields.append(align(pair.fixed, pair.moving, device=device).displacement)
     assert fields[0].tobytes() == fields[1].tobytes()
-    assert np.hypot(*(fields[0] - truth)).mean() <= 0.3
+    assert np.hypot(*(fields[0] - pair.truth)).mean() <= 0.3
 
 
-def test_the_written_field_gives_the_written_image(command, files, tmp_path):
-    assert command("align", *files, "--out", tmp_path / "a" / "b")[0] == 0
-    field = np.load(tmp_path / "a" / "b" / "displacement.npy")
-    np.testing.assert_allclose(np.median(field, axis=(1, 2)), [3, -2], atol=0.05)
-    moving, warped = read_image(files[1]), read_image(tmp_path / "a" / "b" / "warped.png")
-    positions = np.indices(field.shape[1:]) + field[::-1]
-    for channel in range(3):
-        expected = ndimage.map_coordinates(
-            moving[..., channel] * 1.0, positions, order=1, mode="nearest"
+def test_each_device_has_every_option_for_volumes(device, is_software, small_brain, threads):
+    if is_software:
+        pytest.skip("the search for a volume's motion is slow on a software adapter")
+    pair, fields = moved_brain(small_brain, pixels=2, turn=5), []
+    options = {"model": "fold-free", "metric": "information", "fixed_mask": pair.fixed > 10}
+    for count in (1, 3):
+        threads(count)
+        fields.append(
+            align(pair.fixed, pair.moving, steps=10, device=device, **options).displacement
         )
-        np.testing.assert_allclose(warped[..., channel], expected, atol=0.51)
+    assert fields[0].tobytes() == fields[1].tobytes()
+    assert pair.error(fields[0]) <= 0.6
 
 
-def test_sizes_may_differ_and_depth_is_kept(files):
-    fixed, moving = (read_image(path) for path in files)
-    result = align(fixed[:, :80], moving[:56, :, 1].astype(np.uint16) * 257)
-    assert (result.warped.shape, result.warped.dtype) == ((64, 80), np.uint16)
-    np.testing.assert_allclose(np.median(result.displacement, axis=(1, 2)), [3, -2], atol=0.1)
-
-
-def test_results_are_replaced_only_by_force(command, files, tmp_path):
-    (tmp_path / "summary.json").write_text("mine")
-    assert "--force" in command("align", *files, "--out", tmp_path)[0]
-    assert (tmp_path / "summary.json").read_text() == "mine"
-    assert command("align", *files, "--out", tmp_path, "--force")[0] == 0
-    assert json.loads((tmp_path / "summary.json").read_text())["fixed"] == str(files[0])
-
-
-def test_exif_rotation_and_palettes_are_read_as_they_look(files, tmp_path):
-    picture = PIL.Image.open(files[1]).quantize(64)
-    exif = PIL.Image.Exif()
-    exif[0x0112] = 6  # Turn clockwise to view.
-    picture.save(tmp_path / "turned.png", exif=exif)
-    expected = np.rot90(np.asarray(picture.convert("RGB")), -1)
-    np.testing.assert_array_equal(read_image(tmp_path / "turned.png"), expected)
+def test_the_pytorch_benchmark_runs_the_same_recipe(small):
+    arrays = [images.from_array(x, "x") for x in (small.fixed, small.moving)]
+    theirs = [torch_align.for_pytorch(layers.prepare(x, x.grid(), None, "cpu")) for x in arrays]
+    ours = align(small.fixed, small.moving).displacement
+    for variant in torch_align.VARIANTS[0], torch_align.VARIANTS[-1]:
+        assert np.abs(torch_align.displacement(*theirs, variant) - ours).mean() <= 0.05
 
 
 @pytest.mark.parametrize(
-    ("name", "write", "cause"),
+    ("changes", "message"),
     [
-        ("absent.png", lambda path, good: None, "No such file"),
-        ("text.png", lambda path, good: path.write_text("hello"), "not an image"),
-        ("cut.png", lambda path, good: path.write_bytes(good.read_bytes()[:2000]), "truncated"),
-        ("flat.png", lambda path, good: PIL.Image.new("L", (20, 20)).save(path), "one colour"),
-        ("picture.npy", lambda path, good: path.write_bytes(good.read_bytes()), "magic string"),
-        ("small.npy", lambda path, good: np.save(path, np.eye(4)), "at least 8"),
-        ("volume.npy", lambda path, good: np.save(path, np.ones((9, 9, 9))), "(H, W)"),
-        ("holes.npy", lambda path, good: np.save(path, np.full((9, 9), np.nan)), "NaN"),
+        ({"model": "rigid"}, "model must be one of"),
+        ({"metric": "mi"}, "metric must be one of"),
+        ({"smoothness": float("nan")}, "smoothness must be"),
+        ({"steps": 0}, "steps must be"),
+        ({"steps": 2.5}, "steps must be"),
+        ({"moving": np.ones((9, 9, 9))}, "both must be 2-D, or both 3-D"),
+        ({"moving": np.ones(9)}, r"the moving image must be \(H, W\)"),
+        ({"moving": np.ones((0, 9))}, "no pixels"),
+        ({"moving": np.eye(9) * 1j}, "real numbers"),
+        ({"moving": np.dstack([np.eye(9), np.zeros((9, 9))])}, "wholly transparent"),
+        ({"fixed_mask": np.ones((9, 9))}, "must have the shape of the fixed image"),
+        ({"fixed_mask": np.zeros((96, 96))}, "nothing to align"),
+        ({"fixed_affine": np.eye(4)}, "must be 3×3"),
+        ({"fixed_affine": np.diag([1, 0, 1])}, "invertible"),
     ],
 )
-def test_a_bad_file_is_named_with_the_cause(command, files, tmp_path, name, write, cause):
-    write(tmp_path / name, files[0])
-    message, _ = command("align", files[0], tmp_path / name, "--out", tmp_path / "out")
-    assert name in message
-    assert cause in message
-    assert not (tmp_path / "out").exists()
+def test_bad_arguments_are_explained(small, changes, message):
+    with pytest.raises(pb.PullbackError, match=message):
+        align(**{"fixed": small.fixed, "moving": small.moving} | changes)
 
 
-def test_bad_options_end_with_a_message(command, files, tmp_path):
-    assert "got 'tpu'" in command("align", *files, "--out", tmp_path, "--device", "tpu")[0]
-    assert "cannot write" in command("align", *files, "--out", files[0])[0]
-    assert command("align", files[0], "--out", tmp_path)[0] == 2
-    assert command("align", *files, "--example", "--out", tmp_path)[0] == 2
+def test_a_field_warps_other_images_and_labels():
+    shift = np.broadcast_to(np.float32([1.25, -1])[:, None, None], (2, 3, 4))
+    field, ramp = Field(shift, (3, 4)), np.arange(12).reshape(3, 4)
+    expected = [[0, 0, 0, 0], [1.25, 2.25, 3, 0], [5.25, 6.25, 7, 0]]
+    np.testing.assert_array_equal(field.apply(ramp * 1.0), expected)
+    np.testing.assert_array_equal(
+        field.apply(np.dstack([ramp * 4] * 6))[..., 5], np.multiply(expected, 4)
+    )
+    labels = field.apply(ramp + 2**60, labels=True)
+    np.testing.assert_array_equal(labels[1:, :3] - 2**60, [[1, 2, 3], [5, 6, 7]])
+    with pytest.raises(pb.PullbackError, match=r"warps those of shape \(3, 4\)"):
+        field.apply(ramp.T)
 
 
-def test_devices_lists_each_one_or_why_it_is_missing(command):
-    status, output = command("devices")
-    assert status == 0
-    for info in pb.device_info():
-        assert f"{info.name}\n" in output
-        assert (info.problem or info.model) in output
+def test_version_1_of_the_field_file_opens(tmp_path):
+    """These entries are what every later release must go on reading."""
+    entries = {
+        "format": "pullback field",
+        "version": 1,
+        "displacement": np.float32([[[1, 1]], [[0, 0]]]),
+        "moving_shape": [1, 3],
+        "fixed_affine": np.eye(3),
+        "moving_affine": np.diag([1.0, 2, 1]),
+    }
+    np.savez(tmp_path / "old.npz", **entries)
+    field = load_field(tmp_path / "old.npz")
+    np.testing.assert_array_equal(field.apply([[5, 6, 7]]), [[6, 7]])
+    np.testing.assert_array_equal(field.apply([[0, 1, 2, 3, 4]], affine=np.eye(3)), [[2, 4]])
+    field.save(tmp_path / "new")
+    with np.load(tmp_path / "new") as saved:
+        np.testing.assert_equal(dict(saved), entries)
+    np.savez(tmp_path / "later.npz", **entries | {"version": 2})
+    with pytest.raises(pb.PullbackError, match=r"later\.npz: its format is version 2"):
+        load_field(tmp_path / "later.npz")

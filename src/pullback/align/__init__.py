@@ -1,5 +1,6 @@
-"""Dense alignment of two images, built on pullback's public API alone."""
+"""Aligning two images or volumes, built on pullback's public API alone."""
 
+from pullback.align.field import Field, load_field
 from pullback.align.registration import Alignment, align
 
-__all__ = ["Alignment", "align"]
+__all__ = ["Alignment", "Field", "align", "load_field"]

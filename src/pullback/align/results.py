@@ -1,62 +1,74 @@
 """The folder of results."""
 
+import contextlib
 import json
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from pullback.align.errors import InputError
-from pullback.align.images import encode_array, encode_image
-from pullback.align.registration import Alignment, Image
+import numpy as np
+
+from pullback.align.field import FILE_NAME
+from pullback.align.formats import SUFFIXES, nifti, write_image
+from pullback.align.images import Image
+from pullback.align.registration import Alignment, Pair
 from pullback.align.report import draw_report
+from pullback.align.staging import staged
 
-_NAMES = ("warped.png", "warped.npy", "displacement.npy", "summary.json", "report.png")
+ITK_FIELD, SUMMARY = "field_itk.nii", "summary.json"
+_WARPED = {format: f"warped{suffixes[0]}" for format, suffixes in SUFFIXES.items()}
 
 
-def prepare_folder(folder: Path, *, force: bool) -> None:
-    """Fails now, and not after the work, if results cannot or must not be written to `folder`."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(f"cannot write to the folder {folder}: {error.strerror}") from None
-    existing = [name for name in _NAMES if (folder / name).exists()]
-    if existing and not force:
-        raise InputError(
-            f"{folder} already has {', '.join(existing)}; pass --force to replace them"
-        )
+def result_names(pair: Pair) -> list[str]:
+    itk = [ITK_FIELD] if "nifti" in (pair.fixed.format, pair.moving.format) else []
+    return [_WARPED[pair.moving.format], FILE_NAME, *itk, "displacement.npy", SUMMARY, "report.png"]
 
 
 def write_results(
-    folder: Path, fixed: Image, moving: Image, result: Alignment, facts: Mapping[str, object]
-) -> list[str]:
-    """Writes all files aside, moves them in, and returns their names. `facts` join the summary."""
-    suffix, warped = encode_image(result.warped)
+    folder: Path,
+    pair: Pair,
+    result: Alignment,
+    warped: Image,
+    facts: Mapping[str, object],
+    *,
+    force: bool,
+) -> None:
+    """Writes all the files, or none. `facts` join the summary."""
+    names = result_names(pair)
     summary = {
+        "fixed": pair.fixed.name,
+        "moving": pair.moving.name,
         **facts,
-        "warped": f"warped{suffix}",
         "similarity_before": result.similarity_before,
         "similarity_after": result.similarity_after,
         "folded_share": result.folded_share,
+        "warnings": result.warnings,
+        "matrix": result.matrix.tolist(),
+        "warped": names[0],
+        "files": names,
     }
-    title = f"{_shown(facts['moving'])} onto {_shown(facts['fixed'])}"
-    files = {
-        f"warped{suffix}": warped,
-        "displacement.npy": encode_array(result.displacement),
-        "summary.json": json.dumps(summary, indent=2).encode() + b"\n",
-        "report.png": draw_report(fixed, moving, result, title),
-    }
+    outdated = _earlier_results(folder, pair) - set(names)
+    with staged(folder, force=force) as aside:
+        write_image(warped, aside / names[0])
+        result.field.save(aside / FILE_NAME)
+        if ITK_FIELD in names:
+            nifti.write_itk_field(result.field, warped, aside / ITK_FIELD)
+        np.save(aside / "displacement.npy", result.displacement)
+        (aside / SUMMARY).write_text(json.dumps(summary, indent=2) + "\n")
+        draw_report(pair, result, aside / "report.png")
+    for name in outdated:
+        with contextlib.suppress(OSError):
+            (folder / name).unlink()
+
+
+def _earlier_results(folder: Path, pair: Pair) -> set[str]:
+    """What an earlier run wrote here and a later one may not, unless this run has just read it."""
     try:
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as aside:
-            for name, contents in files.items():
-                (Path(aside) / name).write_bytes(contents)
-            for name in files:
-                (Path(aside) / name).replace(folder / name)
-    except OSError as error:
-        raise InputError(f"cannot write to the folder {folder}: {error.strerror}") from None
-    return list(files)
-
-
-def _shown(path: object) -> str:
-    """A file's name, without the bytes that are not text."""
-    return Path(str(path)).name.encode(errors="replace").decode()
+        listed = set(json.loads((folder / SUMMARY).read_bytes())["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return set()
+    inputs = {Path(name).resolve() for name in pair.names}
+    return {
+        name
+        for name in listed & {*_WARPED.values(), ITK_FIELD}
+        if (folder / name).resolve() not in inputs
+    }

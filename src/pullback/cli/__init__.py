@@ -1,13 +1,17 @@
 """The `pullback` command."""
 
+import signal
 import sys
 
 import pullback as pb
 
-_EXTRA_MODULES = ("PIL", "matplotlib", "rich", "skimage", "typer")
+_EXTRA_MODULES = ("PIL", "imagecodecs", "matplotlib", "nibabel", "rich", "skimage", "tifffile",
+                  "typer")  # fmt: skip
 
 
 def main() -> None:
+    # As an exception, a request to stop lets unfinished files be cleared away.
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         from pullback.cli.commands import app
 
@@ -21,3 +25,7 @@ def main() -> None:
         )
     except pb.PullbackError as error:
         sys.exit(f"error: {error}")
+    except MemoryError:
+        sys.exit("error: the images need more memory than there is; shrink or crop them")
+    finally:
+        signal.signal(signal.SIGTERM, earlier)

@@ -1,5 +1,6 @@
 """The subcommands."""
 
+import dataclasses
 import time
 from pathlib import Path
 from typing import Annotated
@@ -9,8 +10,18 @@ from rich.console import Console
 from rich.progress import Progress
 
 import pullback as pb
+from pullback.align import formats, staging
+from pullback.align.field import FILE_NAME, load_field, warp_image
+from pullback.align.images import Image, example_pair
+from pullback.align.options import MetricName, Model, Options
+from pullback.align.registration import Pair
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="CPU threads.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace earlier results.")]
+Limit = Annotated[float, typer.Option(min=0, metavar="N", help="Refuse any larger image.")]
+Mask = Annotated[Path | None, typer.Option(metavar="FILE", help="0 where it is to be ignored.")]
 
 
 @app.callback()
@@ -21,46 +32,99 @@ def pullback() -> None:
 @app.command()
 def align(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the results.")],
-    fixed: Annotated[Path | None, typer.Argument(help="The image that stays.")] = None,
-    moving: Annotated[Path | None, typer.Argument(help="The image to warp onto it.")] = None,
+    fixed: Annotated[Path | None, typer.Argument(help="The image or volume that stays.")] = None,
+    moving: Annotated[Path | None, typer.Argument(help="The one to warp onto it.")] = None,
     example: Annotated[bool, typer.Option("--example", help="Use a stereo pair.")] = False,
+    model: Annotated[Model, typer.Option(help="How the image may move.")] = Options.model,
+    metric: Annotated[
+        MetricName, typer.Option(help="Local correlation, mean squares or mutual information.")
+    ] = Options.metric,
+    smoothness: Annotated[
+        float, typer.Option(min=0, metavar="X", help="Higher makes the field stiffer.")
+    ] = Options.smoothness,
+    steps: Annotated[
+        int, typer.Option(min=1, metavar="N", help="At each level of the pyramid.")
+    ] = Options.steps,
+    fixed_mask: Mask = None,
+    moving_mask: Mask = None,
     device: Annotated[str, typer.Option(help="One of `pullback devices`.")] = "cpu",
-    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace earlier results.")] = False,
+    threads: Threads = None,
+    max_megapixels: Limit = formats.MEGAPIXELS,
+    force: Force = False,
 ) -> None:
-    """Find the displacement that warps MOVING onto FIXED."""
-    from pullback.align import images, registration, results
+    """Find the displacement that warps MOVING onto FIXED: PNG, JPEG, TIFF, NIfTI or .npy."""
+    from pullback.align import results
 
+    def read(path: Path | None, rank: int | None = None) -> Image | None:
+        return None if path is None else formats.read_image(path, max_megapixels, rank)
+
+    options = Options(model, metric, smoothness, steps)
+    device = pb.zeros((), device=device).device  # A missing one fails before anything is read.
+    _use_threads(threads)
     if example and fixed is None:
-        pair, names = images.example_pair(), ("motorcycle_left", "motorcycle_right")
+        first, second = example_pair()
     elif not example and fixed is not None and moving is not None:
-        pair, names = (
-            (images.read_image(fixed), images.read_image(moving)),
-            (str(fixed), str(moving)),
-        )
+        first, second = (formats.read_image(path, max_megapixels) for path in (fixed, moving))
     else:
         raise typer.BadParameter("give two images, FIXED and MOVING, or else --example")
-    device = pb.zeros(
-        (), device=device
-    ).device  # A missing device fails before anything is written.
-    if threads is not None:
-        pb.set_num_threads(threads)
-    results.prepare_folder(out, force=force)
+    masks = read(fixed_mask, first.rank), read(moving_mask, second.rank)
+    start = time.perf_counter()
+    pair = Pair(first, second, *masks, device=device)
+    names = results.result_names(pair)
+    staging.prepare_folder(out, names, force=force)
     with Progress(console=Console(stderr=True)) as bar:
-        task, start = bar.add_task(f"Aligning on {device}"), time.perf_counter()
-        result = registration.align(
-            *pair,
-            device=device,
-            progress=lambda done, total: bar.update(task, completed=done, total=total),
+        task = bar.add_task(f"Aligning on {device}", total=None)
+        result, warped = pair.align(
+            options, lambda done, total: bar.update(task, completed=done, total=total)
         )
-        seconds = time.perf_counter() - start
-    facts = {"fixed": names[0], "moving": names[1], "device": device, "seconds": round(seconds, 3)}
-    written = results.write_results(out, *pair, result, facts)
+    seconds = time.perf_counter() - start
+    facts = {**dataclasses.asdict(options), "device": device, "seconds": round(seconds, 3)}
+    results.write_results(out, pair, result, warped, facts, force=force)
     typer.echo(
         f"Similarity went from {result.similarity_before:.3f} to {result.similarity_after:.3f} "
         f"in {seconds:.1f} s, with {result.folded_share:.2%} of pixels folded.\n"
-        f"Wrote {', '.join(written)} to {typer.format_filename(out)}"
+        f"Wrote {', '.join(names)} to {typer.format_filename(out)}"
     )
+    for warning in result.warnings:
+        typer.echo(f"warning: {warning}", err=True)
+
+
+@app.command()
+def apply(
+    field: Annotated[Path, typer.Argument(help="The field.npz that align wrote, or its folder.")],
+    image: Annotated[Path, typer.Argument(help="An image that lies as the moving one did.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="The file to write, in the format that its name says.",
+            show_default="IMAGE_warped, beside the field",
+        ),
+    ] = None,
+    labels: Annotated[bool, typer.Option("--labels", help="Never blend values.")] = False,
+    threads: Threads = None,
+    max_megapixels: Limit = formats.MEGAPIXELS,
+    force: Force = False,
+) -> None:
+    """Warp another image or a label map with a field that align found."""
+    _use_threads(threads)
+    field = field / FILE_NAME if field.is_dir() else field
+    found = load_field(field)
+    source = formats.read_image(image, max_megapixels, rank=len(found.moving_shape))
+    if out is None or out.is_dir():
+        stem = Path(image.stem).stem if image.suffix.lower() == ".gz" else image.stem
+        out = (out or field.parent) / f"{stem}_warped{formats.SUFFIXES[source.format][0]}"
+    formats.check_fits(source, out)
+    warped = warp_image(found, source, labels=labels)
+    staging.prepare_folder(out.parent, [out.name], force=force)
+    with staging.staged(out.parent, force=force) as aside:
+        formats.write_image(warped, aside / out.name)
+    typer.echo(f"Wrote {typer.format_filename(out)}")
+
+
+def _use_threads(count: int | None) -> None:
+    if count is not None:
+        pb.set_num_threads(count)
 
 
 @app.command()
