@@ -1,0 +1,118 @@
+"""Writing a module or a function as an ONNX model."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+import pullback as pb
+from pullback.autodiff import dispatch
+from pullback.autodiff.mode import executed_by, observed_by
+from pullback.errors import AutodiffError, DTypeError, FileError, OptionError
+from pullback.files import write_atomically
+from pullback.nn.module import Module
+from pullback.onnx.batching import TRIAL_FACTORS, free_the_batch
+from pullback.onnx.draft import Draft
+from pullback.onnx.protos import UnsupportedError
+from pullback.onnx.writers import Writer
+from pullback.tensors.core import Tensor
+
+OPSET = 20
+_IR_VERSION = 9
+
+
+def export(
+    model: Callable[..., Any],
+    args: Tensor | Sequence[Tensor],
+    f: str | os.PathLike[str],
+    *,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_batch: bool = False,
+) -> None:
+    """Traces `model(*args)` and writes it to the file `f`, whole or not at all.
+
+    `model` is a module, which is traced in evaluation mode and left as it was, a function, or what
+    `pb.trace` returned. Only the shapes and dtypes of `args` matter, and the file takes those
+    alone; with `dynamic_batch` it takes any size on their first axis.
+    """
+    inputs: list[Any] = list(args) if isinstance(args, tuple | list) else [args]
+    dispatch.check_tensor("onnx.export", *inputs)
+    if not callable(model) or not isinstance(f, str | os.PathLike):
+        raise DTypeError(
+            "onnx.export: takes a module or a function, its inputs and a path; "
+            f"got a {type(model).__name__} first and a {type(f).__name__} last"
+        )
+    with _evaluating(model):
+        if dynamic_batch:
+            trials = [_traced(model, inputs, factor) for factor in TRIAL_FACTORS]
+            draft = free_the_batch(trials)
+        else:
+            draft = _traced(model, inputs, 1)
+    graph = draft.graph(
+        _read_names("input", input_names, len(draft.inputs)),
+        _read_names("output", output_names, len(draft.outputs)),
+    )
+    proto = onnx.helper.make_model(
+        graph,
+        ir_version=_IR_VERSION,
+        opset_imports=[onnx.helper.make_opsetid("", OPSET)],
+        producer_name="pullback",
+        producer_version=pb.__version__,
+    )
+    try:
+        write_atomically(Path(f), [proto.SerializeToString()], durable=True)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise FileError(f"onnx.export: cannot write {f}: {reason}") from None
+
+
+@contextmanager
+def _evaluating(model: object) -> Iterator[None]:
+    modes = [(x, x.training) for x in model.modules()] if isinstance(model, Module) else []
+    try:
+        for module, _ in modes:
+            module.training = False
+        yield
+    finally:
+        for module, was_training in modes:
+            module.training = was_training
+
+
+def _traced(model: Callable[..., Any], inputs: Sequence[Tensor], batch_factor: int) -> Draft:
+    writer = Writer(model if isinstance(model, Module) else None)
+    with observed_by(()), executed_by(writer):
+        try:
+            result = model(*(writer.input(x, batch_factor) for x in inputs))
+        except AutodiffError as error:
+            error.args = (f"onnx.export traces as jit does. {error}",)
+            raise
+        outputs = list(_flattened(result))
+        if not outputs:
+            raise DTypeError("onnx.export: the model returns no tensor")
+        draft = writer.finish(outputs)
+    if lacking := sorted({node.op_type for node in draft.nodes if node.is_unsupported}):
+        raise UnsupportedError(f"onnx.export: these ops have no ONNX form: {', '.join(lacking)}")
+    return draft
+
+
+def _flattened(result: object) -> Iterator[Tensor]:
+    if isinstance(result, tuple | list | dict):
+        for item in result.values() if isinstance(result, dict) else result:
+            yield from _flattened(item)
+    elif isinstance(result, Tensor):
+        yield result
+    elif result is not None:
+        raise DTypeError(f"onnx.export: the model must return tensors; got {type(result).__name__}")
+
+
+def _read_names(kind: str, names: Sequence[str] | None, count: int) -> list[str]:
+    if names is None:
+        return [kind] if count == 1 else [f"{kind}{number}" for number in range(count)]
+    is_listed = isinstance(names, tuple | list) and all(isinstance(x, str) and x for x in names)
+    if not is_listed or len(names) != count:
+        raise OptionError(f"onnx.export: {kind}_names must be a list of {count}; got {names!r}")
+    return list(names)

@@ -1,0 +1,208 @@
+"""Reductions, running sums and matrix products."""
+
+import functools
+import math
+import string
+from collections.abc import Callable
+
+import pullback as pb
+from pullback.dtypes import integer_range, widened
+from pullback.errors import OptionError
+from pullback.functional.arguments import read_axes, read_axis
+from pullback.graph import Shape
+from pullback.onnx.readers.registry import Ints, reads
+from pullback.tensors.core import Tensor
+
+_Reduce = Callable[[Tensor, Shape], Tensor]
+
+
+def extremes(x: Tensor) -> tuple[float, float]:
+    """The lowest and the highest value of its dtype."""
+    return (-math.inf, math.inf) if x.is_floating_point() else integer_range(x.dtype)
+
+
+def _extreme(is_max: bool, x: Tensor, axes: Shape) -> Tensor:
+    if x.numel() == 0:
+        return pb.full_like(x.sum(axes, True), extremes(x)[not is_max], dtype=x.dtype)
+    return x.amax(axes, True) if is_max else x.amin(axes, True)
+
+
+def _mean(x: Tensor, axes: Shape) -> Tensor:
+    if x.is_floating_point():
+        return x.mean(axes, True)
+    return x.sum(axes, True).div(math.prod(x.shape[i] for i in axes), rounding_mode="trunc")
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(widened(x.dtype))
+
+
+_REDUCTIONS: dict[str, _Reduce] = {
+    "L1": lambda x, axes: x.abs().sum(axes, True),
+    "L2": lambda x, axes: (x if x.is_floating_point() else x.float()).norm(2, axes, True),
+    "LogSum": lambda x, axes: _wide(x).sum(axes, True).log(),
+    "LogSumExp": lambda x, axes: x.logsumexp(axes, True),
+    "Max": functools.partial(_extreme, True),
+    "Mean": _mean,
+    "Min": functools.partial(_extreme, False),
+    "Prod": lambda x, axes: x.prod(axes, True),
+    "Sum": lambda x, axes: x.sum(axes, True),
+    "SumSquare": lambda x, axes: _wide(x).square().sum(axes, True),
+}
+
+
+def _reduce(
+    reduce: _Reduce, x: Tensor, axes: Ints = None, *, keepdims: int, noop_with_empty_axes: int = 0
+) -> Tensor:
+    if not axes and noop_with_empty_axes:  # A square or a logarithm still applies.
+        return reduce(x[None], (0,))[0].to(x.dtype)
+    chosen = read_axes("Reduce", axes or None, x.ndim)
+    out = reduce(x, chosen).to(x.dtype)
+    return out if keepdims else out.squeeze(chosen)
+
+
+def _locate(
+    find: Callable[..., Tensor], x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0
+) -> Tensor:
+    if select_last_index:
+        return x.shape[axis] - 1 - find(x.flip(axis), axis, bool(keepdims))
+    return find(x, axis, bool(keepdims))
+
+
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    positions = pb.arange(x.size(axis), device=x.device)
+    is_first: Tensor = x.argmax(axis)[..., None] == positions
+    return is_first.movedim(-1, axis).to(x.dtype)
+
+
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """ONNX wants the logarithm of a probability near 1 to be accurate relative to its own size."""
+    logs = pb.log_softmax(_wide(x), axis)
+    is_likely = logs > -0.5
+    rest = logs.exp().masked_fill(is_likely, 0.0).sum(axis, True)
+    return pb.where(is_likely, (-rest.clamp(max=0.5)).log1p(), logs).to(x.dtype)
+
+
+def _along(
+    function: Callable[[Tensor, int], Tensor], x: Tensor, *, axis: int, version: int
+) -> Tensor:
+    """Before opset 13 these ops took all the axes from `axis` on as one."""
+    return function(x, axis) if version >= 13 else function(x.flatten(axis), -1).reshape(x.shape)
+
+
+for _name, _reduction in _REDUCTIONS.items():
+    reads(f"Reduce{_name}")(functools.partial(_reduce, _reduction))
+reads("ArgMax")(functools.partial(_locate, pb.argmax))
+reads("ArgMin")(functools.partial(_locate, pb.argmin))
+reads("Softmax")(functools.partial(_along, pb.softmax))
+reads("LogSoftmax")(functools.partial(_along, _log_softmax))
+reads("Hardmax")(functools.partial(_along, _hardmax))
+
+
+@reads("CumSum")
+def running_sum(x: Tensor, axis: int, *, exclusive: int, reverse: int) -> Tensor:
+    """Each round adds the sums so far to themselves, shifted twice as far as in the last."""
+    axis = read_axis("CumSum", axis, x.ndim)
+    sums = _wide(x).movedim(axis, -1)
+
+    def shifted(by: int) -> Tensor:
+        return pb.pad(sums, (-by, by) if reverse else (by, -by))
+
+    sums = shifted(1) if exclusive and x.numel() else sums
+    for power in range(max(x.shape[axis] - 1, 0).bit_length()):
+        sums = sums + shifted(1 << power)
+    return sums.movedim(-1, axis).to(x.dtype)
+
+
+@reads("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.is_floating_point():
+        return a @ b
+    products = a * b if b.ndim == 1 else a[..., None] * (b.unsqueeze(-3) if a.ndim > 1 else b)
+    return products.sum(-1 if b.ndim == 1 else -2).to(a.dtype)
+
+
+@reads("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,  # noqa: N803
+    transB: int,  # noqa: N803
+) -> Tensor:
+    product = matmul(a.mT if transA and a.ndim > 1 else a, b.t() if transB else b)
+    out = product if alpha == 1 else product * alpha
+    if c is not None and beta != 0:
+        out = out + (c if beta == 1 else c * beta)
+    return out.to(product.dtype)
+
+
+@reads("Einsum")
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    """Contracts from left to right, each pair in one batched matrix product."""
+    terms, result = _subscripts(equation, operands)
+    pairs = [_diagonal(x, term) for x, term in zip(operands, terms, strict=True)]
+    out, names = pairs[0]
+    for done, (x, term) in enumerate(pairs[1:], 2):
+        out, names = _contract(out, names, x, term, result + "".join(terms[done:]))
+    return _arranged(out, names, result).to(operands[0].dtype)
+
+
+def _subscripts(equation: str, operands: tuple[Tensor, ...]) -> tuple[list[str], str]:
+    """The letters of each operand and of the result, with digits for the axes of an ellipsis."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    terms = [
+        term.replace("...", string.digits[: x.ndim - len(term) + 3][::-1])
+        for term, x in zip(left.split(","), operands, strict=True)
+    ]
+    letters = "".join(terms)
+    spread = "".join(sorted(set(letters) & set(string.digits), reverse=True))
+    if not arrow:
+        result = "..." + "".join(
+            sorted(x for x in letters if x.isalpha() and letters.count(x) == 1)
+        )
+    result = result.replace("...", spread)
+    if [*map(len, terms)] != [x.ndim for x in operands] or not set(result) <= set(letters):
+        raise OptionError(f"{equation!r} does not fit the shapes {[x.shape for x in operands]}")
+    return terms, result
+
+
+def _diagonal(x: Tensor, term: str) -> tuple[Tensor, str]:
+    """Merges the axes that share a letter."""
+    for letter in term:
+        while term.count(letter) > 1:
+            x = x.movedim((term.index(letter), term.rindex(letter)), (-2, -1))
+            x = x.flatten(-2)[..., :: x.shape[-1] + 1]
+            term = term.replace(letter, "", 1)[::-1].replace(letter, "", 1)[::-1] + letter
+    return x, term
+
+
+def _arranged(x: Tensor, term: str, wanted: str) -> Tensor:
+    """`x` with the axes `wanted`, summed over its others."""
+    if dropped := [axis for axis, letter in enumerate(term) if letter not in wanted]:
+        x, term = x.sum(dropped), "".join(letter for letter in term if letter in wanted)
+    return x.permute([term.index(letter) for letter in wanted])
+
+
+def _contract(a: Tensor, first: str, b: Tensor, second: str, later: str) -> tuple[Tensor, str]:
+    batch = "".join(x for x in first if x in second and x in later)
+    summed = "".join(x for x in first if x in second and x not in later)
+    rows = "".join(x for x in first if x not in second and x in later)
+    columns = "".join(x for x in second if x not in first and x in later)
+    a, b = (
+        _arranged(a, first, batch + rows + summed),
+        _arranged(b, second, batch + columns + summed),
+    )
+    lead, left, right = len(batch), a.ndim - len(summed), b.ndim - len(summed)
+    depth = [m if n == 1 else n for m, n in zip(a.shape[left:], b.shape[right:], strict=True)]
+
+    def matrices(x: Tensor, end: int) -> Tensor:
+        spread = x.expand((*x.shape[:end], *depth))
+        return spread.reshape(*x.shape[:lead], math.prod(x.shape[lead:end]), math.prod(depth))
+
+    product = matmul(matrices(a, left), matrices(b, right).mT)
+    shape = (*product.shape[:lead], *a.shape[lead:left], *b.shape[lead:right])
+    return product.reshape(shape), batch + rows + columns

@@ -1,0 +1,12 @@
+"""The ONNX form of each op. `writer` says how these functions are called."""
+
+from pullback.onnx.writers import (  # noqa: F401 - they register their functions.
+    elementwise,
+    layers,
+    movement,
+    resampling,
+    sampling,
+)
+from pullback.onnx.writers.writer import Writer
+
+__all__ = ["Writer"]
