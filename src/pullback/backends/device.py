@@ -52,8 +52,6 @@ class Device(ABC):
 
     dlpack_type: int | None = None
     """DLPack's code for this kind of memory, if other libraries can address it."""
-    has_arenas = True
-    """Whether many tensors can lie in one allocation at no cost."""
 
     def __init__(
         self,

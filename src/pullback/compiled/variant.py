@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from math import prod
 from typing import Any, NamedTuple
 
 from pullback.autodiff import dispatch
@@ -17,6 +16,8 @@ from pullback.compiled.recording import decompose
 from pullback.compiled.script import Log
 from pullback.compiled.tracing import UNREAD, GradOf, Source, Tracer
 from pullback.compiler import Executable, optimise, prune
+from pullback.compiler.costs import bytes_of
+from pullback.compiler.simplifying import FOLDED_BYTES
 from pullback.dtypes import DType
 from pullback.errors import AutodiffError, DTypeError
 from pullback.graph import Graph, TensorIr
@@ -24,8 +25,6 @@ from pullback.tensors import host
 from pullback.tensors.core import Tensor
 
 _LAYOUTS_KEPT = 16
-_FOLDED_BYTES = 1 << 16
-"""A larger constant stays where it is on the device, and the compiler takes it for an input."""
 _PLAIN_RESULTS = (bool, int, float, complex, str, bytes, DType)
 
 
@@ -130,7 +129,8 @@ class Variant:
         for at, source in enumerate(tracer.sources):
             if (leaf := tracer.value(source.array)).id not in used:
                 continue
-            if at in is_constant and prod(leaf.shape) * leaf.dtype.itemsize <= _FOLDED_BYTES:
+            # A large constant stays where it is on the device, as one more input.
+            if at in is_constant and bytes_of(leaf) <= FOLDED_BYTES:
                 constants[leaf.id] = host.download(self._outside[at]._array).tobytes()
             else:
                 inputs.append(leaf)

@@ -39,7 +39,7 @@ class Executable:
         places = {slot: Binding(at, 0) for at, slot in enumerate([*range(p.given), *kept])}
         spans = {slot: span for slot, span in _lifetimes(p).items() if slot not in places}
         slots, lifetimes = list(spans), list(spans.values())
-        scratch = (plan_arena if device.has_arenas else plan_buffers)(lifetimes)
+        scratch = (plan_arena if device.target.has_addresses else plan_buffers)(lifetimes)
         first = len(places)
         for slot, (number, offset) in zip(slots, scratch.places, strict=True):
             places[slot] = Binding(first + number, offset)

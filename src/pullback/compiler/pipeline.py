@@ -1,8 +1,16 @@
 """The order of the passes."""
 
+from pullback.compiler.inlining import inline_elementwise
+from pullback.compiler.layout import choose_layouts
+from pullback.compiler.merging import batch_maps, fuse_epilogues, merge_maps
+from pullback.compiler.simplifying import fold_constants, fold_padding, merge_common, simplify
 from pullback.graph import Graph
 from pullback.lang import Target
 
 
 def optimise(graph: Graph, target: Target) -> Graph:
-    return graph
+    """A graph with the same inputs and outputs that runs quicker. Each pass drops dead code."""
+    graph = merge_common(simplify(fold_constants(graph)))
+    graph = choose_layouts(fold_padding(graph))
+    graph = merge_maps(inline_elementwise(graph, target), target)
+    return batch_maps(fuse_epilogues(graph))

@@ -5,6 +5,7 @@ from pullback.kernels import (  # noqa: F401
     convolution,
     creation,
     elementwise,
+    fusion,
     gathering,
     matmul,
     movement,

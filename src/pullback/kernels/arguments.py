@@ -121,7 +121,7 @@ class LaunchValues:
             else:
                 self.typed.append(len(self.numbers) - 1)
             return _ScalarSlot(argument.dtype)
-        return _map_tuple(self.take, argument)
+        return map_tuple(self.take, argument)
 
 
 def declare(k: Builder, signature: object) -> Any:
@@ -141,10 +141,10 @@ def _declare(k: Builder, signature: object, positions: Iterator[int]) -> Any:
         return TensorRef(k.buffer(signature.dtype), shape, tuple(strides))
     if isinstance(signature, _ScalarSlot):
         return parameter(signature.dtype)
-    return _map_tuple(lambda item: _declare(k, item, positions), signature)
+    return map_tuple(lambda item: _declare(k, item, positions), signature)
 
 
-def _map_tuple(function: Callable[[Any], Any], argument: Any) -> Any:
+def map_tuple(function: Callable[[Any], Any], argument: Any) -> Any:
     if not isinstance(argument, tuple | list):
         return argument
     return getattr(argument, "_make", tuple)([function(item) for item in argument])

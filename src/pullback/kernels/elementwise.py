@@ -1,6 +1,7 @@
 """The kernel of every elementwise op, and of strided copies and fills."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from pullback.dtypes import DType, Number, float32, widened
 from pullback.kernels.arguments import Scalar, TensorRef
@@ -44,7 +45,29 @@ def launch_elementwise(
     outputs: Sequence[Operand],
     name: str = "",
 ) -> None:
-    """Writes `op.formula` of the inputs, taken as `dtype`, to outputs that have one shape.
+    """Writes `op.formula` of the inputs, taken as `dtype`, to outputs that have one shape."""
+    launch_formula(p, _InOneDType(op, dtype), dtype, inputs, outputs, name or op.name.lower())
+
+
+@dataclass(frozen=True)
+class _InOneDType:
+    op: Elementwise
+    dtype: DType
+
+    def __call__(self, *values: Value) -> Sequence[Value]:
+        results = self.op.formula(*(value.to(self.dtype) for value in values))
+        return [results] if isinstance(results, Value) else results
+
+
+def launch_formula(
+    p: PlanBuilder,
+    formula: Callable[..., Sequence[Value]],
+    dtype: DType,
+    inputs: Sequence[Operand | Scalar],
+    outputs: Sequence[Operand],
+    name: str,
+) -> None:
+    """Writes `formula` of the inputs, whose widest arithmetic is in `dtype`, to the outputs.
 
     It walks the first output in memory order, with all axes merged that can be.
     """
@@ -55,10 +78,9 @@ def launch_elementwise(
     # With one axis, a scalar is seen to be one as the kernel is built, so WebGPU can bind it apart.
     remaining = (x if any(x.strides) else x.with_axes([(1, 0)]) for x in views[len(outputs) :])
     sources = [next(remaining) if isinstance(x, Operand) else x for x in inputs]
-    arguments = (op, dtype, sources, views[: len(outputs)])
-    lanes = _lanes(p, dtype, views)
+    arguments = (formula, sources, views[: len(outputs)])
     launch_map(
-        p, _elementwise, views[0].shape, *arguments, lanes=lanes, name=name or op.name.lower()
+        p, _elementwise, views[0].shape, *arguments, lanes=_lanes(p, dtype, views), name=name
     )
 
 
@@ -75,13 +97,11 @@ def _lanes(p: PlanBuilder, dtype: DType, views: Sequence[Operand]) -> int:
 def _elementwise(
     k: Builder,
     at: Position,
-    op: Elementwise,
-    dtype: DType,
+    formula: Callable[..., Sequence[Value]],
     inputs: Sequence[TensorRef | Value],
     outputs: Sequence[TensorRef],
 ) -> None:
     wide = k.target.is_gpu  # A GPU is given several lanes only where they are aligned.
     loaded = [at.load(x, aligned=wide) if isinstance(x, TensorRef) else x for x in inputs]
-    results = op.formula(*(value.to(dtype) for value in loaded))
-    for out, value in zip(outputs, results if len(outputs) > 1 else [results], strict=True):
+    for out, value in zip(outputs, formula(*loaded), strict=True):
         at.store(out, value, aligned=wide)

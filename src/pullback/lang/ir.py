@@ -63,6 +63,7 @@ class Opcode(StrEnum):
     ATOMIC = auto()  # (index, value) on 32-bit integers; gives the old value. GPUs only.
     PREFETCH = auto()  # (index): a hint, for any index.
     ADDRESS = auto()  # (index): an `origin` for other accesses. CPUs only.
+    CHOOSE = auto()  # (conditions): the `origin` of one of the memories `detail`; see `unless`.
     GET = auto()  # Reads the variable `detail`.
     SET = auto()
 
@@ -174,6 +175,9 @@ class Target:
     subgroup_size: int = 0
     has_float64: bool = True
     has_wide_indices: bool = True
+    has_addresses: bool = True
+    """Whether a kernel can choose among buffers, and many tensors can share one allocation."""
+    max_buffers: int = 256
     has_fast_math_library: bool = False
     """Whether its own float32 exp, log and the like are both accurate and quick."""
     has_fast_mul_high: bool = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pullback.dtypes import DType, bool_, int32, uint32, widened
@@ -19,6 +20,8 @@ class Buffer:
 
     memory: Memory
     origin: Value | None = None
+    alternatives: tuple[Memory, ...] = ()
+    """Other memories in which `origin` may lie."""
 
     @property
     def dtype(self) -> DType:
@@ -30,6 +33,20 @@ class Buffer:
         assert not k.target.is_gpu, "a GPU's shading language may have no addresses"
         address = k.produce(Opcode.ADDRESS, k.index, 1, (as_index(index),), self._access())
         return Buffer(self.memory, address)
+
+    def unless(self, cases: Iterable[tuple[Value, Buffer]]) -> Buffer:
+        """The buffer of the last case whose condition holds, or else this one.
+
+        All are whole buffers of one dtype, on a target that `has_addresses`. Through the result,
+        only loads and stores are allowed.
+        """
+        pairs = list(cases)
+        if not pairs:
+            return self
+        k, others = current_builder.get(), tuple(buffer.memory for _, buffer in pairs)
+        conditions = tuple(condition for condition, _ in pairs)
+        origin = k.produce(Opcode.CHOOSE, k.index, 1, conditions, (self.memory, *others))
+        return Buffer(self.memory, origin, others)
 
     def load(
         self, index: Term, lanes: int = 1, mask: Value | None = None, *, aligned: bool = False
@@ -87,7 +104,8 @@ class Buffer:
         return current_builder.get().produce(opcode, widened(self.dtype), lanes, args, access)
 
     def _write(self, opcode: Opcode, args: tuple[Value, ...], access: Access) -> None:
-        self.memory.written = True
+        for memory in (self.memory, *self.alternatives):
+            memory.written = True
         current_builder.get().effect(opcode, args, access)
 
 

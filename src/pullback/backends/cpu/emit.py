@@ -356,6 +356,12 @@ class _Emitter:
     def emit_address(self, instruction: Instruction, index: _Text) -> _Text:
         return self.address(instruction.detail, index)
 
+    def emit_choose(self, instruction: Instruction, *conditions: _Text) -> _Text:
+        chosen, *others = (self.values[memory.id] for memory in instruction.detail)
+        for condition, other in zip(conditions, others, strict=True):
+            chosen = self.select(condition, other, chosen)
+        return chosen
+
     def emit_prefetch(self, prefetch: Instruction, index: _Text) -> None:
         read_data_into_all_levels = [_Text("i32", 1, flag) for flag in "031"]
         args = [self.address(prefetch.detail, index), *read_data_into_all_levels]

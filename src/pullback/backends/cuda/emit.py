@@ -160,16 +160,28 @@ class _Emitter(PtxEmitter):
         declared = f"{_TYPES[loop.args[0].dtype]} {counter} = {start}"
         return f"for ({declared}; {counter} < {stop}; {counter} += {step})"
 
+    def emit_choose(self, instruction: Instruction, *conditions: Lanes) -> Lanes:
+        first, *others = instruction.detail
+        name, chosen = self.fresh_name(), f"m{first.id}"
+        for (condition,), other in zip(conditions, others, strict=True):
+            chosen = f"{condition} ? m{other.id} : {chosen}"
+        self.line(f"auto* __restrict__ {name} = {chosen};")
+        return [name]
+
+    def start(self, access: Access) -> str:
+        origin = access.origin
+        return f"m{access.memory.id}" if origin is None else self.values[origin.id][0]
+
     def load_element(self, access: Access, index: str) -> str:
-        return _WIDEN.get(access.memory.dtype, "{}").format(f"m{access.memory.id}[{index}]")
+        return _WIDEN.get(access.memory.dtype, "{}").format(f"{self.start(access)}[{index}]")
 
     def store_element(self, access: Access, index: str, value: str) -> None:
-        self.line(f"m{access.memory.id}[{index}] = {self.narrow(access.memory, value)};")
+        self.line(f"{self.start(access)}[{index}] = {self.narrow(access.memory, value)};")
 
     def load_wide(self, access: Access, index: str, lanes: int) -> Lanes:
         memory, name = access.memory, self.fresh_name()
         pack = f"Pack<{_STORED_TYPES[memory.dtype]}, {lanes}>"
-        self.line(f"const {pack} {name} = *(const {pack}*)(m{memory.id} + {index});")
+        self.line(f"const {pack} {name} = *(const {pack}*)({self.start(access)} + {index});")
         return [_WIDEN.get(memory.dtype, "{}").format(f"{name}.at[{i}]") for i in range(lanes)]
 
     def store_wide(self, access: Access, index: str, values: Lanes) -> None:
@@ -179,7 +191,7 @@ class _Emitter(PtxEmitter):
             return
         pack = f"Pack<{_STORED_TYPES[memory.dtype]}, {len(values)}>"
         elements = ", ".join(self.narrow(memory, value) for value in values)
-        self.line(f"*({pack}*)(m{memory.id} + {index}) = {pack}{{{{{elements}}}}};")
+        self.line(f"*({pack}*)({self.start(access)} + {index}) = {pack}{{{{{elements}}}}};")
 
     @staticmethod
     def narrow(memory: Memory, value: str) -> str:

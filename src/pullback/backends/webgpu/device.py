@@ -27,7 +27,7 @@ from pullback.backends.webgpu.emit import Dialect, emit_wgsl
 from pullback.backends.webgpu.gpu import PARAMETER_BYTES, Gpu
 from pullback.backends.webgpu.native import Handle, adapters, lib, process
 from pullback.backends.webgpu.queue import Dispatch, Queue
-from pullback.backends.webgpu.storage import SHARED_BYTES, WINDOW_BYTES, Binds
+from pullback.backends.webgpu.storage import SHARED_BYTES, STORAGE_BUFFERS, WINDOW_BYTES, Binds
 from pullback.dtypes import TENSOR_DTYPES, Number, float64
 from pullback.errors import DeviceError, OutOfMemoryError
 from pullback.lang import Kernel, Target
@@ -43,6 +43,8 @@ TARGET = Target(
     shared_bytes=SHARED_BYTES,
     has_float64=False,
     has_wide_indices=False,
+    has_addresses=False,  # A kernel binds whole buffers, and each as either read or written.
+    max_buffers=STORAGE_BUFFERS,
     has_fast_mul_high=True,  # From four products, it still beats a division.
 )
 
@@ -77,8 +79,6 @@ class _Pipeline(NamedTuple):
 
 class WebGpuDevice(Device):
     """A `portable` one uses nothing that WebGPU does not promise, so tensors end at 128 MiB."""
-
-    has_arenas = False  # A kernel binds whole buffers, and each as either read or written.
 
     def __init__(self, index: int, name: str, *, portable: bool = False) -> None:
         adapter = adapters()[index]

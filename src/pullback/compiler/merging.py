@@ -1,0 +1,260 @@
+"""The later passes of fusion. They join whole kernels, which may move one of them in the order."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+from pullback.compiler import costs
+from pullback.compiler.costs import size_of
+from pullback.compiler.formulas import joined
+from pullback.compiler.lifetimes import prune
+from pullback.graph import Graph, Leaf, Node, Op, TensorIr
+from pullback.lang import Target
+from pullback.ops.convolution import Layer
+from pullback.ops.fusion import Map, Maps, WithEpilogue, WithPrologue
+from pullback.ops.matmul import Matmul
+from pullback.ops.movement import Expand, Permute, Reshape, Slice
+from pullback.ops.sampling import Sampling
+
+_VIEWS = (Expand, Permute, Reshape, Slice)
+_HOSTS = (Layer, Matmul, Sampling)
+_EPILOGUE_WORK = 24
+"""An epilogue is written out at each store of an unrolled tile, so it must be short."""
+
+
+@dataclasses.dataclass(eq=False)
+class _Item:
+    node: Node
+    position: int
+    is_read: bool = False
+    """Whether a node that has been placed reads one of its outputs."""
+
+
+class _Schedule:
+    """Nodes in an order that can still change. A view has no place until something reads it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._items: list[_Item] = []
+        self._views: dict[TensorIr, Node] = {}
+        self._bases: dict[TensorIr, TensorIr] = {}
+        self._homes: dict[TensorIr, _Item] = {}
+        self._positions = itertools.count(1)
+
+    def kernels(self) -> Iterator[Node]:
+        """The graph's nodes but for views. The caller places each, or joins it to an earlier one."""
+        for node in self._graph.nodes:
+            if isinstance(node.op, _VIEWS):
+                self._views[node.outputs[0]] = node
+                self._bases[node.outputs[0]] = self.base(node.inputs[0])
+            else:
+                yield node
+
+    def base(self, x: TensorIr) -> TensorIr:
+        return self._bases.get(x, x)
+
+    def home(self, x: TensorIr) -> _Item:
+        return self._homes[self.base(x)]
+
+    def place(self, node: Node) -> _Item:
+        self._items.append(_Item(node, 0 if isinstance(node.op, Leaf) else next(self._positions)))
+        self._settle(self._items[-1])
+        return self._items[-1]
+
+    def can_rise(self, node: Node, item: _Item) -> bool:
+        """Whether all that `node` reads exists by the end of `item`."""
+        return all(self.home(x).position <= item.position for x in node.inputs)
+
+    def can_join(self, node: Node, item: _Item) -> bool:
+        """Whether a map can run with `item`: it reads that one's results only at the same place."""
+        assert isinstance(node.op, Map)
+        for x, window in zip(node.inputs, node.op.placed, strict=True):
+            is_aligned = x not in self._views and window is None and x.shape == node.op.shape
+            if self.home(x) is item and not is_aligned:
+                return False
+        return self.can_rise(node, item) or not item.is_read
+
+    def join(self, node: Node, item: _Item, both: Node) -> None:
+        if not self.can_rise(node, item):
+            item.position = next(self._positions)
+        item.node = both
+        self._settle(item)
+
+    def _settle(self, item: _Item) -> None:
+        for x in item.node.inputs:
+            self.home(x).is_read = True
+        self._homes.update(dict.fromkeys(item.node.outputs, item))
+
+    def finish(self) -> Graph:
+        nodes: list[Node] = []
+        for item in sorted(self._items, key=lambda item: item.position):
+            nodes += [*self._take_views(item.node.inputs), item.node]
+        nodes += self._take_views(self._graph.outputs)
+        return prune(dataclasses.replace(self._graph, nodes=tuple(nodes)))
+
+    def _take_views(self, values: Iterable[TensorIr]) -> Iterator[Node]:
+        for x in values:
+            chain = []
+            while x in self._views:
+                chain.append(self._views.pop(x))
+                x = chain[-1].inputs[0]
+            yield from reversed(chain)
+
+
+def _use_counts(graph: Graph) -> collections.Counter[TensorIr]:
+    return collections.Counter([*graph.outputs, *(x for n in graph.nodes for x in set(n.inputs))])
+
+
+def merge_maps(graph: Graph, target: Target) -> Graph:
+    """Joins maps of one shape if one reads what the other reads or writes."""
+    schedule, uses = _Schedule(graph), _use_counts(graph)
+    last_reader: dict[TensorIr, _Item] = {}
+    for node in schedule.kernels():
+        if not isinstance(node.op, Map):
+            schedule.place(node)
+            continue
+        shared = [x for x in node.inputs if x.shape == node.op.shape]
+        near = [*map(schedule.home, shared), *(last_reader[x] for x in shared if x in last_reader)]
+        for item in sorted(set(near), key=lambda item: -item.position):
+            other = item.node.op
+            if (
+                isinstance(other, Map)
+                and other.shape == node.op.shape
+                and schedule.can_join(node, item)
+            ):
+                left = [x for x in item.node.outputs if uses[x] > (x in node.inputs)]
+                both = joined([item.node, node], [*left, *node.outputs])
+                if _is_modest(both, target):
+                    uses.subtract(set(node.inputs) & {*item.node.inputs, *item.node.outputs})
+                    schedule.join(node, item, both)
+                    break
+        else:
+            item = schedule.place(node)
+        last_reader.update(dict.fromkeys(shared, item))
+    return schedule.finish()
+
+
+def _is_modest(node: Node, target: Target) -> bool:
+    assert isinstance(node.op, Map)
+    is_short = len(node.op.formula.steps) <= costs.MOST_STEPS
+    return is_short and costs.fits(target, node.inputs, len(node.outputs))
+
+
+def fuse_epilogues(graph: Graph) -> Graph:
+    """Moves a short map into the convolution, matrix product or sampler whose result it reads."""
+    schedule, uses = _Schedule(graph), _use_counts(graph)
+    for node in schedule.kernels():
+        op, hosts = node.op, []
+        if isinstance(op, Map) and not op.windows and costs.work_of(op) <= _EPILOGUE_WORK:
+            homes = {schedule.home(x) for x in node.inputs if size_of(x) > 1}
+            hosts = [x for x in homes if _takes_epilogue(x.node.op) and schedule.can_join(node, x)]
+        if isinstance(op, Map) and hosts:
+            item = max(hosts, key=lambda item: item.position)
+            core = item.node
+            feeds = tuple(core.outputs.index(x) if x in core.outputs else None for x in node.inputs)
+            kept = tuple(at for at, x in enumerate(core.outputs) if uses[x] > (at in feeds))
+            inputs = (*core.inputs, *(x for x in node.inputs if x not in core.outputs))
+            outputs = (*node.outputs, *(core.outputs[at] for at in kept))
+            schedule.join(node, item, Node(WithEpilogue(core.op, op, feeds, kept), inputs, outputs))
+        else:
+            schedule.place(node)
+    return schedule.finish()
+
+
+def _takes_epilogue(op: Op) -> bool:
+    return _takes_epilogue(op.core) if isinstance(op, WithPrologue) else isinstance(op, _HOSTS)
+
+
+def batch_maps(graph: Graph) -> Graph:
+    """Gathers like maps that read only the graph's inputs, and those that feed only its outputs.
+
+    The first kind, such as casts of weights, runs at the start, and the second, such as an
+    optimiser's updates, at the end.
+    """
+    early = _depths(graph.nodes, forwards=True)
+    late = _depths(graph.nodes, forwards=False)
+    groups: dict[Hashable, list[Node]] = collections.defaultdict(list)
+    for node in graph.nodes:
+        if isinstance(op := node.op, Map) and _is_batchable(node):
+            kinds = [(x.dtype, size_of(x) == 1) for x in node.inputs]
+            depth = (
+                (0, early[node.outputs[0]])
+                if node.outputs[0] in early
+                else (1, late.get(node.outputs[0]))
+            )
+            if depth[1] is not None:
+                numbers = [constant.dtype for constant in op.constants]
+                groups[depth, op.formula, op.dtypes, *kinds, *numbers].append(node)
+    batches = {
+        node.outputs[0]: nodes for nodes in groups.values() if len(nodes) > 1 for node in nodes
+    }
+    return _with_batches(graph, batches, early) if batches else graph
+
+
+def _is_batchable(node: Node) -> bool:
+    assert isinstance(node.op, Map)
+    shape = node.op.shape
+    return not node.op.windows and all(x.shape == shape or size_of(x) == 1 for x in node.inputs)
+
+
+def _depths(nodes: Sequence[Node], *, forwards: bool) -> dict[TensorIr, int]:
+    """For values that only maps and views part from the inputs, or the outputs: how many maps."""
+    depths: dict[TensorIr, int] = {}
+    blocked: set[TensorIr] = set()
+    if forwards:
+        for node in nodes:
+            if isinstance(node.op, (Leaf, Map, *_VIEWS)) and all(x in depths for x in node.inputs):
+                depth = max((depths[x] for x in node.inputs), default=0) + isinstance(node.op, Map)
+                depths.update(dict.fromkeys(node.outputs, depth))
+        return depths
+    behind: dict[TensorIr, int] = collections.defaultdict(int)
+    for node in reversed(nodes):
+        if isinstance(node.op, (Map, *_VIEWS)) and blocked.isdisjoint(node.outputs):
+            depth = max(behind[x] for x in node.outputs) + isinstance(node.op, Map)
+            depths.update(dict.fromkeys(node.outputs, depth))
+            behind.update({x: max(behind[x], depth) for x in node.inputs})
+        else:
+            blocked.update(node.inputs)
+    return depths
+
+
+def _with_batches(
+    graph: Graph, batches: dict[TensorIr, list[Node]], early: dict[TensorIr, int]
+) -> Graph:
+    """Runs an early batch where its first member stood, and a late one where its last did.
+
+    What an early batch needs moves up with it, and what needs a late batch waits for it.
+    """
+    joint: dict[TensorIr, Node] = {}
+    for key, members in batches.items():
+        if key == members[0].outputs[0]:
+            inputs = tuple(x for node in members for x in node.inputs)
+            outputs = tuple(x for node in members for x in node.outputs)
+            op = Maps(tuple(node.op for node in members if isinstance(node.op, Map)))
+            joint.update(dict.fromkeys(outputs, Node(op, inputs, outputs)))
+    producers = {x: node for node in graph.nodes for x in node.outputs} | joint
+    waiting: set[TensorIr] = set()
+    prompt, delayed = [], []
+    for node in graph.nodes:
+        first = node.outputs[0]
+        if (first in batches and first not in early) or not waiting.isdisjoint(node.inputs):
+            waiting.update(node.outputs)
+            delayed.append(first)
+        else:
+            prompt.append(first)
+    nodes: list[Node] = []
+    done: set[TensorIr] = set()
+    pending = [*prompt, *delayed][::-1]
+    while pending:
+        node = producers[pending[-1]]
+        if pending[-1] in done:
+            pending.pop()
+        elif missing := [x for x in node.inputs if x not in done]:
+            pending += missing[::-1]
+        else:
+            nodes.append(node)
+            done.update(node.outputs)
+    return dataclasses.replace(graph, nodes=tuple(nodes))

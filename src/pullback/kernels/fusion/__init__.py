@@ -1,0 +1,3 @@
+"""The kernels of fused ops."""
+
+from pullback.kernels.fusion import batches, maps, planners  # noqa: F401

@@ -1,0 +1,113 @@
+"""The kernel of a fused map."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pullback import lang
+from pullback.dtypes import DType, float32, int32
+from pullback.graph import Shape
+from pullback.kernels.arguments import Scalar, TensorRef, scalars
+from pullback.kernels.elementwise import launch_formula
+from pullback.kernels.mapping import SHORT_ROW, Position, launch_map
+from pullback.kernels.operand import Operand
+from pullback.kernels.planning import PlanBuilder, planner
+from pullback.lang import Builder, Value
+from pullback.ops.fusion import Formula, Map, Window
+
+
+@planner(Map)
+def plan_map(p: PlanBuilder, op: Map, *inputs: Operand) -> list[Operand]:
+    order = result_order(op, inputs)
+    outputs = [p.empty(op.shape, dtype, order) for dtype in op.dtypes]
+    run_map(p, op, inputs, outputs)
+    return outputs
+
+
+def run_map(p: PlanBuilder, op: Map, inputs: Sequence[Operand], outputs: list[Operand]) -> None:
+    if op.windows:
+        _launch_windowed(p, op, inputs, outputs)
+    else:
+        arguments = [*inputs, *constants_of(op)]
+        launch_formula(p, op.formula, widest_dtype(op), arguments, outputs, op.formula.name)
+
+
+def constants_of(op: Map) -> list[Scalar]:
+    return [Scalar(*constant) for constant in op.constants]
+
+
+def widest_dtype(op: Map) -> DType:
+    return max([float32, *(step.compute for step in op.formula.steps)], key=lambda d: d.itemsize)
+
+
+def result_order(op: Map, inputs: Sequence[Operand]) -> Shape:
+    """The order in memory that most of the full-sized inputs have."""
+    shapes = (op.shape if window is None else op.windows[window].shape for window in op.placed)
+    pairs = zip(inputs, shapes, strict=True)
+    votes = collections.Counter(x.order for x, s in pairs if x.shape == s and not x.is_broadcast)
+    return votes.most_common(1)[0][0] if votes else tuple(range(len(op.shape)))
+
+
+class _Input(NamedTuple):
+    data: Any
+    window: int | None
+    aligned: bool
+
+
+def _launch_windowed(
+    p: PlanBuilder, op: Map, inputs: Sequence[Operand], outputs: Sequence[Operand]
+) -> None:
+    """Windows keep axes from merging, so this walks the axes as they are."""
+    order = [axis for axis in outputs[0].order if op.shape[axis] > 1] or [0]
+    if op.shape[order[-1]] < SHORT_ROW and not p.target.is_gpu:
+        order.sort(key=op.shape.__getitem__)
+    outputs = [x.permute(order) for x in outputs]
+    lanes = p.target.register_lanes(widest_dtype(op))
+    if p.target.is_gpu and not all(x.has_aligned_vectors(lanes) for x in outputs):
+        lanes = 1
+    sources = []
+    for x, number in zip(inputs, op.placed, strict=True):
+        window = Window((0,) * len(op.shape), op.shape) if number is None else op.windows[number]
+        view = x.expand(window.shape).permute(order)
+        is_whole = window.starts[order[-1]] == 0 and view.shape[-1] == outputs[0].shape[-1]
+        sources.append(_Input(view, number, is_whole and view.has_aligned_vectors(lanes)))
+    boxes = [
+        (
+            scalars(window.starts[axis] for axis in order),
+            scalars(window.shape[axis] for axis in order),
+            window.shape[order[-1]] == op.shape[order[-1]],
+        )
+        for window in op.windows
+    ]
+    arguments = (op.formula, sources, constants_of(op), boxes, outputs)
+    launch_map(p, _windowed, outputs[0].shape, *arguments, lanes=lanes, name=op.formula.name)
+
+
+def _windowed(
+    k: Builder,
+    at: Position,
+    formula: Formula,
+    inputs: Sequence[_Input],
+    constants: Sequence[Value],
+    boxes: Sequence[tuple[Sequence[Value], Sequence[Value], bool]],
+    outputs: Sequence[TensorRef],
+) -> None:
+    """An input in a window is read with a mask. Whole rows keep one test for all their lanes."""
+    places = [_within(at, *box) for box in boxes]
+    loaded = []
+    for x, window, aligned in inputs:
+        place = at if window is None else places[window]
+        loaded.append(x.load(place.coordinates, at.lanes, place.mask, aligned=aligned))
+    results = formula(*loaded, *constants, *(lang.all_of([place.mask]) for place in places))
+    for out, value in zip(outputs, results, strict=True):
+        at.store(out, value, aligned=k.target.is_gpu)
+
+
+def _within(at: Position, starts: Sequence[Value], sizes: Sequence[Value], whole: bool) -> Position:
+    moved = tuple(c - start for c, start in zip(at.coordinates, starts, strict=True))
+    tests = [(c >= 0) & (c < size) for c, size in zip(moved[:-1], sizes, strict=False)]
+    if not whole:
+        # Clamped to the lanes, the bounds fit the narrow integers that compare fastest.
+        first, end = (lang.clamp(n - moved[-1], 0, at.lanes).to(int32) for n in (0, sizes[-1]))
+        tests.append((lang.iota(at.lanes) >= first) & (lang.iota(at.lanes) < end))
+    return Position(moved, at.lanes, lang.all_of([*tests, at.mask]))

@@ -1,0 +1,252 @@
+"""Tensors that are never in memory: a formula runs where a kernel reads or writes one.
+
+The kernel's own code does not change. It is handed an object that acts as the tensor's buffer, and
+that finds from each index the matching elements of the formula's other tensors.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, cast
+
+from pullback import lang
+from pullback.backends.array import ALIGNMENT
+from pullback.dtypes import DType, widened
+from pullback.kernels.arguments import Scalar, TensorRef, map_tuple, scalars
+from pullback.kernels.fusion.maps import constants_of
+from pullback.kernels.operand import Operand, collapse
+from pullback.kernels.planning import KernelFunction, PlanBuilder, PlannedLaunch
+from pullback.lang import Builder, Term, Value
+from pullback.lang.memory import as_index
+from pullback.ops.fusion import Formula, Map, rounded
+
+
+class UnfusableError(Exception):
+    """A kernel uses a tensor in a way that needs its memory."""
+
+
+class _Input(NamedTuple):
+    data: Any
+    """With the axes of the virtual tensor in memory order, merged where they can be."""
+    run: int
+    """Runs of this many elements neither cross a row nor break the alignment."""
+
+
+class Recipe(NamedTuple):
+    """What a virtual tensor is made from, or if it has `outputs`, what is made from it."""
+
+    formula: Formula
+    inputs: Sequence[_Input | None]
+    """None stands for the element that the kernel writes."""
+    constants: Sequence[Any]
+    outputs: Sequence[Any]
+
+    @staticmethod
+    def of(
+        op: Map, whole: Operand, inputs: Sequence[Operand], outputs: Sequence[Operand] = ()
+    ) -> Recipe:
+        """`whole` is the virtual tensor. It is dense, and `outputs` lie as it does."""
+        linked = [None if x.slot == whole.slot else _link(whole, x) for x in inputs]
+        flat = [x.with_axes([(x.size, 1)]) for x in outputs]
+        return Recipe(op.formula, linked, constants_of(op), flat)
+
+
+def _link(whole: Operand, x: Operand) -> _Input:
+    _, view = collapse([y.expand(whole.shape).permute(whole.order) for y in (whole, x)])
+
+    def holds(run: int) -> bool:
+        is_cut = view.rank > 1 and view.shape[-1] % run != 0
+        return not is_cut and (view.strides[-1] != 1 or view.has_aligned_vectors(run))
+
+    return _Input(view, next((run for run in (16, 8, 4, 2) if holds(run)), 1))
+
+
+class _View(NamedTuple):
+    """One view of a virtual tensor, as it travels among a kernel's arguments."""
+
+    recipe: Recipe
+    dtype: DType
+    offset: Any
+    shape: Sequence[Any]
+    strides: Sequence[Any]
+
+
+def virtualise(p: PlanBuilder, first: int, whole: Operand, recipe: Recipe) -> bool:
+    """Rewrites the launches from number `first` on to do without `whole`, if they all can."""
+    planned = p.launches[first:]
+    del p.launches[first:]
+    try:
+        for launch in planned:
+            if touches(launch, whole):
+                _relaunch(p, launch, whole, recipe)
+            else:
+                p.launches.append(launch)
+    except UnfusableError:
+        p.launches[first:] = planned
+        return False
+    return True
+
+
+def touches(launch: PlannedLaunch, x: Operand) -> bool:
+    return any(operand.slot == x.slot for operand in launch.values.operands)
+
+
+def _relaunch(p: PlanBuilder, launch: PlannedLaunch, whole: Operand, recipe: Recipe) -> None:
+    def swap(x: Any) -> Any:
+        if not (isinstance(x, Operand) and x.slot == whole.slot):
+            return map_tuple(swap, x)
+        if x.dtype is not whole.dtype:
+            raise UnfusableError
+        strides: list[Any] = list(scalars(x.strides))
+        if x.rank and x.strides[-1] in (0, 1):  # Kernels are specialised on these.
+            strides[-1] = x.strides[-1]
+        return _View(recipe, x.dtype, x.offset and Scalar(x.offset), scalars(x.shape), strides)
+
+    # The last argument makes the kernel's indices wide enough for the whole tensor.
+    arguments = (launch.function, swap(launch.args), Scalar(whole.size))
+    parts = (launch.name, recipe.formula.name)[:: 1 if recipe.outputs else -1]
+    p.launch(_fused, launch.groups, *arguments, threads=launch.threads, name="_".join(parts))
+    fused = p.launches[-1]
+    if touches(fused, whole) or len(fused.kernel.buffers) > p.target.max_buffers:
+        raise UnfusableError
+
+
+def _fused(k: Builder, function: KernelFunction, arguments: Sequence[Any], _: Value) -> None:
+    def open_view(x: Any) -> Any:
+        if not isinstance(x, _View):
+            return map_tuple(open_view, x)
+        recipe = open_view(x.recipe)
+        buffer = cast(lang.Buffer, _Buffer(recipe, x.dtype, as_index(x.offset)))
+        return TensorRef(buffer, tuple(x.shape), tuple(map(as_index, x.strides)))
+
+    function(k, *open_view(arguments))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Buffer:
+    """Has the ordinary reads of a `Buffer`, or its ordinary writes. All else refuses to fuse."""
+
+    recipe: Recipe
+    dtype: DType
+    start: Value
+
+    def at(self, index: Term) -> _Buffer:
+        return dataclasses.replace(self, start=self.start + as_index(index))
+
+    def load(
+        self, index: Term, lanes: int = 1, mask: Value | None = None, *, aligned: bool = False
+    ) -> Value:
+        return self._read(self._run(index, lanes, mask, aligned), lanes, mask)
+
+    def gather(self, base: Term, offsets: Value, mask: Value | None = None) -> Value:
+        return self._read(self._scattered(base, offsets, mask), offsets.lanes, mask)
+
+    def store(
+        self, index: Term, value: Term, mask: Value | None = None, *, aligned: bool = False
+    ) -> None:
+        lanes = max(x.lanes if isinstance(x, Value) else 1 for x in (value, mask))
+        for out, result in self._write(self._run(index, lanes, mask, aligned), value, lanes):
+            wide = aligned and self._multiple(lanes) % _multiple(out.dtype, lanes) == 0
+            out.store(self.start + as_index(index), result, mask, aligned=wide)
+
+    def scatter(self, base: Term, offsets: Value, value: Term, mask: Value | None = None) -> None:
+        for out, result in self._write(self._scattered(base, offsets, mask), value, offsets.lanes):
+            out.scatter(self.start + as_index(base), offsets, result, mask)
+
+    def prefetch(self, index: Term) -> None:
+        """Nothing."""
+
+    __getitem__, __setitem__ = load, store
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise UnfusableError(name)
+
+    def _read(self, fetch: Callable[[_Input], Value], lanes: int, mask: Value | None) -> Value:
+        formula, inputs, constants, outputs = self.recipe
+        if outputs:
+            raise UnfusableError("it reads what it has written")
+        (value,) = formula(*(fetch(x) for x in inputs if x is not None), *constants)
+        value = rounded(value, self.dtype).splat(lanes)
+        return value if mask is None else lang.where(mask, value, lang.lift(0, value.dtype))
+
+    def _write(
+        self, fetch: Callable[[_Input], Value], value: Term, lanes: int
+    ) -> list[tuple[lang.Buffer, Value]]:
+        formula, inputs, constants, outputs = self.recipe
+        if not outputs:
+            raise UnfusableError("it writes its input")
+        own = rounded(lang.lift(value, widened(self.dtype), lanes), self.dtype)
+        results = formula(*(own if x is None else fetch(x) for x in inputs), *constants)
+        return [(out.buffer, x.splat(lanes)) for out, x in zip(outputs, results, strict=True)]
+
+    def _multiple(self, lanes: int) -> int:
+        return _multiple(self.dtype, lanes)
+
+    def _run(
+        self, index: Term, lanes: int, mask: Value | None, aligned: bool
+    ) -> Callable[[_Input], Value]:
+        """How to read an input at `lanes` consecutive elements of the virtual tensor."""
+        flat = self.start + as_index(index)
+        multiple = (
+            self._multiple(lanes) if aligned and lang.current_builder.get().target.is_gpu else 1
+        )
+
+        def fetch(x: _Input) -> Value:
+            data, known = x.data, min(x.run, multiple)
+            if len(data.shape) == 1 and data.strides[0].constant == 0:
+                return cast(Value, data.buffer[0])
+            if len(data.shape) > 1 and known % lanes:
+                return _load_across_rows(data, flat, lanes, mask)
+            wide = known % _multiple(data.dtype, lanes) == 0
+            return cast(Value, data.load(_unravel(flat, data), lanes, mask, aligned=wide))
+
+        return fetch
+
+    def _scattered(
+        self, base: Term, offsets: Value, mask: Value | None
+    ) -> Callable[[_Input], Value]:
+        flat = self.start + as_index(base)
+
+        def fetch(x: _Input) -> Value:
+            data: TensorRef = x.data
+            if len(data.shape) > 1:
+                return _load_each(data, flat + offsets, mask)
+            if data.strides[0].constant == 0:
+                return data.buffer[0]
+            return data.buffer.gather(flat * data.strides[0], offsets * data.strides[0], mask)
+
+        return fetch
+
+
+def _multiple(dtype: DType, lanes: int) -> int:
+    """The multiple of elements at which an aligned access starts."""
+    return min(lanes, ALIGNMENT // dtype.itemsize)
+
+
+def _unravel(flat: Value, x: TensorRef) -> tuple[Value, ...]:
+    """A masked access may have a negative index, which must not be divided."""
+    return lang.unravel(flat if len(x.shape) == 1 else lang.maximum(flat, 0), x.shape)
+
+
+def _load_across_rows(x: TensorRef, flat: Value, lanes: int, mask: Value | None) -> Value:
+    """One load if the run turns out to lie within a row of `x`, and else one for each lane."""
+    k, coordinates = lang.current_builder.get(), _unravel(flat, x)
+    loaded = k.variable(0, widened(x.dtype), lanes)
+    with k.when((flat >= 0) & (coordinates[-1] + lanes <= x.shape[-1])):
+        loaded.value = x.load(coordinates, lanes, mask)
+    with k.otherwise():
+        loaded.value = _load_each(x, flat + lang.iota(lanes, flat.dtype), mask)
+    return loaded.value
+
+
+def _load_each(x: TensorRef, indices: Value, mask: Value | None) -> Value:
+    k, lanes = lang.current_builder.get(), indices.lanes
+    if k.target.is_gpu or lanes == 1:
+        offsets = lang.pack([x.offset(_unravel(indices[lane], x)) for lane in range(lanes)])
+        return x.buffer.gather(0, offsets, mask)
+    places = k.local(indices.dtype, lanes)  # A CPU's vectors are too long to write each lane out.
+    places.store(0, indices)
+    for lane in k.range(lanes):
+        places[lane] = x.offset(_unravel(places[lane], x))
+    return x.buffer.gather(0, places.load(0, lanes), mask)
