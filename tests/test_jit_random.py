@@ -54,14 +54,14 @@ def layer(draw, x):
     def weight(*shape):
         return pb.randn(*shape, device=x.device) / np.prod(shape[1:]).item()
 
-    channels, width = x.shape[1], x.shape[-1]
+    channels, width, exact = x.shape[1], x.shape[-1], {"precision": "highest"}
     return draw.choice([
-        lambda: pb.conv2d(x, weight(8, channels, 3, 3), padding=1, precision="highest"),
+        lambda: pb.conv2d(x, weight(8, channels, 3, 3), padding=1, **exact),
         lambda: pb.conv2d(pb.pad(x, (1, 0, 0, 2)), weight(channels, 1, 3, 2), groups=channels),
-        lambda: pb.conv_transpose2d(x, weight(channels, 3, 2, 2), stride=2, precision="highest")[..., 1:, :9],
+        lambda: pb.conv_transpose2d(x, weight(channels, 3, 2, 2), stride=2, **exact)[..., 1:, :9],
         lambda: x @ weight(width, width),
         lambda: pb.warp(x, x[:, :1].expand(-1, 2, -1, -1) * 0.5 + 0.3, padding_mode="border"),
-        lambda: pb.grid_sample(x, (weight(1, 2, *x.shape[2:]) * 9.0 + x[:, :1] * 0.1).permute(0, 2, 3, 1)),
+        lambda: pb.grid_sample(x, (weight(1, 2, 1, width) * 6.0 + x[:, :1] * 0.1).movedim(1, 3)),
     ])()  # fmt: skip
 
 

@@ -23,14 +23,16 @@ from pullback.ops.elementwise import Elementwise
 from pullback.ops.fusion import Window, WithPrologue
 from pullback.ops.logic import Where
 from pullback.ops.movement import Expand, Permute, Reshape, Slice, Unslice
+from pullback.ops.normalization import Moments, Projections
 from pullback.ops.reduction import Reduction
 from pullback.ops.sampling import Sampling
 
 _MOST_VIEWS = 8
+_WINDOW_WORK = 5
 _MOST_READS = 8
 """Places at which one value may be computed."""
 _PROLOGUE_STEPS, _PROLOGUE_TENSORS = 12, 4
-_STREAMED = ((Reduction, ("x",)), (Sampling, ("grid",)))
+_STREAMED = (((Reduction, Moments), ("x",)), (Projections, ("x", "grad")), (Sampling, ("grid",)))
 """The inputs of which an op reads each element once, or nearly: a prologue can compute them."""
 
 
@@ -159,10 +161,17 @@ class _Chooser:
 
     def _read(self, kernel: _Kernel, x: TensorIr, route: _Route) -> None:
         self._readers[x.id].add((kernel, route))
-        if x.id not in self._efforts or self._efforts[x.id].loads:
+        if not self._is_literal(x):
             kernel.loads.add((x, route))
 
+    def _is_literal(self, x: TensorIr) -> bool:
+        """Whether it is so cheap a constant that it is always inlined."""
+        effort = self._efforts.get(x.id)
+        return effort is not None and not effort.loads and effort.work < _WINDOW_WORK
+
     def _may_inline(self, node: Node, reads: set[tuple[_Kernel, _Route]], is_stored: bool) -> bool:
+        if self._is_literal(node.outputs[0]):
+            return True
         if _is_view(node):
             return all(len(route.views) < _MOST_VIEWS for _, route in reads)
         if not (_is_formula(node) or _is_window(node)):
@@ -171,8 +180,6 @@ class _Chooser:
         loads, work = self._efforts[out.id]
         if _is_window(node) and any(route != _Route() or kernel.host for kernel, route in reads):
             return False
-        if not loads and work <= 4:
-            return True
         if is_stored or len(reads) > _MOST_READS:
             return False
         kernels = {kernel for kernel, _ in reads}
@@ -189,11 +196,11 @@ class _Chooser:
         routes = collections.defaultdict(list)
         for kernel, route in reads:
             routes[kernel].append(route)
-        steps = 0 if _is_view(node) or isinstance(node.op, Full) else 1
+        steps = 0 if _is_view(node) or self._is_literal(node.outputs[0]) else 1
         for kernel, own in routes.items():
             loads = [x for x, _ in kernel.loads if x not in node.outputs]
             fresh = {(x, route.into(node, x)) for route in own for x in node.inputs} - kernel.loads
-            loads += [x for x, _ in fresh if x.id not in self._efforts or self._efforts[x.id].loads]
+            loads += [x for x, _ in fresh if not self._is_literal(x)]
             if steps and not self._has_room(kernel, loads, kernel.steps + len(own)):
                 return False
         for kernel, own in routes.items():
@@ -215,7 +222,7 @@ class _Chooser:
 def _work(node: Node) -> int:
     if isinstance(node.op, Elementwise):
         return costs.instructions(node.op, node.op.compute_dtype(*node.inputs), len(node.inputs))
-    return int(isinstance(node.op, Scale | Unslice))
+    return _WINDOW_WORK if isinstance(node.op, Unslice) else int(isinstance(node.op, Scale))
 
 
 class _Writer:

@@ -45,7 +45,7 @@ class _Schedule:
         self._positions = itertools.count(1)
 
     def kernels(self) -> Iterator[Node]:
-        """The graph's nodes but for views. The caller places each, or joins it to an earlier one."""
+        """The graph's nodes but for views. The caller places each, or joins it to another."""
         for node in self._graph.nodes:
             if isinstance(node.op, _VIEWS):
                 self._views[node.outputs[0]] = node

@@ -6,7 +6,8 @@ import threading
 from contextlib import ContextDecorator
 from typing import TYPE_CHECKING, Any
 
-from pullback.autodiff import dispatch, live
+from pullback.autodiff import dispatch
+from pullback.autodiff.mode import mode
 from pullback.backends.registry import BACKENDS
 from pullback.dtypes import DType, bfloat16, float16, float32
 from pullback.errors import DTypeError
@@ -21,16 +22,14 @@ _Setting = tuple[tuple[str, DType], ...]
 """The half type of each back end on which autocast is on."""
 
 
-class _Settings(threading.local):
+class _Outer(threading.local):
+    """The settings to go back to, the innermost last."""
+
     def __init__(self) -> None:
-        self.stack: list[_Setting] = [()]
+        self.stack: list[_Setting] = []
 
 
-_settings = _Settings()
-
-
-def _current() -> _Setting:
-    return _settings.stack[-1]
+_outer = _Outer()
 
 
 class autocast(ContextDecorator):  # noqa: N801 - PyTorch's name.
@@ -57,11 +56,12 @@ class autocast(ContextDecorator):  # noqa: N801 - PyTorch's name.
         self._own: _Setting = ((kind, dtype),) if enabled else ()
 
     def __enter__(self) -> None:
-        others = tuple(pair for pair in live.choice(_current) if pair[0] != self._backend)
-        _settings.stack.append(others + self._own)
+        others = tuple(pair for pair in mode.autocast if pair[0] != self._backend)
+        _outer.stack.append(mode.autocast)
+        mode.autocast = others + self._own
 
     def __exit__(self, *_: object) -> None:
-        _settings.stack.pop()
+        mode.autocast = _outer.stack.pop()
 
 
 def _cast(setting: _Setting, x: Any, dtype: DType | None) -> Any:
@@ -76,11 +76,11 @@ def _cast(setting: _Setting, x: Any, dtype: DType | None) -> Any:
 
 def lowered(*inputs: Any) -> tuple[Any, ...]:
     """The inputs of a function that autocast runs in its half type."""
-    setting = live.choice(_current)
+    setting = mode.autocast
     return tuple(_cast(setting, x, None) for x in inputs) if setting else inputs
 
 
 def raised(x: Tensor) -> Tensor:
     """An input that autocast takes as float32."""
-    setting = live.choice(_current)
+    setting = mode.autocast
     return _cast(setting, x, float32) if setting else x

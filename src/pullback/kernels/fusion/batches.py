@@ -36,7 +36,7 @@ class _Member(NamedTuple):
 
 
 class _Column(NamedTuple):
-    """One input or output of every member, or the one scalar that they share."""
+    """One input or output of every member, or the one tensor that they share."""
 
     tensors: Sequence[Any]
     is_scalar: bool
@@ -54,7 +54,8 @@ def plan_maps(p: PlanBuilder, op: Maps, *inputs: Operand) -> list[Operand]:
         if len(flat) < 2 or not member.is_flat:
             run_map(p, *member)
     if len(flat) >= 2:
-        most = min(_MOST_MEMBERS, _MOST_BUFFERS // (len(flat[0].inputs) + len(flat[0].outputs)))
+        own = sum(len(set(column)) > 1 for column in zip(*(x.inputs for x in flat), strict=True))
+        most = min(_MOST_MEMBERS, _MOST_BUFFERS // (own + len(flat[0].outputs)))
         count = ceil_div(len(flat), ceil_div(len(flat), max(most, 1)))
         for start in range(0, len(flat), count):
             _launch(p, flat[start : start + count])
@@ -63,7 +64,7 @@ def plan_maps(p: PlanBuilder, op: Maps, *inputs: Operand) -> list[Operand]:
 
 def _column(tensors: Sequence[Operand]) -> _Column:
     is_scalar = all(x.size == 1 for x in tensors)
-    if is_scalar and len(set(tensors)) == 1:
+    if len(set(tensors)) == 1:
         tensors = tensors[:1]
     return _Column([x.with_axes([(x.size, 1)]) for x in tensors], is_scalar)
 

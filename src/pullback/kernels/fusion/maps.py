@@ -28,7 +28,7 @@ def run_map(p: PlanBuilder, op: Map, inputs: Sequence[Operand], outputs: list[Op
     if op.windows:
         _launch_windowed(p, op, inputs, outputs)
     else:
-        arguments = [*inputs, *constants_of(op)]
+        arguments: list[Operand | Scalar] = [*inputs, *constants_of(op)]
         launch_formula(p, op.formula, widest_dtype(op), arguments, outputs, op.formula.name)
 
 
@@ -68,8 +68,8 @@ def _launch_windowed(
     sources = []
     for x, number in zip(inputs, op.placed, strict=True):
         window = Window((0,) * len(op.shape), op.shape) if number is None else op.windows[number]
-        view = x.expand(window.shape).permute(order)
-        is_whole = window.starts[order[-1]] == 0 and view.shape[-1] == outputs[0].shape[-1]
+        view = x.expand(window.shape).permute(order) if x.size > 1 else x.with_axes([])
+        is_whole = view.shape[-1:] == outputs[0].shape[-1:]
         sources.append(_Input(view, number, is_whole and view.has_aligned_vectors(lanes)))
     boxes = [
         (
@@ -97,7 +97,8 @@ def _windowed(
     loaded = []
     for x, window, aligned in inputs:
         place = at if window is None else places[window]
-        loaded.append(x.load(place.coordinates, at.lanes, place.mask, aligned=aligned))
+        run = (place.coordinates, at.lanes, place.mask) if x.shape else ((),)
+        loaded.append(x.load(*run, aligned=aligned))
     results = formula(*loaded, *constants, *(lang.all_of([place.mask]) for place in places))
     for out, value in zip(outputs, results, strict=True):
         at.store(out, value, aligned=k.target.is_gpu)
