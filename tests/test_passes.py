@@ -74,7 +74,7 @@ def test_dead_code_goes():
 
 def test_ops_that_do_nothing_go():
     def fn(x):
-        same = (x.detach().reshape(12).reshape(3, 4).permute(0, 1)[:] * 1.0).clone()
+        same = (x.detach().reshape(12, 1).sum(1).reshape(3, 4).permute(0, 1)[:] * 1.0).clone()
         return same.sin(), same.split(2, 1)[1]
 
     graph, _ = check(simplify, fn, values(3, 4))

@@ -39,7 +39,13 @@ def simplify(graph: Graph) -> Graph:
     """Drops ops that give their input back, joins reshapes, and turns splits into slices."""
     rewriter = Rewriter(graph)
     for node in map(rewriter.resolved, graph.nodes):
-        op = node.op
+        op, out = node.op, node.outputs[0]
+        if (
+            isinstance(op, Reduction)
+            and op.count(node.inputs[0]) == 1
+            and out.dtype is node.inputs[0].dtype
+        ):
+            node = Node(op := Reshape(out.shape), node.inputs, node.outputs)
         if isinstance(op, Reshape) and isinstance(rewriter.op_of(node.inputs[0]), Reshape):
             node = Node(op, rewriter.producers[node.inputs[0].id].inputs, node.outputs)
         if (same := _unchanged_input(rewriter, node)) is not None:

@@ -54,8 +54,8 @@ def plan_maps(p: PlanBuilder, op: Maps, *inputs: Operand) -> list[Operand]:
         if len(flat) < 2 or not member.is_flat:
             run_map(p, *member)
     if len(flat) >= 2:
-        own = sum(len(set(column)) > 1 for column in zip(*(x.inputs for x in flat), strict=True))
-        most = min(_MOST_MEMBERS, _MOST_BUFFERS // (own + len(flat[0].outputs)))
+        apart = sum(len(set(column)) > 1 for column in zip(*(x.inputs for x in flat), strict=True))
+        most = min(_MOST_MEMBERS, _MOST_BUFFERS // (apart + len(flat[0].outputs)))
         count = ceil_div(len(flat), ceil_div(len(flat), max(most, 1)))
         for start in range(0, len(flat), count):
             _launch(p, flat[start : start + count])
