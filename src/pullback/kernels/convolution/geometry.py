@@ -84,6 +84,20 @@ def correlation(
     )
 
 
+def mirrored_correlation(
+    op: Convolution, x: Operand, weight: Operand, bias: Operand | None, out: Operand
+) -> Correlation:
+    """A transposed convolution, as one correlation with `x` spread out by the op's stride."""
+    c = correlation(op, x, weight, bias, out)
+    axes = list(zip(c.windows, c.taps, strict=True))
+    return c._replace(
+        weight=_take(c.weight.move_axis(1, 2), [range(taps)[::-1] for _, taps in axes]),
+        windows=tuple(
+            Window(-w.start - (taps - 1) * w.dilation, 1, w.dilation) for w, taps in axes
+        ),
+    )
+
+
 class _Phase(NamedTuple):
     """The outputs of a transposed convolution that the same taps reach, on one axis."""
 

@@ -1,4 +1,4 @@
-"""Chooses between the direct kernels and matrix products for each convolution."""
+"""Chooses among halo tiles, matrix products and the general kernel for each convolution."""
 
 from collections.abc import Sequence
 from math import prod
@@ -10,6 +10,10 @@ from pullback.kernels.convolution.geometry import (
     Correlation,
     correlation,
     transposed_correlations,
+)
+from pullback.kernels.convolution.halo.planners import (
+    try_layer_from_halos,
+    weight_gradient_from_halos,
 )
 from pullback.kernels.convolution.products import try_correlate, try_weight_gradient
 from pullback.kernels.convolution.tensor_products import (
@@ -45,6 +49,8 @@ def plan_layer(
     p: PlanBuilder, op: Layer, x: Operand, weight: Operand, bias: Operand | None = None
 ) -> Operand:
     out = p.empty(*op.infer(x, weight, bias), _result_order(x, weight))
+    if x.size and try_layer_from_halos(p, op, x, weight, bias, out):
+        return out
     phases: Sequence[Correlation] = []
     if x.size and isinstance(op, ConvTranspose):
         phases = transposed_correlations(op, x, weight, bias, out)
@@ -66,8 +72,9 @@ def plan_layer(
 def plan_weight_backward(
     p: PlanBuilder, op: ConvWeightBackward, x: Operand, output_grad: Operand
 ) -> Operand:
-    if x.size and (result := weight_gradient_on_tensor_cores(p, op, x, output_grad)):
-        return result
+    for plan in (weight_gradient_from_halos, weight_gradient_on_tensor_cores):
+        if x.size and (result := plan(p, op, x, output_grad)):
+            return result
     out = p.empty(*op.infer(x, output_grad))
     if x.size == 0:
         fill(p, out, 0)

@@ -1,0 +1,6 @@
+"""GPU convolutions with few channels in a group, from tiles in shared memory.
+
+A workgroup owns a *tile* of outputs, and copies the source that they meet, their *halo*, to shared
+memory once. A thread or a warp then keeps a *patch* of the tile in registers. A patch's shape and
+the op's options specialise a kernel; a tile's shape is given at launch.
+"""

@@ -1,0 +1,171 @@
+"""Moves boxes of a tensor, (sample, group, channel, spatial), between memory and a workgroup."""
+
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from pullback import lang
+from pullback.kernels.arguments import Scalar, TensorRef, scalars
+from pullback.kernels.convolution.geometry import SPATIAL
+from pullback.kernels.convolution.halo.tiles import given_at_launch, has_channels_last, unravel
+from pullback.kernels.convolution.stencil import is_inside
+from pullback.kernels.operand import Operand
+from pullback.lang import Builder, Term, Value, warp
+from pullback.rounding import ceil_div, round_up
+
+_SECTOR_BYTES = 32
+_SECTOR_COST = 100
+"""Costs count a thread's instructions. This many overlap badly with one sector's transfer."""
+_WAIT_COST = 50
+
+
+class Run(NamedTuple):
+    """The elements that a thread moves at once: a few along one axis."""
+
+    axis: int
+    lanes: int
+    is_dense: bool
+    is_aligned: bool
+    """Whether a run is one access, and lies either inside the tensor or outside it."""
+    channels_last: bool
+
+    @classmethod
+    def along(cls, x: Operand, axis: int, lanes: int) -> "Run":
+        """For runs that start at multiples of `lanes`."""
+        is_whole = x.shape[axis] % lanes == 0 and lanes.bit_count() == 1
+        is_aligned = is_whole and x.move_axis(axis, -1).has_aligned_vectors(lanes)
+        return cls(axis % x.rank, lanes, x.strides[axis] == 1, is_aligned, has_channels_last(x))
+
+    def mask(self, x: TensorRef, at: Sequence[Term], wanted: Value | None = None) -> Value:
+        """Which of the elements from `at` on are inside `x`. The sample always is."""
+        index = lang.current_builder.get().index
+        tests = [wanted]
+        for axis in range(1, len(at)):
+            coordinate = lang.lift(at[axis], index)
+            if axis == self.axis and not self.is_aligned:
+                lanes = [coordinate + lane for lane in range(self.lanes)]
+                tests.append(lang.pack([is_inside(lane, x.shape[axis]) for lane in lanes]))
+            elif coordinate.constant != 0:
+                tests.insert(0, is_inside(coordinate, x.shape[axis]))
+        return lang.all_of(tests)
+
+    def load(self, x: TensorRef, at: Sequence[Term], wanted: Value | None = None) -> Value:
+        offset, mask = x.offset(at), self.mask(x, at, wanted)
+        words = self.lanes * x.dtype.itemsize // 4
+        if self.is_aligned and words and lang.current_builder.get().target.has_tensor_cores:
+            # Masking the words is half the work of masking their halves.
+            return warp.from_words(warp.load_words(x.buffer, offset, words, mask), x.dtype)
+        if self.is_dense:
+            return x.buffer.load(offset, self.lanes, mask, aligned=self.is_aligned)
+        return x.buffer.gather(offset, self._offsets(x), mask)
+
+    def store(self, x: TensorRef, at: Sequence[Term], value: Value, *, at_edge: bool) -> None:
+        offset, mask = x.offset(at), self.mask(x, at) if at_edge else None
+        if self.is_dense:
+            x.buffer.store(offset, value, mask, aligned=self.is_aligned)
+        else:
+            x.buffer.scatter(offset, self._offsets(x), value, mask)
+
+    def _offsets(self, x: TensorRef) -> Value:
+        return lang.pack([x.strides[self.axis] * lane for lane in range(self.lanes)])
+
+
+def whole_or_at_edge(
+    k: Builder, x: TensorRef, corner: Sequence[Term], extents: Sequence[int]
+) -> Iterator[bool]:
+    """Branches on whether a box overshoots `x`, so that most stores need no mask."""
+    axes = zip(x.shape[1:], corner[1:], extents, strict=True)
+    with k.when(lang.all_of(size - start >= extent for size, start, extent in axes)):
+        yield False
+    with k.otherwise():
+        yield True
+
+
+def memory_order(rank: int, channels_last: bool) -> list[int]:
+    """Of `rank` axes that start with the group and the channel, from the slowest."""
+    return [*range(2, rank), 0, 1] if channels_last else [*range(rank)]
+
+
+def transfer_cost(x: Operand, run: Run, extents: Sequence[int]) -> float:
+    """Of the sectors under a box. `extents` start with the group."""
+    sizes = list(map(min, extents, x.shape[1:]))
+    together = 1
+    for axis in reversed(memory_order(len(sizes), run.channels_last)):
+        together *= sizes[axis]
+        if sizes[axis] < x.shape[1 + axis]:
+            break
+    # Memory is read in pairs of sectors, and few stretches start where a pair does.
+    sectors = 2 * ceil_div(together * x.dtype.itemsize, 2 * _SECTOR_BYTES) + 1
+    return prod(sizes) / together * sectors * _SECTOR_COST
+
+
+class Box(NamedTuple):
+    """How a box lies in shared memory, and who copies it. Its axes start with the group.
+
+    Finding a run's place costs more than copying it, so a thread finds a place once and then walks
+    down the rows from there. `walkers` threads share such a line, and take its rows in turn.
+    """
+
+    run: Run
+    batch: int
+    """How many rows a thread has in flight."""
+    runs: tuple[Any, ...]
+    """On each axis."""
+    walkers: Any
+    pitches: tuple[Any, ...]
+    """Of the channels, and of each spatial axis but the last."""
+    size: Any
+    """In shared memory."""
+
+    def at_launch(self, is_known: Sequence[bool]) -> "Box":
+        """As an argument. `is_known` says whether the groups and the channels may specialise."""
+        runs = given_at_launch(self.runs, [*is_known, *[False] * (len(self.runs) + 1 - SPATIAL)])
+        return Box(*self[:2], runs, Scalar(self.walkers), scalars(self.pitches), Scalar(self.size))
+
+    def row(self, coordinates: Sequence[Term]) -> Any:
+        """Where, within a channel, the row starts that has these spatial coordinates."""
+        return sum(at * pitch for at, pitch in zip(coordinates, self.pitches[1:], strict=False))
+
+    def deal(self, k: Builder) -> Iterator[list[tuple[list[Any], Value | None]]]:
+        """Loops that give each thread batches of runs: where each starts, and whether it exists."""
+        *outer, rows, columns = self.runs
+        counts = [*outer, self.walkers, columns]
+        for number in k.range(k.thread, prod(counts), k.threads):
+            at = unravel(number, counts, memory_order(len(counts), self.run.channels_last))
+            at[self.run.axis - 1] *= self.run.lanes
+            for first in k.range(at[-2], rows, self.walkers * self.batch):
+                batch = [first + self.walkers * i for i in range(self.batch)]
+                yield [([*at[:-2], r, at[-1]], None if r is first else r < rows) for r in batch]
+
+
+class Staging(NamedTuple):
+    """How a planner has a tensor copied to shared memory, in boxes whose size is still open."""
+
+    x: Operand
+    run: Run
+    batch: int
+    span: int
+    """The elements of a box that a run stands for. Those beyond its lanes are zeros."""
+    run_cost: int
+    lay_out: Callable[[Sequence[int]], tuple[Sequence[int], int]]
+    """The pitches and the size of a box."""
+
+    def box(self, extents: Sequence[int], threads: int) -> Box:
+        runs = list(extents)
+        runs[self.run.axis - 1] = ceil_div(runs[self.run.axis - 1], self.span)
+        most = max(threads * runs[-2] // prod(runs), 1)
+        walkers = ceil_div(runs[-2], self.batch * ceil_div(runs[-2], self.batch * most))
+        pitches, size = self.lay_out(extents)
+        return Box(self.run, self.batch, tuple(runs), walkers, tuple(pitches), size)
+
+    def cost(self, box: Box, extents: Sequence[int], threads: int) -> float:
+        walks = prod(box.runs) // box.runs[-2] * box.walkers
+        batches = ceil_div(box.runs[-2], box.walkers * box.batch)
+        waits = ceil_div(walks, threads) * batches if box.batch > 1 else 1
+        cost: float = round_up(walks, 32) * (40 + batches * box.batch * self.run_cost)
+        return cost + waits * threads * _WAIT_COST + transfer_cost(self.x, self.run, extents)
+
+
+def moved(corner: Sequence[Term], by: Sequence[Term]) -> list[Term]:
+    """The coordinates in a tensor of those in a box. `corner` starts with the sample."""
+    return [corner[0], *(start + step for start, step in zip(corner[1:], by, strict=True))]

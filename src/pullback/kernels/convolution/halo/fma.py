@@ -1,0 +1,283 @@
+"""A convolution or its transpose on ordinary multiply-adds, for any GPU."""
+
+from collections.abc import Iterator, Sequence
+from math import inf, prod
+from typing import Any, NamedTuple
+
+from pullback import lang
+from pullback.dtypes import float32
+from pullback.kernels.arguments import TensorRef
+from pullback.kernels.convolution.geometry import CHANNEL, GROUP, SPATIAL
+from pullback.kernels.convolution.halo.boxes import (
+    Box,
+    Run,
+    memory_order,
+    moved,
+    transfer_cost,
+    whole_or_at_edge,
+)
+from pullback.kernels.convolution.halo.planes import (
+    QUAD,
+    Planes,
+    group_granule,
+    in_planes,
+    odd_quads,
+    pack_padded,
+    read_quads,
+    with_aligned_halo,
+)
+from pullback.kernels.convolution.halo.tiles import (
+    Axis,
+    Problem,
+    Stencil,
+    Tile,
+    cheapest_tile,
+    has_channels_last,
+    lanes_of,
+    outer_taps,
+    repeat,
+    shared_bytes,
+    spatial_axes,
+    unravel,
+)
+from pullback.kernels.planning import PlanBuilder
+from pullback.lang import Builder, Target, Term, Value
+from pullback.rounding import ceil_div, round_up
+
+MOST_UNROLLED = 2000
+"""Multiply-adds in a loop's body. More take too long to compile."""
+_MOST_SUMS = 96
+
+
+class Patch(NamedTuple):
+    """What a thread keeps in registers, and what its workgroup has."""
+
+    channels: int
+    rows: int
+    columns: int
+    is_unrolled: bool
+    """Whether all rows of taps are at hand at once, so that a row of the halo is read once."""
+    threads: int
+    room: int
+    """Floats of shared memory."""
+    resident: int
+    """How many workgroups must share a multiprocessor's registers."""
+
+
+def choose_patch(target: Target, c: Problem) -> Patch:
+    *outer, rows, columns = c.stencils
+    _, outputs, inputs = c.channels
+    channels = ceil_div(outputs, ceil_div(outputs, max(8 // (rows.spread * columns.spread), 4)))
+    taps = rows.taps * columns.taps
+    is_unrolled = taps * channels <= 81 or rows.spread > 1
+    is_deep = prod(axis.taps for axis in outer) > 1 or inputs > 1
+    is_large = taps > 25 or is_deep or has_channels_last(c.source)
+    room = shared_bytes(target, 48 if is_large else 24) // 4
+    threads = 256 if room > 8192 else 128
+    if not is_unrolled and channels == 1:
+        return Patch(1, 1, 16 * columns.spread, False, 256, room, 0)
+    height = 8 if channels == 1 and taps <= 9 else 4 if channels <= 2 else 2
+    if room < 6000 or rows.stride * columns.stride * columns.spread > 1:
+        height = max(height // 2, 2)
+    height = round_up(1 if c.out.shape[-2] < 4 else height, rows.spread)
+    return Patch(channels, height, QUAD * columns.spread, is_unrolled, threads, room, 0)
+
+
+def try_correlate(p: PlanBuilder, c: Problem) -> bool:
+    """Plans it, unless its halo is out of proportion."""
+    groups, outputs, inputs = c.channels
+    patch, depth = choose_patch(p.target, c), min(inputs, QUAD)
+    rows, columns = c.stencils[-2:]
+    size = patch.channels * patch.rows * patch.columns
+    unrolled = size * columns.taps * (rows.taps if patch.is_unrolled else 1)
+    if unrolled > MOST_UNROLLED * rows.spread * columns.spread or size > _MOST_SUMS:
+        return False
+    source = in_planes(c.source, depth, across_groups=patch.is_unrolled)
+    c = with_aligned_halo(c, source.run)
+    is_across = has_channels_last(c.out) and patch.channels > 1
+    store = Run.along(c.out, *((CHANNEL, patch.channels) if is_across else (-1, QUAD)))
+    axes = [Axis(groups, 1, group_granule(source)), Axis(outputs, patch.channels)]
+    axes += spatial_axes(c, patch.rows, patch.columns)
+    filter_size, work = _filter_size(c.stencils, depth), size * c.taps * depth
+
+    def halo(tile: Tile) -> tuple[int, ...]:
+        return tile.extents[0], depth, *c.halo(tile.extents[2:])
+
+    def cost(tile: Tile) -> float:
+        active, filters = prod(tile.patches), prod(tile.extents[:2]) * filter_size
+        if active > patch.threads:
+            return inf
+        box = source.box(extents := halo(tile), patch.threads)
+        if box.size + filters > patch.room:
+            return inf
+        stage: float = source.cost(box, extents, patch.threads) + 6 * filters + 60 * patch.threads
+        stage += round_up(active, 32) * work
+        return stage * ceil_div(inputs, depth) + transfer_cost(c.out, store, tile.extents)
+
+    if (tile := cheapest_tile(p.target, c, axes, cost)) is None:
+        return False
+    p.launch(
+        _correlate,
+        c.out.shape[0] * prod(tile.counts),
+        *(patch, c.stencils, inputs, tile.at_launch(axes, 2)),
+        source.box(halo(tile), patch.threads).at_launch([groups == 1, True]),
+        *(store, c.source, c.weight, c.bias, c.out),
+        threads=patch.threads,
+        name="correlate_halo",
+    )
+    return True
+
+
+def _filter_size(stencils: Sequence[Stencil], depth: int) -> int:
+    """Floats for the weights of one output channel. Each row of taps is padded to quads."""
+    rows = depth * prod(axis.taps for axis in stencils[:-1])
+    return odd_quads(rows * round_up(stencils[-1].taps, QUAD))
+
+
+def _correlate(
+    k: Builder,
+    patch: Patch,
+    stencils: Sequence[Stencil],
+    inputs: int,
+    tile: Tile,
+    box: Box,
+    store: Run,
+    x: TensorRef,
+    weight: TensorRef,
+    bias: TensorRef | None,
+    out: TensorRef,
+) -> None:
+    """A workgroup stages its halo and its weights, four input channels at a time.
+
+    Each thread then sweeps the taps over one patch. Threads follow the layout of the output, so
+    that their stores run on; but wide patches lie down the rows, where they share no banks.
+    """
+    rank, depth = len(tile.counts), min(inputs, QUAD)
+    k.keep_resident(patch.resident)
+    sample, *number = tile.locate(k, out.shape[0])
+    corner = [sample, *tile.corner(number)]
+    order = memory_order(rank, store.channels_last)
+    if patch.rows == 1 and patch.columns > 2 * QUAD:
+        order = [*range(rank - 2), rank - 1, rank - 2]
+    own = tile.patch_corner(unravel(k.thread, tile.patches, order))
+    is_active = k.thread < prod(tile.patches)
+
+    shared = k.shared(float32, patch.room)
+    planes = Planes(shared, 0, box, depth)
+    sweep = _Sweep(k, patch, stencils, planes, tile, own)
+    origin = list(map(Stencil.origin, stencils, corner[SPATIAL:]))
+    for stage in repeat(k, ceil_div(inputs, depth)):
+        if inputs > depth:
+            k.barrier()
+        planes.fill(k, x, [sample, corner[GROUP], stage * depth, *origin])
+        sweep.stage_weights(weight, [corner[GROUP], corner[CHANNEL], stage * depth])
+        planes.await_filling(k)
+        with k.when(is_active):
+            for channel in repeat(k, depth):
+                sweep.add_channel(channel)
+    with k.when(is_active):
+        sweep.store(store, bias, out, moved(corner, own))
+
+
+class _Sweep:
+    """The sums of the patch that starts at `own` in its tile. The weights follow the planes."""
+
+    def __init__(
+        self,
+        k: Builder,
+        patch: Patch,
+        stencils: Sequence[Stencil],
+        planes: Planes,
+        tile: Tile,
+        own: Sequence[Any],
+    ) -> None:
+        self.k, self.patch, self.stencils, self.planes = k, patch, stencils, planes
+        self.tile, self.own = tile, own
+        assert isinstance(planes.depth, int)
+        self.filter_size = _filter_size(stencils, planes.depth)
+        self.row_size = round_up(stencils[-1].taps, QUAD)
+        self.sums = [
+            [k.variable(0.0, float32, patch.columns) for _ in range(patch.rows)]
+            for _ in range(patch.channels)
+        ]
+
+    def weights_at(self, group: Term, output: Term, row: Term) -> Any:
+        number = group * self.tile.extents[1] + output
+        return self.planes.box.size + number * self.filter_size + row * self.row_size
+
+    def stage_weights(self, weight: TensorRef, corner: Sequence[Term]) -> None:
+        """A thread copies a row of taps at a time."""
+        k, width = self.k, self.stencils[-1].taps
+        rows = [self.planes.depth, *(axis.taps for axis in self.stencils[:-1])]
+        counts = [*self.tile.extents[:2], *rows]
+        for number in k.range(k.thread, prod(counts), k.threads):
+            at = unravel(number, counts, range(len(counts)))
+            where = [*(a + b for a, b in zip(corner, at, strict=False)), *at[SPATIAL:]]
+            exists = lang.all_of(weight.shape[i] > where[i] for i in range(SPATIAL))
+            taps = weight.load([*where, 0], width, exists)
+            start = self.weights_at(at[0], at[1], number % prod(rows))
+            padded = pack_padded(lanes_of(taps))
+            for first in range(0, width, QUAD):
+                quad = lang.shuffle(padded, padded, range(first, first + QUAD))
+                self.planes.shared.store(start + first, quad, aligned=True)
+
+    def add_channel(self, channel: Term) -> None:
+        *outer, rows, columns = self.stencils
+        group, output, *position = self.own
+        corner = rows.shift(position[-2]), columns.shift(position[-1])
+        chunk = rows.taps if self.patch.is_unrolled else 1
+        for number, coordinates in outer_taps(self.k, outer, position[:-2]):
+            source = self.planes.index(group, channel, *coordinates, *corner)
+            first_row = (channel * prod(axis.taps for axis in outer) + number) * rows.taps
+            for tap in repeat(self.k, rows.taps // chunk):
+                below = source + self.planes.box.pitches[-1] * (tap * rows.dilation)
+                self.add_rows(below, self.weights_at(group, output, first_row + tap), chunk)
+
+    def add_rows(self, source: Value, weights: Value, chunk: int) -> None:
+        """Streams the rows of the halo past `chunk` rows of taps."""
+        patch, (rows, columns) = self.patch, self.stencils[-2:]
+        across = columns.meetings(patch.columns, columns.taps)
+        pairs = sorted((tap, out, at) for at, met in across.items() for out, tap in met)
+        sums = [[lanes_of(row.value) for row in channel] for channel in self.sums]
+        held: dict[tuple[int, int], dict[int, Value]] = {}
+        for row, met in rows.meetings(patch.rows, chunk).items():
+            values = self.planes.read(source, row, across)
+            for (output, tap), m in ((pair, m) for pair in met for m in range(patch.channels)):
+                if (m, tap) not in held:
+                    start = weights + (m * self.filter_size + tap * self.row_size)
+                    held[m, tap] = read_quads(self.planes.shared, start, range(columns.taps))
+                line = sums[m][output]
+                for column_tap, column, at in pairs:
+                    line[column] = lang.fma(values[at], held[m, tap][column_tap], line[column])
+        for variables, lines in zip(self.sums, sums, strict=True):
+            for variable, line in zip(variables, lines, strict=True):
+                variable.value = lang.pack(line)
+
+    def store(self, run: Run, bias: TensorRef | None, out: TensorRef, at: Sequence[Term]) -> None:
+        sums = [[row.value for row in channel] for channel in self.sums]
+        if bias is not None:
+            for m, lines in enumerate(sums):
+                where = at[GROUP], at[CHANNEL] + m
+                shift = bias.load(
+                    where, mask=(bias.shape[0] > where[0]) & (bias.shape[1] > where[1])
+                )
+                sums[m] = [line + shift for line in lines]
+
+        cases = whole_or_at_edge(self.k, out, at, self.tile.steps) if run.channels_last else [True]
+        for at_edge in cases:
+            for (m, row, column), values in self.runs(run, sums):
+                start = moved(at, [0, m, *[0] * (len(at) - 5), row, column])
+                run.store(out, start, lang.pack(values), at_edge=at_edge)
+
+    def runs(
+        self, run: Run, sums: list[list[Value]]
+    ) -> Iterator[tuple[tuple[int, int, int], list[Value]]]:
+        """The channel, row and column at which each run of the patch starts, and its values."""
+        for row in range(self.patch.rows):
+            if run.axis == CHANNEL:
+                for column in range(self.patch.columns):
+                    yield (0, row, column), [lines[row][column] for lines in sums]
+                continue
+            for m, lines in enumerate(sums):
+                for first in range(0, self.patch.columns, QUAD):
+                    yield (m, row, first), lanes_of(lines[row])[first : first + QUAD]

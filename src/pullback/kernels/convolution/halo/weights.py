@@ -1,0 +1,189 @@
+"""How the weight gradient is shared out, and its parts added up in a fixed order.
+
+A workgroup keeps the sums for one block of channels, over every so many of the tiles. Within it a
+*job* is the sums that fit one member, which is a thread or a warp. Several members, the *workers*,
+have the same job, and take a tile's patches in turn. A tile's axes are the group, the output
+channel, the input channel, and then the spatial ones.
+"""
+
+from collections.abc import Iterator, Sequence
+from math import inf, prod
+from typing import Any, NamedTuple
+
+from pullback import lang
+from pullback.dtypes import float32
+from pullback.kernels.arguments import Scalar, TensorRef, scalars
+from pullback.kernels.convolution.geometry import SPATIAL
+from pullback.kernels.convolution.halo.boxes import Box, Staging
+from pullback.kernels.convolution.halo.cells import Cells
+from pullback.kernels.convolution.halo.planes import Planes
+from pullback.kernels.convolution.halo.tiles import (
+    Axis,
+    Problem,
+    Stencil,
+    Tile,
+    cheapest_tile,
+    unravel,
+)
+from pullback.kernels.operand import Operand
+from pullback.kernels.planning import KernelFunction, PlanBuilder
+from pullback.lang import Builder, Value
+from pullback.rounding import ceil_div
+
+_MOST_TILES = 128
+"""In one running sum, for the sake of its accuracy."""
+_WAVES = 1
+_SUM_THREADS = 256
+
+
+class Crew(NamedTuple):
+    """A workgroup, as a planner counts it."""
+
+    members: int
+    member_threads: int
+    room: int
+    """For both boxes."""
+    resident: int
+    looped_taps: int
+    """The jobs of one patch of channels."""
+    work: float
+    """A thread's cost for one patch."""
+
+
+class Share(NamedTuple):
+    """What a kernel is told of the division of its work."""
+
+    stencils: tuple[Stencil, ...]
+    tile: Tile
+    source: Box
+    grad: Box
+    tiles: Any
+    """For each block of channels."""
+    parts: Any
+    """The workgroups that have the same block of channels."""
+    jobs: Any
+    workers: Any
+
+    def locate(self, k: Builder) -> list[Any]:
+        """This workgroup's part, and its first group, output channel and input channel."""
+        part, *block = unravel(k.group, [self.parts, *self.tile.counts[:3]], range(4))
+        return [part, *self.tile.corner(block)]
+
+    def patches(
+        self,
+        k: Builder,
+        staged: Sequence[Planes | Cells],
+        tensors: Sequence[TensorRef],
+        job: Value,
+        worker: Value,
+    ) -> Iterator[tuple[list[Value], list[Value]]]:
+        """Stages each tile in turn, and loops over this worker's patches of it.
+
+        It gives where each starts in the tile, and the rows and columns left from there on.
+        """
+        tile, (source, grads), (x, grad) = self.tile, staged, tensors
+        part, group, output, channel = self.locate(k)
+        for number in k.range(part, self.tiles, self.parts):
+            sample, *numbers = lang.unravel(number, [0, *tile.counts[3:]])
+            corner = tile.corner([0, 0, 0, *numbers])[3:]
+            origin = map(Stencil.origin, self.stencils, corner)
+            source.fill(k, x, [sample, group, channel, *origin])
+            grads.fill(k, grad, [sample, group, output, *corner])
+            source.await_filling(k)
+            with k.when((job < self.jobs) & (worker < self.workers)):
+                for own in k.range(worker, prod(tile.patches[3:]), self.workers):
+                    position = tile.patch_corner(lang.unravel(own, tile.patches[3:]))
+                    axes = zip(grad.shape[SPATIAL:], corner, position, strict=True)
+                    left = [size - start - at for size, start, at in axes]
+                    with k.when(lang.all_of(count > 0 for count in left)):
+                        yield position, left[-2:]
+            k.barrier()
+
+
+def try_shares(
+    p: PlanBuilder,
+    c: Problem,
+    axes: Sequence[Axis],
+    stagings: Sequence[Staging],
+    crew: Crew,
+    kernel: KernelFunction,
+    *args: object,
+) -> bool:
+    """Launches `kernel(k, *args, share, x, grad, partial)`, if some tile suits.
+
+    A workgroup of threads writes one partial sum, and a workgroup of warps one for each worker.
+    """
+    threads, are_apart = crew.members * crew.member_threads, crew.member_threads > 1
+    most_sums = max((c.source.size + c.out.size) * c.out.dtype.itemsize // (8 * c.weight.size), 1)
+
+    def extents(tile: Tile) -> list[tuple[int, ...]]:
+        groups, outputs, inputs, *spatial = tile.extents
+        return [(groups, inputs, *c.halo(spatial)), (groups, outputs, *spatial)]
+
+    def count_workers(tile: Tile) -> int:
+        workers: int = crew.members // (prod(tile.patches[:3]) * crew.looped_taps)
+        return min(workers, most_sums) if are_apart else workers
+
+    def cost(tile: Tile) -> float:
+        if (workers := count_workers(tile)) == 0:
+            return inf
+        boxes = list(map(Staging.box, stagings, sizes := extents(tile), [threads] * 2))
+        if boxes[0].size + boxes[1].size > crew.room:
+            return inf
+        turns = ceil_div(prod(tile.patches[3:]), workers)
+        staging = sum(map(Staging.cost, stagings, boxes, sizes, [threads] * 2))
+        return staging + threads * (turns * crew.work + 60)
+
+    if (tile := cheapest_tile(p.target, c, axes, cost)) is None:
+        return False
+    blocks, tiles = prod(tile.counts[:3]), c.out.shape[0] * prod(tile.counts[3:])
+    jobs, workers = prod(tile.patches[:3]) * crew.looped_taps, count_workers(tile)
+    copies = workers if are_apart else 1
+    wave = _WAVES * crew.resident * p.target.multiprocessors
+    wanted = max(wave * ceil_div(blocks * tiles, wave * _MOST_TILES) // blocks, 1)
+    parts = ceil_div(tiles, ceil_div(tiles, min(wanted, most_sums // copies)))
+    source, grad = map(Staging.box, stagings, extents(tile), [threads] * 2)
+    one_group, few_outputs, few_inputs = (axis.size <= axis.step for axis in axes[:3])
+    share = Share(
+        *(c.stencils, tile.at_launch(axes, 3)),
+        *(source.at_launch([one_group, few_inputs]), grad.at_launch([one_group, few_outputs])),
+        *scalars((tiles, parts, jobs, workers)),
+    )
+    # A warp holds runs of output channels, and a thread runs of taps.
+    order = (*range(SPATIAL, c.weight.rank), 0, 2, 1) if are_apart else c.weight.order
+    partial = c.weight.with_axes([(1, 0), *c.weight.axes()])
+    if parts * copies > 1:
+        shape = (parts * copies, *c.weight.shape)
+        partial = p.empty(shape, float32, (0, *(1 + axis for axis in order)))
+    p.launch(kernel, parts * blocks, *args, share, c.source, c.out, partial, threads=threads)
+    if parts * copies > 1:
+        _add_parts(p, partial, c.weight.permute(order))
+    return True
+
+
+def _add_parts(p: PlanBuilder, partial: Operand, out: Operand) -> None:
+    """`partial` is dense, with its parts outermost and then the axes of `out`."""
+    flat = partial.with_axes([(partial.shape[0], out.size), (out.size, 1)])
+    width = 32 if out.size > 32 * p.target.multiprocessors else 8
+    arguments = width, flat, out, Scalar(out.size)
+    p.launch(_sum_parts, ceil_div(out.size, width), *arguments, threads=_SUM_THREADS)
+
+
+def _sum_parts(k: Builder, width: int, partial: TensorRef, out: TensorRef, size: Value) -> None:
+    """A workgroup takes `width` sums, and deals their parts out to its rows of threads.
+
+    The general reduction would take two launches, each of them a long chain of loads.
+    """
+    row, column = divmod(k.thread, width)
+    index, rows = k.group * width + column, k.threads // width
+    total, shared = k.variable(0.0, float32), k.shared(float32, k.threads)
+    for first in k.range(row, partial.shape[0], 8 * rows):
+        parts = [first + rows * i for i in range(8)]
+        masks = [(part < partial.shape[0]) & (index < size) for part in parts]
+        loaded = [partial.load((part, index), 1, m) for part, m in zip(parts, masks, strict=True)]
+        total.value += lang.fold_lanes(lang.pack(loaded))
+    shared[k.thread] = total.value
+    k.barrier()
+    with k.when((row == 0) & (index < size)):
+        totals = lang.pack([shared[column + width * i] for i in range(rows)])
+        out.store(lang.unravel(index, out.shape), lang.fold_lanes(totals))
