@@ -62,7 +62,8 @@ class _Workgroup:
     def __init__(self, kernel, group, numbers, buffers):
         self.threads, self.active = kernel.threads, np.ones(kernel.threads, bool)
         self.copies, self.products = _Background(), _Background()
-        self.memory = {x.id: data for x, data in zip(kernel.buffers, buffers, strict=True)}
+        self.memory = {x.id: data for x, (data, _) in zip(kernel.buffers, buffers, strict=True)}
+        self.origins = {x.id: at for x, (_, at) in zip(kernel.buffers, buffers, strict=True)}
         starts, size = kernel.shared_layout()
         shared = np.full(size, 0xFF, np.uint8)
         self.memory |= {x.id: shared[starts[x.id] :][: x.nbytes] for x in kernel.arrays}
@@ -133,6 +134,7 @@ class _Workgroup:
         memory = self.memory[access.memory.id]
         mask = np.broadcast_to(self.active[:, None] & mask, index.shape)
         starts = index[mask].astype(np.int64) * access.memory.dtype.itemsize
+        starts += self.origins.get(access.memory.id, 0)
         assert ((starts >= 0) & (starts + nbytes <= len(memory))).all(), "out of bounds"
         assert ((memory.ctypes.data + starts) % min(nbytes, 16) == 0).all(), "misaligned"
         return memory, starts[:, None] + np.arange(nbytes), mask
@@ -261,7 +263,7 @@ class _Emulator(Device):
 
     def bind(self, kernel, groups, numbers, bindings):
         def launch(arrays, stream):
-            buffers = [_bytes(arrays[slot])[offset:] for slot, offset in bindings]
+            buffers = [(_bytes(arrays[slot]), offset) for slot, offset in bindings]
             with np.errstate(all="ignore"):
                 for group in range(groups):
                     _Workgroup(kernel, group, numbers, buffers)
