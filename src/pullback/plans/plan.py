@@ -5,20 +5,16 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from pullback.backends import Array, Binding, Layout
+from pullback.backends import Array, Layout
 from pullback.backends.array import ALIGNMENT, reach
 from pullback.dtypes import uint8
 from pullback.errors import DeviceError, DTypeError, OptionError, PullbackError, ShapeError
-from pullback.kernels.movement import copy
 from pullback.kernels.operand import Operand
-from pullback.kernels.plan import bind, locate
 from pullback.kernels.planning import PlanBuilder
 from pullback.plans.arguments import Args, Buffer
-from pullback.rounding import round_up
+from pullback.plans.placement import bind_all, place
 from pullback.tensors import dlpack
 from pullback.tensors.core import Tensor
-
-_SLOT_ALIGNMENT = 256
 
 
 class Plan:
@@ -37,15 +33,8 @@ class Plan:
         self._device = device = next(iter(self._layouts.values())).device
         p = PlanBuilder(device)
         buffers = {name: p.argument(layout) for name, layout in self._layouts.items()}
-        places = _land(self._kind.__name__, p, args._plan(p, buffers), buffers)
-        end = 0
-        for x in p.slots[p.given :]:
-            if x.slot not in places:
-                places[x.slot] = Binding(p.given, end)
-                end += round_up(x.size * x.dtype.itemsize, _SLOT_ALIGNMENT)
-        self._launches = [
-            bind(device, launch, locate(launch, places.__getitem__)) for launch in p.launches
-        ]
+        commands, end = place(self._kind.__name__, p, args._plan(p, buffers), buffers)
+        self._launches = bind_all(device, commands)
         self._skipping: dict[tuple[str, ...], Plan] = {}
         self.name = "+".join(dict.fromkeys(launch.kernel.name for launch in p.launches)) or "empty"
         self.workspace_size = end and end + ALIGNMENT  # With room to align the caller's.
@@ -132,32 +121,6 @@ class Plan:
 def select(args: Args) -> Plan:
     """Checks `args`, and compiles the kernels for them. The choice never depends on timing."""
     return Plan(args)
-
-
-def _land(
-    where: str, p: PlanBuilder, results: Mapping[str, Operand], buffers: Mapping[str, Operand]
-) -> dict[int, Binding]:
-    """Gets each result into the caller's buffer: directly if it is laid out alike, else by copy."""
-    places = {slot: Binding(slot, 0) for slot in range(p.given)}
-    for name, result in results.items():
-        out = buffers[name]
-        if out.shape != result.shape:
-            raise ShapeError(f"{where}: {name} must have shape {result.shape}; got {out.shape}")
-        if out.dtype is not result.dtype:
-            raise DTypeError(f"{where}: {name} must be {result.dtype}; got {out.dtype}")
-        whole = p.slots[result.slot]
-        is_whole = result.offset == 0 and (result.size, result.dtype) == (whole.size, whole.dtype)
-        alike = result.is_dense(result.order) and out.is_dense(result.order)
-        if (
-            is_whole
-            and alike
-            and result.slot not in places
-            and (out.aligned or not p.target.is_gpu)
-        ):
-            places[result.slot] = Binding(out.slot, 0)
-        else:
-            copy(p, result, out)
-    return places
 
 
 def _options(args: Args) -> dict[str, str]:

@@ -92,6 +92,19 @@ class CudaGraph:
             self._addresses = addresses
             check((direct("cuGraphLaunch")(self._executable, None),))
 
+    def fixed_to(self, arrays: Sequence[Array]) -> Callable[[int], None]:
+        """In place of calling it: a launch on any stream, for arrays that never move."""
+        with self._current():
+            executable = self._instantiate([array.address for array in arrays])
+        run = direct("cuGraphLaunch")
+
+        def launch(stream: int) -> None:
+            if run(executable, ctypes.c_void_p(stream)):
+                with self._current():
+                    check((run(executable, ctypes.c_void_p(stream)),))
+
+        return launch
+
     def _instantiate(self, addresses: Sequence[int]) -> ctypes.c_void_p:
         graph = check(cu.cuGraphCreate(0))
         handle, add = ctypes.c_void_p(int(graph)), direct("cuGraphAddKernelNode")
