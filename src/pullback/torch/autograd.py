@@ -1,0 +1,146 @@
+"""Applying an op to PyTorch's tensors, and putting it on PyTorch's tape.
+
+`torch.library.register_autograd` has no forward mode and does not serve `torch.func`. So each
+operator's autograd kernel is written as PyTorch's own are: it records one level, and dispatches
+again for the levels below. Plain tensors skip the dispatcher, which would double a call's cost.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+from pullback.graph import Op
+from pullback.ops.arithmetic import Add
+from pullback.ops.movement import Reshape
+from pullback.ops.reduction import Sum
+from pullback.torch import shortcuts
+from pullback.torch.derivatives import Recipe, Rules
+from pullback.torch.execution import Plan, is_plain, plan_for
+from pullback.torch.schemas import OPERATORS
+from pullback.torch.shapes import TORCH_DTYPES, result_types, type_of
+from pullback.torch.tracing import untraced
+
+_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
+
+# The rules also add terms, and sum and spread a bias.
+_LEFT_TO_PYTORCH: dict[type[Op], Callable[..., Tensor]] = {
+    Add: lambda op, a, b: a + b,
+    Sum: lambda op, x: x.sum(op.axes),
+    Reshape: lambda op, x: x.reshape(op.shape),
+}
+
+
+def apply(op: Op, *inputs: Tensor) -> Sequence[Tensor]:
+    """The outputs of `op`."""
+    plan = shortcuts.find(op, inputs)
+    return _run(plan, inputs) if plan else _apply_anew(op, op, inputs)
+
+
+def call(read: Callable[..., Op], inputs: Sequence[Tensor], *options: Any) -> Tensor:
+    """The output of the op `read(inputs, *options)`, which must depend on nothing else."""
+    key = read, repr(options)  # As text, lists can be hashed, and 1 differs from 1.0 and True.
+    plan = shortcuts.find(key, inputs)
+    return (_run(plan, inputs) if plan else _apply_anew(key, read(inputs, *options), inputs))[0]
+
+
+def _apply_anew(key: Hashable, op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    if not is_plain(inputs):
+        result_types(op, inputs)  # From inside a fake kernel, an error would also be logged.
+        return OPERATORS[type(op)](op, inputs)
+    plan = plan_for(op, inputs)
+    shortcuts.remember(key, inputs, plan)
+    return _run(plan, inputs)
+
+
+def _run(plan: Plan, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    if (_is_grad_enabled() and _any_requires_grad(*inputs)) or forward_ad._current_level >= 0:
+        return _RECORDERS[type(plan.rules.op)](plan, *inputs)
+    return plan.run(inputs)
+
+
+def autograd_kernel(op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    if is_plain(inputs):
+        return apply(op, *inputs)
+    with enable_single_level_autograd_function():
+        return _RECORDERS[type(op)](_Redispatch(op, inputs), *inputs)
+
+
+class _Redispatch:
+    """Stands in for a plan, and hands the op on to whatever lies below autograd."""
+
+    def __init__(self, op: Any, inputs: Sequence[Tensor]) -> None:
+        self.rules = Rules(op, [type_of(op.name, x) for x in inputs])
+        self._modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+    def run(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        op = self.rules.op
+        # A Function's forward runs with both modes off, but outer transforms still need them.
+        with (
+            torch.set_grad_enabled(self._modes[0]),
+            forward_ad._set_fwd_grad_enabled(self._modes[1]),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            return tuple(OPERATORS[type(op)](op, inputs))
+
+
+def _follow(recipe: Recipe, values: list[Any]) -> list[Tensor | None]:
+    for op, numbers in recipe.steps:
+        inputs = map(values.__getitem__, numbers)
+        if type(op) in _LEFT_TO_PYTORCH:
+            values.append(_LEFT_TO_PYTORCH[type(op)](op, *inputs))
+        else:
+            values += apply(op, *inputs)
+    return [None if number is None else values[number] for number in recipe.results]
+
+
+def _forward(ctx: Any, plan: Any, *inputs: Tensor) -> Any:
+    ctx.rules = rules = plan.rules
+    # What `save_for_backward`, `save_for_forward` and `set_materialize_grads` do, but sooner.
+    ctx.to_save = tuple(map(inputs.__getitem__, rules.saved))
+    ctx.saved_for_forward = inputs
+    ctx.materialize_grads = False
+    return plan.run(inputs)
+
+
+def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    present = grads[0] is not None, grads[-1] is not None  # No op has more than two outputs.
+    if present == (False, False):
+        return (None,) * len(ctx.needs_input_grad)
+    recipe = ctx.rules.reverse(ctx.needs_input_grad[1:], present[: len(grads)])
+    return None, *_follow(recipe, [*ctx.saved_tensors, *grads])
+
+
+def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+    recipe = ctx.rules.forward(tuple(tangent is not None for tangent in tangents))
+    # PyTorch turns forward mode off here, which would lose the tangents of outer levels.
+    with forward_ad._set_fwd_grad_enabled(True):
+        primals = [torch._unpack_dual(x, 0).primal for x in ctx.saved_tensors]
+        moved = zip(_follow(recipe, [*primals, *tangents]), ctx.rules.outputs, strict=True)
+        return tuple(_fitted(tangent, primals[0], *kind) for tangent, kind in moved)
+
+
+def _fitted(tangent: Tensor | None, beside: Tensor, shape: Any, dtype: Any) -> Tensor:
+    if tangent is None:
+        return beside.new_zeros(shape, dtype=TORCH_DTYPES[dtype])
+    return tangent if tangent.shape == shape else tangent.expand(shape).contiguous()
+
+
+def _recorder(kind: type[Op]) -> Any:
+    """`record(plan, *inputs)`. Each op has its own Function, which names its nodes on the tape."""
+    rules = {
+        "forward": staticmethod(_forward),
+        "backward": staticmethod(untraced(_backward)),
+        "jvp": staticmethod(_jvp),
+    }
+    function: Any = type(f"Pullback{kind.__name__}", (torch.autograd.Function,), rules)
+    # The base's `apply` records one level, and leaves `torch.func` to the dispatcher.
+    return super(torch.autograd.Function, function).apply
+
+
+_RECORDERS: dict[type[Op], Callable[..., Sequence[Tensor]]] = {
+    kind: _recorder(kind) for kind in OPERATORS
+}

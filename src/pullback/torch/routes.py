@@ -1,0 +1,183 @@
+"""The operators of PyTorch and torchvision that `patch` takes, and the calls that it leaves alone.
+
+A route's function has its operator's arguments, which the dispatcher has checked for type. It
+returns the result, with the strides of PyTorch's own; or else the reason, as text, to leave the
+call to PyTorch. A `PullbackError` counts as such a reason. The readers refuse what only pullback
+allows, so that a model's errors stay PyTorch's.
+"""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pullback.errors import OptionError
+from pullback.graph import Op
+from pullback.ops.sampling import GridSample, Mode, Padding
+from pullback.torch import autocast, functions
+from pullback.torch.advantage import is_ahead
+from pullback.torch.autograd import call
+
+Taker = Callable[..., Tensor | str]
+
+
+class Route(NamedTuple):
+    function: str
+    """The name by which users know it."""
+    operator: Any
+    take: Taker
+
+
+class Detour(NamedTuple):
+    """Python code that stands in for an operator in deterministic mode, and has its arguments."""
+
+    module: Any
+    attribute: str
+    route: Route
+
+
+# In the order of PyTorch's numbers for them.
+_MODES: tuple[Mode, ...] = ("linear", "nearest", "cubic")
+_PADDINGS: tuple[Padding, ...] = ("zeros", "border", "reflection")
+
+
+def _require(is_allowed: bool) -> None:
+    if not is_allowed:
+        raise OptionError("the arguments are unusual or not allowed")
+
+
+def _read_grid_sample(inputs: Sequence[Tensor], mode: int, padding: int, aligned: bool) -> Op:
+    input, grid = inputs
+    _require(mode in range(len(_MODES)) and padding in range(len(_PADDINGS)))
+    _require(input.ndim == 4 or (input.ndim == 5 and _MODES[mode] != "cubic"))
+    _require(input.shape[:1] == grid.shape[:1] and input.dtype is grid.dtype)
+    return GridSample(_MODES[mode], _PADDINGS[padding], aligned)
+
+
+def _grid_sample(input: Tensor, grid: Tensor, *options: Any) -> Tensor:
+    return call(_read_grid_sample, (input, grid), *options).contiguous()
+
+
+def _read_interpolate(
+    inputs: Sequence[Tensor], mode: str, antialias: bool, size: Any, *options: Any
+) -> Op:
+    (input,), (aligned, factors) = inputs, (None, *options)[-2:]
+    _require((input.is_floating_point() or input.dtype is torch.uint8) and 0 not in input.shape[1:])
+    return functions.read_interpolate(inputs, size, factors, mode, aligned, None, antialias)
+
+
+def _interpolate(mode: str, antialias: bool, input: Tensor, *options: Any) -> Tensor:
+    inputs = (autocast.interpolation(input, mode),)
+    return call(_read_interpolate, inputs, mode, antialias, *options)
+
+
+def _average(rank: int, input: Tensor, size: Sequence[int]) -> Tensor | str:
+    _require(input.ndim - rank in (1, 2) and len(size) == rank)
+    if all(n == 1 for n in size):
+        return "a plain mean is already reproducible"
+    if input.ndim == rank + 2:
+        return _interpolate("area", False, input, size, None)
+    return _interpolate("area", False, input[None], size, None)[0].contiguous()
+
+
+def _read_pad(inputs: Sequence[Tensor], pad: Sequence[int], *options: Any) -> Op:
+    (input,) = inputs
+    _require(len(pad) in (2, 4, 6) and input.ndim - len(pad) // 2 in (1, 2))
+    _require(0 not in input.shape and all(amount >= 0 for amount in pad))
+    return functions.read_pad(inputs, pad, *options)
+
+
+def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
+    if mode == "constant":
+        return "constant padding is already reproducible"
+    out = call(_read_pad, (autocast.padding(input, mode),), pad, mode, value)
+    follows_input = input.is_cpu and mode != "circular" and input.ndim == len(pad) // 2 + 2
+    return out if follows_input else out.contiguous()
+
+
+def _conv(
+    name: str,
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Any = 0,
+    dilation: Sequence[int] = (1,),
+    groups: int = 1,
+) -> Tensor | str:
+    if not (weight.ndim == rank + 2 and is_ahead(input, weight, stride, dilation, groups)):
+        return "pullback is not ahead in this class"
+    inputs = (input, weight) if bias is None else (input, weight, bias)
+    return functions.convolve(name, rank, inputs, "default", stride, padding, dilation, groups)
+
+
+def _roi_align(
+    input: Tensor, boxes: Tensor, scale: float, height: int, width: int, *options: Any
+) -> Tensor:
+    return call(functions.read_roi_align, (input, boxes), (height, width), scale, *options)
+
+
+def _deform_conv2d(
+    input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *options: Any
+) -> Tensor:
+    stride, padding, dilation, has_mask = options[:2], options[2:4], options[4:6], options[-1]
+    given = (bias, stride, padding, dilation, mask if has_mask else None)
+    return functions.deform_conv2d(input, offset, weight, *given)
+
+
+def _resizing(operator: str, mode: str, antialias: bool = False) -> Route:
+    take = functools.partial(_interpolate, mode, antialias)
+    return Route("interpolate", getattr(torch.ops.aten, operator).vec, take)
+
+
+_PAD = Route("pad", torch.ops.aten.pad.default, _pad)
+
+
+def composite_routes() -> Iterator[Route]:
+    """These operators only call others, so a call passes through one of them once at most."""
+    aten = torch.ops.aten
+    yield Route("grid_sample", aten.grid_sampler.default, _grid_sample)
+    yield _PAD
+    yield _resizing("upsample_bicubic2d", "cubic")
+    yield _resizing("_upsample_bilinear2d_aa", "linear", True)
+    yield _resizing("_upsample_bicubic2d_aa", "cubic", True)
+    for rank, linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+        yield _resizing(f"upsample_{linear}{rank}d", "linear")
+        yield _resizing(f"upsample_nearest{rank}d", "nearest")
+        yield _resizing(f"_upsample_nearest_exact{rank}d", "nearest-exact")
+        name = f"adaptive_avg_pool{rank}d"
+        yield Route(name, getattr(aten, name).default, functools.partial(_average, rank))
+        name = f"conv{rank}d"
+        for overload in (getattr(aten, name).default, getattr(aten, name).padding):
+            yield Route(name, overload, functools.partial(_conv, name, rank))
+
+
+def torchvision_routes() -> list[Route]:
+    """Its operators exist only once it is imported."""
+    try:
+        importlib.import_module("torchvision")
+        operators = torch.ops.torchvision
+        return [
+            Route("roi_align", operators.roi_align.default, _roi_align),
+            Route("deform_conv2d", operators.deform_conv2d.default, _deform_conv2d),
+        ]
+    except (ImportError, RuntimeError, AttributeError):  # Absent, or built for another PyTorch.
+        return []
+
+
+def detours(vision: Sequence[Route]) -> list[Detour]:
+    """In deterministic mode on a GPU, PyTorch calls these slow forms and not the operators."""
+    decompositions = sys.modules["torch._decomp.decompositions"]
+    replicate = _PAD._replace(take=functools.partial(_pad, mode="replicate"))
+    found = [
+        Detour(decompositions, "_upsample_linear_vec", _resizing("upsample_bilinear2d", "linear")),
+        Detour(decompositions, "_replication_pad", replicate),
+    ]
+    if vision:
+        found.append(Detour(sys.modules["torchvision.ops.roi_align"], "_roi_align", vision[0]))
+    return [detour for detour in found if hasattr(detour.module, detour.attribute)]

@@ -1,0 +1,306 @@
+"""`pullback.torch.patch` on unchanged PyTorch code."""
+
+import concurrent.futures
+import threading
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.functional import conv2d, grid_sample, interpolate, pad
+from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
+
+import pullback.torch as pbt
+from benchmarks.bridge import train
+from bridged import assert_identical, draw, needs_cuda, on_each_device, with_gradients
+from pullback.torch import routes
+
+SHAPES = (2, 3, 5, 6), (2, 4, 7, 2)
+EVERYTHING = {"grid_sample": 1, "interpolate": 1, "pad": 1}
+
+
+def model(x, grid):
+    """It has imported its functions by name, before any patch."""
+    x = interpolate(grid_sample(x, grid, align_corners=False), scale_factor=2.0, mode="bilinear")
+    return pad(x, (1, 2, 0, 1), "replicate")
+
+
+def direct(x, grid):
+    x = pbt.interpolate(pbt.grid_sample(x, grid), scale_factor=2.0, mode="bilinear")
+    return pbt.pad(x, (1, 2, 0, 1), "replicate")
+
+
+def is_ours(out):
+    return "Pullback" in out.grad_fn.name()
+
+
+def state():
+    """All that a patch touches."""
+    vision = routes.torchvision_routes()
+    operators = [route.operator for route in (*routes.composite_routes(), *vision)]
+    return (
+        [(torch._C._dispatch_dump_table(x.name()), dict(x.py_kernels)) for x in operators],
+        [getattr(module, attribute) for module, attribute, _ in routes.detours(vision)],
+        torch.compiler.config.cache_key_tag,
+    )
+
+
+@on_each_device
+def test_it_takes_a_model_and_gives_it_back(place):
+    inputs, before = draw(*SHAPES, place=place), state()
+    expected = with_gradients(model, *inputs)
+    with warnings.catch_warnings(action="error"), pbt.patch() as patch:
+        assert state() != before
+        patched = with_gradients(model, *inputs)
+    assert_close(patched, expected)
+    assert_identical(patched, with_gradients(direct, *inputs))
+    assert not is_ours(model(*inputs))
+    assert (patch.taken, state()) == (EVERYTHING, before)
+
+
+def test_patches_nest_and_end_in_any_order():
+    inputs, before = draw(*SHAPES), state()
+    first = pbt.patch()
+    with pytest.raises(ZeroDivisionError), pbt.patch() as second:
+        model(*inputs) + 1 / 0
+    third = pbt.patch()
+    first.undo()
+    first.undo()
+    assert is_ours(model(*inputs))
+    third.undo()
+    assert (first.taken, second.taken, third.taken) == (EVERYTHING,) * 3
+    assert state() == before
+
+
+def test_threads_may_run_while_patches_come_and_go():
+    inputs, stop = draw(*SHAPES), threading.Event()
+    expected = model(*inputs)
+
+    def work():
+        while not stop.is_set():
+            assert_close(model(*inputs), expected)
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        with pbt.patch():
+            assert is_ours(pool.submit(model, *inputs).result())
+        workers = [pool.submit(work) for _ in range(2)]
+        try:
+            for _ in range(10):
+                pbt.patch().undo()
+        finally:
+            stop.set()
+        assert [worker.result() for worker in workers] == [None, None]
+
+
+@on_each_device
+def test_modes_and_transforms(place):
+    x, grid = inputs = draw(*SHAPES, place=place)
+    runs = {
+        "inference": torch.inference_mode()(lambda f: f(*inputs)),
+        "vmap": lambda f: torch.vmap(f, (None, 0))(x, torch.stack([grid, -grid])),
+        "jvp": lambda f: torch.func.jvp(f, (x, grid), (x, grid)),
+        "grad": lambda f: torch.func.grad(lambda g: f(x, g).square().sum())(grid),
+    }
+    for name, run in runs.items():
+        with pbt.patch() as patch:
+            assert_identical(run(model), run(direct))
+        assert patch.taken == EVERYTHING, name
+
+
+@on_each_device
+def test_deterministic_mode(place):
+    inputs = draw(*SHAPES, place=place)
+    torch.use_deterministic_algorithms(True)
+    try:
+        with pbt.patch() as patch:
+            assert_identical(with_gradients(model, *inputs), with_gradients(direct, *inputs))
+            assert patch.taken == EVERYTHING
+            # PyTorch 2.11 cannot trace its own replicate padding in this mode.
+            compiled = torch.compile(model, backend="aot_eager")
+            assert_identical(with_gradients(compiled, *inputs), with_gradients(direct, *inputs))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_runs_patched_and_exports_stay_plain():
+    inputs = draw(*SHAPES)
+
+    class Model(torch.nn.Module):
+        def forward(self, x, grid):
+            return model(x, grid)
+
+    with pbt.patch():
+        assert is_ours(torch.jit.script(model)(*inputs))
+        traced = torch.jit.trace(model, inputs, check_trace=False)
+        exported = torch.export.export(Model(), tuple(inputs))
+    assert "pullback" not in f"{traced.code}{exported.graph}"
+
+
+@on_each_device
+def test_compiled_code_follows_the_patch(place, tmp_path, monkeypatch):
+    """With inductor, whose caches on disk must not confuse the two either."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    inputs = draw(*SHAPES, place=place)
+
+    def ours(run):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            run()
+        return {event.name for event in profile.events() if event.name.startswith("pullback::")}
+
+    def run():
+        return with_gradients(compiled, *inputs)
+
+    # PyTorch keeps this operator whole too, so that neither graph needs a C++ compiler.
+    compiled = torch.compile(lambda x, _: F.adaptive_avg_pool3d(x[None], (2, 3, 4)), fullgraph=True)
+    expected = run()
+    with pbt.patch():
+        assert_close(run(), expected)
+        assert ours(run) == {"pullback::interpolate", "pullback::interpolate_backward"}
+    run()
+    assert ours(run) == set()
+
+
+@on_each_device
+def test_compiling_with_dynamic_shapes(place):
+    def resized(x, grid):
+        x = interpolate(model(x, grid), x.shape[2:], mode="bicubic")
+        return conv2d(pad(x, (1, 1)), x.new_ones(1, 3, 1, 1))  # Both go to PyTorch.
+
+    compiled = torch.compile(resized, backend="aot_eager", fullgraph=True, dynamic=True)
+    with pbt.patch():
+        for stance, shapes in (
+            ("default", [(8, 3, 5, 6), (8, 4, 7, 2)]),
+            ("fail_on_recompile", [(4, 3, 9, 7), (4, 8, 5, 2)]),
+        ):
+            inputs = draw(*shapes, place=place)
+            with torch.compiler.set_stance(stance):
+                actual = with_gradients(compiled, *inputs)
+            assert_identical(actual, with_gradients(resized, *inputs))
+        with torch.inference_mode():
+            compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+            inputs = [x.float() for x in inputs]
+            assert_identical(compiled(*inputs), direct(*inputs))
+
+
+@on_each_device
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_results_have_pytorchs_strides_and_dtypes(place, layout):
+    x, grid = draw((2, 8, 6, 6), (2, 9, 9, 2), place=place, dtype=torch.float32)
+    x = x.contiguous(memory_format=layout)
+    for function in (
+        lambda x: grid_sample(x, grid, align_corners=True),
+        lambda x: interpolate(x, 7, mode="bilinear"),
+        lambda x: interpolate(x.float(), 4, mode="bicubic", antialias=True),
+        lambda x: interpolate(x, 7),
+        lambda x: interpolate(x, 4, mode="area"),
+        lambda x: pad(x, (1, 1, 1, 1), "reflect"),
+        lambda x: pad(x, (1, 1, 1, 1), "replicate"),
+        lambda x: pad(x, (1, 1, 1, 1), "circular"),
+    ):
+        with torch.autocast(place, torch.bfloat16):
+            expected = function(x.bfloat16())
+            with pbt.patch() as patch:
+                actual = function(x.bfloat16())
+        assert patch.taken.total() == 1
+        assert_close(actual, expected, rtol=2e-2, atol=2e-2, check_stride=True)
+
+
+@on_each_device
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_it_takes_a_large_depthwise_layer(place, layout):
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(32, 32, 13, padding="same", groups=32).to(place, memory_format=layout)
+    batch = 32 if place == "cuda" else 2
+    (x,) = draw((batch, 32, 56, 56), place=place, dtype=torch.float32)
+
+    def run():
+        return with_gradients(lambda x, *_: layer(x), x, *layer.parameters())
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = run()
+    with pbt.patch() as patch:
+        actual = run()
+        with torch.autocast(place, torch.bfloat16):
+            assert layer(x).dtype is torch.bfloat16
+    assert patch.taken["conv2d"] >= 1
+    assert actual[0].stride() == expected[0].stride()
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_close(ours, theirs, rtol=0, atol=1e-5 * theirs.abs().max().item())
+
+
+def test_what_it_cannot_take_goes_to_pytorch_and_is_reported():
+    x, grid = draw(*SHAPES, dtype=torch.float32)
+
+    def run():
+        return (
+            model(x, grid),
+            interpolate((x * 99).abs().byte(), 7, mode="bilinear"),
+            pad(x, (1, 1)),
+            conv2d(x, x),
+            grid_sample(TwoTensor(x.detach(), x.detach()), grid, align_corners=True).a,
+        )
+
+    expected = run()
+    with pbt.patch() as patch:
+        assert_close(run(), expected)
+    assert patch.report().splitlines() == [
+        "conv2d: 1 to PyTorch (pullback is not ahead in this class)",
+        "grid_sample: 1 to PyTorch (TwoTensor has its own dispatch)",
+        "grid_sample: 1 to pullback",
+        "interpolate: 1 to PyTorch (Interpolate: the linear mode takes floats)",
+        "interpolate: 1 to pullback",
+        "pad: 1 to PyTorch (constant padding is already reproducible)",
+        "pad: 1 to pullback",
+    ]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, grid: grid_sample(x[:1], grid, align_corners=True),
+        lambda x, grid: grid_sample(x, grid[..., :1], align_corners=True),
+        lambda x, grid: grid_sample(x.half(), grid.float(), align_corners=True),
+        lambda x, grid: interpolate(x, 0),
+        lambda x, grid: pad(x, (1, 1), "reflect"),
+        lambda x, grid: pad(x, (6, 0, 0, 0), "reflect"),
+        lambda x, grid: conv2d(x, x.new_ones(3, 1, 9, 9), groups=3),
+    ],
+)
+def test_errors_stay_pytorchs(call):
+    inputs = draw(*SHAPES)
+    with pytest.raises(RuntimeError) as expected:
+        call(*inputs)
+    with pbt.patch(), pytest.raises(type(expected.value)) as raised:
+        call(*inputs)
+    assert str(raised.value) == str(expected.value)
+
+
+@on_each_device
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_torchvision(place, is_deterministic):
+    ops = pytest.importorskip("torchvision.ops")
+    shapes = (2, 4, 6, 7), (2, 36, 3, 4), (2, 2, 3, 3), (2, 18, 3, 4)
+    boxes = [torch.tensor([[0.5, 0, 3, 2.2]], dtype=torch.float64, device=place)] * 2
+
+    def detector(x, offset, weight, mask):
+        x = ops.deform_conv2d(x, offset, weight, stride=2, padding=1, mask=mask)
+        return ops.roi_align(x, boxes, 2, aligned=True)
+
+    inputs = draw(*shapes, place=place)
+    expected = with_gradients(detector, *inputs)
+    torch.use_deterministic_algorithms(is_deterministic)
+    try:
+        with pbt.patch() as patch:
+            assert_close(with_gradients(detector, *inputs), expected)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert patch.taken == {"deform_conv2d": 1, "roi_align": 1}
+
+
+@needs_cuda
+def test_training_repeats_only_with_the_patch():
+    assert not torch.equal(train("cuda"), train("cuda"))
+    with pbt.patch():
+        assert_identical(train("cuda"), train("cuda"))
