@@ -3,13 +3,16 @@
 import ctypes
 import functools
 import itertools
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from pullback.backends.cache import compile_cached
+from pullback.errors import DeviceError
 from pullback.lang import Target
 
 llvm.initialize_all_targets()
@@ -60,7 +63,7 @@ class Machine:
         return compile_cached(source, f"llvm {llvm.llvm_version_info} {self}", self._compile)
 
     def _compile(self, source: str) -> bytes:
-        machine = _target_machine(self)
+        machine = _target_machine(self, threading.get_ident())
         module = llvm.parse_assembly(source, llvm.create_context())
         module.triple = self.triple
         module.data_layout = str(machine.target_data)
@@ -74,14 +77,30 @@ class Machine:
         passes.add_loop_rotate_pass()
         passes.add_loop_unroll_pass()
         passes.run(module, llvm.create_pass_builder(machine, _TUNING))
-        return bytes(machine.emit_object(module))
+        return _emit_object(machine, module)
 
 
 _TUNING = llvm.create_pipeline_tuning_options(speed_level=2)
 
 
-@functools.cache
-def _target_machine(machine: Machine) -> Any:
+def _emit_object(machine: Any, module: Any) -> bytes:
+    """As `machine.emit_object`, which is most of a compile, but without llvmlite's global lock.
+
+    LLVM needs none here: each module has its own context, and each thread its own machine.
+    """
+    emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+    with ffi.OutputString() as error:
+        if not (buffer := emit(machine, module, 1, error)):
+            raise DeviceError(f"LLVM could not compile a kernel: {error}")
+    try:
+        start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+        return ctypes.string_at(start, size)
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
+@functools.lru_cache(64)
+def _target_machine(machine: Machine, thread: int) -> Any:
     return llvm.Target.from_triple(machine.triple).create_target_machine(
         cpu=machine.cpu, features=machine.features, opt=2, reloc="pic", codemodel="small", jit=True
     )
