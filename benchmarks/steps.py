@@ -78,4 +78,33 @@ def tiny_op(device):
     return "tiny op", *times, f"{seconds['torch'] / seconds['ours']:.2f}×", "under 25 µs"
 
 
-STEPS = {"align the motorcycle": align_example, "align first run": first_run, "tiny op": tiny_op}
+def compile_time(device):
+    """The first call of a training step, by the size of its graph. Its kernels are on disk."""
+
+    def first_call(layers):
+        weights = [pb.randn(16, 16, device=device, requires_grad=True) for _ in range(layers)]
+        optimiser = pb.optim.Adam(weights)
+
+        def step(x):
+            for weight in weights:
+                x = x + 0.1 * (x @ weight).tanh()
+            x.square().mean().backward()
+            optimiser.step()
+            return weights
+
+        x = pb.randn(8, 16, device=device)
+        nodes = len(pb.trace(step, x).nodes)
+        optimiser.zero_grad()
+        return nodes, timing.wall_clock(lambda: pb.jit(step)(x))
+
+    found = [first_call(layers) for layers in (33, 333, 33, 333)][2:]
+    ours = ", ".join(f"{seconds:.2f} s for {nodes:,} nodes" for nodes, seconds in found)
+    return "jit, first call", "", ours, "", "in proportion"
+
+
+STEPS = {
+    "compile time": compile_time,
+    "align the motorcycle": align_example,
+    "align first run": first_run,
+    "tiny op": tiny_op,
+}
