@@ -1,6 +1,7 @@
 """Turns kernels into cubins with NVRTC, which needs neither a GPU nor its driver."""
 
 import functools
+import threading
 
 from pullback.backends.cache import compile_cached
 from pullback.backends.cuda.emit import STATIC_SHARED_BYTES, emit_cuda
@@ -8,6 +9,8 @@ from pullback.errors import DeviceError, MissingExtraError
 from pullback.lang import Kernel, Target
 
 _LARGE_SHARED_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
+
+_importing = threading.Lock()
 
 
 def cuda_target(major: int, minor: int, multiprocessors: int) -> Target:
@@ -47,7 +50,8 @@ def nvrtc_version() -> tuple[int, int]:
 
 def _compile(source: str, arch: str) -> bytes:
     try:
-        from cuda.core import Program, ProgramOptions  # Slow to import; cached runs skip it.
+        with _importing:  # Slow, so cached runs skip it; and two threads at once would break it.
+            from cuda.core import Program, ProgramOptions
     except ImportError as error:
         raise MissingExtraError.of("cuda", "compiling for CUDA", error) from None
     # With no contraction, one formula gives the same bits in every kernel that uses it.
