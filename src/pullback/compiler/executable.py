@@ -33,11 +33,11 @@ class Executable:
         given += [(key, array.layout) for key, array in constants.items()]
         results = _plan_nodes(p, graph, {key: p.argument(layout) for key, layout in given})
         self.launches = p.launches
-        _compile_in_parallel(device, self.launches)
+        compile_in_parallel(device, self.launches)
 
         kept = dict.fromkeys(x.slot for x in results if x.slot >= p.given)
         places = {slot: Binding(at, 0) for at, slot in enumerate([*range(p.given), *kept])}
-        spans = {slot: span for slot, span in _lifetimes(p).items() if slot not in places}
+        spans = {slot: span for slot, span in slot_lifetimes(p).items() if slot not in places}
         slots, lifetimes = list(spans), list(spans.values())
         scratch = (plan_arena if device.target.has_addresses else plan_buffers)(lifetimes)
         first = len(places)
@@ -90,7 +90,7 @@ def _plan_nodes(p: PlanBuilder, graph: Graph, values: dict[TensorId, Operand]) -
     return [values[out.id] for out in graph.outputs]
 
 
-def _compile_in_parallel(device: Device, launches: Iterable[PlannedLaunch]) -> None:
+def compile_in_parallel(device: Device, launches: Iterable[PlannedLaunch]) -> None:
     """This thread builds the kernels, which takes the GIL, while others compile them."""
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         started = {}
@@ -101,7 +101,7 @@ def _compile_in_parallel(device: Device, launches: Iterable[PlannedLaunch]) -> N
             future.result()
 
 
-def _lifetimes(p: PlanBuilder) -> dict[int, Lifetime]:
+def slot_lifetimes(p: PlanBuilder) -> dict[int, Lifetime]:
     spans: dict[int, Lifetime] = {}
     for at, launch in enumerate(p.launches):
         for x in launch.values.operands:

@@ -1,11 +1,11 @@
 """Binding a plan to memory that the caller owns: its buffers, and then one workspace."""
 
-import collections
 from collections.abc import Mapping, Sequence
 
 from pullback.backends import Binding, Device, Launch
 from pullback.backends.device import Command
-from pullback.compiler.memory import Lifetime, plan_arena
+from pullback.compiler.executable import compile_in_parallel, slot_lifetimes
+from pullback.compiler.memory import plan_arena
 from pullback.errors import DTypeError, ShapeError
 from pullback.kernels.movement import copy
 from pullback.kernels.operand import Operand
@@ -21,12 +21,10 @@ def place(
     A launch takes the arrays of the builder's arguments, and after them the workspace.
     """
     places = _land(where, p, results, buffers)
-    uses = collections.defaultdict(list)
-    for at, launch in enumerate(p.launches):
-        for slot in {x.slot for x in launch.values.operands} - places.keys():
-            uses[slot].append(at)
-    arena = plan_arena([Lifetime(p.slots[slot].nbytes, at[0], at[-1]) for slot, at in uses.items()])
-    for slot, (_, offset) in zip(uses, arena.places, strict=True):
+    compile_in_parallel(p.device, p.launches)
+    spans = {slot: span for slot, span in slot_lifetimes(p).items() if slot not in places}
+    arena = plan_arena([*spans.values()])
+    for slot, (_, offset) in zip(spans, arena.places, strict=True):
         places[slot] = Binding(p.given, offset)
     commands = [
         Command(x.kernel, x.groups, x.values.numbers, locate(x, places.__getitem__), range(at)[-1:])
