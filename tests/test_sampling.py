@@ -13,15 +13,21 @@ from hypothesis import strategies as st
 import pullback as pb
 import table
 from cases.sampling import CASES, around, sample, sampling, smooth, warping
-from foreign import compiling_device
+from foreign import MACHINES, CompilingDevice, compiling_device
 from pullback.backends import get_device
+from pullback.backends.cuda.compiler import cuda_target
+from pullback.backends.webgpu.device import TARGET
 from pullback.dtypes import to_numpy
+from pullback.functional.sampling import read_op
+from pullback.ir import GridSampleBackward
+from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.sampling import planner, splat_gpu
 from table import In, assert_close, channels_last
 
 MODES = ("nearest", "bilinear", "bicubic")
 PADDINGS = ("zeros", "border", "reflection", "circular")
 INF, NAN = np.inf, np.nan
+USUAL = {"mode": "linear", "padding_mode": "zeros", "corners": False, "fill": 0, "normalized": True}
 
 
 def passes(device, x, grid, dout=None, dtype=pb.float32, **options):
@@ -172,6 +178,16 @@ def test_splats_any_grid_with_the_same_bits(device, threads, image, points, kind
     assert runs[0] == runs[1] == runs[2]
 
 
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [((1, 3, 20, 19, 40), {}), ((2, 2, 37, 136), {"mode": "bicubic", "padding_mode": "border"})],
+    ids=["volume", "bicubic"],
+)
+def test_a_smooth_warp_crosses_tiles_on_every_axis(device, shape, options):
+    field = In((shape[0], len(shape) - 2, *shape[2:]), values=smooth, constant=True)
+    table.check(warping("tiles", shape, field, **options), pb.float32, device)
+
+
 def test_float64_splats_to_full_precision_in_a_crowd(device):
     if pb.float64 not in get_device(device).dtypes:
         pytest.skip("no float64")
@@ -217,6 +233,41 @@ def test_taps_fold_back_over_a_thin_last_tile(device, padding_mode, size):
     arrays = np.ones((1, 1, size)), grid, uniform(1, 1, 1, 600)
     ours = passes(device, *arrays, normalized=False, **options)[1]
     assert_close(ours, expected_passes(*arrays, normalized=False, **options)[1], 1e-5)
+
+
+IMAGES_AND_POINTS = [
+    ((2, 3, 200, 300), (200, 300)),
+    ((1, 1, 3, 3), (300, 300)),
+    ((3, 32, 64, 64), (1, 100_000)),
+    ((1, 1, 2000, 2000), (30, 30)),
+    ((1, 1, 3000, 3), (3000, 3)),
+    ((1, 1, 2, 50_000), (2, 50_000)),
+    ((500, 1, 46, 62), (30, 30)),
+    ((1, 1, 60, 70, 80), (60, 70, 80)),
+    ((1, 9, 20, 20, 20), (50, 50, 50)),
+    ((1, 1, 100), (100_000,)),
+]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"mode": "bicubic", "padding_mode": "circular"}], ids=["linear", "cubic"]
+)
+@pytest.mark.parametrize("arch", ["avx512", "sm_90", "wgsl"])
+def test_workspace_is_smaller_than_the_tensors(monkeypatch, arch, options):
+    """A plan never sees the grid's values, so this holds for the most hostile of them."""
+    monkeypatch.setattr(PlanBuilder, "launch", lambda *args, **options: None)
+    target = {"avx512": MACHINES["avx512"].target, "sm_90": cuda_target(9, 0, 132), "wgsl": TARGET}
+    op = read_op("test", GridSampleBackward, *({**USUAL, **options}.values()))
+    for (image, points), dtype, last in itertools.product(
+        IMAGES_AND_POINTS, (pb.float32, pb.bfloat16), (False, True)
+    ):
+        p = PlanBuilder(CompilingDevice(arch, target[arch], print))
+        order = (0, *range(2, len(image)), 1) if last else None
+        dout, x = (p.empty(shape, dtype, order) for shape in ((*image[:2], *points), image))
+        tensors = [dout, x, p.empty((image[0], *points, len(points)), dtype)]
+        tensors += p.outputs(op, *tensors)
+        own, total = (sum(y.size * y.dtype.itemsize for y in group) for group in (tensors, p.slots))
+        assert total - own < own, (image, points, dtype, last)
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "avx512", "neon"])

@@ -7,16 +7,25 @@ bucket follows the timing of atomics, which the fixed-point sums do not feel.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Generic, NamedTuple
+from typing import Generic, Literal, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import int32, uint32
 from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.elementwise import fill
-from pullback.kernels.mapping import Position, launch_map
+from pullback.kernels.mapping import GROUP_THREADS, Position
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
-from pullback.kernels.sampling.points import KernelPoints, PlannedPoints, T, load_footprint
+from pullback.kernels.sampling.points import (
+    N,
+    PlannedPoints,
+    Points,
+    T,
+    footprint_of,
+    lanes_of,
+    load_field,
+    load_point,
+)
 from pullback.kernels.sampling.taps import Rule
 from pullback.kernels.sampling.tiles import (
     Tiles,
@@ -26,14 +35,20 @@ from pullback.kernels.sampling.tiles import (
     source_bucket,
     sources,
 )
-from pullback.lang import Builder, Value
-from pullback.rounding import ceil_div
+from pullback.lang import Builder, Term, Value
+from pullback.rounding import ceil_div, next_power_of_two
+
+RUN = 8
 
 _OUTSIDE, _SCATTERED = -1, -2
 _COUNT, _END = 0, 1
-_BIN, _RANK = 0, 1
 _LINE = 32
+_THREADS = 512
+_SLOTS = 8
+"""The most that a `_Tally` has for each thread."""
 _RESERVED_TOGETHER = 4
+
+_Storage = Literal["planar", "interleaved", "strided"]
 
 
 class Lists(NamedTuple, Generic[T]):
@@ -45,22 +60,43 @@ class Lists(NamedTuple, Generic[T]):
     A last, spare bin counts the entries that have been reserved.
     """
     run: int
+    """The points in a listed run, or 1 if all are listed singly."""
 
 
-def sort_points(p: PlanBuilder, points: PlannedPoints, tiling: Tiling, run: int) -> Lists[Operand]:
-    _, samples, *axes = points.grid.tensor.shape
-    count, bins = math.prod(axes), tiling.buckets * _kinds(run)
+class _Runs(NamedTuple, Generic[T, N]):
+    """The points, as the kernels that sort them see them. A thread takes one run."""
+
+    points: Points[T, N]
+    tiles: Tiles[N]
+    total: N
+    """Points in a sample."""
+    groups: N
+    """Workgroups for each sample."""
+    storage: _Storage
+    keys: T | None
+    """(sample, run): its bin, if runs are listed."""
+
+
+def sort_points(
+    p: PlanBuilder, points: PlannedPoints, tiling: Tiling, *, lists_runs: bool
+) -> Lists[Operand]:
+    grid, run = points.grid.tensor, RUN if lists_runs else 1
+    samples, count, bins = grid.shape[1], math.prod(grid.shape[2:]), tiling.buckets * _kinds(run)
     # Atomics on one cache line queue up, so bins lie as far apart as little memory allows.
-    spacing = min(max(count // (8 * bins), 2), _LINE)
-    table = p.empty((samples, bins + 1, spacing), int32).narrow(2, 0, 2).move_axis(2, 0)
-    lists = Lists(p.empty((samples, count), int32), table, run)
-    runs = (samples, ceil_div(count, run))
-    keys = p.empty((2, *runs), int32)
-    arguments = (points._replace(directions=None), tiling.argument, Scalar(count), keys)
-    fill(p, table.narrow(0, _COUNT, 1), 0)
-    launch_map(p, _count_points, runs, *arguments, table, run, lanes=1)
-    launch_map(p, _reserve_bins, (samples, ceil_div(bins, _RESERVED_TOGETHER)), table, run, lanes=1)
-    launch_map(p, _place_points, runs, *arguments, lists, lanes=1)
+    spacing = min(max(count // (32 * bins), 2), _LINE)
+    cells = p.empty((samples, bins + 1, spacing), int32)
+    lists = Lists(p.empty((samples, count), int32), cells.narrow(2, 0, 2).move_axis(2, 0), run)
+    keys = p.empty((samples, ceil_div(count, RUN)), int32) if lists_runs else None
+    is_large = samples * count >= _THREADS * RUN * p.target.multiprocessors * 2
+    threads = min(_THREADS, p.target.max_threads) if is_large else GROUP_THREADS // 2
+    groups = ceil_div(count, RUN * threads)
+    plain = points._replace(directions=None)
+    runs = _Runs(plain, tiling.argument, Scalar(count), Scalar(groups), _storage(grid), keys)
+    fill(p, cells, 0)
+    p.launch(_count_points, samples * groups, runs, lists.bins, threads=threads)
+    parts = ceil_div(bins, _RESERVED_TOGETHER * GROUP_THREADS)
+    p.launch(_reserve_bins, samples * parts, lists.bins, Scalar(parts), threads=GROUP_THREADS)
+    p.launch(_place_points, samples * groups, runs, lists, threads=threads)
     return lists
 
 
@@ -68,97 +104,181 @@ def _kinds(run: int) -> int:
     return 1 if run == 1 else 2
 
 
-def _buckets(
-    k: Builder, points: KernelPoints, tiles: Tiles[Value], sample: Value, point: Value
-) -> tuple[Value, list[Value]]:
-    at = Position((sample, *lang.unravel(point, points.grid.tensor.shape[2:])), 1, None)
-    touches, buckets = axis_buckets(load_footprint(k, points, at), tiles)
-    return touches, [bucket.to(int32) for bucket in buckets]
+def _storage(grid: Operand) -> _Storage:
+    """How the components of a run lie. Unless "strided", they are aligned vectors."""
+    (components, step), *outer, (width, stride) = grid.axes()
+    rows = grid.with_axes([*outer, (width * components, 1)])
+    if width % RUN == 0 and grid.has_aligned_vectors(RUN):
+        return "planar"
+    if width % RUN == 0 and (step, stride) == (1, components) and rows.has_aligned_vectors(RUN):
+        return "interleaved"
+    return "strided"
 
 
-def _singles(
-    k: Builder, points: KernelPoints, tiles: Tiles[Value], count: Value, at: Position, run: int
-) -> Iterator[tuple[Value, Value]]:
-    """Each point of a scattered run that touches the image, with its bin."""
-    sample, number = at.coordinates
-    for point in k.range(number * run, lang.minimum((number + 1) * run, count)):
-        touches, buckets = _buckets(k, points, tiles, sample, point)
-        with k.when(touches):
-            yield point, flat_bucket(buckets, tiles) * 2 + 1
+def _buckets(k: Builder, runs: _Runs[TensorRef, Value], sample: Value, first: Value) -> list[Value]:
+    """The bucket of each point of a run, on each axis; -1 if it misses the image."""
+    points = runs.points
+    grid, rank = points.grid.tensor, points.grid.components
+
+    def position(point: Value, lanes: int) -> Position:
+        return Position((sample, *lang.unravel(point, grid.shape[2:])), lanes, None)
+
+    def located(at: Position, components: Sequence[Value], exists: Value | None) -> list[Value]:
+        footprint = footprint_of(k, points, load_point(points, at, components))
+        touches, buckets = axis_buckets(footprint, runs.tiles)
+        return [lang.where(lang.all_of([touches, exists]), x.to(int32), -1) for x in buckets]
+
+    if runs.storage == "strided":
+        each = []
+        for point in (first + step for step in range(RUN)):
+            at = position(lang.minimum(point, runs.total - 1), 1)
+            each.append(located(at, load_field(points.grid, at), point < runs.total))
+        return list(map(lang.pack, zip(*each, strict=True)))
+    at = position(first, RUN)
+    if runs.storage == "planar":
+        components = [grid.load((c, *at.coordinates), RUN, aligned=True) for c in range(rank)]
+    else:
+        start = grid.offset((0, *at.coordinates))
+        vectors = (grid.buffer.load(start + c * RUN, RUN, aligned=True) for c in range(rank))
+        numbers = lanes_of(*vectors)
+        components = [lang.pack(numbers[c::rank]) for c in range(rank)]
+    return located(at, components, None)
 
 
-def _count_points(
-    k: Builder,
-    at: Position,
-    points: KernelPoints,
-    tiles: Tiles[Value],
-    count: Value,
-    keys: TensorRef,
-    bins: TensorRef,
-    run: int,
-) -> None:
-    """A thread takes a run, and finds the tiles that its points span on each axis."""
-    sample, number = at.coordinates
-    # A point outside counts as -1, which no maximum picks, and no unsigned minimum.
-    lows = [k.variable(-1, uint32) for _ in points.sizes]
-    highs = [k.variable(-1, int32) for _ in points.sizes]
-    for step in k.range(run, unroll=run):
-        point = lang.minimum(number * run + step, count - 1)
-        touches, buckets = _buckets(k, points, tiles, sample, point)
-        for low, high, bucket in zip(lows, highs, buckets, strict=True):
-            low.value = lang.minimum(low.value, lang.where(touches, bucket, -1).to(uint32))
-            high.value = lang.maximum(high.value, lang.where(touches, bucket, -1))
-    pairs = zip(lows, highs, strict=True)
-    spans = [(low.value.to(int32) >> 1, (high.value + 1) >> 1) for low, high in pairs]
-    whole = flat_bucket([first + last for first, last in spans], tiles) * _kinds(run)
+def _run_key(buckets: Sequence[Value], tiles: Tiles[Value]) -> Value:
+    """The bin of a run that spans at most two tiles on each axis."""
+    # No maximum picks the -1 of a point outside, and no unsigned minimum.
+    lows = [lang.fold_lanes(bucket.to(uint32), lang.minimum).to(int32) for bucket in buckets]
+    highs = [lang.fold_lanes(bucket, lang.maximum) for bucket in buckets]
+    spans = [(low >> 1, (high + 1) >> 1) for low, high in zip(lows, highs, strict=True)]
+    whole = flat_bucket([first + last for first, last in spans], tiles) * 2
     key = lang.where(lang.all_of(last - first <= 1 for first, last in spans), whole, _SCATTERED)
-    key = lang.where(highs[0].value < 0, _OUTSIDE, key)
-    keys.store((_BIN, sample, number), key)
-    with k.when(key >= 0):
-        rank = bins.buffer.atomic("add", bins.offset((_COUNT, sample, key)), 1)
-        keys.store((_RANK, sample, number), rank)
-    if run > 1:
-        with k.when(key == _SCATTERED):
-            for _, own in _singles(k, points, tiles, count, at, run):
-                bins.buffer.atomic("add", bins.offset((_COUNT, sample, own)), 1)
+    return lang.where(highs[0] < 0, _OUTSIDE, key)
 
 
-def _reserve_bins(k: Builder, at: Position, bins: TensorRef, run: int) -> None:
-    """Bins may lie in the list in any order, so one atomic stands in for a prefix sum."""
-    (sample, number), spare = at.coordinates, bins.shape[2] - 1
-    own = [number * _RESERVED_TOGETHER + step for step in range(_RESERVED_TOGETHER)]
-    counts = [bins.load((_COUNT, sample, each), mask=each < spare) for each in own]
-    total, end = sum(counts[1:], counts[0]), k.variable(0, int32)
-    with k.when(total > 0):
-        end.value = bins.buffer.atomic("add", bins.offset((_COUNT, sample, spare)), total)
-    for step, (each, count) in enumerate(zip(own, counts, strict=True)):
-        start = end.value
-        end.value = start + count
-        # The points of scattered runs have no rank yet, and move the end as they are placed.
-        bins.store((_END, sample, each), start if step % _kinds(run) else end.value, each < spare)
+class _Tally:
+    """Takes places in bins for a workgroup's entries, with one global atomic for each bin.
 
+    Bins compete for the slots of a table in shared memory. The entries of one that loses its slot
+    go to global memory themselves.
+    """
 
-def _place_points(
-    k: Builder,
-    at: Position,
-    points: KernelPoints,
-    tiles: Tiles[Value],
-    count: Value,
-    keys: TensorRef,
-    lists: Lists[TensorRef],
-) -> None:
-    (sample, number), bins = at.coordinates, lists.bins
-    key = keys.load((_BIN, sample, number))
-    with k.when(key >= 0):
-        entry = bins.load((_END, sample, key)) - bins.load((_COUNT, sample, key))
-        lists.entries.store(
-            (sample, entry + keys.load((_RANK, sample, number))), number * lists.run
+    def __init__(
+        self, k: Builder, runs: _Runs[TensorRef, Value], bins: TensorRef, row: int
+    ) -> None:
+        self._k, self._runs, self._bins, self._row = k, runs, bins, row
+        slots = min(_SLOTS * k.threads, next_power_of_two(k.target.shared_bytes + 1) // 16)
+        self._owners, self._counts = k.shared(int32, slots), k.shared(int32, slots)
+        self._own_slots = [start + k.thread for start in range(0, slots, k.threads)]
+        self.sample, group = divmod(k.group, runs.groups)
+        self.number = group * k.threads + k.thread
+        self.first = self.number * RUN
+        self.key = k.variable(_OUTSIDE, int32)
+        self._singles = k.variable(_OUTSIDE, int32, RUN)
+
+    def scatter(self, buckets: Sequence[Value]) -> None:
+        """Lists the points of the thread's run singly."""
+        flat = flat_bucket(buckets, self._runs.tiles)
+        bins = flat if self._runs.keys is None else flat * 2 + 1
+        self.key.value, self._singles.value = _SCATTERED, lang.where(buckets[0] < 0, _OUTSIDE, bins)
+
+    def count(self) -> None:
+        """All threads must get here."""
+        k = self._k
+        for slot in self._own_slots:
+            self._counts[slot] = 0
+        for _, own, slot in self._entries():
+            self._owners.atomic("exchange", slot, own)
+        k.barrier()
+        self._places = [k.variable(0, int32) for _ in range(RUN)]
+        for lane, own, slot in self._entries():
+            with k.when(self._owners[slot] == own):
+                self._places[lane].value = self._counts.atomic("add", slot, 1)
+            with k.otherwise():
+                self._places[lane].value = self._take(own, 1)
+        k.barrier()
+        self._starts = [k.variable(0, int32) for _ in self._own_slots]
+        for slot, start in zip(self._own_slots, self._starts, strict=True):
+            with k.when(self._counts[slot] > 0):
+                start.value = self._take(self._owners[slot], self._counts[slot])
+
+    def places(self) -> Iterator[tuple[Value, Value]]:
+        """After `count`, the point and place of each of the thread's entries."""
+        for slot, start in zip(self._own_slots, self._starts, strict=True):
+            self._counts[slot] = start.value
+        self._k.barrier()
+        for lane, own, slot in self._entries():
+            shift = lang.where(self._owners[slot] == own, self._counts[slot], 0)
+            yield self.first + lane, shift + self._places[lane].value
+
+    def _take(self, own: Value, count: Term) -> Value:
+        return self._bins.buffer.atomic(
+            "add", self._bins.offset((self._row, self.sample, own)), count
         )
-    if lists.run > 1:
+
+    def _entries(self) -> Iterator[tuple[int, Value, Value]]:
+        """The lane, bin and slot of the thread's run, or else of each of its points."""
+        k, key, lists_runs = self._k, self.key.value, self._runs.keys is not None
+
+        def entry(lane: int, own: Value) -> Iterator[tuple[int, Value, Value]]:
+            with k.when(own >= 0):
+                yield lane, own, (own >> int(lists_runs)) & (self._counts.memory.size - 1)
+
+        if lists_runs:
+            yield from entry(0, key)
         with k.when(key == _SCATTERED):
-            for point, own in _singles(k, points, tiles, count, at, lists.run):
-                entry = bins.buffer.atomic("add", bins.offset((_END, sample, own)), 1)
-                lists.entries.store((sample, entry), point)
+            for lane, own in enumerate(lanes_of(self._singles.value)):
+                yield from entry(lane, own)
+
+
+def _count_points(k: Builder, runs: _Runs[TensorRef, Value], bins: TensorRef) -> None:
+    tally = _Tally(k, runs, bins, _COUNT)
+    with k.when(tally.first < runs.total):
+        buckets = _buckets(k, runs, tally.sample, tally.first)
+        if runs.keys is None:
+            tally.scatter(buckets)
+        else:
+            tally.key.value = key = _run_key(buckets, runs.tiles)
+            runs.keys.store((tally.sample, tally.number), key)
+            with k.when(key == _SCATTERED):
+                tally.scatter(buckets)
+    tally.count()
+
+
+def _reserve_bins(k: Builder, bins: TensorRef, parts: Value) -> None:
+    """Bins may lie in the list in any order, so atomics stand in for a prefix sum.
+
+    Each bin starts with its end at its start.
+    """
+    (sample, part), spare = divmod(k.group, parts), bins.shape[2] - 1
+    first = part * (k.threads * _RESERVED_TOGETHER) + k.thread
+    own = [first + step * k.threads for step in range(_RESERVED_TOGETHER)]
+    counts = [bins.load((_COUNT, sample, each), mask=each < spare) for each in own]
+    total = k.shared(int32, 1)
+    total.store(0, 0, k.thread == 0)
+    k.barrier()
+    start = total.atomic("add", 0, sum(counts[1:], counts[0]))
+    k.barrier()
+    with k.when(k.thread == 0):
+        total[0] = bins.buffer.atomic("add", bins.offset((_COUNT, sample, spare)), total[0])
+    k.barrier()
+    start += total[0]
+    for each, count in zip(own, counts, strict=True):
+        bins.store((_END, sample, each), start, each < spare)
+        start += count
+
+
+def _place_points(k: Builder, runs: _Runs[TensorRef, Value], lists: Lists[TensorRef]) -> None:
+    """Only the points of scattered runs are located a second time."""
+    tally = _Tally(k, runs, lists.bins, _END)
+    with k.when(tally.first < runs.total):
+        keys = runs.keys
+        tally.key.value = _SCATTERED if keys is None else keys.load((tally.sample, tally.number))
+        with k.when(tally.key.value == _SCATTERED):
+            tally.scatter(_buckets(k, runs, tally.sample, tally.first))
+    tally.count()
+    for point, place in tally.places():
+        lists.entries.store((tally.sample, place), point)
 
 
 def source_bins(rule: Rule, rank: int, run: int) -> int:
@@ -174,66 +294,9 @@ def read_bin(
     tile: Sequence[Value],
     number: Value,
 ) -> tuple[Value, Value]:
-    """The first entry of one of a tile's bins, and how many points it stands for."""
+    """The first entry of one of a tile's bins, and how many it has."""
     kind, source = divmod(number, sources(rule, len(tile)))
     bucket, exists = source_bucket(rule, tiles, tile, source)
     own = bucket * _kinds(lists.run) + kind
     count, end = (lists.bins.load((row, sample, own), mask=exists) for row in (_COUNT, _END))
-    return end - count, lang.where(kind == 0, count * lists.run, count)
-
-
-class Visitors:
-    """The points that may touch a workgroup's tile, numbered from 0 to `count`."""
-
-    def __init__(
-        self,
-        k: Builder,
-        rule: Rule,
-        lists: Lists[TensorRef],
-        tiles: Tiles[Value],
-        sample: Value,
-        tile: Sequence[Value],
-    ) -> None:
-        """All threads must get here. They lay the tile's bins end to end in shared memory."""
-        self._k, self._lists, self._sample = k, lists, sample
-        self._run_bins, bins = sources(rule, len(tile)), source_bins(rule, len(tile), lists.run)
-        self._entries, sizes = k.shared(int32, bins), k.shared(int32, bins)
-        self._starts = k.shared(int32, bins + 1)
-        with k.when(k.thread < bins):
-            found = read_bin(rule, lists, tiles, sample, tile, k.thread)
-            self._entries[k.thread], sizes[k.thread] = found
-        k.barrier()
-        with k.when(k.thread <= bins):
-            total = k.variable(0, int32)
-            for earlier in k.range(k.thread, unroll=4):
-                total.value += sizes[earlier]
-            self._starts[k.thread] = total.value
-        k.barrier()
-        self.count = self._starts[bins]
-        self.in_runs = self._starts[self._run_bins]
-        """How many of the first visitors come in runs."""
-
-    def points(self, first: Value, end: Value, step: int) -> Iterator[Value]:
-        """The point of each visitor in a range. A run's last points may lie past the sample's."""
-        k, lists = self._k, self._lists
-
-        def listed(visitor: Value) -> Value:
-            with k.loop():
-                k.break_if(visitor < self._starts[current.value + 1])
-                current.value += 1
-            rank, first_entry = visitor - self._starts[current.value], self._entries[current.value]
-            if lists.run == 1:
-                return lists.entries.load((self._sample, first_entry + rank))
-            bits = lang.constant(lists.run.bit_length() - 1, int32)
-            shift = lang.where(visitor < self.in_runs, bits, 0)
-            start = lists.entries.load((self._sample, first_entry + (rank >> shift)))
-            return start + (rank & ((1 << shift) - 1))
-
-        with k.when(first < end):
-            current = k.variable(0, int32)
-            following = k.variable(listed(first))
-            for visitor in k.range(first, end, step):
-                point = following.value  # It was fetched a round ahead, to hide the wait.
-                with k.when(visitor + step < end):
-                    following.value = listed(visitor + step)
-                yield point
+    return end - count, count

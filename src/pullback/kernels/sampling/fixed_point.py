@@ -66,11 +66,16 @@ def to_words(x: Value) -> list[Value]:
 
 def add_words(sums: Buffer, indices: Value, stride: Term, words: Sequence[Value]) -> None:
     """Adds each lane atomically. Whichever thread makes a word overflow carries into the next."""
-    carry = None
+    carry, has_int64 = None, lang.current_builder.get().target.has_wide_indices
     for place, word in enumerate(words):
         term = word if carry is None else word + carry.to(uint32)
         lanes = range(term.lanes)
         old = lang.pack([sums.atomic("add", indices[i] + place * stride, term[i]) for i in lanes])
+        if len(words) == 2 and place == 0 and has_int64:
+            # As one wide addition, the carry stays in the processor's flag.
+            high = ((word.to(int64) | words[1].to(int64) << 32) + old.to(int64)) >> 32
+            add_words(sums, indices + stride, stride, [high.to(uint32)])
+            return
         overflows = old + term < term
         carry = overflows if carry is None else overflows | (term < word)
 

@@ -13,6 +13,7 @@ from typing import Generic, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import int32, widened
+from pullback.graph import Shape
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
 from pullback.kernels.mapping import GROUP_THREADS, Position, launch_map
 from pullback.kernels.operand import Operand
@@ -35,6 +36,8 @@ from pullback.lang import Builder, Term, Value
 from pullback.rounding import ceil_div, next_power_of_two
 
 _FEW_CHANNELS = 4
+_STRIP = 32
+_PATCH_PLANES = 2
 _MEMBER_VECTORS = 2
 """Vectors of channels for each thread of a team, to spread the cost of locating a point."""
 
@@ -49,7 +52,7 @@ class Channels(NamedTuple):
     has_tail: bool = False
     """Whether the last vector is cut short."""
     unrolled: int = 0
-    """The number of channels, where they are few enough to write out."""
+    """A thread's channels or vectors of them, where they are few enough to write out."""
 
 
 class Gather(NamedTuple, Generic[T, N]):
@@ -61,7 +64,10 @@ class Gather(NamedTuple, Generic[T, N]):
     dgrid: Field[T] | None
 
 
-def launch_gather(p: PlanBuilder, points: PlannedPoints, job: Gather[Operand, Scalar]) -> None:
+def launch_gather(
+    p: PlanBuilder, points: PlannedPoints, job: Gather[Operand, Scalar], rows: Shape
+) -> None:
+    """`rows` is the shape of a sample's points before their axes were merged."""
     rule, (count, *shape) = points.rule, job.values.shape
     name = "grid_sample" if job.dgrid is None else "grid_gradient"
     lanes = 1 if p.target.is_gpu else p.target.lanes(rule.dtype)
@@ -69,6 +75,9 @@ def launch_gather(p: PlanBuilder, points: PlannedPoints, job: Gather[Operand, Sc
     if not has_channel_vectors(job.image):
         channels = Channels(unrolled=count if count <= _FEW_CHANNELS and p.target.is_gpu else 0)
         arguments = (points, job, channels)
+        if p.target.is_gpu:
+            _launch_patches(p, tuple(shape), rows, arguments, name)
+            return
         launch_map(p, _along_points, tuple(shape), *arguments, lanes=lanes, cost=cost, name=name)
         return
     job = job._replace(image=job.image.move_axis(1, -1), values=job.values.move_axis(0, -1))
@@ -82,22 +91,59 @@ def launch_gather(p: PlanBuilder, points: PlannedPoints, job: Gather[Operand, Sc
     if count % lanes or not all(x.has_aligned_vectors(lanes) for x in streams):
         lanes = 1
     team = min(max(next_power_of_two(count // lanes) // _MEMBER_VECTORS, 1), 32)
-    total = math.prod(shape)
+    total, (turns, rest) = math.prod(shape), divmod(count, lanes * team)
+    walk = Channels(lanes, team, unrolled=turns if turns <= _MEMBER_VECTORS and not rest else 0)
     p.launch(
         _in_teams,
         ceil_div(total * team, GROUP_THREADS),
-        *(points, job, Channels(lanes, team), scalars(shape), Scalar(total)),
+        *(points, job, walk, scalars(shape), Scalar(total)),
         threads=GROUP_THREADS,
         name=name,
     )
 
 
+def _launch_patches(
+    p: PlanBuilder, shape: Shape, rows: Shape, arguments: Sequence[object], name: str
+) -> None:
+    """Cuts the points into strips, and views those as a volume of about the points' own shape."""
+    *_, depth, height, width = 1, 1, *rows
+    strips, total = GROUP_THREADS // _STRIP, math.prod(shape)
+    planes = _PATCH_PLANES if min(depth, height) >= strips else 1
+    lines = strips // planes
+    across = max(round(width / _STRIP), 1) if height >= strips else 1
+    down = max(round(height * width / (_STRIP * across * lines)), 1) if planes > 1 else 1
+    counts = (ceil_div(total, GROUP_THREADS * down * across), down, across)
+    sizes = (scalars(shape), Scalar(total), scalars(counts), planes)
+    p.launch(_in_patches, math.prod(counts), *arguments, *sizes, threads=GROUP_THREADS, name=name)
+
+
+def _in_patches(
+    k: Builder,
+    points: KernelPoints,
+    job: Gather[TensorRef, Value],
+    walk: Channels,
+    shape: Sequence[Value],
+    total: Value,
+    counts: Sequence[Value],
+    planes: int,
+) -> None:
+    """A GPU workgroup takes a patch of strips, whose taps on a smooth grid share cache lines."""
+    block, band, column = lang.unravel(k.group, counts)
+    lines = k.threads // _STRIP // planes
+    plane, line, lane = lang.unravel(k.thread, (planes, lines, _STRIP))
+    row = ((block * planes + plane) * counts[1] + band) * lines + line
+    point = (row * counts[2] + column) * _STRIP + lane
+    with k.when(point < total):
+        _along_points(k, Position(lang.unravel(point, shape), 1, None), points, job, walk)
+
+
 def _along_points(
     k: Builder, at: Position, points: KernelPoints, job: Gather[TensorRef, Value], walk: Channels
 ) -> None:
-    """A lane takes a point. Where no lane is near an edge, a CPU reads rows of taps as runs."""
+    """A lane takes a point. Where no lane is near an edge, taps lie at fixed steps."""
     footprint = load_footprint(k, points, at)
-    branches = not k.target.is_gpu and at.mask is None
+    # A GPU's subgroup on an edge takes two branches, which a loop over channels would not repay.
+    branches = walk.unrolled if k.target.is_gpu else at.mask is None
     for region in _regions(k, footprint) if branches else [_Region.ANY]:
         taps = _Taps(job, walk, at, footprint, region)
         if job.dgrid is None:
@@ -142,7 +188,7 @@ def _in_teams(
         with k.when(point < total):
             _write_samples(k, taps)
         return
-    slopes = [fold_team(k, lang.fold_lanes(slope), walk.team) for slope in _slopes(k, taps)]
+    slopes = [fold_team(k, slope, walk.team) for slope in _slopes(k, taps)]
     with k.when((point < total) & (k.thread % walk.team == 0)):
         store_field(job.dgrid, at, _chain(footprint, slopes))
 
@@ -205,7 +251,9 @@ class _Taps:
         count = values.shape[-1]
         whole = count // walk.lanes * walk.lanes if walk.has_tail else count
         first = k.thread % walk.team * walk.lanes
-        for channel in k.range(first, whole, walk.team * walk.lanes, unroll=unroll):
+        step = walk.team * walk.lanes
+        turns = [first + turn * step for turn in range(walk.unrolled)]
+        for channel in turns or k.range(first, whole, step, unroll=unroll):
             yield channel, None
         if walk.has_tail:
             yield whole, lang.iota(walk.lanes) < (count - whole).to(int32)
@@ -289,13 +337,15 @@ def _slopes(k: Builder, taps: _Taps) -> list[Value]:
     The channels are summed for each tap first, so the weights are applied only once.
     """
     footprint, rule = taps.footprint, taps.footprint.rule
-    sums = [k.variable(0, rule.dtype, taps.lanes) for _ in range(rule.width ** len(footprint.axes))]
-    total = k.variable(0, rule.dtype, taps.lanes)
+    lanes = 1 if k.target.is_gpu else taps.lanes  # A GPU's lanes each take a register.
+    sums = [k.variable(0, rule.dtype, lanes) for _ in range(rule.width ** len(footprint.axes))]
+    total = k.variable(0, rule.dtype, lanes)
     for channel, mask in taps.channels(k):
-        dout = taps.load_value(channel, mask)
-        total.value += dout
-        for tap, value in zip(sums, taps.read(channel, mask), strict=True):
-            tap.value = lang.fma(dout, value, tap.value)
+        loaded = [taps.load_value(channel, mask), *taps.read(channel, mask)]
+        for dout, *pixels in zip(*loaded, strict=True) if lanes == 1 else [loaded]:
+            total.value += dout
+            for tap, pixel in zip(sums, pixels, strict=True):
+                tap.value = lang.fma(dout, pixel, tap.value)
     values, slopes = taps.padded([tap.value for tap in sums]), []
     for derivative in map(footprint.raised, range(len(footprint.axes))):
         slopes.append(footprint.interpolate(values, derivative))

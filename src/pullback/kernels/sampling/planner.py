@@ -8,6 +8,7 @@ from pullback.dtypes import bool_, int32, int64, widened
 from pullback.graph import Shape
 from pullback.kernels.arguments import Scalar, scalars
 from pullback.kernels.elementwise import fill
+from pullback.kernels.matmul.planners import size_in_bytes
 from pullback.kernels.movement import copy
 from pullback.kernels.operand import Operand, channels_last
 from pullback.kernels.planning import PlanBuilder, planner
@@ -36,7 +37,8 @@ def plan_grid_sample(
     order = _order(input, input.shape, shape)
     out, input = p.empty(shape, dtype, order), _laid_out(p, input, order)
     points, (values,) = _points(p, op, input, _fields(p, op, grid, directions), [_by_channel(out)])
-    launch_gather(p, points, Gather(_for_each_grid(input, grid), values, _fill(op, input), None))
+    job = Gather(_for_each_grid(input, grid), values, _fill(op, input), None)
+    launch_gather(p, points, job, shape[2:])
     return out
 
 
@@ -51,6 +53,9 @@ def plan_grid_sample_backward(
 ) -> list[Operand]:
     # An input that is a broadcast stand-in has no layout to follow.
     order = _order(dout if input.is_broadcast else input, input.shape, dout.shape)
+    # Room for the results, and for a workspace of the size of the op's own tensors.
+    gradients = [input] * op.input_grad + [grid] * op.grid_grad
+    ceiling = size_in_bytes(*p.slots, dout, input, grid, *directions, *gradients * 2)
     dout = _laid_out(p, dout, order)
     fields, results = _fields(p, op, grid, directions), []
     if op.input_grad:
@@ -61,7 +66,7 @@ def plan_grid_sample_backward(
             input = dinput
         results.append(_grid_gradient(p, op, fields, dout, _laid_out(p, input, order), grid))
     if op.input_grad:
-        _splat(p, op, fields, dout, dinput)
+        _splat(p, op, fields, dout, dinput, ceiling)
     return results
 
 
@@ -80,12 +85,18 @@ def _grid_gradient(
     views = [_by_channel(dout), _by_component(op, dgrid)]
     points, (values, gradient) = _points(p, op, input, fields, views)
     target = field(gradient, is_gpu=p.target.is_gpu)
-    launch_gather(p, points, Gather(_for_each_grid(input, grid), values, _fill(op, input), target))
+    job = Gather(_for_each_grid(input, grid), values, _fill(op, input), target)
+    launch_gather(p, points, job, dout.shape[2:])
     return dgrid
 
 
 def _splat(
-    p: PlanBuilder, op: Sampling, fields: Sequence[Operand], dout: Operand, dinput: Operand
+    p: PlanBuilder,
+    op: Sampling,
+    fields: Sequence[Operand],
+    dout: Operand,
+    dinput: Operand,
+    ceiling: int,
 ) -> None:
     views = [*fields, _by_channel(dout)]
     if dinput.shape[0] != dout.shape[0]:  # One image takes the points of the whole batch.
@@ -95,8 +106,10 @@ def _splat(
     rank = len(points.sizes)
     if dout.size == 0 or steps // rank > rank * (points.rule.width - 1):
         fill(p, dinput, 0)
+    elif p.target.is_gpu:
+        splat_gpu.splat(p, points, values, dinput, ceiling)
     else:
-        (splat_gpu if p.target.is_gpu else splat_cpu).splat(p, points, values, dinput)
+        splat_cpu.splat(p, points, values, dinput)
 
 
 def _order(like: Operand, image: Shape, samples: Shape) -> Shape | None:

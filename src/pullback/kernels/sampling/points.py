@@ -3,6 +3,7 @@
 Such a tensor is viewed as (components or channels, sample, *point axes).
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -62,6 +63,10 @@ def store_field(x: Field[TensorRef], at: Position, values: Sequence[Value]) -> N
     tensor.buffer.store(tensor.offset((0, *at.coordinates)), run, aligned=is_gpu)
 
 
+def lanes_of(*vectors: Value) -> list[Value]:
+    return [vector[lane] for vector in vectors for lane in range(vector.lanes)]
+
+
 def joined(vectors: Sequence[Value]) -> Value:
     """A power-of-two number of vectors, laid end to end."""
     if len(vectors) == 1:
@@ -92,16 +97,30 @@ def load_directions(points: KernelPoints, at: Position) -> list[list[Value]]:
     return [steps[start : start + rank][::-1] for start in range(0, len(steps), rank)]
 
 
-def load_footprint(k: Builder, points: KernelPoints, at: Position) -> Footprint:
+def load_point(
+    points: KernelPoints, at: Position, components: Sequence[Value] | None = None
+) -> list[list[Value]]:
+    """What places a point: its origin, its coordinates and its directions, in the axes' order.
+
+    `components` are the grid's, if they have been loaded.
+    """
     rule, rank = points.rule, len(points.sizes)
-    origin = (lang.constant(0, rule.index),) * rank
+    origin = [lang.constant(0, rule.index)] * rank
     if rule.coordinates == "displacement":
         *outer, first = at.coordinates[-rank:]
-        origin = (*outer, first.to(rule.index) + lang.iota(at.lanes, rule.index))
-    footprint = locate(k, rule, load_field(points.grid, at)[::-1], origin, points.sizes)
-    for direction in load_directions(points, at):
-        footprint = footprint.along(direction)
-    return footprint
+        origin = [*outer, first.to(rule.index) + lang.iota(at.lanes, rule.index)]
+    coordinates = [*reversed(components or load_field(points.grid, at))]
+    return [origin, coordinates, *load_directions(points, at)]
+
+
+def footprint_of(k: Builder, points: KernelPoints, point: Sequence[Sequence[Value]]) -> Footprint:
+    origin, coordinates, *directions = point
+    footprint = locate(k, points.rule, coordinates, origin, points.sizes)
+    return functools.reduce(Footprint.along, directions, footprint)
+
+
+def load_footprint(k: Builder, points: KernelPoints, at: Position) -> Footprint:
+    return footprint_of(k, points, load_point(points, at))
 
 
 def merge_point_axes(views: Sequence[Operand]) -> list[Operand]:

@@ -1,12 +1,15 @@
 """Splatting on a CPU: each task owns a tile of the image, and sums it in float64."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from pullback import lang
 from pullback.dtypes import float64, int32, widened
-from pullback.kernels.arguments import Scalar, TensorRef, scalars
+from pullback.graph import Shape
+from pullback.kernels.arguments import TensorRef, scalars
 from pullback.kernels.mapping import Position
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
@@ -22,30 +25,35 @@ from pullback.kernels.sampling.points import (
     KernelPoints,
     PlannedPoints,
     Spill,
+    footprint_of,
     has_channel_vectors,
-    load_footprint,
+    load_point,
 )
+from pullback.kernels.sampling.taps import Footprint, Rule
 from pullback.kernels.sampling.tiles import (
     Tiles,
     Tiling,
     choose_tiling,
-    is_within,
+    is_below,
     source_bucket,
     sources,
-    taps_in_tile,
+    tap_places,
 )
 from pullback.lang import Buffer, Builder, Value
 from pullback.rounding import ceil_div, next_power_of_two, round_up
 
 _TILE_SUMS = 1 << 15
+_MOST_SUMS = _TILE_SUMS * 3 // 2
+"""With the margins, in which the taps land that a tile does not own."""
+_MOST_OVERRUN = 128
+"""A vector of pixels may be read past the last one."""
 _ROW_PADDING = 2
-_SPARE_PIXELS = 8
-"""Taps that a tile does not own land here. They are several, so as not to wait for each other."""
 _TASKS = 48
 """Enough to keep many cores busy. It is fixed, since the order of the sums follows from it."""
 _LEAST_SEGMENT = 1 << 12
 _FEW_POINTS = 256
-_PREFETCH_PIECES = 6
+_PREFETCH_PIECES = 10
+_MOST_HELD = 8
 
 
 class _Shape(NamedTuple):
@@ -64,8 +72,7 @@ def splat(p: PlanBuilder, points: PlannedPoints, dout: Operand, dinput: Operand)
     lanes = p.target.lanes(points.rule.dtype)
     shape = _Shape(lanes if dout.shape[-1] >= lanes else 1, group, vectors, channels % group != 0)
     groups = ceil_div(channels, group)
-    pixels = range(_TILE_SUMS // 8 // group, _TILE_SUMS // group + 1)
-    tiling = choose_tiling(tuple(sizes), pixels, ceil_div(_TASKS, samples * groups), stretch=4)
+    tiling, pitches = _tiles(points.rule, tuple(sizes), group, ceil_div(_TASKS, samples * groups))
     segments = min(ceil_div(_TASKS, samples), ceil_div(count, _LEAST_SEGMENT))
     segment = min(round_up(ceil_div(count, segments), lanes), LONGEST_SEGMENT)
     # Many points on few tiles are summed in parts, which take less memory than dout does.
@@ -78,18 +85,32 @@ def splat(p: PlanBuilder, points: PlannedPoints, dout: Operand, dinput: Operand)
     if parts > 1:
         out = p.empty((parts, *dinput.shape), float64, (0, *(axis + 1 for axis in dinput.order)))
     tasks = scalars((parts, samples, groups, *tiling.counts))
-    arguments = (points, dout, out, tiling.argument, _pitches(tiling, sizes), lists, tasks, shape)
+    arguments = (points, dout, out, tiling.argument, scalars(pitches), lists, tasks, shape)
     p.launch(_splat_tile, parts * owners, *arguments, name="splat")
     if parts > 1:
         sum_into(p, out, whole)
 
 
-def _pitches(tiling: Tiling, sizes: Sequence[int]) -> tuple[Scalar, ...]:
-    """A tile's size and strides, in pixels. Padding keeps its rows apart in the cache's sets."""
-    pitches = [1]
-    for side in map(min, tiling.sides[::-1], sizes[::-1]):
-        pitches.insert(0, side * pitches[0] + (_ROW_PADDING if side * pitches[0] >= 32 else 0))
-    return scalars(pitches[:-1])
+def _tiles(rule: Rule, sizes: Shape, group: int, wanted: int) -> tuple[Tiling, Shape]:
+    """The tiling; and the size of a tile's sums and then their strides, in pixels.
+
+    Neighbouring rows share the margin between them. Padding keeps them apart in the cache's sets.
+    """
+    most = _TILE_SUMS // group
+    while True:
+        tiling = choose_tiling(sizes, range(most // 8, most + 1), wanted, stretch=4)
+        pitches = [1]
+        for side in map(min, tiling.sides[::-1], sizes[::-1]):
+            length = (side + _margin(rule)) * pitches[0]
+            pitches.insert(0, length + _ROW_PADDING * (length * group % 64 == 0))
+        pitches[0] += _margin(rule) * sum(pitches[1:])
+        if pitches[0] * group <= _MOST_SUMS:
+            return tiling, tuple(pitches[:-1])
+        most //= 2
+
+
+def _margin(rule: Rule) -> int:
+    return max(rule.width - 1, 1)
 
 
 def _splat_tile(
@@ -106,105 +127,193 @@ def _splat_tile(
     """Locates a vector of points, and then adds their taps lane by lane, all channels at once."""
     part, sample, group_number, *tile = lang.unravel(k.group, tasks)
     group, channel = shape.group, group_number * shape.group
-    spare, strides = pitches[0], (*pitches[1:], lang.constant(1, k.index))
-    sums = k.local(float64, _TILE_SUMS * 5 // 4)
+    size, strides = pitches[0], (*pitches[1:], lang.constant(1, k.index))
     step = max(group, k.target.lanes(float64))
-    for index in k.range(0, (spare + _SPARE_PIXELS) * group, step):
-        sums.store(index, lang.constant(0, float64, step))
-    firsts = zip(tile, tiles.shifts, strides, strict=True)
-    origin = lang.lift(
-        sum([(at << shift) * pitch for at, shift, pitch in firsts]), points.rule.index
-    )
-    if lists is None:
-        spans = _whole_rows(k, dout, sample)
-    else:
-        spans = _own_pieces(
-            k, points, dout, tiles, lists, (part, tasks[0]), (sample, channel), tile, shape
-        )
+    whole = k.local(float64, _MOST_SUMS + _MOST_OVERRUN)
+    for index in k.range(0, size * group, step):
+        whole.store(index, lang.constant(0, float64, step))
+    sums = whole.at(sum(strides) * (_margin(points.rule) * group))
 
-    def add(at: Position, first: Value, end: Value) -> None:
-        footprint, spill = load_footprint(k, points, at), Spill(k)
+    def add(point: Sequence[Sequence[Value]], lanes: _Lanes) -> None:
+        footprint, spill = footprint_of(k, points, point), Spill(k)
         weights = [spill.park(weight.to(float64)) for weight in footprint.weights()]
-        lanes, lane = _Lanes(at, first, end, spill, weights), lang.iota(at.lanes)
-        others = (lane < first.to(int32)) | (lane >= end.to(int32))
-        with k.when(lang.all_lanes(is_within(footprint, tiles, tile) | others)):
-            corner = spill.park((footprint.corner(strides) - origin) * group)
-            cells = [(corner, step * group) for step in footprint.steps(strides)]
-            _add_lanes(k, sums, dout, channel, lanes, cells, shape)
-        with k.otherwise():
-            own = (
-                lang.where(owned, i, (spare + tap % _SPARE_PIXELS).to(i.dtype)) * group
-                for tap, (i, owned) in enumerate(taps_in_tile(footprint, tiles, tile, strides))
-            )
-            _add_lanes(k, sums, dout, channel, lanes, [(spill.park(i), 0) for i in own], shape)
+        places, touches = _cells(footprint, tiles, tile, strides, is_listed=lists is not None)
+        cells = [(spill.park(place * group), step * group) for place, step in places]
+        adder = _Adder(k, sums, dout, channel, shape, spill, weights, cells)
+        adder.add(lanes, None if touches is None else spill.park(touches.to(int32)))
 
-    for row, start, end in spans:
-        with k.when(end - start == 1):  # As on a random grid, where vectors would be wasted.
-            add(Position((*row, start), 1, None), *(lang.constant(i, k.index) for i in (0, 1)))
-        with k.otherwise():
-            for vector in whole_vectors(k, points, row, start, end, shape.lanes):
-                add(*vector)
+    def add_span(row: Sequence[Value], start: Value, end: Value) -> None:
+        for at, first, last in whole_vectors(k, points, row, start, end, shape.lanes):
+            origin = dout.offset((0, *at.coordinates))
+            add(load_point(points, at), _Lanes(first, last, origin, None))
+
+    if lists is None:
+        *outer, width = dout.shape[2:]
+        for row in k.range(math.prod(outer)):
+            add_span((sample, *lang.unravel(row, outer)), lang.constant(0, k.index), width)
+    else:
+        singles = _Singles(k, points, dout, shape.lanes, add)
+        for segment, low, high in _own_bins(
+            k, points, tiles, lists, (part, tasks[0]), sample, tile
+        ):
+            for place in k.range(low, high):
+                ahead = lang.minimum(place + _PREFETCH_PIECES, high - 1)
+                point, _ = read_piece(lists, dout.shape[2:], sample, segment, ahead)
+                points.grid.tensor.buffer.prefetch(points.grid.tensor.offset((0, *point)))
+                for j in range(0, group, 16 if shape.channel_vectors else 1):
+                    dout.buffer.prefetch(dout.offset((channel + j, *point)))
+                point, length = read_piece(lists, dout.shape[2:], sample, segment, place)
+                with k.when(length == 1):
+                    singles.push(Position(tuple(point), 1, None))
+                with k.otherwise():
+                    add_span(point[:-1], point[-1], point[-1] + length)
+                singles.flush(is_last=place == high - 1)
     _write_tile(k, sums, out, (part, sample, channel), tiles, tile, strides, shape)
 
 
-class _Lanes(NamedTuple):
-    """A vector of points, with the range of lanes to add and each tap's weight."""
+def _cells(
+    footprint: Footprint,
+    tiles: Tiles[Value],
+    tile: Sequence[Value],
+    strides: Sequence[Value],
+    *,
+    is_listed: bool,
+) -> tuple[list[tuple[Value, lang.Term]], Value | None]:
+    """Each tap's pixel among the sums, as a vector plus a scalar; and which points to add.
 
-    at: Position
+    A point that is listed for the tile touches it, so its taps stop within the margins.
+    """
+    rule, axes, touches = footprint.rule, [], [~footprint.lost]
+    for axis, shift, at, stride in zip(footprint.axes, tiles.shifts, tile, strides, strict=True):
+        start = (at << shift).to(rule.index)
+        places = tap_places(axis, start)
+        side = lang.minimum((1 << shift).to(rule.index), axis.size - start)
+        if rule.drops_taps:
+            touches.append(is_below(places[-1], side + (rule.width - 1)))
+        else:
+            places = [lang.where(is_below(place, side), place, -1) for place in places]
+        axes.append([place * stride.to(rule.index) for place in places])
+    taps = [sum(tap[1:], tap[0]) for tap in itertools.product(*axes)]
+    cells: list[tuple[Value, lang.Term]] = [(tap, 0) for tap in taps]
+    if rule.drops_taps:
+        cells = [(taps[0], step) for step in footprint.steps(strides)]
+    return cells, None if is_listed else lang.all_of(touches)
+
+
+class _Lanes(NamedTuple):
+    """The lanes to add of a vector of points, and where their dout lies."""
+
     first: Value
     end: Value
+    origin: Value
+    offsets: Buffer | None
+    """From `origin`, unless the points are neighbours in a row."""
+
+
+class _Singles:
+    """Collects points that come one at a time, as on a random grid, to locate them as a vector."""
+
+    def __init__(
+        self,
+        k: Builder,
+        points: KernelPoints,
+        dout: TensorRef,
+        lanes: int,
+        add: Callable[[Sequence[Sequence[Value]], _Lanes], None],
+    ) -> None:
+        self._k, self._points, self._dout, self._lanes, self._add = k, points, dout, lanes, add
+        self._count, self._offsets = k.variable(0, k.index), k.local(k.index, lanes)
+        rule, rank = points.rule, len(points.sizes)
+        vectors = 1 + (0 if points.directions is None else points.directions.components // rank)
+        dtypes = [rule.index, *[rule.dtype] * vectors]
+        self._arrays = [[k.local(dtype, lanes) for _ in range(rank)] for dtype in dtypes]
+        for array in itertools.chain(*self._arrays):
+            array.store(0, lang.constant(0, array.dtype, lanes))
+
+    def push(self, at: Position) -> None:
+        lane, values = self._count.value, itertools.chain(*load_point(self._points, at))
+        for array, value in zip(itertools.chain(*self._arrays), values, strict=True):
+            array[lane] = value
+        self._offsets[lane], self._count.value = self._dout.offset((0, *at.coordinates)), lane + 1
+
+    def flush(self, *, is_last: Value) -> None:
+        """Adds them, if they fill a vector or no more are coming."""
+        k, count = self._k, self._count.value
+        with k.when((count == self._lanes) | (is_last & (count > 0))):
+            point = [[array.load(0, self._lanes) for array in arrays] for arrays in self._arrays]
+            zero = self._count.value = lang.constant(0, k.index)
+            self._add(point, _Lanes(zero, count, zero, self._offsets))
+
+
+class _Adder(NamedTuple):
+    """Adds the taps of a vector of points. A tap's cell is a parked vector's lane plus a scalar."""
+
+    k: Builder
+    sums: Buffer
+    dout: TensorRef
+    channel: Value
+    shape: _Shape
     spill: Spill
     weights: Sequence[Value]
+    cells: Sequence[tuple[Value, lang.Term]]
+
+    def add(self, lanes: _Lanes, touches: Value | None) -> None:
+        k, (cell, *others) = self.k, dict(self.cells)
+        registers = len(self.cells) * ceil_div(self.shape.group, k.target.lanes(float64))
+        if others or touches is not None or lanes.offsets or registers > _MOST_HELD:
+            self._add_each(lanes, touches)
+            return
+        with k.when(lang.all_lanes(cell == cell[0])):
+            self._add_together(lanes)
+        with k.otherwise():
+            self._add_each(lanes, None)
+
+    def _add_each(self, lanes: _Lanes, touches: Value | None) -> None:
+        k, sums, group = self.k, self.sums, self.shape.group
+        for lane, values in self._douts(lanes):
+            with nullcontext() if touches is None else k.when(self.spill.lane(touches, lane) != 0):
+                for index, weight in zip(self._indices(lane), self.weights, strict=True):
+                    factor = self.spill.lane(weight, lane)
+                    sums.store(index, lang.fma(factor, values, sums.load(index, group)))
+
+    def _add_together(self, lanes: _Lanes) -> None:
+        """Points that share their taps, as under a zoom, would wait for each other's stores."""
+        group = self.shape.group
+        totals = [self.k.variable(0, float64, group) for _ in self.weights]
+        for lane, values in self._douts(lanes):
+            for total, weight in zip(totals, self.weights, strict=True):
+                total.value = lang.fma(self.spill.lane(weight, lane), values, total.value)
+        for index, total in zip(self._indices(0), totals, strict=True):
+            self.sums.store(index, self.sums.load(index, group) + total.value)
+
+    def _indices(self, lane: lang.Term) -> list[Value]:
+        starts = {x: self.spill.lane(x, lane).to(self.k.index) for x in dict(self.cells)}
+        return [starts[cell] + offset for cell, offset in self.cells]
+
+    def _douts(self, lanes: _Lanes) -> Iterator[tuple[Value, Value]]:
+        """Each lane, with its dout. Channels past the last hold anything, and are never written."""
+        dout, shape = self.dout, self.shape
+        mask = _channel_mask(dout.shape[0], self.channel, shape)
+        channels = (lang.minimum(self.channel + j, dout.shape[0] - 1) for j in range(shape.group))
+        bases = [dout.offset((c,)) + lanes.origin for c in channels]
+        for lane in self.k.range(lanes.first, lanes.end):
+            step = lane * dout.strides[-1] if lanes.offsets is None else lanes.offsets[lane]
+            if shape.channel_vectors:
+                yield lane, dout.buffer.load(bases[0] + step, shape.group, mask).to(float64)
+            else:
+                yield lane, lang.pack([dout.buffer[base + step] for base in bases]).to(float64)
 
 
-def _add_lanes(
-    k: Builder,
-    sums: Buffer,
-    dout: TensorRef,
-    channel: Value,
-    lanes: _Lanes,
-    cells: Sequence[tuple[Value, lang.Term]],
-    shape: _Shape,
-) -> None:
-    """A tap's cell is the sum of a parked vector's lane and a scalar."""
-    # Channels past the last hold anything, and their sums are never written.
-    count, mask = dout.shape[0], _channel_mask(dout.shape[0], channel, shape)
-    channels = [lang.minimum(channel + j, count - 1) for j in range(shape.group)]
-    bases = [dout.offset((c, *lanes.at.coordinates)) for c in channels]
-    for lane in k.range(lanes.first, lanes.end):
-        step = lane * dout.strides[-1]
-        if shape.channel_vectors:
-            values = dout.buffer.load(bases[0] + step, shape.group, mask).to(float64)
-        else:
-            values = lang.pack([dout.buffer[base + step] for base in bases]).to(float64)
-        starts = {cell: lanes.spill.lane(cell, lane).to(k.index) for cell in dict(cells)}
-        for (cell, offset), weight in zip(cells, lanes.weights, strict=True):
-            index, factor = starts[cell] + offset, lanes.spill.lane(weight, lane)
-            sums.store(index, lang.fma(factor, values, sums.load(index, shape.group)))
-
-
-Span = tuple[Sequence[Value], Value, Value]
-"""The coordinates of a row of points, and a range of columns."""
-
-
-def _whole_rows(k: Builder, dout: TensorRef, sample: Value) -> Iterator[Span]:
-    *outer, width = dout.shape[2:]
-    for row in k.range(math.prod(outer)):
-        yield (sample, *lang.unravel(row, outer)), lang.constant(0, k.index), width
-
-
-def _own_pieces(
+def _own_bins(
     k: Builder,
     points: KernelPoints,
-    dout: TensorRef,
     tiles: Tiles[Value],
     lists: Lists[TensorRef, Value],
     part: tuple[Value, Value],
-    plane: tuple[Value, Value],
+    sample: Value,
     tile: Sequence[Value],
-    shape: _Shape,
-) -> Iterator[Span]:
-    (sample, channel), grid, axes = plane, points.grid.tensor, dout.shape[2:]
+) -> Iterator[tuple[Value, Value, Value]]:
+    """Each segment of one of several parts, with the span of each of the tile's buckets in it."""
     buckets, count = k.local(k.index, sources(points.rule, len(tile))), k.variable(0, k.index)
     for number in k.range(buckets.memory.size):
         buckets[count.value], exists = source_bucket(points.rule, tiles, tile, number)
@@ -212,15 +321,7 @@ def _own_pieces(
     for segment in k.range(part[0], lists.ends.shape[1], part[1]):
         for number in k.range(count.value):
             low, high = (lists.ends.load((sample, segment, buckets[number] + i)) for i in (0, 1))
-            for place in k.range(low, high):
-                ahead, _ = read_piece(
-                    lists, axes, sample, segment, lang.minimum(place + _PREFETCH_PIECES, high - 1)
-                )
-                grid.buffer.prefetch(grid.offset((0, *ahead)))
-                for j in range(0, shape.group, 16 if shape.channel_vectors else 1):
-                    dout.buffer.prefetch(dout.offset((channel + j, *ahead)))
-                (*row, start), length = read_piece(lists, axes, sample, segment, place)
-                yield row, start, start + length
+            yield segment, low, high
 
 
 def _channel_mask(count: Value, channel: Value, shape: _Shape) -> Value | None:

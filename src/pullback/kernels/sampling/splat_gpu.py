@@ -14,33 +14,28 @@ from pullback.dtypes import int32, uint32
 from pullback.errors import ShapeError
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
 from pullback.kernels.elementwise import fill
-from pullback.kernels.mapping import GROUP_THREADS, Position, launch_map
+from pullback.kernels.mapping import GROUP_THREADS
+from pullback.kernels.matmul.planners import size_in_bytes
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import NARROW_INDEX_LIMIT, PlanBuilder
-from pullback.kernels.sampling.bins_gpu import Lists, Visitors, read_bin, sort_points, source_bins
-from pullback.kernels.sampling.fixed_point import word_count
-from pullback.kernels.sampling.points import (
-    N,
-    PlannedPoints,
-    Points,
-    T,
-    has_channel_vectors,
-    merge_point_axes,
-)
-from pullback.kernels.sampling.tile_sums import SumLayout, TileSums
-from pullback.kernels.sampling.tiles import LEAST_SIDE, Tiles, Tiling, choose_tiling
+from pullback.kernels.reduction import fold_team
+from pullback.kernels.sampling.bins_gpu import RUN, Lists, read_bin, sort_points, source_bins
+from pullback.kernels.sampling.points import N, PlannedPoints, Points, T
+from pullback.kernels.sampling.sum_layout import SumLayout, choose_layout, tile_image
+from pullback.kernels.sampling.tile_sums import TileSums
+from pullback.kernels.sampling.tiles import Tiles, Tiling, sources
+from pullback.kernels.sampling.visitors import Everyone, Visitors
 from pullback.lang import Builder, Value
-from pullback.rounding import ceil_div, next_power_of_two
+from pullback.rounding import ceil_div, round_up
 
-_SUM_BYTES = 32 << 10
-_RUN = 8
 _FEW_POINTS = 512
 _CROWD = 32
 """Visitors for each pixel beyond which a tile is shared out. It bounds the memory for totals."""
 _SHARE = 4
 """Visitors for each pixel in one share."""
 _MOST_CROWDS = 256
-_SHARE_WORKGROUPS = 2048
+_FINDERS = 16
+"""Threads that count the visitors of one tile."""
 _SLOTS_TAKEN, _SHARES_TAKEN, _TILE_SLOTS = 0, 1, 2
 
 
@@ -48,6 +43,7 @@ class _Job(NamedTuple, Generic[T, N]):
     points: Points[T, N]
     dout: T
     tiles: Tiles[N]
+    pitches: tuple[N, ...]
     lists: Lists[T] | None
     """None if every tile visits every point."""
     layout: SumLayout
@@ -65,95 +61,110 @@ class _Crowds(NamedTuple, Generic[T, N]):
     share: N
 
 
-def splat(p: PlanBuilder, points: PlannedPoints, dout: Operand, dinput: Operand) -> None:
+def splat(
+    p: PlanBuilder, points: PlannedPoints, dout: Operand, dinput: Operand, ceiling: int
+) -> None:
+    """What it allocates for crowds does not take the plan's memory past `ceiling` bytes."""
     (samples, channels, *sizes), count = dinput.shape, math.prod(dout.shape[2:])
     if count > NARROW_INDEX_LIMIT:
         raise ShapeError(
             f"GridSampleBackward: a GPU splats at most {NARROW_INDEX_LIMIT:,} points on one image; "
             f"got {count:,}"
         )
-    layout = _layout(p, points, dout, dinput)
-    groups, run = ceil_div(channels, layout.group), _RUN if layout.team == 1 else 1
+    layout = choose_layout(p.target, points, dout, dinput)
+    groups = ceil_div(channels, layout.group)
     wanted = ceil_div(4 * p.target.multiprocessors, samples * groups)
-    pixels = range(min(2 * GROUP_THREADS // layout.team, layout.pixels), layout.pixels + 1)
-    tiling = choose_tiling(tuple(sizes), pixels, wanted, stretch=4 if run > 1 else 1)
-    if count <= _FEW_POINTS:
-        tiling = choose_tiling(tuple(sizes), pixels, 1, stretch=4)
+    tiling = tile_image(layout, tuple(sizes), wanted if count > _FEW_POINTS else 1)
+    pixels = max(math.prod(map(min, tiling.sides, sizes)), 2 * GROUP_THREADS // layout.team)
     # Where points far outnumber pixels, totals for every tile are small beside dout.
-    threshold = (2 * _SHARE if count >= _CROWD * math.prod(sizes) else _CROWD) * max(
-        tiling.pixels, pixels.start
-    )
+    threshold = (2 * _SHARE if count >= _CROWD * math.prod(sizes) else _CROWD) * pixels
     lists = crowds = None
     if count > (threshold if tiling.tiles == 1 else _FEW_POINTS):
-        lists = sort_points(p, points, tiling, run)
-    job = _Job(points, dout, tiling.argument, lists, layout, Scalar(groups))
+        lists = sort_points(p, points, tiling, lists_runs=layout.team == 1)
+    pitches = scalars(layout.pitches(tiling.sides))
+    job = _Job(points, dout, tiling.argument, pitches, lists, layout, Scalar(groups))
     if count > threshold:
-        crowds = _sum_crowds(p, job, tiling, threshold)
+        crowds = _sum_crowds(p, job, tiling, threshold, round_up(_SHARE * pixels, RUN), ceiling)
     tasks = samples * tiling.tiles * groups
     p.launch(_splat_tile, tasks, job, crowds, dinput, threads=GROUP_THREADS, name="splat")
 
 
-def _layout(p: PlanBuilder, points: PlannedPoints, dout: Operand, dinput: Operand) -> SumLayout:
-    channels, words = dinput.shape[1], word_count(points.rule.dtype)
-    sums = min(_SUM_BYTES, p.target.shared_bytes * 3 // 4) // (4 * words)
-    team, lanes, wide = 1, ceil_div(channels, ceil_div(channels, 4)), False
-    if has_channel_vectors(dinput):
-        most = min(next_power_of_two(sums // LEAST_SIDE**3 + 1) // 2, 32)
-        team, lanes = min(next_power_of_two(channels), most) // 4, 4
-        views = (dout.move_axis(0, -1), dinput.move_axis(1, -1))
-        wide = channels % 4 == 0 and all(x.has_aligned_vectors(4) for x in views)
-    pixels = next_power_of_two(sums // (team * lanes) + 1) // 2
-    (flat,) = merge_point_axes([dout])
-    dense = flat.rank == 3 and flat.shape[2] % 4 == 0 and flat.has_aligned_vectors(4)
-    return SumLayout(team, lanes, pixels, words, wide, dense and points.directions is None)
-
-
 def _sum_crowds(
-    p: PlanBuilder, job: _Job[Operand, Scalar], tiling: Tiling, threshold: int
-) -> _Crowds[Operand, Scalar]:
+    p: PlanBuilder,
+    job: _Job[Operand, Scalar],
+    tiling: Tiling,
+    threshold: int,
+    share: int,
+    ceiling: int,
+) -> _Crowds[Operand, Scalar] | None:
     """Has room for the worst grid. Most grids have no crowd, and the workgroups leave at once."""
     _, samples, *axes = job.dout.shape
-    tiles, groups = samples * tiling.tiles, int(job.groups.value)
-    share = _SHARE * max(tiling.pixels, GROUP_THREADS // job.layout.team)
+    tiles, groups, layout = samples * tiling.tiles, int(job.groups.value), job.layout
     reach = 3 if job.points.rule.padding == "circular" else 2
-    visits = samples * (math.prod(axes) + _RUN) * math.prod(min(n, reach) for n in tiling.counts)
+    visits = samples * (math.prod(axes) + RUN) * math.prod(min(n, reach) for n in tiling.counts)
     # Once there are more crowds than this, they fill the GPU without being shared out.
     slots = min(tiles, visits // threshold, ceil_div(_MOST_CROWDS, groups))
+    table_size = _TILE_SLOTS + tiles + 2 * (visits // share + slots)
+    spare_words = (ceiling - size_in_bytes(*p.slots)) // 4 - table_size
+    slots = min(slots, spare_words * 3 // 4 // (groups * layout.size))
+    if slots <= 0:
+        return None
     shares = visits // share + slots
-    table = p.empty((_TILE_SLOTS + tiles + 2 * shares,), int32)
-    totals = p.empty((slots, groups, job.layout.size), uint32)
+    table = p.empty((table_size,), int32)
+    totals = p.empty((slots, groups, layout.size), uint32)
     crowds = _Crowds(table, totals, *scalars((_TILE_SLOTS + tiles, threshold, share)))
     fill(p, table.narrow(0, 0, _TILE_SLOTS), 0)
-    launch_map(p, _find_crowds, (tiles,), job, crowds, lanes=1)
-    workgroups = min(shares * groups, _SHARE_WORKGROUPS)
+    finders = ceil_div(tiles * _FINDERS, GROUP_THREADS)
+    p.launch(_find_crowds, finders, job, crowds, threads=GROUP_THREADS)
+    workgroups = min(shares * groups, layout.resident * p.target.multiprocessors)
     for kernel in (_measure_shares, _add_shares):
         p.launch(kernel, workgroups, job, crowds, Scalar(workgroups), threads=GROUP_THREADS)
     return crowds
 
 
 def _find_crowds(
-    k: Builder, at: Position, job: _Job[TensorRef, Value], crowds: _Crowds[TensorRef, Value]
+    k: Builder, job: _Job[TensorRef, Value], crowds: _Crowds[TensorRef, Value]
 ) -> None:
-    """A thread counts a tile's visitors. For a crowd it takes a slot, and lists the shares."""
+    """A team counts a tile's visitors. For a crowd it takes a slot, and lists the shares."""
     assert job.lists is not None
-    (number,), rule, table = at.coordinates, job.points.rule, crowds.table.buffer
-    sample, *tile = lang.unravel(number, (0, *job.tiles.counts))
-    count = k.variable(0, int32)
-    for source in k.range(source_bins(rule, len(tile), job.lists.run), unroll=3):
-        count.value += read_bin(rule, job.lists, job.tiles, sample, tile, source)[1]
-    taken = k.variable(crowds.totals.shape[0].to(int32))
-    with k.when(count.value > crowds.threshold):
-        taken.value = table.atomic("add", _SLOTS_TAKEN, 1)
-    table[_TILE_SLOTS + number] = slot = taken.value
-    with k.when(slot < crowds.totals.shape[0]):
-        shares = lang.ceil_div(count.value, crowds.share)
-        first = table.atomic("add", _SHARES_TAKEN, shares)
-        for share in k.range(shares):
-            table.store(crowds.shares_start + 2 * (first + share), lang.pack([number, share]))
-        for channel in k.range(job.groups * job.layout.group):
-            group, place = divmod(channel, job.layout.group)
-            word = crowds.totals.offset((slot, group, job.layout.exponents_start + place))
-            crowds.totals.buffer[word] = 0
+    number, member = divmod(k.group * k.threads + k.thread, _FINDERS)
+    rule, table, tiles = job.points.rule, crowds.table.buffer, crowds.shares_start - _TILE_SLOTS
+    sample, *tile = lang.unravel(lang.minimum(number, tiles - 1), (0, *job.tiles.counts))
+    count, bins = lang.constant(0, int32), source_bins(rule, len(tile), job.lists.run)
+    for first in range(0, bins, _FINDERS):
+        source = first + member
+        _, entries = read_bin(
+            rule, job.lists, job.tiles, sample, tile, lang.minimum(source, bins - 1)
+        )
+        points = lang.where(source < sources(rule, len(tile)), entries * job.lists.run, entries)
+        count += lang.where(source < bins, points, 0)
+    count = fold_team(k, count, _FINDERS)
+    with k.when((member == 0) & (number < tiles)):
+        taken = k.variable(crowds.totals.shape[0].to(int32))
+        with k.when(count > crowds.threshold):
+            taken.value = table.atomic("add", _SLOTS_TAKEN, 1)
+        table[_TILE_SLOTS + number] = slot = taken.value
+        with k.when(slot < crowds.totals.shape[0]):
+            _list_shares(k, job, crowds, number, slot, lang.ceil_div(count, crowds.share))
+
+
+def _list_shares(
+    k: Builder,
+    job: _Job[TensorRef, Value],
+    crowds: _Crowds[TensorRef, Value],
+    number: Value,
+    slot: Value,
+    shares: Value,
+) -> None:
+    """It also clears the exponents, which the shares then raise."""
+    table = crowds.table.buffer
+    first = table.atomic("add", _SHARES_TAKEN, shares)
+    for share in k.range(shares):
+        table.store(crowds.shares_start + 2 * (first + share), lang.pack([number, share]))
+    for channel in k.range(job.groups * job.layout.group):
+        group, place = divmod(channel, job.layout.group)
+        word = crowds.totals.offset((slot, group, job.layout.exponents_start + place))
+        crowds.totals.buffer[word] = 0
 
 
 class _Workgroup:
@@ -162,36 +173,26 @@ class _Workgroup:
     def __init__(
         self, k: Builder, job: _Job[TensorRef, Value], number: Value, group: Value
     ) -> None:
-        self._k, self._layout, self.number, self.group = k, job.layout, number, group
-        sample, *tile = lang.unravel(number, (0, *job.tiles.counts))
-        self.sums = TileSums(k, job.layout, job.points, job.dout, job.tiles, sample, tile, group)
-        self._visitors = None
-        if job.lists is None:
-            self.count = lang.lift(math.prod(job.dout.shape[2:]), int32)
+        self._k, self.number, self.group = k, number, group
+        points, dout, tiles, pitches, lists, layout, _ = job
+        k.keep_resident(layout.resident)
+        sample, *tile = lang.unravel(number, (0, *tiles.counts))
+        self.sums = TileSums(k, layout, points, dout, tiles, pitches, sample, tile, group)
+        self._visitors: Everyone | Visitors
+        if lists is None:
+            self._visitors = Everyone(lang.lift(math.prod(dout.shape[2:]), int32))
             k.barrier()
         else:
-            self._visitors = Visitors(k, job.points.rule, job.lists, job.tiles, sample, tile)
-            self.count = self._visitors.count
-
-    def _points(self, first: Value, end: Value, stride: int = 1) -> Iterator[Value]:
-        """This thread's points, among every `stride`-th of a span of visitors."""
-        k, team = self._k, self._layout.team
-        first, step = first + (k.thread // team * stride).to(int32), k.threads // team * stride
-        if self._visitors is None:
-            return k.range(first, end, step)
-        return self._visitors.points(first, end, step)
+            self._visitors = Visitors(k, points.rule, lists, tiles, sample, tile, layout.batch)
+        self.count = self._visitors.size
 
     def measure(self, first: Value, end: Value) -> None:
         """Sets the exponents from a span of visitors, and waits for the whole workgroup."""
-        if self._layout.dense and self._layout.team == 1 and self._visitors is not None:
-            middle = lang.clamp(self._visitors.in_runs, first, end)
-            self.sums.measure(self._points(middle, end), self._points(first, middle, 4))
-        else:
-            self.sums.measure(self._points(first, end))
+        self.sums.measure(self._visitors.batches(first, end, backwards=True))
         self._k.barrier()
 
     def add(self, first: Value, end: Value) -> None:
-        self.sums.add(self._points(first, end), self.count)
+        self.sums.add(self._visitors.batches(first, end), self.count)
         self._k.barrier()
 
     def totals_start(self, crowds: _Crowds[TensorRef, Value]) -> Value:
@@ -247,10 +248,12 @@ def _splat_tile(
     crowds: _Crowds[TensorRef, Value] | None,
     out: TensorRef,
 ) -> None:
-    own = _Workgroup(k, job, *divmod(k.group, job.groups))
+    number, group = divmod(k.group, job.groups)
+    slot = None if crowds is None else crowds.table.buffer[_TILE_SLOTS + number]
+    own = _Workgroup(k, job, number, group)
     end = own.count
-    if crowds is not None:
-        is_summed = crowds.table.buffer[_TILE_SLOTS + own.number] < crowds.totals.shape[0]
+    if crowds is not None and slot is not None:
+        is_summed = slot < crowds.totals.shape[0]
         end = lang.where(is_summed, 0, own.count)
         with k.when(is_summed):
             start = own.totals_start(crowds)

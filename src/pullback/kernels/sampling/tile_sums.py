@@ -5,61 +5,29 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from pullback import lang
 from pullback.dtypes import float32, int32, uint32
 from pullback.kernels.arguments import TensorRef
 from pullback.kernels.mapping import Position
 from pullback.kernels.sampling import fixed_point
-from pullback.kernels.sampling.points import KernelPoints, load_directions, load_footprint
+from pullback.kernels.sampling.points import (
+    KernelPoints,
+    lanes_of,
+    load_directions,
+    load_field,
+    load_footprint,
+)
+from pullback.kernels.sampling.sum_layout import FLAGS_IN_A_WORD, SumLayout, shared_lanes
 from pullback.kernels.sampling.taps import pixels_per_unit, weight_bound
-from pullback.kernels.sampling.tiles import Tiles, taps_in_tile
+from pullback.kernels.sampling.tile_rows import Frame, Row, turned
+from pullback.kernels.sampling.tiles import Tiles
+from pullback.kernels.sampling.visitors import Batch
 from pullback.lang import Buffer, Builder, Term, Value
 
 # What has been added to a sum besides finite terms. Both together mean NaN.
 _PLUS_INFINITY, _MINUS_INFINITY = 1, 2
-
-
-class SumLayout(NamedTuple):
-    """An array of words: the sums, a word at a time; then flags; then the channels' exponents."""
-
-    team: int
-    """Threads that share a point."""
-    lanes: int
-    """Channels for each of them: at most 4, so that their flags fit a byte."""
-    pixels: int
-    words: int
-    """In one sum."""
-    wide: bool
-    """Whether a thread's channels of dout and dinput are one aligned access."""
-    dense: bool
-    """Whether each channel of dout is a run of whole, aligned vectors."""
-
-    @property
-    def group(self) -> int:
-        return self.team * self.lanes
-
-    @property
-    def sums(self) -> int:
-        return self.group * self.pixels
-
-    @property
-    def flags_start(self) -> int:
-        return self.sums * self.words
-
-    @property
-    def any_flag(self) -> int:
-        """The word that says whether any flag is set."""
-        return self.flags_start + self.pixels * self.team // 4
-
-    @property
-    def exponents_start(self) -> int:
-        return self.any_flag + 4
-
-    @property
-    def size(self) -> int:
-        return self.exponents_start + self.group
+_LOADS_IN_FLIGHT = 4
 
 
 @dataclass
@@ -71,6 +39,7 @@ class TileSums:
     points: KernelPoints
     dout: TensorRef
     tiles: Tiles[Value]
+    pitches: Sequence[Value]
     sample: Value
     tile: Sequence[Value]
     group_number: Value
@@ -78,64 +47,95 @@ class TileSums:
     def __post_init__(self) -> None:
         """All threads must get here, and pass a barrier before they use the sums."""
         k, layout = self.k, self.layout
-        self.array = k.shared(uint32, layout.size + -layout.size % 4)
-        for index in k.range(k.thread * 4, layout.size, k.threads * 4):
-            self.array.store(index, lang.constant(0, uint32, 4), aligned=True)
-        self._member = k.thread % layout.team
-        self._channel = self.group_number * layout.group + self._member * layout.lanes
-        self._exponents = layout.exponents_start + self._member * layout.lanes
+        self.array = k.shared(uint32, layout.size)
+        lanes = shared_lanes(k.target)
+        for start in range(0, layout.size, k.threads * lanes):
+            index, is_whole = start + k.thread * lanes, start + k.threads * lanes <= layout.size
+            mask = None if is_whole else index < layout.size
+            self.array.store(index, lang.constant(0, uint32, lanes), mask, aligned=True)
+        self._team, member = divmod(k.thread.to(int32), layout.team)
+        self._teams, self._lane = k.threads // layout.team, member * layout.lanes
+        self._channel = self.group_number * layout.group + self._lane
+        self._exponents = layout.exponents_start + self._lane
+        self._corner = [at << shift for at, shift in zip(self.tile, self.tiles.shifts, strict=True)]
+        places = (self._corner, self.tiles.shifts, self.pitches)
+        self._frame = Frame(layout, *places, layout.origin + self._lane, self._team)
 
-    def measure(self, visitors: Iterable[Value], quads: Iterable[Value] = ()) -> None:
-        """Raises each channel's exponent to that of the largest term of these points.
-
-        Each of `quads` is the first of four points, which only a `dense` layout may be given.
-        """
-        k, dout, lanes = self.k, self.dout, self.layout.lanes
+    def measure(self, batches: Iterable[Batch]) -> None:
+        """Raises each channel's exponent to that of the largest term of these points."""
+        k, lanes = self.k, self.layout.lanes
         largest = k.variable(0, self.points.rule.dtype, lanes)
-        for point in quads:
-            with k.when(point < math.prod(dout.shape[2:])):
-                starts = (dout.offset((c, self.sample)) + point for c in self._channels())
-                sizes = (_finite_size(dout.buffer.load(i, 4, aligned=True)) for i in starts)
-                found = lang.pack([lang.fold_lanes(size, lang.maximum) for size in sizes])
-                largest.value = lang.maximum(largest.value, found)
-        for at in self._positions(visitors):
-            found = _finite_size(self._load_dout(at) * self._steepness(at))
-            largest.value = lang.maximum(largest.value, found)
+        for batch in batches:
+            for sizes in self._sizes(batch):
+                largest.value = lang.maximum(largest.value, sizes)
         exponents = fixed_point.exponent(largest.value)
         for lane in range(lanes):
             with k.when(exponents[lane] > self.array[self._exponents + lane]):
                 self.array.atomic("max", self._exponents + lane, exponents[lane])
 
-    def add(self, visitors: Iterable[Value], count: Value) -> None:
-        """Adds the taps that the tile owns, of some of its `count` visitors.
+    def _sizes(self, batch: Batch) -> Iterator[Value]:
+        """Bounds on the finite terms of this thread's part of the batch, for each channel."""
+        k, first = self.k, lang.constant(0, int32)
+        if self.layout.dense and batch.run > 1:
+            first = batch.in_runs
+            for quad in k.range(self._team * 4, first, self._teams * 4):
+                yield self._quad_size(batch.point(quad))
+        if batch.entries is None:
+            # Lost points add nothing. Asking now brings the grid in along with dout, which halves
+            # the wait of a tile with few visitors.
+            for at, _ in self._visits([batch]):
+                is_lost = lang.any_lane(lang.isnan(lang.pack(load_field(self.points.grid, at))))
+                yield lang.where(is_lost, 0.0, self._size(at))
+            return
+        for start in k.range(first + self._team, batch.size, self._teams * _LOADS_IN_FLIGHT):
+            # The last visitor stands in for those past it, so that no branch parts the loads.
+            for step in range(0, self._teams * _LOADS_IN_FLIGHT, self._teams):
+                visitor = lang.minimum(start + step, batch.size - 1)
+                yield self._size(self._position(batch.point(visitor)))
 
-        Any other tap adds zero to a pixel of the thread's own, which is quicker than a branch.
-        """
+    def _size(self, at: Position) -> Value:
+        return abs(_finite(self._load_dout(at) * self._steepness(at)))
+
+    def add(self, batches: Iterable[Batch], count: Value) -> None:
+        """Adds the taps that the tile owns, of some of its `count` visitors."""
         k, layout = self.k, self.layout
-        first, second = fixed_point.powers_of_two(self._shift(count), self.points.rule.dtype)
-        team = (k.thread // layout.team).to(int32)
-        # The teams of a subgroup start on different channels, and so in different banks.
-        turn = team & 3 if layout.team > 1 else None
-        lanes = lang.iota(layout.lanes) if turn is None else (lang.iota(4) + turn) & 3
-        for at in self._positions(visitors):
-            footprint, dout = load_footprint(k, self.points, at), self._load_dout(at)
-            taps = taps_in_tile(footprint, self.tiles, self.tile, self._pitches())
-            weights, finite = footprint.weights(), lang.isfinite(dout * self._steepness(at))
-            self._flag(dout, ~finite, taps, weights)
-            scaled = _turned(lang.where(finite, dout * first * second, 0.0), turn)
-            for (pixel, owned), weight in zip(taps, weights, strict=True):
-                terms = lang.where(owned, weight, 0.0) * scaled
-                if self.points.directions is not None:  # A tiny weight may hide a huge dout.
-                    terms = lang.where(owned & finite, weight * dout * first * second, 0.0)
-                    terms = _turned(terms, turn)
-                indices = self._index(lang.where(owned, pixel, team & (layout.pixels - 1)), lanes)
-                fixed_point.add_words(self.array, indices, layout.sums, fixed_point.to_words(terms))
+        scales = fixed_point.powers_of_two(self._shift(count), self.points.rule.dtype)
+        first, second, lanes = map(self._in_turn, (*scales, lang.iota(layout.lanes)))
+        for at, exists in self._visits(batches):
+            dout, footprint = self._load_dout(at), load_footprint(k, self.points, at)
+            rows = self._frame.rows(footprint, exists)
+            finite = lang.isfinite(dout * self._steepness(at))
+            with k.when(~lang.all_lanes(finite)):
+                self._flag(at, rows)
+            dout = self._in_turn(lang.where(finite, dout, 0.0))
+            scaled = dout * first * second
+            for row in rows:
+                with k.when(row.owned):
+                    terms = [weight * scaled for weight in row.weights]
+                    if self.points.directions is not None:  # A tiny weight may hide a huge dout.
+                        terms = [_finite(weight * dout) * first * second for weight in row.weights]
+                    self._add_terms([i + lanes * layout.lane_pitch for i in row.indices], terms)
+
+    def _in_turn(self, channels: Value) -> Value:
+        """The teams of a subgroup start on different channels, and so in different banks."""
+        if self.layout.team == 1:
+            return channels
+        return lang.pack(turned(lanes_of(channels), self._team))
+
+    def _add_terms(self, indices: Sequence[Value], terms: Sequence[Value]) -> None:
+        """Two taps at a time, so that their atomics wait together."""
+        for start in range(0, len(terms), 2):
+            places, values = (
+                lang.pack(lanes_of(*vectors[start : start + 2])) for vectors in (indices, terms)
+            )
+            words = fixed_point.to_words(values)
+            fixed_point.add_words(self.array, places, self.layout.sums, words)
 
     def add_to(self, totals: Buffer, start: Value) -> None:
         """Adds the sums and flags, exactly, to an array with the same layout and exponents."""
         k, layout = self.k, self.layout
         for index in k.range(k.thread, layout.sums, k.threads):
-            words = self._words(index)
+            words = self._words(index, 1)
             with k.when(functools.reduce(operator.or_, words) != 0):
                 fixed_point.add_words(totals, start + index, layout.sums, words)
         for index in k.range(layout.flags_start + k.thread, layout.exponents_start, k.threads):
@@ -143,30 +143,73 @@ class TileSums:
                 totals.atomic("or", start + index, self.array[index])
 
     def write(self, out: TensorRef, count: Value) -> None:
-        k, layout, shifts = self.k, self.layout, self.tiles.shifts
-        first, second = fixed_point.powers_of_two(-self._shift(count), self.points.rule.dtype)
-        rows = lang.minimum(1 << shifts[0], out.shape[2] - (self.tile[0] << shifts[0]))
-        pixels, any_flag = rows << sum(shifts[1:]), self.array[layout.any_flag] != 0
-        for pixel in k.range(k.thread // layout.team, pixels, k.threads // layout.team, unroll=2):
-            place = [
-                (at << shift) + ((pixel >> sum(shifts[axis + 1 :])) & ((1 << shift) - 1))
-                for axis, (at, shift) in enumerate(zip(self.tile, shifts, strict=True))
-            ]
-            with k.when(lang.all_of(map(operator.lt, place, out.shape[2:]))):
-                totals = [
-                    fixed_point.from_words(self._words(self._index(pixel, lane)), first.dtype)
-                    for lane in range(layout.lanes)
+        """A thread keeps its place in a row, if the workgroup spans whole ones."""
+        k, layout, (*shifts, _) = self.k, self.layout, self.tiles.shifts
+        scales = fixed_point.powers_of_two(-self._shift(count), self.points.rule.dtype)
+        any_flag, across = self.array[layout.any_flag] != 0, layout.width // layout.stored
+        rows: Term = 1
+        if shifts:
+            rows = lang.minimum(1 << shifts[0], out.shape[2] - self._corner[0]) << sum(shifts[1:])
+        top, left = divmod(self._team, across) if across < self._teams else (0, self._team)
+        columns = lang.minimum(layout.width, out.shape[-1] - self._corner[-1])
+        for column in k.range(left * layout.stored, columns, self._teams * layout.stored):
+            for row in k.range(top, rows, max(self._teams // across, 1)):
+                local = [
+                    (row >> sum(shifts[axis + 1 :])) & ((1 << shift) - 1)
+                    for axis, shift in enumerate(shifts)
                 ]
-                values = k.variable(lang.pack(totals) * first * second)
-                with k.when(any_flag):
-                    values.value = self._with_flags(values.value, pixel)
-                self._store(out, place, values.value)
+                place = list(map(operator.add, self._corner, (*local, column)))
+                index = sum(map(operator.mul, local, self.pitches), self._frame.first_row(column))
+                with k.when(lang.all_of(map(operator.lt, place[1:-1], out.shape[3:]))):
+                    self._write_pixels(out, place, index, scales, any_flag)
 
-    def _positions(self, visitors: Iterable[Value]) -> Iterator[Position]:
+    def _write_pixels(
+        self,
+        out: TensorRef,
+        place: Sequence[Value],
+        index: Value,
+        scales: Sequence[Value],
+        any_flag: Value,
+    ) -> None:
+        layout, channel, channels = self.layout, self._channel, out.shape[1]
+        start = out.offset((self.sample, channel, *place))
+        if layout.team > 1:
+            values = self._read(index, layout.lanes, scales, any_flag)
+            inside = channel + (0 if layout.wide else lang.iota(layout.lanes)) < channels
+            out.buffer.store(start, values, inside, aligned=layout.wide)
+            return
+        for lane in range(layout.lanes):
+            own = [scale[lane] for scale in scales]
+            values = self._read(index + lane * layout.lane_pitch, layout.stored, own, any_flag)
+            offset = start + lane * out.strides[1]
+            out.buffer.store(offset, values, channel + lane < channels, aligned=True)
+
+    def _read(self, index: Value, lanes: int, scales: Sequence[Value], any_flag: Value) -> Value:
+        """Neighbouring sums, as floats."""
+        total = fixed_point.from_words(self._words(index, lanes), scales[0].dtype)
+        values = self.k.variable(total * scales[0] * scales[1])
+        with self.k.when(any_flag):
+            word, shift = self._flag_bits(index)
+            kinds = (self.array[word] >> (shift + lang.iota(lanes, uint32) * 2)) & 3
+            spoilt = lang.where(
+                kinds == _PLUS_INFINITY, lang.lift(math.inf, total.dtype), -math.inf
+            )
+            values.value = lang.where(
+                kinds == 0, values.value, lang.where(kinds == 3, math.nan, spoilt)
+            )
+        return values.value
+
+    def _visits(self, batches: Iterable[Batch]) -> Iterator[tuple[Position, Value]]:
+        """Each of this thread's points, and whether it exists."""
+        for batch in batches:
+            for point in map(batch.point, self.k.range(self._team, batch.size, self._teams)):
+                yield self._position(point), point < math.prod(self.dout.shape[2:])
+
+    def _position(self, point: Value) -> Position:
+        """The sample's last point stands in for those past it."""
         axes = self.dout.shape[2:]
-        for point in visitors:
-            with self.k.when(point < math.prod(axes)):
-                yield Position((self.sample, *lang.unravel(point, axes)), 1, None)
+        coordinates = lang.unravel(lang.minimum(point, math.prod(axes) - 1), axes)
+        return Position((self.sample, *coordinates), 1, None)
 
     def _channels(self) -> list[Value]:
         """The thread's channels. The last stands in for those past it, whose sums nobody writes."""
@@ -182,14 +225,13 @@ class TileSums:
             )
         return lang.pack([dout.load((c, *at.coordinates)) for c in self._channels()])
 
-    def _store(self, out: TensorRef, place: Sequence[Value], values: Value) -> None:
-        channel, count = self._channel, out.shape[1]
-        if self.layout.wide:
-            index = out.offset((self.sample, 0, *place)) + channel
-            out.buffer.store(index, values, channel < count, aligned=True)
-            return
-        for lane in range(values.lanes):
-            out.store((self.sample, channel + lane, *place), values[lane], channel + lane < count)
+    def _quad_size(self, point: Value) -> Value:
+        """Each channel's largest dout among four points, for a `dense` layout."""
+        dout = self.dout
+        point = lang.minimum(point, math.prod(dout.shape[2:]) - 4)
+        starts = (dout.offset((c, self.sample)) + point for c in self._channels())
+        sizes = (abs(_finite(dout.buffer.load(i, 4, aligned=True))) for i in starts)
+        return lang.pack([lang.fold_lanes(size, lang.maximum) for size in sizes])
 
     def _steepness(self, at: Position) -> Term:
         """By how much the point's directions may magnify its weights."""
@@ -205,61 +247,34 @@ class TileSums:
         largest = self.array.load(self._exponents, self.layout.lanes)
         return fixed_point.scale_shift(largest, (count + 1).to(float32) * bound, rule.dtype)
 
-    def _pitches(self) -> list[Term]:
-        shifts = self.tiles.shifts
-        return [1 << sum(shifts[axis + 1 :]) for axis in range(len(shifts))]
+    def _words(self, index: Value, lanes: int) -> list[Value]:
+        starts = (index + word * self.layout.sums for word in range(self.layout.words))
+        return [self.array.load(start, lanes, aligned=True) for start in starts]
 
-    def _index(self, pixel: Value, lane: Term) -> Value:
-        layout = self.layout
-        if layout.team == 1:
-            return pixel + lane * layout.pixels
-        return pixel * layout.group + (lane * layout.team + self._member)
+    def _flag_bits(self, index: Value) -> tuple[Value, Value]:
+        """The word that holds the flags of a sum, and their shift within it."""
+        word, place = divmod(index, FLAGS_IN_A_WORD)
+        return self.layout.flags_start + word, (place * 2).to(uint32)
 
-    def _words(self, index: Value) -> list[Value]:
-        return [self.array[index + word * self.layout.sums] for word in range(self.layout.words)]
-
-    def _flag_byte(self, pixel: Value) -> tuple[Value, Value]:
-        """The word that holds the flags of this thread's channels, and their shift within it."""
-        byte = pixel * self.layout.team + self._member
-        return self.layout.flags_start + (byte >> 2), ((byte & 3) * 8).to(uint32)
-
-    def _flag(
-        self, dout: Value, bad: Value, taps: Sequence[tuple[Value, Value]], weights: Sequence[Value]
-    ) -> None:
+    def _flag(self, at: Position, rows: Sequence[Row]) -> None:
         """Marks the sums that terms which are not finite will spoil."""
-        with self.k.when(lang.any_lane(bad)):
-            either = ~lang.isinf(dout)
-
-            def flags(sign: Value) -> Value:
-                kinds = lang.where(either, 3, lang.where(sign, _PLUS_INFINITY, _MINUS_INFINITY))
-                bits = lang.where(bad, kinds, 0).to(uint32)
-                return sum((bits[i] << 2 * i for i in range(1, bits.lanes)), bits[0])
-
-            self.array.atomic("or", self.layout.any_flag, 1)
-            same, opposite = flags(dout > 0.0), flags(dout < 0.0)
-            for (pixel, owned), weight in zip(taps, weights, strict=True):
-                with self.k.when(owned):
-                    bits = lang.where(weight >= 0.0, same, 0) | lang.where(
-                        weight > 0.0, 0, opposite
-                    )
-                    index, shift = self._flag_byte(pixel)
-                    self.array.atomic("or", index, bits << shift)
-
-    def _with_flags(self, values: Value, pixel: Value) -> Value:
-        index, shift = self._flag_byte(pixel)
-        kinds = (self.array[index] >> (shift + lang.iota(values.lanes, uint32) * 2)) & 3
-        spoilt = lang.where(kinds == _PLUS_INFINITY, lang.lift(math.inf, values.dtype), -math.inf)
-        return lang.where(kinds == 0, values, lang.where(kinds == 3, math.nan, spoilt))
+        k = self.k
+        self.array.atomic("or", self.layout.any_flag, 1)
+        for lane in k.range(self.layout.lanes):
+            channel = lang.minimum(self._channel + lane, self.dout.shape[0] - 1)
+            dout = self.dout.load((channel, *at.coordinates))
+            is_bad = ~lang.isfinite(dout * self._steepness(at))
+            same, opposite = (
+                lang.where(lang.isinf(dout), lang.where(sign, _PLUS_INFINITY, _MINUS_INFINITY), 3)
+                for sign in (dout > 0.0, dout < 0.0)
+            )
+            for row in rows:
+                with k.when(row.owned & is_bad):
+                    for index, weight in zip(row.indices, row.weights, strict=True):
+                        bits = lang.where(weight > 0.0, same, lang.where(weight < 0.0, opposite, 3))
+                        word, shift = self._flag_bits(index + lane * self.layout.lane_pitch)
+                        self.array.atomic("or", word, bits.to(uint32) << shift)
 
 
-def _finite_size(x: Value) -> Value:
-    return lang.where(lang.isfinite(x), abs(x), 0.0)
-
-
-def _turned(values: Value, turn: Value | None) -> Value:
-    """Four lanes, starting from the lane `turn`."""
-    if turn is not None:
-        for step in (1, 2):
-            moved = lang.shuffle(values, values, range(step, step + 4))
-            values = lang.where((turn & step) != 0, moved, values)
-    return values
+def _finite(x: Value) -> Value:
+    return lang.where(lang.isfinite(x), x, 0.0)

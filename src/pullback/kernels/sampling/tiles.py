@@ -7,7 +7,6 @@ holds the points that cross the seam of circular padding.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
@@ -17,8 +16,8 @@ from pullback.dtypes import int32, uint32
 from pullback.graph import Shape
 from pullback.kernels.arguments import Scalar, scalars
 from pullback.kernels.sampling.points import N
-from pullback.kernels.sampling.taps import Footprint, Rule
-from pullback.lang import Term, Value
+from pullback.kernels.sampling.taps import Axis, Footprint, Rule
+from pullback.lang import Value
 from pullback.rounding import ceil_div
 
 LEAST_SIDE = 4
@@ -123,41 +122,16 @@ def source_bucket(
     return flat_bucket(buckets, tiles), lang.all_of(exists)
 
 
-def is_within(footprint: Footprint, tiles: Tiles[Value], tile: Sequence[Value]) -> Value:
-    """Whether `tile` owns all the point's taps, and none of them needs padding."""
-    inside, rule = [~footprint.lost], footprint.rule
-    for axis, shift, at in zip(footprint.axes, tiles.shifts, tile, strict=True):
-        start, end = ((i << shift).to(rule.index) for i in (at, at + 1))
-        last = lang.minimum(end, axis.size) - rule.width
-        inside += [axis.first >= start, axis.first <= last]
-    return lang.all_of(inside)
-
-
-def _is_below(index: Value, end: Value) -> Value:
+def is_below(index: Value, end: Value) -> Value:
     """0 <= index < end."""
     if index.dtype is int32:
         return index.to(uint32) < end.to(uint32)
     return (index >= 0) & (index < end)
 
 
-def taps_in_tile(
-    footprint: Footprint, tiles: Tiles[Value], tile: Sequence[Value], pitches: Sequence[Term]
-) -> list[tuple[Value, Value]]:
-    """Each tap's offset within `tile`, and whether the tile owns it."""
-    per_axis, rule = [], footprint.rule
-    for axis, shift, at, pitch in zip(footprint.axes, tiles.shifts, tile, pitches, strict=True):
-        shift, at, step = (lang.lift(x, rule.index) for x in (shift, at, pitch))
-        start = at << shift
-        pixels = [pixel for pixel, _ in axis.taps()]
-        if rule.drops_taps:
-            pixels = [axis.first + tap for tap in range(rule.width)]
-        places, extent = (
-            [pixel - start for pixel in pixels],
-            lang.minimum(1 << shift, axis.size - start),
-        )
-        per_axis.append([(place * step, _is_below(place, extent)) for place in places])
-    taps = []
-    for tap in itertools.product(*per_axis):
-        offsets, owned = zip(*tap, strict=True)
-        taps.append((sum(offsets[1:], offsets[0]), lang.all_of([~footprint.lost, *owned])))
-    return taps
+def tap_places(axis: Axis, start: Value) -> list[Value]:
+    """Each tap's pixel, counted from `start`. Taps that are dropped stay outside the image."""
+    start = start.to(axis.first.dtype)
+    if axis.rule.drops_taps:
+        return [axis.first - start + tap for tap in range(axis.rule.width)]
+    return [pixel - start for pixel, _ in axis.taps()]
