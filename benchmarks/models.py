@@ -1,0 +1,235 @@
+"""Whole training steps of a 3-D U-Net and ResNet-18: `python -m benchmarks.models --device cuda`.
+
+Each contender has a process of its own, so that its first step meets empty caches and its memory
+can be told apart. They start from the same weights and data, and are then timed in turns. On a GPU
+they run under bfloat16 autocast; on the CPU in float32, at a smaller size.
+
+Memory is all that our pool holds, against the most that PyTorch had allocated at once after its
+first steps. On the CPU it is the growth of the process's peak.
+"""
+
+import argparse
+import contextlib
+import functools
+import importlib
+import itertools
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.running import keep_freed_memory, print_table
+from examples.models import resnet18, unet
+
+SIDES = ("ours", "eager", "compiled")
+LAYOUTS = ("channels-last", "channels-first")
+COLUMNS = ("Contender", "Step, ms", "First step, s", "Memory, GB", "Loss at steps 1 and 3")
+CACHES = ("PULLBACK_CACHE_DIR", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+ROUNDS = 3
+
+
+class Job(NamedTuple):
+    build: Callable
+    """`build(library)` gives the model."""
+    draw: Callable
+    """`draw(rng, on_gpu)` gives a batch, as NumPy arrays."""
+    make_loss: Callable
+    """`make_loss(library, model, *batch)` gives the loss as a function of a batch."""
+    optimizer: str
+    targets: tuple
+    """The ratios that we aim for, on a CPU and on an H100."""
+
+
+def functions(library):
+    return getattr(library.nn, "functional", library)
+
+
+def draw_images(rng, on_gpu):
+    count = 128 if on_gpu else 8
+    return rng.standard_normal((count, 3, 224, 224), np.float32), rng.integers(0, 1000, count)
+
+
+def classification(library, model, *_):
+    return lambda images, labels: functions(library).cross_entropy(model(images), labels)
+
+
+def draw_volumes(rng, on_gpu):
+    return (rng.random((1, 2, *((160, 192, 224) if on_gpu else (48, 56, 64))), np.float32),)
+
+
+def make_warp(library, like):
+    """`pb.warp`, which PyTorch spells as sampling at a grid that is made once."""
+    if hasattr(library, "warp"):
+        return library.warp
+    sample = functools.partial(functions(library).grid_sample, align_corners=False)
+    identity = library.eye(3, 4, device=like.device)[None]
+    grid = functions(library).affine_grid(identity, like.shape, align_corners=False)
+    scale = 2 / library.tensor(like.shape[:1:-1], device=like.device)
+    return lambda x, field: sample(x, grid + field.movedim(1, -1) * scale)
+
+
+def registration(library, model, pair):
+    warp = make_warp(library, pair)
+
+    def compute_loss(pair):
+        field = model(pair).float()
+        mismatch = functions(library).mse_loss(warp(pair[:, :1], field), pair[:, 1:])
+        return mismatch + 0.01 * sum(field.diff(dim=axis).square().mean() for axis in (2, 3, 4))
+
+    return compute_loss
+
+
+JOBS = {
+    "unet": Job(functools.partial(unet, rank=3), draw_volumes, registration, "Adam", (1.1, 1.5)),
+    "resnet": Job(resnet18, draw_images, classification, "AdamW", (1.0, 0.8)),
+}
+
+
+def same_weights(library, model, rng):
+    """Gives each library's model the same numbers, at the scale that it would start with."""
+    state = model.state_dict()
+    for name, x in state.items():
+        if name.endswith("weight") and x.ndim > 1:
+            values = rng.uniform(-1, 1, tuple(x.shape)) / np.sqrt(x.numel() / len(x))
+            state[name] = library.tensor(values.astype(np.float32))
+        elif name.endswith("bias"):
+            state[name] = library.zeros_like(x)
+    model.load_state_dict(state)
+
+
+def make_step(job, side, layout, device):
+    """A function that trains for one step and returns the loss."""
+    library, on_gpu = (
+        importlib.import_module("pullback" if side == "ours" else "torch"),
+        device != "cpu",
+    )
+    rng, model = np.random.default_rng(0), job.build(library)
+    same_weights(library, model, rng)
+    images, *others = (library.tensor(x, device=device) for x in job.draw(rng, on_gpu))
+    model.to(device)
+    if layout == "channels-last":
+        is_3d = side != "ours" and images.ndim == 5
+        order = library.channels_last_3d if is_3d else library.channels_last
+        images = images.contiguous(memory_format=order)
+        model.to(memory_format=order)
+    options = {} if side == "ours" else {"fused": True}
+    optimizer = getattr(library.optim, job.optimizer)(model.parameters(), 1e-4, **options)
+    compute_loss = job.make_loss(library, model, images, *others)
+    if side != "ours":
+        library.backends.cudnn.benchmark = True
+    if side == "compiled":
+        compute_loss = library.compile(compute_loss)
+
+    def step(*batch):
+        optimizer.zero_grad()
+        with library.autocast(device, library.bfloat16, enabled=on_gpu):
+            loss = compute_loss(*batch)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return functools.partial(library.jit(step) if side == "ours" else step, images, *others)
+
+
+def peak_resident_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def serve(parent, name, side, layout, options):
+    """Runs in a contender's process: reports its first steps, and then times it on request."""
+    library = importlib.import_module("pullback" if side == "ours" else "torch")
+    resident, device = peak_resident_bytes(), options.device
+    step = make_step(JOBS[name], side, layout, device)
+    start = time.perf_counter()
+    first_loss = step().item()
+    first_seconds = time.perf_counter() - start
+    step()
+    if side != "ours" and device != "cpu":
+        library.cuda.reset_peak_memory_stats()  # cuDNN's search for kernels does not count.
+    losses = first_loss, step().item()
+    if device == "cpu":
+        memory = peak_resident_bytes() - resident
+    elif side == "ours":
+        memory = library.backends.get_device(device).memory.reserved_bytes
+    else:
+        memory = library.cuda.max_memory_allocated()
+    if side == "ours" and options.profile:
+        with library.profile():
+            step()
+    parent.send((first_seconds, memory, losses))
+    while count := parent.recv():
+        step().item()
+        start = time.perf_counter()
+        for _ in range(count):
+            loss = step()
+        loss.item()
+        parent.send((time.perf_counter() - start) / count)
+
+
+@contextlib.contextmanager
+def contender(name, side, layout, options):
+    """The end of a pipe to a process that `serve`s."""
+    context = multiprocessing.get_context("spawn")
+    near, far = context.Pipe()
+    process = context.Process(target=serve, args=(far, name, side, layout, options))
+    with tempfile.TemporaryDirectory() as folder:
+        if not options.warm:
+            os.environ.update({cache: f"{folder}/{cache}" for cache in CACHES})
+        process.start()
+        far.close()
+        try:
+            yield near
+            near.send(0)
+            process.join(10)
+        finally:
+            process.kill()
+
+
+def compare(name, options):
+    on_gpu, pipes, reports = options.device != "cpu", {}, {}
+    with contextlib.ExitStack() as stack:
+        for key in itertools.product(options.sides, options.layouts):
+            pipes[key] = stack.enter_context(contender(name, *key, options))
+            reports[key] = pipes[key].recv()
+        samples = {key: [] for key in pipes}
+        for _, (key, pipe) in itertools.product(range(ROUNDS), pipes.items()):
+            pipe.send(10 if on_gpu else 1)
+            samples[key].append(pipe.recv())
+    seconds = {key: statistics.median(times) for key, times in samples.items()}
+    lines = (
+        (", ".join(key), f"{seconds[key] * 1e3:.2f}", f"{first:.1f}", f"{memory / 1e9:.2f}",
+         f"{losses[0]:.4f}, {losses[1]:.4f}")
+        for key, (first, memory, losses) in reports.items()
+    )  # fmt: skip
+    print_table(name, COLUMNS, lines)
+    losses = np.array([report[2] for report in reports.values()])
+    if not np.allclose(losses, losses[0], rtol=0.02 if on_gpu else 0.002):
+        raise SystemExit(f"{name}: the contenders' losses differ")
+    ours = [taken for (side, _), taken in seconds.items() if side == "ours"]
+    theirs = [taken for (side, _), taken in seconds.items() if side != "ours"]
+    if ours and theirs:
+        print(f"\nRatio {min(theirs) / min(ours):.2f}×, target {JOBS[name].targets[on_gpu]}×")
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks.models", description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--models", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
+    parser.add_argument("--warm", action="store_true", help="keep the caches of compiled kernels")
+    parser.add_argument("--profile", action="store_true", help="print the time of our kernels")
+    options = parser.parse_args()
+    keep_freed_memory()
+    for name in options.models:
+        compare(name, options)
+
+
+if __name__ == "__main__":
+    main()
