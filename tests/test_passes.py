@@ -333,3 +333,14 @@ def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
     graph, kernels = check(fused, fn, values(4, 4))
     assert max(len(n.op.formula.steps) for n in graph.nodes if n.op.name == "Map") <= 48
     assert len(kernels) < 400
+
+
+def test_a_stored_value_is_not_loaded_by_a_kernel_that_has_its_inputs():
+    def fn(x, w):
+        y = (x * 2.0).relu()
+        return pb.where(y > 1.0, y @ w, x)
+
+    graph, _ = check(inlined, fn, values(6, 6), values(6, 6))
+    first, product, last = (node for node in graph.nodes if node.op.name != "Leaf")
+    assert first.outputs[0] in product.inputs
+    assert first.outputs[0] not in last.inputs

@@ -72,6 +72,7 @@ class Variant:
         self._kinds = [source.kind for source in sources]
         self._derived = [(at, x.derived) for at, x in enumerate(sources) if x.derived is not None]
         self._without_grad = [at for at, source in enumerate(sources) if source.grad is None]
+        self._reads_grad = {at for at, source in enumerate(sources) if source.grad is not UNREAD}
         self._outside: list[Any] = [source.captured and source.captured() for source in sources]
         self._captured = {id(x): at for at, x in enumerate(self._outside) if x is not None}
         self._pinned = [at if sources[at].captured else None for at in range(argument_count)]
@@ -169,6 +170,8 @@ class Variant:
             )
         inputs = [tensors[at]._array for at in self._read]
         inputs += [numbers.upload(log) for numbers in self._numbers]
+        for at, _ in self._grads:  # As after zero_grad, their memory can serve again.
+            tensors[at]._grad = tensors[at]._grad if at in self._reads_grad else None
         watch = mode.executor.watch if isinstance(mode.executor, Profile) else None
         arrays = self._executable(*[array.layout for array in inputs]).run(inputs, watch)
         returned = arrays[: self._returned]
