@@ -1,8 +1,8 @@
-"""Whole training steps of a 3-D U-Net and ResNet-18: `python -m benchmarks.models --device cuda`.
+"""Whole training steps: `python -m benchmarks.models --device cuda`.
 
 Each contender has a process of its own, so that its first step meets empty caches and its memory
 can be told apart. They start from the same weights and data, and are then timed in turns. On a GPU
-they run under bfloat16 autocast; on the CPU in float32, at a smaller size.
+the networks run under bfloat16 autocast; on the CPU all is float32, at a smaller size.
 
 Memory is all that our pool holds, against the most that PyTorch had allocated at once after its
 first steps. On the CPU it is the growth of the process's peak.
@@ -24,6 +24,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks import registration
+from benchmarks.registration import functions
 from benchmarks.running import keep_freed_memory, print_table
 from examples.models import resnet18, unet
 
@@ -36,18 +38,20 @@ ROUNDS = 3
 
 class Job(NamedTuple):
     build: Callable
-    """`build(library)` gives the model."""
+    """`build(library, on_gpu)` gives the model."""
     draw: Callable
     """`draw(rng, on_gpu)` gives a batch, as NumPy arrays."""
     make_loss: Callable
     """`make_loss(library, model, *batch)` gives the loss as a function of a batch."""
-    optimizer: str
+    make_optimizer: Callable
+    """`make_optimizer(library, parameters)`."""
     targets: tuple
     """The ratios that we aim for, on a CPU and on an H100."""
+    is_mixed: bool = True
 
 
-def functions(library):
-    return getattr(library.nn, "functional", library)
+def adam(name, rate, library, parameters):
+    return getattr(library.optim, name)(parameters, rate, fused=True)
 
 
 def draw_images(rng, on_gpu):
@@ -63,31 +67,40 @@ def draw_volumes(rng, on_gpu):
     return (rng.random((1, 2, *((160, 192, 224) if on_gpu else (48, 56, 64))), np.float32),)
 
 
-def make_warp(library, like):
-    """`pb.warp`, which PyTorch spells as sampling at a grid that is made once."""
-    if hasattr(library, "warp"):
-        return library.warp
-    sample = functools.partial(functions(library).grid_sample, align_corners=False)
-    identity = library.eye(3, 4, device=like.device)[None]
-    grid = functions(library).affine_grid(identity, like.shape, align_corners=False)
-    scale = 2 / library.tensor(like.shape[:1:-1], device=like.device)
-    return lambda x, field: sample(x, grid + field.movedim(1, -1) * scale)
-
-
-def registration(library, model, pair):
-    warp = make_warp(library, pair)
+def warp_prediction(library, model, pair):
+    warp, scale = registration.make_warp(library, pair)
 
     def compute_loss(pair):
         field = model(pair).float()
-        mismatch = functions(library).mse_loss(warp(pair[:, :1], field), pair[:, 1:])
+        mismatch = functions(library).mse_loss(warp(pair[:, :1], field * scale), pair[:, 1:])
         return mismatch + 0.01 * sum(field.diff(dim=axis).square().mean() for axis in (2, 3, 4))
 
     return compute_loss
 
 
 JOBS = {
-    "unet": Job(functools.partial(unet, rank=3), draw_volumes, registration, "Adam", (1.1, 1.5)),
-    "resnet": Job(resnet18, draw_images, classification, "AdamW", (1.0, 0.8)),
+    "registration": Job(
+        registration.velocity_field,
+        registration.draw_pair,
+        registration.make_loss,
+        functools.partial(adam, "Adam", 0.05),
+        (3.0, 1.7),
+        is_mixed=False,
+    ),
+    "unet": Job(
+        lambda library, _: unet(library, 3),
+        draw_volumes,
+        warp_prediction,
+        functools.partial(adam, "Adam", 1e-4),
+        (1.1, 1.5),
+    ),
+    "resnet": Job(
+        lambda library, _: resnet18(library),
+        draw_images,
+        classification,
+        functools.partial(adam, "AdamW", 1e-4),
+        (1.0, 0.8),
+    ),
 }
 
 
@@ -103,13 +116,11 @@ def same_weights(library, model, rng):
     model.load_state_dict(state)
 
 
-def make_step(job, side, layout, device):
+def make_step(job, side, layout, blur, device):
     """A function that trains for one step and returns the loss."""
-    library, on_gpu = (
-        importlib.import_module("pullback" if side == "ours" else "torch"),
-        device != "cpu",
-    )
-    rng, model = np.random.default_rng(0), job.build(library)
+    library = importlib.import_module("pullback" if side == "ours" else "torch")
+    rng, on_gpu = np.random.default_rng(0), device != "cpu"
+    model = job.build(library, on_gpu)
     same_weights(library, model, rng)
     images, *others = (library.tensor(x, device=device) for x in job.draw(rng, on_gpu))
     model.to(device)
@@ -118,9 +129,11 @@ def make_step(job, side, layout, device):
         order = library.channels_last_3d if is_3d else library.channels_last
         images = images.contiguous(memory_format=order)
         model.to(memory_format=order)
-    options = {} if side == "ours" else {"fused": True}
-    optimizer = getattr(library.optim, job.optimizer)(model.parameters(), 1e-4, **options)
-    compute_loss = job.make_loss(library, model, images, *others)
+    optimizer, options = (
+        job.make_optimizer(library, model.parameters()),
+        {"blur": blur} if blur else {},
+    )
+    compute_loss = job.make_loss(library, model, images, *others, **options)
     if side != "ours":
         library.backends.cudnn.benchmark = True
     if side == "compiled":
@@ -128,7 +141,7 @@ def make_step(job, side, layout, device):
 
     def step(*batch):
         optimizer.zero_grad()
-        with library.autocast(device, library.bfloat16, enabled=on_gpu):
+        with library.autocast(device, library.bfloat16, enabled=on_gpu and job.is_mixed):
             loss = compute_loss(*batch)
         loss.backward()
         optimizer.step()
@@ -141,11 +154,11 @@ def peak_resident_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def serve(parent, name, side, layout, options):
+def serve(parent, name, side, layout, blur, options):
     """Runs in a contender's process: reports its first steps, and then times it on request."""
     library = importlib.import_module("pullback" if side == "ours" else "torch")
     resident, device = peak_resident_bytes(), options.device
-    step = make_step(JOBS[name], side, layout, device)
+    step = make_step(JOBS[name], side, layout, blur, device)
     start = time.perf_counter()
     first_loss = step().item()
     first_seconds = time.perf_counter() - start
@@ -173,11 +186,11 @@ def serve(parent, name, side, layout, options):
 
 
 @contextlib.contextmanager
-def contender(name, side, layout, options):
+def contender(name, key, options):
     """The end of a pipe to a process that `serve`s."""
     context = multiprocessing.get_context("spawn")
     near, far = context.Pipe()
-    process = context.Process(target=serve, args=(far, name, side, layout, options))
+    process = context.Process(target=serve, args=(far, name, *key, options))
     with tempfile.TemporaryDirectory() as folder:
         if not options.warm:
             os.environ.update({cache: f"{folder}/{cache}" for cache in CACHES})
@@ -191,11 +204,18 @@ def contender(name, side, layout, options):
             process.kill()
 
 
+def contenders(name, options):
+    """Each as its side, its layout, and its way to blur if the job has any."""
+    for side, layout in itertools.product(options.sides, options.layouts):
+        blurs = registration.BLURS[:1] if side == "ours" else options.blurs
+        yield from ((side, layout, blur) for blur in (blurs if name == "registration" else [None]))
+
+
 def compare(name, options):
     on_gpu, pipes, reports = options.device != "cpu", {}, {}
     with contextlib.ExitStack() as stack:
-        for key in itertools.product(options.sides, options.layouts):
-            pipes[key] = stack.enter_context(contender(name, *key, options))
+        for key in contenders(name, options):
+            pipes[key] = stack.enter_context(contender(name, key, options))
             reports[key] = pipes[key].recv()
         samples = {key: [] for key in pipes}
         for _, (key, pipe) in itertools.product(range(ROUNDS), pipes.items()):
@@ -203,16 +223,16 @@ def compare(name, options):
             samples[key].append(pipe.recv())
     seconds = {key: statistics.median(times) for key, times in samples.items()}
     lines = (
-        (", ".join(key), f"{seconds[key] * 1e3:.2f}", f"{first:.1f}", f"{memory / 1e9:.2f}",
-         f"{losses[0]:.4f}, {losses[1]:.4f}")
+        (", ".join(filter(None, key)), f"{seconds[key] * 1e3:.2f}", f"{first:.1f}",
+         f"{memory / 1e9:.2f}", f"{losses[0]:.4f}, {losses[1]:.4f}")
         for key, (first, memory, losses) in reports.items()
     )  # fmt: skip
     print_table(name, COLUMNS, lines)
     losses = np.array([report[2] for report in reports.values()])
     if not np.allclose(losses, losses[0], rtol=0.02 if on_gpu else 0.002):
         raise SystemExit(f"{name}: the contenders' losses differ")
-    ours = [taken for (side, _), taken in seconds.items() if side == "ours"]
-    theirs = [taken for (side, _), taken in seconds.items() if side != "ours"]
+    ours = [taken for (side, *_), taken in seconds.items() if side == "ours"]
+    theirs = [taken for (side, *_), taken in seconds.items() if side != "ours"]
     if ours and theirs:
         print(f"\nRatio {min(theirs) / min(ours):.2f}×, target {JOBS[name].targets[on_gpu]}×")
 
@@ -223,6 +243,9 @@ def main():
     parser.add_argument("--models", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
+    parser.add_argument(
+        "--blurs", nargs="+", choices=registration.BLURS, default=registration.BLURS
+    )
     parser.add_argument("--warm", action="store_true", help="keep the caches of compiled kernels")
     parser.add_argument("--profile", action="store_true", help="print the time of our kernels")
     options = parser.parse_args()
