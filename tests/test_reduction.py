@@ -107,3 +107,26 @@ def test_a_norm_makes_no_float32_copy_and_passes_over_activations_four_times():
     assert {dtype for _, dtype in large} == {pb.bfloat16}
     assert [name for name, _ in large if name not in ("Leaf", "Detach")] == ["Norm", "NormBackward"]
     assert [n.op.name for n in nodes].count("Projections") == 1
+
+
+@pytest.mark.parametrize("function", [batch_norm, group_norm, layer_norm])
+def test_third_derivatives_match_differences_of_second_ones(function):
+    rng = np.random.default_rng(0)
+    shapes = [(3, 12, 12), (12,), (12,)]
+    point, direction = ([pb.tensor(rng.normal(size=shape)) for shape in shapes] for _ in range(2))
+
+    def second(*inputs):
+        inputs = [x.requires_grad_() for x in inputs]
+        grads = [function(pb, *inputs)]
+        for _ in range(2):
+            grads = pb.grad(sum(g.sin().sum() for g in grads), inputs, create_graph=True)
+        return grads
+
+    def moved(step):
+        return [x + step * d for x, d in zip(point, direction, strict=True)]
+
+    exact = pb.jvp(second, moved(0), direction)[1]
+    for third, ahead, behind in zip(
+        exact, second(*moved(1e-7)), second(*moved(-1e-7)), strict=True
+    ):
+        table.assert_close(third.numpy(), ((ahead - behind) / 2e-7).numpy(), 1e-6)

@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 import pullback as pb
 import resumable
 from pullback import nn
@@ -42,3 +44,14 @@ def test_a_jitted_model_follows_its_mode_its_statistics_and_autocast():
         assert_close(outputs[1].numpy(), outputs[0].numpy(), 0.02 if mixed else 1e-3)
     assert (len(jitted.graphs), model[1].num_batches_tracked.item()) == (3, 4)
     assert_close(model[1].running_var.numpy(), eager[1].running_var.numpy(), 1e-2)
+
+
+def test_a_jitted_model_notices_new_parts_and_new_buffers():
+    model, x = nn.Sequential(nn.BatchNorm1d(4), nn.Identity()), pb.arange(36.0).reshape(9, 4)
+    jitted = pb.no_grad(pb.jit(model))
+    assert jitted(x).min() < 0
+    model[1] = nn.ReLU()
+    assert jitted(x).min() == 0
+    model.half().float()
+    jitted(x)
+    assert model[0].running_mean[0].item() == pytest.approx(16 * (1 - 0.9**3), rel=1e-3)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 
+from pullback.autodiff import live
 from pullback.errors import IndexingError
 from pullback.functional.arguments import read_int
 from pullback.nn.module import Module, Parameter
@@ -15,6 +16,7 @@ class _Container(Module, Generic[_T]):
     _kind: ClassVar[type] = Module
 
     def _items(self) -> dict[str, _T]:
+        live.choice(self._read_revision)
         return dict(self._own(self._kind))
 
     def _put(self, name: str, item: _T) -> None:

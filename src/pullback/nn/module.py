@@ -54,6 +54,8 @@ class Module:
     _training = True
     _is_persistent: Mapping[str, bool] = {}
     """For each buffer, whether `state_dict` holds it."""
+    _revision = 0
+    """Counts changes of its parts. A jitted function holds the old ones, and must trace again."""
 
     if TYPE_CHECKING:
         # Each module takes its own arguments, which no one signature describes.
@@ -66,7 +68,14 @@ class Module:
             raise NotImplementedError(f"{type(self).__name__} defines no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        live.choice(self._read_revision)
         return self.forward(*args, **kwargs)
+
+    def _read_revision(self) -> int:
+        return self._revision
+
+    def _revise(self) -> None:
+        vars(self)["_revision"] = self._revision + 1
 
     # Its parts.
 
@@ -77,10 +86,16 @@ class Module:
             self._check_kind(name, value, Module if isinstance(held, Module) else Parameter)
         elif name in self._is_persistent:
             self._check_kind(name, value, Tensor)
+        is_part = name in self._is_persistent or any(
+            isinstance(x, Parameter | Module) for x in (held, value)
+        )
+        if is_part and value is not held:
+            self._revise()
         object.__setattr__(self, name, value)
 
     def __delattr__(self, name: str) -> None:
         object.__delattr__(self, name)
+        self._revise()
         self._is_persistent = {key: v for key, v in self._is_persistent.items() if key != name}
 
     def _check_kind(self, name: str, value: object, kind: type) -> None:
@@ -271,7 +286,8 @@ class Module:
             parameter._array = value._array
             parameter.grad = None if grad is None else convert(grad)
         for module in self.modules():
-            vars(module).update({name: buffers[x] for name, x in module._own_buffers()})
+            for name, x in module._own_buffers():
+                setattr(module, name, buffers[x])
         return self
 
     def cpu(self) -> Self:
