@@ -1,6 +1,8 @@
 """`pb.jit` against eager execution: what it rereads, what it writes back and what it refuses."""
 
+import copy
 import gc
+import pickle
 import threading
 import warnings
 
@@ -391,3 +393,29 @@ def test_autocast_counts_whether_inside_or_outside():
         with pb.autocast("cpu", pb.float16):
             assert (plain().dtype, mixed().dtype) == (pb.float16, pb.bfloat16)
     assert len(plain.graphs) == len(mixed.graphs) == 2
+
+
+@pb.jit
+def doubled(x):
+    return x * 2.0
+
+
+def test_a_jitted_function_can_be_copied_and_pickled():
+    model, x = pb.nn.Linear(2, 2), values(2)
+    compiled = pb.jit(model)
+    expected = compiled(x)
+    copies = copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))
+    model.bias.assign(model.bias + 1.0)
+    assert_close([fn(x) for fn in (*copies, compiled)], [expected, expected, expected + 1.0])
+    assert copy.copy(doubled)(x).tolist() == doubled(x).tolist()
+
+
+def test_empty_tensors_and_functions_that_run_no_kernel(device):
+    x, empty = values(2, 3, device=device), pb.zeros(0, 3, device=device)
+
+    def fn(x, empty):
+        return x.T, x, (empty * 2.0).sum(0) + x, pb.cat([empty.sin(), x]), (empty + 1.0)[:, 1:]
+
+    assert_close(pb.jit(fn)(x, empty), fn(x, empty))
+    assert pb.jit(lambda: 3)() == 3
+    assert_close([pb.jit(lambda x: x[1])(x)], [x[1]])

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gc
 import inspect
+import sys
 import threading
 import types
 import warnings
@@ -43,6 +44,12 @@ class Jitted(Generic[_P, _R]):
     def graphs(self) -> tuple[Graph, ...]:
         """What each trace was compiled to, the oldest first."""
         return tuple(variant.graph for _, variant in self._kept)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A decorated function is pickled by name, as others are. A copy starts with no traces."""
+        name = getattr(self, "__qualname__", "")
+        is_named = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_named else (jit, (self._fn,))
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
