@@ -1,5 +1,6 @@
 """The table of ops: what a row is, and how it is compared with PyTorch in float64."""
 
+import functools
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -169,8 +170,13 @@ def bits(groups):
     return [None if x is None else np.asarray(x).tobytes() for group in groups for x in group]
 
 
-def run(row, dtype, device, higher):
-    inputs = make_inputs(row, dtype, device)
+def run(row, dtype, device, higher, wrap=lambda fn: fn):
+    """With `pb.jit` for `wrap`, the op and all its derivatives are compiled as one graph."""
+    everything = wrap(functools.partial(_everything, row, device, higher))
+    return Results(*map(_arrays, everything(make_inputs(row, dtype, device))))
+
+
+def _everything(row, device, higher, inputs):
     outputs = as_list(row.function(pb, *inputs))
     first, second, tangents = _derivatives(
         row, pb.grad, lambda values, x: pb.tensor(values, x.dtype, device), inputs, outputs, higher
@@ -185,7 +191,7 @@ def run(row, dtype, device, higher):
 
     moved = pb.jvp(function, leaves, tangents)[1] if second else []
     moved = [t for t, y in zip(moved, outputs, strict=False) if y.requires_grad]
-    return Results(*map(_arrays, (outputs, first, second, moved)))
+    return [[x if x is None else x.detach() for x in xs] for xs in (outputs, first, second, moved)]
 
 
 def assert_close(actual, expected, tolerance, what="values"):
@@ -202,10 +208,10 @@ def assert_close(actual, expected, tolerance, what="values"):
     )
 
 
-def check(row, dtype, device, higher=None):
+def check(row, dtype, device, higher=None, wrap=lambda fn: fn):
     """Compares one row with its reference."""
     higher = row.second_order and dtype is row.dtypes[0] if higher is None else higher
-    ours, theirs = run(row, dtype, device, higher), run_reference(row, dtype, higher)
+    ours, theirs = run(row, dtype, device, higher, wrap), run_reference(row, dtype, higher)
     for what, growth in zip(Results._fields, (1, 2, 4, 2), strict=True):
         pairs = zip(getattr(ours, what), getattr(theirs, what), strict=True)
         for number, (actual, expected) in enumerate(pairs):

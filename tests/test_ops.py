@@ -25,6 +25,14 @@ def test_matches_pytorch(row, dtype, device):
 
 
 @every_row
+def test_matches_pytorch_when_compiled(row, device, is_software):
+    if is_software and CASES.index(row) % 4:
+        pytest.skip("a software adapter compiles a quarter of the rows under jit")
+    dtype = next(dtype for dtype in row.dtypes if dtype in get_device(device).dtypes)
+    table.check(row, dtype, device, wrap=pb.jit)
+
+
+@every_row
 def test_same_bits_on_every_run_and_thread_count(row, device, threads):
     dtype = next(dtype for dtype in row.dtypes if dtype in get_device(device).dtypes)
     runs = []
