@@ -150,6 +150,13 @@ def test_settings_are_not_parameters_and_names_hide_nothing():
     assert (y.tolist(), weight.tolist()) == ([[[1, 1, 9, 9]]], [1])
 
 
+def test_the_numbers_in_a_pytorch_program_are_not_trained():
+    text = "(float[2] x) => (float[] y) { a = Mul(x, scale)  b = Max(a, val_3)  y = Mul(b, val_4) }"
+    model = parsed(text, scale=np.float32(2), val_3=np.float32(-np.inf), val_4=floats(2))
+    model.producer_name = "pytorch"
+    assert [name for name, _ in pb.onnx.load(model).named_parameters()] == ["scale", "val_4"]
+
+
 def test_local_functions_and_branches():
     text = """(float[?] x) => (float[] y) {
         n = Size(x)  one = Constant<value_int = 1>()  single = Equal(n, one)

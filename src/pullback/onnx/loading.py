@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +16,11 @@ from pullback.nn.module import Module, Parameter
 from pullback.onnx.parsing import Parser
 from pullback.onnx.protos import BUFFER_NOTE, DTYPES, Proto, read_model
 from pullback.onnx.readers.registry import READERS, SETTINGS, Role
-from pullback.onnx.running import Block, Operation, Place, Values, as_tensor
+from pullback.onnx.running import Block, Known, Operation, Place, Values, as_tensor
 from pullback.tensors.core import Tensor
+
+_PYTORCH_LITERAL = re.compile(r"val_\d+|scalar_tensor_default(_\d+)?")
+"""PyTorch makes initialisers of a program's numbers too, such as a mask's -inf, with these names."""
 
 
 def load(path: str | os.PathLike[str] | bytes | Proto, device: str = "cpu") -> Module:
@@ -35,9 +39,12 @@ def load(path: str | os.PathLike[str] | bytes | Proto, device: str = "cpu") -> M
     parser = Parser(model.opset_import, source)
     block = parser.graph(model.graph)
     parser.finish()
-    return OnnxModule(
-        model.graph, _untie(block) if model.producer_name == "pytorch" else block, device
-    )
+    buffers = {x.name for x in model.graph.initializer if x.doc_string == BUFFER_NOTE}
+    if model.producer_name == "pytorch":
+        block = _untie(block)
+        literals = (name for name in block.constants if _PYTORCH_LITERAL.fullmatch(name))
+        buffers.update(name for name in literals if _is_uniform(block.constants[name]))
+    return OnnxModule(model.graph, block, buffers, device)
 
 
 class _Input(NamedTuple):
@@ -81,7 +88,7 @@ class OnnxModule(Module):
     _floats: Tensor
     """Holds nothing, but shows the device and the float type that `to` has chosen."""
 
-    def __init__(self, graph: Proto, block: Block, device: str) -> None:
+    def __init__(self, graph: Proto, block: Block, buffers: set[str], device: str) -> None:
         self._block = block
         self._inputs = [_Input.of(x) for x in graph.input if x.name not in block.constants]
         self.input_names = [x.name for x in self._inputs]
@@ -95,11 +102,10 @@ class OnnxModule(Module):
         dtypes = dtypes or [x.dtype for x in self._inputs if x.dtype and x.dtype.is_floating_point]
         self._file_floats = collections.Counter(dtypes or [float32]).most_common(1)[0][0]
         self.register_buffer("_floats", tensor([], self._file_floats, device), persistent=False)
-        untrained = {x.name for x in graph.initializer if x.doc_string == BUFFER_NOTE}
-        untrained |= _sources(block, self.input_names, {Role.STATISTIC})
+        buffers = buffers | _sources(block, self.input_names, {Role.STATISTIC})
         for name in state:
             value = tensor(block.constants.pop(name).array, device=device)
-            self._keep(name, value, is_trained=name not in untrained)
+            self._keep(name, value, is_trained=name not in buffers)
 
     def _keep(self, name: str, value: Tensor, *, is_trained: bool) -> None:
         """Names stay as they are, dots and all, unless one would hide another attribute."""
@@ -141,13 +147,17 @@ def _sources(block: Block, inputs: list[str], roles: set[Role]) -> set[str]:
     return found
 
 
+def _is_uniform(value: Known) -> bool:
+    return bool(np.all(value.array == value.array.flat[:1]))
+
+
 def _untie(block: Block) -> Block:
     """PyTorch stores equal tensors once, so all the norms of a new model share one weight."""
     steps, constants = [], dict(block.constants)
     for step in block.steps:
         is_copy = isinstance(step, Operation) and step.reader is READERS["Identity"]
         source = constants.get(step.inputs[0]) if is_copy else None
-        if source and source.array.size and np.all(source.array == source.array.flat[0]):
+        if source and _is_uniform(source):
             constants[step.outputs[0]] = source
         else:
             steps.append(step)

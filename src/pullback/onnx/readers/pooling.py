@@ -49,7 +49,8 @@ def average_pool(
     wide, overhang = x.to(widened(x.dtype)), windows.overhang(ceil_mode)
     pads = _joined(windows.pads, overhang)
     sums = _window_sums(pad_axes(wide, pads), windows)
-    # As in PyTorch the overhang does not count, but ONNX's tests count it if there is dilation.
+    # The specification leaves open whether the overhang is padding. PyTorch does not count it.
+    # For dilated windows, which PyTorch lacks, the node tests of onnx 1.24 do.
     if count_include_pad and set(windows.dilations) != {1}:
         return (sums / math.prod(windows.kernel)).to(x.dtype)
     counted = pad_axes(wide.new_ones(1, 1, *windows.sizes), windows.pads, value=count_include_pad)
