@@ -156,6 +156,29 @@ def test_named_parameters_and_a_closure():
     assert (x.tolist(), optimiser.param_groups[0]["param_names"]) == ([0.5, 0.5], ["x"])
 
 
+def test_an_optimiser_of_ones_own_is_scheduled_and_saved(tmp_path):
+    class Averaging(pb.optim.Optimizer):
+        def step(self):
+            for group in self.param_groups:
+                for x in group["params"]:
+                    state = self.state[x]
+                    state.update(
+                        count=state.get("count", 0) + 1, total=state.get("total", 0) + x.grad
+                    )
+                    x.assign(x - group["lr"] * state["total"] / state["count"])
+
+    x = pb.zeros(1)
+    first, second = (Averaging([x], {"lr": 1.0}) for _ in range(2))
+    pb.optim.lr_scheduler.LinearLR(first, 0.5)
+    x.grad = pb.ones(1)
+    first.step()
+    pb.save(first.state_dict(), tmp_path / "state")
+    second.load_state_dict(pb.load(tmp_path / "state"))
+    x.grad = pb.full((1,), 3.0)
+    second.step()
+    assert x.tolist() == [-1.5]
+
+
 def warm_cosine(s, o):
     return s.SequentialLR(o, [s.LinearLR(o, 0.01, 1, 4), s.CosineAnnealingLR(o, 11, 1e-3)], [4])
 

@@ -5,20 +5,14 @@ from typing import Any
 from pullback.autodiff import dispatch
 from pullback.errors import OptionError
 from pullback.ops.training import AdamCount, AdamUpdate
-from pullback.optim.optimizer import (
-    Group,
-    LiveGroup,
-    Optimizer,
-    Params,
-    assign_all,
-    check_not_negative,
-)
+from pullback.optim.fused import FusedOptimizer, LiveGroup, assign_all, check_not_negative
+from pullback.optim.optimizer import Group, Params
 from pullback.tensors.core import Tensor
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
-class Adam(Optimizer):
+class Adam(FusedOptimizer):
     """Adam, as `torch.optim.Adam` computes it, in one pass over each parameter.
 
     `foreach`, `fused` and `capturable` choose among PyTorch's kernels, and change nothing here.

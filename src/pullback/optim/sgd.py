@@ -3,18 +3,12 @@
 from pullback.autodiff import dispatch
 from pullback.errors import OptionError
 from pullback.ops.training import MomentumCount, MomentumUpdate, SgdUpdate
-from pullback.optim.optimizer import (
-    Group,
-    LiveGroup,
-    Optimizer,
-    Params,
-    assign_all,
-    check_not_negative,
-)
+from pullback.optim.fused import FusedOptimizer, LiveGroup, assign_all, check_not_negative
+from pullback.optim.optimizer import Group, Params
 from pullback.tensors.core import Tensor
 
 
-class SGD(Optimizer):
+class SGD(FusedOptimizer):
     """Gradient descent with momentum, as `torch.optim.SGD` computes it, in one pass.
 
     `foreach` and `fused` choose among PyTorch's kernels, and change nothing here.

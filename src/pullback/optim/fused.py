@@ -1,0 +1,146 @@
+"""The base of the built-in optimisers, whose step is one op for each parameter."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+from pullback.autodiff import dispatch, live
+from pullback.autodiff.mode import enable_grad, executed_by, no_grad, observed_by
+from pullback.dtypes import widened
+from pullback.errors import OptionError, ShapeError
+from pullback.functional.creation import tensor
+from pullback.kernels.operand import Operand
+from pullback.ops.movement import Copy
+from pullback.optim.optimizer import Group, Optimizer, Params, State
+from pullback.tensors.core import Tensor
+
+
+class FusedOptimizer(Optimizer):
+    """State exists from the start, and is float32 for half-precision parameters.
+
+    Changes to `param_groups`, such as a new "lr", count from the next step, under `jit` too.
+    """
+
+    def __init__(self, params: Params, defaults: Group) -> None:
+        # A cohort's parameters have always stepped together, so one op counts for them all.
+        # Cohorts split but never merge, so their number tells a jitted step if it is out of date.
+        self._cohort: dict[Tensor, int] = {}
+        self._cohorts = 0
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        for parameter in group["params"]:
+            self._refit_state(parameter, self._state_names(group))
+            self._cohort[parameter] = self._cohorts
+        self._cohorts += 1
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._split_cohorts(lambda x: self.state[x]["step"].item() if self.state[x] else 0)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates each parameter that has a gradient. Calls `closure` first, for its result."""
+        with enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            self._check(group)
+        self._split_cohorts(lambda x: (x.grad is None, x.dtype, x.device))
+        live.choice(lambda: self._cohorts)
+        with no_grad():
+            for index, group in enumerate(self.param_groups):
+                cohorts: dict[int, list[Tensor]] = {}
+                names = self._state_names(group)
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        self._refit_state(parameter, names)
+                        cohorts.setdefault(self._cohort[parameter], []).append(parameter)
+                for parameters in cohorts.values():
+                    self._update(LiveGroup(self, index, parameters[0]), parameters)
+        return loss
+
+    def _state_names(self, group: Group) -> tuple[str, ...]:
+        """What each parameter keeps. "step" is 0-d, and the rest have the parameter's shape."""
+        raise NotImplementedError
+
+    def _update(self, group: "LiveGroup", parameters: list[Tensor]) -> None:
+        """Steps parameters that have gradients, and one dtype, device and count of steps."""
+        raise NotImplementedError
+
+    def _split_cohorts(self, trait: Callable[[Tensor], Hashable]) -> None:
+        """Parts the members of each cohort that differ in `trait`."""
+        parts: dict[Hashable, int] = {}
+        for x, cohort in self._cohort.items():
+            self._cohort[x] = parts.setdefault((cohort, trait(x)), len(parts))
+        self._cohorts = len(parts)
+
+    def _refit_state(self, parameter: Tensor, names: Iterable[str]) -> None:
+        """Follows a parameter that `Module.to` has moved, and options that need more state."""
+        state, dtype = self.state[parameter], widened(parameter.dtype)
+        for name in names:
+            leaf = state.get(name)
+            if leaf is None or leaf.dtype is not dtype or leaf.device != parameter.device:
+                with observed_by(()), executed_by(None):
+                    fresh = _zeros(parameter, name) if leaf is None else leaf
+                    state[name] = fresh.to(parameter.device, dtype)
+
+    def _read_state(self, parameter: Tensor, saved: State, group: Group) -> State:
+        """PyTorch saves nothing for a parameter that has not stepped, and no count for SGD."""
+        where = f"{self._name}.load_state_dict"
+        names = self._state_names(group)
+        saved = {name: value for name, value in saved.items() if value is not None}
+        if "momentum_buffer" in saved:
+            saved.setdefault("step", 1)
+        if saved and (missing := [name for name in names if name not in saved]):
+            raise OptionError(f"{where}: a parameter's state lacks {', '.join(missing)}")
+        state = {name: _zeros(parameter, name) for name in (*names, *self.state[parameter])}
+        for name, value in saved.items():
+            state[name] = tensor(value, widened(parameter.dtype), parameter.device)
+            shape = () if name == "step" else parameter.shape
+            if state[name].shape != shape:
+                raise ShapeError(
+                    f"{where}: {name} must have shape {shape}; got {state[name].shape}"
+                )
+        return state
+
+
+class LiveGroup:
+    """Reads a group's options so that a jitted step reads them again on each call."""
+
+    def __init__(self, optimizer: FusedOptimizer, index: int, like: Tensor) -> None:
+        self._group: Callable[[], Group] = lambda: optimizer.param_groups[index]
+        self._check = optimizer._check
+        self._dtype, self._device = widened(like.dtype), like._array.layout.device
+
+    def number(self, read: Callable[[Group], Any]) -> Tensor:
+        """`read(group)` as a 0-d input of an update."""
+        return live.number(lambda: float(read(self._group())), self._dtype, self._device)
+
+    def flags(self, *keys: str) -> tuple[bool, ...]:
+        """Whether each of these options is on. A replay checks all options here."""
+
+        def read() -> tuple[bool, ...]:
+            self._check(self._group())
+            return tuple(bool(self._group()[key]) for key in keys)
+
+        return live.choice(read)
+
+
+def check_not_negative(where: str, group: Group, *keys: str) -> None:
+    for key in keys:
+        if not dispatch.as_number(f"{where}: {key}", group[key]) >= 0:
+            raise OptionError(f"{where}: {key} must be at least 0; got {group[key]}")
+
+
+def assign_all(leaves: Iterable[Tensor], values: Iterable[Tensor]) -> None:
+    for leaf, value in zip(leaves, values, strict=True):
+        leaf.assign(value)
+
+
+def _zeros(parameter: Tensor, name: str) -> Tensor:
+    """State lies in memory as its parameter does, so that an update walks all in step."""
+    dtype = widened(parameter.dtype)
+    if name == "step":
+        return parameter.new_zeros((), dtype=dtype)
+    order = Operand(0, dtype, parameter.shape, parameter.stride()).order
+    return dispatch.apply(Copy(order), parameter.new_zeros(parameter.shape, dtype=dtype))
