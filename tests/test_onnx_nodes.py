@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -61,6 +62,11 @@ def check(case, device):
                 np.testing.assert_allclose(*pair, rtol, case.atol, err_msg=case.name)
             else:
                 np.testing.assert_array_equal(ours, expected, err_msg=case.name)
+
+
+def test_the_manual_lists_the_ops():
+    manual = (Path(__file__).parent.parent / "docs" / "onnx.md").read_text(encoding="utf-8")
+    assert ", ".join(sorted(CLAIMED)) in " ".join(manual.split())
 
 
 def test_node_tests(device, is_software):
