@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("mpi4py")
-MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
-pytestmark = pytest.mark.skipif(MPIEXEC is None, reason="there is no mpiexec")
+MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent)
+pytestmark = pytest.mark.skipif(MPIEXEC is None, reason="they need the mpiexec of the wheel 'mpich'")
 
 
 def launch(ranks, *arguments, **environment):

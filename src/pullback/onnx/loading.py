@@ -20,7 +20,7 @@ from pullback.onnx.running import Block, Known, Operation, Place, Values, as_ten
 from pullback.tensors.core import Tensor
 
 _PYTORCH_LITERAL = re.compile(r"val_\d+|scalar_tensor_default(_\d+)?")
-"""PyTorch makes initialisers of a program's numbers too, such as a mask's -inf, with these names."""
+"""What PyTorch calls the initialisers that it makes of literals, such as a mask's -inf."""
 
 
 def load(path: str | os.PathLike[str] | bytes | Proto, device: str = "cpu") -> Module:
