@@ -6,12 +6,10 @@ import signal
 import subprocess
 import sys
 
-import imagecodecs
 import nibabel
 import numpy as np
 import PIL.Image
 import pytest
-import SimpleITK
 import tifffile
 from scipy import ndimage
 from skimage import data, transform
@@ -113,6 +111,7 @@ def test_the_written_field_gives_the_written_image(command, files, tmp_path):
 
 
 def test_depth_and_colour_are_kept_across_formats(command, files, tmp_path, no_report):
+    imagecodecs = pytest.importorskip("imagecodecs")
     fixed, moving = (read_image(path).pixels for path in files)
     tifffile.imwrite(tmp_path / "grey.TIFF", fixed[:, :80, 1].astype(np.uint16) * 16)
     deep = np.dstack(
@@ -156,11 +155,12 @@ def test_a_poor_result_is_reported(command, tmp_path):
     assert "poor" in json.loads((tmp_path / "summary.json").read_text())["warnings"][0]
 
 
-def resampled_by_itk(image, folder, interpolator=SimpleITK.sitkLinear):
-    field = SimpleITK.ReadImage(folder / "field_itk.nii", SimpleITK.sitkVectorFloat64)
-    motion = SimpleITK.DisplacementFieldTransform(SimpleITK.Image(field))
-    result = SimpleITK.Resample(SimpleITK.ReadImage(image), field, motion, interpolator)
-    return SimpleITK.GetArrayFromImage(result).T
+def resampled_by_itk(image, folder, interpolator="sitkLinear"):
+    itk = pytest.importorskip("SimpleITK")
+    field = itk.ReadImage(folder / "field_itk.nii", itk.sitkVectorFloat64)
+    motion = itk.DisplacementFieldTransform(itk.Image(field))
+    result = itk.Resample(itk.ReadImage(image), field, motion, getattr(itk, interpolator))
+    return itk.GetArrayFromImage(result).T
 
 
 def test_simpleitk_reproduces_the_warped_volume_and_labels(command, scans, tmp_path):
@@ -178,7 +178,7 @@ def test_simpleitk_reproduces_the_warped_volume_and_labels(command, scans, tmp_p
     assert command("apply", tmp_path / "field.npz", atlas, "--labels")[0] == 0
     ours = np.asarray(nibabel.load(tmp_path / "atlas_warped.nii.gz").dataobj)
     assert (ours.dtype, set(ours.flat) <= set(labels.flat)) == (np.int16, True)
-    assert (ours != resampled_by_itk(atlas, tmp_path, SimpleITK.sitkNearestNeighbor)).mean() < 1e-4
+    assert (ours != resampled_by_itk(atlas, tmp_path, "sitkNearestNeighbor")).mean() < 1e-4
 
 
 def test_simpleitk_reproduces_a_warped_slice(command, files, tmp_path, no_report):

@@ -4,7 +4,6 @@ import gzip
 import struct
 import zlib
 
-import imagecodecs
 import nibabel
 import numpy as np
 import PIL.Image
@@ -15,6 +14,8 @@ import tifffile
 
 import pullback as pb
 from pullback.align.formats import SUFFIXES, read_image, write_image
+
+imagecodecs = pytest.importorskip("imagecodecs")
 
 OBLIQUE = np.array([[0, -1.6, 1.8, 30], [1, 0, 0, -20], [0, 1.2, 2.4, 5], [0, 0, 0, 1]])
 PROFILE = PIL.ImageCms.ImageCmsProfile(PIL.ImageCms.createProfile("sRGB")).tobytes()

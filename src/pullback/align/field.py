@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -44,7 +45,7 @@ class Field:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a NumPy `.npz` file, whole or not at all."""
-        entries: dict[str, ArrayLike | None] = {
+        entries: dict[str, Any] = {
             "format": FORMAT,
             "version": VERSION,
             "displacement": self.displacement,
@@ -56,7 +57,7 @@ class Field:
         path = Path(path)
         with staged(path.parent, force=True) as aside, (aside / path.name).open("wb") as file:
             arrays = {name: value for name, value in entries.items() if value is not None}
-            np.savez(file, allow_pickle=False, **arrays)
+            np.savez(file, **arrays)
 
 
 def load_field(path: str | os.PathLike[str]) -> Field:
