@@ -10,7 +10,7 @@ from skimage import transform
 import pullback as pb
 from benchmarks import torch_align
 from benchmarks.align_pairs import brain, moved, moved_brain, picture
-from pullback.align import Field, align, dense, images, layers, load_field
+from pullback.align import Field, align, dense, descent, images, layers, load_field
 
 
 @pytest.fixture(scope="module")
@@ -185,6 +185,18 @@ def test_unrelated_images_get_a_warning():
     assert "poor" in align(picture("camera", 128), picture("coins", 128)).warnings[0]
 
 
+def test_a_speck_of_an_image_gets_a_warning(small):
+    result = align(small.fixed, small.moving[40:48, 40:48], model="affine", steps=1)
+    assert "too few" in result.warnings[-1]
+
+
+def test_a_small_mask_is_enough():
+    pair, kept = moved(picture("astronaut", 200), turn=25, shift=0.1), np.zeros((200, 200), bool)
+    kept[30:75, 70:115] = True
+    result = align(pair.fixed, pair.moving, fixed_mask=kept, model="affine")
+    assert pair._replace(scored=kept).error(result.displacement) <= 0.1
+
+
 @pytest.mark.parametrize("side", ["fixed", "moving"])
 def test_masks_nan_and_alpha_hide_pixels_alike(small, side):
     image, kept = getattr(small, side), np.ones(small.fixed.shape, bool)
@@ -206,7 +218,7 @@ def test_scattered_nan_and_hot_pixels_do_no_harm(small):
     draw = np.random.default_rng(0).random(small.fixed.shape)
     pair = small.fixed.copy(), small.moving.copy()
     for image in pair:  # At the same pixels, as on one sensor.
-        image[draw < 0.03], image[draw > 0.99], image[50, 50] = np.nan, 6e4, -np.inf
+        image[draw < 0.3], image[draw > 0.99], image[50, 50] = np.nan, 6e4, -np.inf
         image[10, 10:14] = 1e30
     assert small.error(align(*pair).displacement) <= 0.3
 
@@ -257,6 +269,19 @@ def test_each_device_has_every_option_for_volumes(device, is_software, small_bra
         )
     assert fields[0].tobytes() == fields[1].tobytes()
     assert pair.error(fields[0]) <= 0.6
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"model": "fold-free", "metric": "information"}, {"model": "affine", "metric": "squares"}],
+)
+def test_compiled_steps_agree_with_eager_ones(small, options, monkeypatch):
+    eager, compiled, jit = align(small.fixed, small.moving, **options), [], pb.jit
+    monkeypatch.setitem(descent.WORTH_COMPILING, "cpu", 30 * small.fixed.size)
+    monkeypatch.setattr(pb, "jit", lambda step: compiled.append(step) or jit(step))
+    result = align(small.fixed, small.moving, **options)
+    assert compiled
+    assert np.abs(result.displacement - eager.displacement).mean() <= 0.02
 
 
 def test_the_pytorch_benchmark_runs_the_same_recipe(small):

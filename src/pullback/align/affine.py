@@ -27,7 +27,7 @@ def find_motion(fixed: Layer, moving: Layer, *, is_scale_known: bool) -> Matrix:
     guesses = [np.eye(rank + 1)]
     if not is_scale_known and not 0.8 < ratio < 1.25:  # It may be one view at two resolutions.
         guesses.append(transform(np.eye(rank) * ratio, (ratio - 1) / 2))
-    found = []
+    fixed, moving, found = fixed.cropped(), moving.cropped(), []
     for guess in guesses:
         placed = moving.moved(guess)
         if placed.grid.size < 0.95 * fixed.grid.size:

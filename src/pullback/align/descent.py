@@ -9,6 +9,8 @@ STEP_PIXELS = 0.5
 EPSILON = 1e-3
 BETAS = (0.6, 0.999)
 """With the usual 0.9, momentum would still be swinging when a level's few steps end."""
+WORTH_COMPILING = {"cpu": 4e6, "gpu": 2e8}
+"""Pixels times steps. Below this, tracing and compiling take longer than replays would save."""
 
 
 def step_size(step: int, steps: int) -> float:
@@ -37,11 +39,13 @@ def descend(
         optimiser.zero_grad()
         return value.detach()
 
-    values = []
+    # The choice never depends on timing or on the cache, since the two can round differently.
+    is_compiled = pixels * steps >= WORTH_COMPILING["cpu" if unknown.device == "cpu" else "gpu"]
+    run, values = pb.jit(step) if is_compiled else step, []
     with pb.enable_grad():
         for index in range(steps):
             optimiser.param_groups[0]["lr"] = step_size(index, steps)
-            values.append(step())
+            values.append(run())
             if after_step is not None:
                 after_step(pixels)
     return pb.stack(values)

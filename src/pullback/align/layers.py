@@ -8,7 +8,7 @@ import numpy as np
 
 import pullback as pb
 from pullback.align.errors import InputError
-from pullback.align.geometry import Array, Grid, Matrix, Orientation, Shape
+from pullback.align.geometry import THINNEST, Array, Grid, Matrix, Orientation, Shape, transform
 from pullback.align.images import Image
 
 SMALLEST_SIDE = 8
@@ -31,6 +31,19 @@ class Layer:
 
     def moved(self, motion: Matrix) -> "Layer":
         return Layer(self.values, self.valid, self.grid.moved(motion))
+
+    def cropped(self) -> "Layer":
+        """The least box that holds all that counts, and no thinner than shrinking would leave."""
+        axes, box = range(2, self.valid.ndim), []
+        for axis, size in zip(axes, self.grid.shape, strict=True):
+            shown = np.flatnonzero(self.valid.amax([a for a in axes if a != axis]).numpy())
+            margin = max(THINNEST - int(shown[-1] - shown[0]), 0) // 2
+            box.append(
+                slice(max(int(shown[0]) - margin, 0), min(int(shown[-1]) + margin + 1, size))
+            )
+        values, valid = self.values[:, :, *box], self.valid[:, :, *box]
+        corner = transform(np.eye(len(box)), [part.start for part in box])
+        return Layer(values, valid, Grid(tuple(values.shape[2:]), self.grid.affine @ corner))
 
     def values_at(self, positions: pb.Tensor) -> pb.Tensor:
         return sample(self.values, positions, "border")
@@ -96,12 +109,18 @@ def intensities(image: Image, mask: Array | None = None) -> tuple[Array, Array]:
 def prepare(image: Image, grid: Grid, mask: Array | None, device: str) -> Layer:
     """The layer for an image that lies on `grid`."""
     upright = Orientation(grid)
-    arrays = [upright.turn(array) for array in intensities(image, mask)]
-    values, valid = (
-        pb.tensor(np.ascontiguousarray(array, np.float32)[None, None], device=device)
-        for array in arrays
-    )
-    return Layer(values if arrays[1].all() else _filled(values, valid), valid, upright.grid)
+    values, valid = intensities(image, mask)
+
+    def upload(array: Array) -> pb.Tensor:
+        turned = np.ascontiguousarray(upright.turn(array), np.float32)
+        return pb.tensor(turned[None, None], device=device)
+
+    if valid.all():
+        return Layer(upload(values), upload(valid), upright.grid)
+    # Specks count once they are filled in, or a sprinkling of them would spoil every window.
+    grown = _over_patches(np.pad(valid, 2), np.maximum, 3)
+    closed = _over_patches(grown, np.minimum, 3)
+    return Layer(_filled(upload(values), upload(valid)), upload(closed), upright.grid)
 
 
 def _grey(image: Image) -> Array:

@@ -18,6 +18,8 @@ VARIANCE_FLOOR = 1e-5
 """Of the image's variance. Any higher, and faint texture such as sky counts for nothing."""
 ROUNDING_GUARD = 1 + 2e-6
 """Raises a mean square past its rounding error, so that a bright, flat window keeps a variance."""
+LEAST_SHOWN = 0.9
+"""A window with less in view does not count, or the edge of a black margin would pull on it."""
 NOISE_WEIGHT = 4.0
 SQUARES_WEIGHT = 0.5
 INFORMATION_WEIGHT = 0.3
@@ -43,8 +45,8 @@ class LocalCorrelation:
         self.fixed = fixed
         self.average = box_filter(WINDOW, fixed.shape[2:], fixed.device)
         self.mean, self.variance = self._moments(fixed)
-        # A window that is half hidden does not count at all.
-        self.gain = (self.average(weight) * 2.0 - 1.0).relu() / self.variance
+        shown = (self.average(weight) - LEAST_SHOWN).relu() * (1 / (1 - LEAST_SHOWN))
+        self.gain = shown / self.variance
 
     def __call__(self, warped: pb.Tensor) -> pb.Tensor:
         return self.windows(warped).mean()

@@ -15,6 +15,7 @@ JUDGED_PIXELS = {2: 96**2, 3: 40**3}
 JUDGED_FIELD_CELLS = {2: 8, 3: 4}
 POOR_AGREEMENT = 0.4
 LEAST_OVERLAP = 0.25
+LEAST_SHARED_PIXELS = 400
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Quality:
     after: float
     agreement: float
     overlap: float
+    shared_pixels: int
     folded_share: float
 
     def warnings(self) -> tuple[str, ...]:
@@ -31,9 +33,14 @@ class Quality:
             found.append(
                 f"the match is poor: the images' large features agree by {self.agreement:.2f}, and "
                 f"a good match has {POOR_AGREEMENT} or more. They may show different things, "
-                "or have moved too far."
+                "have moved too far, or state wrong pixel sizes."
             )
-        if self.overlap < LEAST_OVERLAP:
+        if self.shared_pixels < LEAST_SHARED_PIXELS:
+            found.append(
+                f"the overlap is poor: its {self.shared_pixels} pixels are too few to tell a true "
+                "match from chance."
+            )
+        elif self.overlap < LEAST_OVERLAP:
             found.append(
                 f"the overlap is poor: only {self.overlap:.0%} of the smaller image has a match, "
                 "and elsewhere the field is a guess."
@@ -67,7 +74,9 @@ def judge(fixed: Layer, moving: Layer, solution: Solution) -> Quality:
     )
     ratios = objective.volume_ratio(Slopes(np.ones(rank), field.device)(field))
     folded = (ratios <= 0.0).sum().item() / ratios.numel()
-    return Quality(before, after, agreement, min(areas[0] / min(areas[1:]), 1.0), folded)
+    pixel = max(fixed.grid.spacing.prod(), moving.grid.spacing.prod() / zoom**rank)
+    overlap = min(areas[0] / min(areas[1:]), 1.0)
+    return Quality(before, after, agreement, overlap, round(areas[0] / pixel), folded)
 
 
 def _area(layer: Layer, weight: pb.Tensor) -> float:

@@ -8,6 +8,8 @@ from typing import Literal
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
@@ -47,7 +49,8 @@ def draw_report(pair: Pair, result: Alignment, path: Path) -> None:
     if result.warnings:
         lines = (textwrap.fill(f"Warning: {text}", 140) for text in result.warnings)
         figure.supxlabel("\n".join(lines), color="firebrick", fontsize="medium")
-    longest = max(max(float(view.length.max()) for view in views), 1e-3)
+    pixel = float(pair.grids[0].spacing.min())
+    longest = max(max(float(view.length.max()) for view in views), pixel)
     for view, (before, after, field) in zip(views, rows, strict=True):
         _draw_overlay(before, view, view.before)
         _draw_overlay(after, view, view.after)
@@ -55,9 +58,12 @@ def draw_report(pair: Pair, result: Alignment, path: Path) -> None:
         before.set_ylabel(view.label)
     rows[0][0].set_title(f"Before: similarity {result.similarity_before:.3f}")
     rows[0][1].set_title(f"After: similarity {result.similarity_after:.3f}")
-    unit = "pixels" if result.field.fixed_affine is None else "mm"
+    unit, per_length = ("µm", 1e3) if pixel < 0.1 else ("mm", 1.0)
+    if result.field.fixed_affine is None:
+        unit = "pixels"
     rows[0][2].set_title(f"Displacement in {unit}: {result.folded_share:.2%} folded")
-    figure.colorbar(shown, field.inset_axes((0.1, -0.07, 0.8, 0.035)), orientation="horizontal")
+    scale = ScalarMappable(Normalize(0, shown.get_clim()[1] * per_length), shown.cmap)
+    figure.colorbar(scale, field.inset_axes((0.1, -0.07, 0.8, 0.035)), orientation="horizontal")
     _draw_losses(loss, result)
     with warnings.catch_warnings(action="ignore"):  # The font may lack a letter of a name.
         figure.savefig(path, format="png", dpi=100, pil_kwargs={"compress_level": 3})
@@ -145,7 +151,7 @@ def _draw_overlay(axes: Axes, view: _View, other: Array) -> None:
 
 
 def _draw_field(axes: Axes, view: _View, longest: float) -> AxesImage:
-    shown = _show(axes, view, view.length, longest)
+    shown = _show(axes, view, view.length, 1.15 * longest)  # Arrows would not show on yellow.
     sides = np.array([max(view.extent[2:]), view.extent[1]])
     gap = sides.max() / _ARROWS_ACROSS
     y, x = (np.arange(min(gap, side) / 2, side, gap) for side in sides)

@@ -12,7 +12,7 @@ import numpy as np
 
 import pullback as pb
 from pullback.align.filters import gaussian_filter
-from pullback.align.geometry import Array, Grid, Matrix, inverse, transform
+from pullback.align.geometry import THINNEST, Array, Grid, Matrix, inverse, transform
 from pullback.align.layers import Layer, positions_of, sample
 
 THUMBNAIL_PIXELS = {2: 32**2, 3: 16**3}
@@ -52,14 +52,11 @@ def _turns(rank: int) -> Array:
 def search(small: Layer, large: Layer, count: int) -> list[Matrix]:
     """The `count` most promising motions from the world of `small` to that of `large`."""
     rank, device = small.grid.rank, small.values.device
-    cell = small.grid.cell_for(THUMBNAIL_PIXELS[rank])
-    while math.prod(2 * (reach := _reach(small.grid, large.grid, cell)) + 1) > MOST_SHIFTS[rank]:
-        cell *= 1.05
+    cell, steps = _lattice(small.grid, large.grid)
     small, large = small.coarsened(cell), large.coarsened(cell)
     probe, centre = small.grid, small.grid.centre
     linears = (ZOOMS[rank][:, None, None, None] * _turns(rank)).reshape(-1, rank, rank)
     turns = np.array([transform(linear, centre - linear @ centre) for linear in linears])
-    steps = np.indices(tuple(2 * reach + 1)).reshape(rank, -1).T - reach
     shifts = np.tile(np.eye(rank + 1), (len(steps), 1, 1))
     shifts[:, :-1, -1] = steps @ probe.affine[:-1, :-1].T + large.grid.centre - centre
 
@@ -85,6 +82,23 @@ def distinct(motions: list[Matrix], grid: Grid, gap: float, count: int) -> list[
         if len(kept) == count:
             break
     return kept
+
+
+def _lattice(small: Grid, large: Grid) -> tuple[float, Array]:
+    """The thumbnails' cell, and the shifts to try, in pixels of the smaller one.
+
+    Too many shifts call for smaller thumbnails; and when they can shrink no more, longer strides.
+    """
+    cell, stride = small.cell_for(THUMBNAIL_PIXELS[small.rank]), 1
+    while True:
+        reach = _reach(small, large, cell) // stride
+        if np.prod(2.0 * reach + 1) <= MOST_SHIFTS[small.rank]:
+            steps = np.indices(tuple(2 * reach + 1)).reshape(small.rank, -1).T - reach
+            return cell, steps * stride
+        if cell < small.extent.max() / THINNEST:
+            cell *= 1.05
+        else:
+            stride += stride // 4 + 1
 
 
 def _reach(small: Grid, large: Grid, cell: float) -> Array:

@@ -35,9 +35,14 @@ def align(
     fixed: Annotated[Path | None, typer.Argument(help="The image or volume that stays.")] = None,
     moving: Annotated[Path | None, typer.Argument(help="The one to warp onto it.")] = None,
     example: Annotated[bool, typer.Option("--example", help="Use a stereo pair.")] = False,
-    model: Annotated[Model, typer.Option(help="How the image may move.")] = Options.model,
+    model: Annotated[
+        Model, typer.Option(metavar="NAME", help="dense, fold-free, or affine alone.")
+    ] = Options.model,
     metric: Annotated[
-        MetricName, typer.Option(help="Local correlation, mean squares or mutual information.")
+        MetricName,
+        typer.Option(
+            metavar="NAME", help="correlation (local), squares (mean) or information (mutual)."
+        ),
     ] = Options.metric,
     smoothness: Annotated[
         float, typer.Option(min=0, metavar="X", help="Higher makes the field stiffer.")
@@ -120,6 +125,11 @@ def apply(
     with staging.staged(out.parent, force=force) as aside:
         formats.write_image(warped, aside / out.name)
     typer.echo(f"Wrote {typer.format_filename(out)}")
+    if source.pixels.any() and not warped.pixels.any():
+        name = typer.format_filename(image)
+        typer.echo(
+            f"warning: the result is blank: does {name} lie as the moving image did?", err=True
+        )
 
 
 def _use_threads(count: int | None) -> None:
