@@ -28,6 +28,8 @@ _LEAST_CHANNELS = 8
 """In and out of each group."""
 _MOST_PHASES = 9
 """In one launch."""
+_READS_WORTH_ROUNDING = 512
+"""Multiplications by each element of the input."""
 
 
 def _suits(p: PlanBuilder, op: Convolution, x: Operand, out: Operand) -> bool:
@@ -59,7 +61,12 @@ def try_layer_on_tensor_cores(
     if not _suits(p, op, x, out):
         return False
     room, phases = size_in_bytes(x, weight, out), _phases(op, x, weight, bias, out)
-    packs_source = not _is_source_quick(product_of(contractions(phases)).a, phases)
+    reads = sum(prod(c.taps) * c.out.size for c in phases) * phases[0].in_channels // x.size
+    # Warpgroups are twice as quick as warps, but need float32 rounded for them.
+    rounds = x.dtype is float32 and p.target.has_warpgroups
+    packs_source = not _is_source_quick(product_of(contractions(phases)).a, phases) or (
+        rounds and reads >= _READS_WORTH_ROUNDING
+    )
     source = Packing(x, 1, op.groups)
     axis, groups = (0, op.groups) if isinstance(op, ConvTranspose) else (1, 1)
     taps = Packing(weight, axis, groups, pads=packs_source)
@@ -68,18 +75,15 @@ def try_layer_on_tensor_cores(
         if room <= taps.nbytes:
             return False
         x = source.plan(p)
-    if taps.padded_length > taps.length or not _is_weight_quick(op, x, weight, out):
+    is_rounded = rounds and packs_source
+    is_weight_quick = product_of(contractions(_phases(op, x, weight, None, out))).b.is_quick
+    if is_rounded or taps.padded_length > taps.length or not is_weight_quick:
         weight, room = taps.plan(p), room - taps.nbytes
     phases = _phases(op, x, weight, bias, out)
     for start in range(0, len(phases), _MOST_PHASES):
-        multiply(p, product_of(contractions(phases[start : start + _MOST_PHASES])), room)
+        product = product_of(contractions(phases[start : start + _MOST_PHASES]))
+        multiply(p, product._replace(is_rounded=is_rounded), room)
     return True
-
-
-def _is_weight_quick(op: Layer, x: Operand, weight: Operand, out: Operand) -> bool:
-    """Warpgroups take float32 only along the depth."""
-    b = product_of(contractions(_phases(op, x, weight, None, out))).b
-    return b.is_quick and (b.runs.across or x.dtype is not float32)
 
 
 def weight_gradient_on_tensor_cores(

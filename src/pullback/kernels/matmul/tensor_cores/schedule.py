@@ -42,7 +42,7 @@ def multiply(p: PlanBuilder, product: Product, room: int) -> None:
     p.launch(
         _tensor_product,
         prod(grid),
-        *(tile, Product._make(x and x.for_launch() for x in product), scalars(grid)),
+        *(tile, product.for_launch(), scalars(grid)),
         *(Scalar(stretch), Scalar(out.size)),
         threads=tile.threads,
     )

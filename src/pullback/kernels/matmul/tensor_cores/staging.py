@@ -56,16 +56,16 @@ class Loader:
         self.source, self.walk, self.slab, self.run = x.data.buffer, walk, slab, x.runs.length
         sharing = slab.line // self.run
         self.own_line, self.element = k.thread // sharing, k.thread % sharing * self.run
-        spread, last = k.threads // sharing, count(walk.down) - 1
+        spread = k.threads // sharing
         if slab.along_depth:
             self.row_lines, self.step_lines = range(0, slab.height, spread), range(1)
             own_row, own_step = self.own_line, self.element
         else:
             self.row_lines = range(0, slab.height, slab.line)
             self.step_lines = range(0, slab.line, spread)
-            own_row, own_step, last = self.element, self.own_line, last - last % self.run
-        # Rows past the end repeat the last ones; their sums are never stored.
-        rows = [lang.minimum(top + own_row + line, last) for line in self.row_lines]
+            own_row, own_step = self.element, self.own_line
+        rows = [top + own_row + line for line in self.row_lines]
+        self.rows_left = count(walk.down) - top - own_row
         start = locate_flat(walk.batch, batch).a + walk.shift
         self.places = [self._moved(locate_flat(walk.down, row), start) for row in rows]
         self.steps = [own_step + line for line in self.step_lines]
@@ -77,7 +77,7 @@ class Loader:
         return place._replace(a=place.a + start, moves=tuple(x.start + move for x, move in pairs))
 
     def fetch(self, stage: Value, depth_left: Value) -> None:
-        """Starts to fill the stage at this index, with zeros beyond the depth and the bounds."""
+        """Starts to fill the stage at this index, with zeros beyond the ends and the bounds."""
         copies = []
         for step_line, own, odometer in zip(
             self.step_lines, self.steps, self.odometers, strict=True
@@ -85,7 +85,9 @@ class Loader:
             step = locate(self.walk.across, odometer.coordinates)
             odometer.advance()
             for row_line, place in zip(self.row_lines, self.places, strict=True):
-                mask = (own < depth_left) & self._is_inside(place, step)
+                mask = (
+                    (own < depth_left) & (row_line < self.rows_left) & self._is_inside(place, step)
+                )
                 copies.append((self._index(stage, row_line + step_line), place.a + step.a, mask))
         self._copy(copies)
 

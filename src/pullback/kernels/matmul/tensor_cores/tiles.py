@@ -144,7 +144,9 @@ def _fits(target: Target, tile: Tile, product: Product) -> bool:
     if max(tile.rows, tile.columns) > 128 and not has_full_runs(product):
         return False
     is_along_depth = product.a.runs.across and product.b.runs.across
-    suits_warpgroups = is_along_depth or product.a.data.dtype is not float32
+    suits_warpgroups = product.a.data.dtype is not float32 or (
+        product.is_rounded and is_along_depth
+    )
     return tile.by_warpgroups == (target.has_warpgroups and suits_warpgroups)
 
 

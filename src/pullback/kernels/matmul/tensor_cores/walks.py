@@ -78,9 +78,16 @@ class Product(NamedTuple):
     b: Matrices
     out: Matrices
     bias: Matrices | None
+    is_rounded: bool = False
+    """Whether float32 factors are TF32 already. Warpgroups would cut bits off, and so shrink sums."""
 
     def transposed(self) -> "Product":
-        return Product(self.b, self.a, self.out.transposed(), self.bias and self.bias.transposed())
+        bias = self.bias and self.bias.transposed()
+        return self._replace(a=self.b, b=self.a, out=self.out.transposed(), bias=bias)
+
+    def for_launch(self) -> "Product":
+        a, b, out = (x.for_launch() for x in (self.a, self.b, self.out))
+        return Product(a, b, out, self.bias and self.bias.for_launch())
 
     def sizes(self) -> list[tuple[int, int, int, int]]:
         """The batch, rows, columns and depth of each phase."""
