@@ -143,13 +143,13 @@ class ScalarEmitter(ABC):
     def emit_load(self, load: Instruction, index: Lanes, mask: Lanes | None = None) -> Lanes:
         assert load.result is not None
         if load.detail.aligned and load.result.lanes > 1 and self._is_uniform(mask):
-            return self._load_wide(load, index[0], mask)
-        return self._load_each(load, self.consecutive(index[0], load.result.lanes), mask)
+            return self.masked_load_wide(load, index[0], mask)
+        return self.load_each(load, self.consecutive(index[0], load.result.lanes), mask)
 
     def emit_gather(
         self, gather: Instruction, base: Lanes, offsets: Lanes, mask: Lanes | None = None
     ) -> Lanes:
-        return self._load_each(gather, self.displaced(base[0], offsets, gather.args[1].dtype), mask)
+        return self.load_each(gather, self.displaced(base[0], offsets, gather.args[1].dtype), mask)
 
     def emit_store(
         self, store: Instruction, index: Lanes, value: Lanes, mask: Lanes | None = None
@@ -183,7 +183,7 @@ class ScalarEmitter(ABC):
         dtype, lanes = instruction.result.dtype, instruction.result.lanes
         return [self.define(dtype, self.literal(0, dtype), mutable=True) for _ in range(lanes)]
 
-    def _load_wide(self, load: Instruction, index: str, mask: Lanes | None) -> Lanes:
+    def masked_load_wide(self, load: Instruction, index: str, mask: Lanes | None) -> Lanes:
         names = self.zeros(load)
         with self.masked(mask, 0):
             loaded = self.load_wide(load.detail, index, len(names))
@@ -191,7 +191,7 @@ class ScalarEmitter(ABC):
                 self.line(f"{name} = {value};")
         return names
 
-    def _load_each(self, load: Instruction, indices: Lanes, mask: Lanes | None) -> Lanes:
+    def load_each(self, load: Instruction, indices: Lanes, mask: Lanes | None) -> Lanes:
         if mask is None:
             return self.named(load, [self.load_element(load.detail, index) for index in indices])
         names = self.zeros(load)

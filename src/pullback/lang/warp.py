@@ -6,7 +6,6 @@ Below, a thread's `row` is its lane in the warp // 4, and its `pair` is its lane
 """
 
 from pullback.dtypes import DType, bfloat16, float16, float32, uint32
-from pullback.lang.functions import pack
 from pullback.lang.ir import Access, Opcode
 from pullback.lang.memory import Buffer, as_index, as_mask
 from pullback.lang.value import Term, Value, current_builder, pure
@@ -22,10 +21,7 @@ def from_words(words: Value, dtype: DType) -> Value:
     """The elements of type `dtype` in `words`, as float32 lanes."""
     if dtype is float32:
         return words.bitcast(float32)
-    if dtype is float16:
-        return pure(Opcode.FROM_WORDS, float32, 2 * words.lanes, (words,), dtype)
-    halves = [half for i in range(words.lanes) for half in (words[i] << 16, words[i] & 0xFFFF0000)]
-    return pack(halves).bitcast(float32)
+    return pure(Opcode.FROM_WORDS, float32, 2 * words.lanes, (words,), dtype)
 
 
 def load_words(buffer: Buffer, index: Term, words: int = 1, mask: Value | None = None) -> Value:
@@ -108,4 +104,4 @@ def raw_access(buffer: Buffer, written: bool = False) -> Access:
     target = current_builder.get().target
     assert target.has_tensor_cores, f"{target.arch} has no words"
     buffer.memory.written |= written
-    return Access(buffer.memory, aligned=True)
+    return Access(buffer.memory, aligned=True, origin=buffer.origin)

@@ -3,7 +3,7 @@
 import math
 import struct
 
-from pullback.backends.cuda.ptx import PtxEmitter, rounded_pairs
+from pullback.backends.cuda.ptx import PtxEmitter, rounded_pairs, widened_pairs
 from pullback.backends.scalarize import INFIX, Lanes
 from pullback.dtypes import (
     DType,
@@ -168,10 +168,6 @@ class _Emitter(PtxEmitter):
         self.line(f"auto* __restrict__ {name} = {chosen};")
         return [name]
 
-    def start(self, access: Access) -> str:
-        origin = access.origin
-        return f"m{access.memory.id}" if origin is None else self.values[origin.id][0]
-
     def load_element(self, access: Access, index: str) -> str:
         return _WIDEN.get(access.memory.dtype, "{}").format(f"{self.start(access)}[{index}]")
 
@@ -183,6 +179,25 @@ class _Emitter(PtxEmitter):
         pack = f"Pack<{_STORED_TYPES[memory.dtype]}, {lanes}>"
         self.line(f"const {pack} {name} = *(const {pack}*)({self.start(access)} + {index});")
         return [_WIDEN.get(memory.dtype, "{}").format(f"{name}.at[{i}]") for i in range(lanes)]
+
+    def load_each(self, load: Instruction, indices: Lanes, mask: Lanes | None) -> Lanes:
+        """Halves are widened after their branches. Inside, each would wait for its own load."""
+        memory = load.detail.memory
+        if mask is None or memory.dtype not in _NARROW:
+            return super().load_each(load, indices, mask)
+        bits = [self.define(uint32, "0", mutable=True) for _ in indices]
+        for lane, (name, index) in enumerate(zip(bits, indices, strict=True)):
+            with self.masked(mask, lane):
+                self.line(f"{name} = {self.start(load.detail)}[{index}];")
+        return self.named(load, [_WIDEN[memory.dtype].format(name) for name in bits])
+
+    def masked_load_wide(self, load: Instruction, index: str, mask: Lanes | None) -> Lanes:
+        assert load.result is not None
+        dtype, lanes = load.detail.memory.dtype, load.result.lanes
+        if mask is None or dtype not in _NARROW or lanes % 2:
+            return super().masked_load_wide(load, index, mask)
+        words = self.load_words(load.detail, index, lanes // 2, mask)
+        return self.named(load, widened_pairs(words, dtype))
 
     def store_wide(self, access: Access, index: str, values: Lanes) -> None:
         memory = access.memory

@@ -31,7 +31,18 @@ def rounded_pairs(x: Lanes, dtype: DType) -> Lanes:
     return [f"to_{dtype}x2({low}, {high})" for low, high in zip(x[::2], x[1::2], strict=True)]
 
 
+def widened_pairs(words: Lanes, dtype: DType) -> Lanes:
+    """The two floats in each word of a half type."""
+    if dtype is float16:
+        return [f"from_float16({word} >> {shift})" for word in words for shift in (0, 16)]
+    return [f"__uint_as_float({word} {half})" for word in words for half in ("<< 16", "& ~0xffffu")]
+
+
 class PtxEmitter(ScalarEmitter):
+    def start(self, access: Access) -> str:
+        origin = access.origin
+        return f"m{access.memory.id}" if origin is None else self.values[origin.id][0]
+
     def ptx(
         self, template: str, outputs: Operands = (), inputs: Operands = (), *, pure: bool = False
     ) -> None:
@@ -56,14 +67,17 @@ class PtxEmitter(ScalarEmitter):
         return words
 
     def emit_from_words(self, instruction: Instruction, words: Lanes) -> Lanes:
-        halves = [f"from_float16({word} >> {shift})" for word in words for shift in (0, 16)]
-        return self.named(instruction, halves)
+        return self.named(instruction, widened_pairs(words, instruction.detail))
 
     def emit_load_words(self, load: Instruction, index: Lanes, mask: Lanes | None = None) -> Lanes:
-        words, name = self.zeros(load), self.fresh_name()
-        pack = f"const Pack<unsigned, {len(words)}>"
+        assert load.result is not None
+        return self.load_words(load.detail, index[0], load.result.lanes, mask)
+
+    def load_words(self, access: Access, index: str, count: int, mask: Lanes | None) -> Lanes:
+        words = [self.define(uint32, "0", mutable=True) for _ in range(count)]
+        pack, name = f"const Pack<unsigned, {count}>", self.fresh_name()
         with self.masked(mask, 0):
-            self.line(f"{pack} {name} = *({pack}*)(m{load.detail.memory.id} + {index[0]});")
+            self.line(f"{pack} {name} = *({pack}*)({self.start(access)} + {index});")
             for lane, word in enumerate(words):
                 self.line(f"{word} = {name}.at[{lane}];")
         return words
@@ -76,7 +90,7 @@ class PtxEmitter(ScalarEmitter):
 
     def store_words(self, access: Access, index: str, words: Lanes) -> None:
         pack = f"Pack<unsigned, {len(words)}>"
-        self.line(f"*({pack}*)(m{access.memory.id} + {index}) = {pack}{{{{{', '.join(words)}}}}};")
+        self.line(f"*({pack}*)({self.start(access)} + {index}) = {pack}{{{{{', '.join(words)}}}}};")
 
     def emit_copy_async(
         self, copy: Instruction, index: Lanes, start: Lanes, mask: Lanes | None = None
@@ -87,7 +101,7 @@ class PtxEmitter(ScalarEmitter):
             f"cp.async.{'ca' if cached else 'cg'}.shared.global [{{0}}], [{{1}}], {nbytes}, {{2}}",
             inputs=[
                 _shared_address(shared, index),
-                ("l", [f"m{source.memory.id} + {start[0]}"]),
+                ("l", [f"{self.start(source)} + {start[0]}"]),
                 ("r", [read]),
             ],
         )

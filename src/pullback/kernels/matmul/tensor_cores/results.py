@@ -73,7 +73,7 @@ def store_results(
 ) -> None:
     """Neighbouring threads write neighbouring runs of the staged lines."""
     batch, top, left = corner
-    across, run = out.runs
+    across, run, _ = out.runs
     lines, pitch = staged_shape(tile, staged.dtype, across)
     slow, fast, length = walk.down, walk.across, tile.columns
     if not across:

@@ -54,6 +54,8 @@ class Loader:
     ) -> None:
         batch, top, first = corner
         self.source, self.walk, self.slab, self.run = x.data.buffer, walk, slab, x.runs.length
+        # The multiprocessor's cache slows whole sectors down, but saves fetching halves twice.
+        self.cached = x.runs.split_sectors
         sharing = slab.line // self.run
         self.own_line, self.element = k.thread // sharing, k.thread % sharing * self.run
         spread = k.threads // sharing
@@ -105,7 +107,9 @@ class Loader:
         shared, nbytes = self.slab.shared, self.run * self.source.dtype.itemsize
         if nbytes >= 4:
             for index, start, mask in copies:
-                warp.copy_async(shared, index, self.source, start, mask, nbytes=nbytes)
+                warp.copy_async(
+                    shared, index, self.source, start, mask, nbytes=nbytes, cached=self.cached
+                )
             return
         # Single halves are too small to copy in the background, so they go through registers.
         values = [self.source.load(start, mask=mask) for _, start, mask in copies]

@@ -36,6 +36,8 @@ class Runs(NamedTuple):
 
     across: bool
     length: int
+    split_sectors: bool
+    """Whether the lines of a factor may start inside one of memory's sectors of 32 bytes."""
 
 
 class Matrices(NamedTuple):
@@ -128,8 +130,10 @@ def _matrices(factors: Sequence[Factor], field: str, kinds: Sequence[list[_Phase
     ]
     down, across = (abs(axes[-1].a) for axes in walks[0][3:])
     is_across = across != 0 and (down == 0 or across <= down)
-    length = gcd(*(_run_length(data, x, is_across, factors[0].is_padded) for x in walks))
-    return Matrices(data, walks, Runs(is_across, length))
+    multiple = gcd(*(_alignment(data, x, is_across, factors[0].is_padded) for x in walks))
+    chunk = CHUNK_BYTES // data.dtype.itemsize
+    split_sectors = field in ("a", "b") and multiple % (2 * chunk) != 0
+    return Matrices(data, walks, Runs(is_across, gcd(multiple, chunk), split_sectors))
 
 
 def _span(views: Sequence[Operand]) -> Operand:
@@ -152,14 +156,15 @@ def _merged(axes: list[_Phased], field: str, factors: Sequence[Factor]) -> list[
     return list(zip(*merged, strict=True)) or [(Axis(1),)] * len(factors)
 
 
-def _run_length(data: Operand, walk: Walk, is_across: bool, is_padded: bool) -> int:
+def _alignment(data: Operand, walk: Walk, is_across: bool, is_padded: bool) -> int:
+    """A number of elements that divides the start and the length of every contiguous stretch."""
     along, other = (walk.across, walk.down) if is_across else (walk.down, walk.across)
     *slower, fastest = along
     if fastest.a != 1 or fastest.moves or not data.slot_aligned:
         return 1
     strides = [axis.a for axis in (*walk.batch, *other, *slower)]
     size = 0 if is_padded and not slower else fastest.size
-    return gcd(CHUNK_BYTES // data.dtype.itemsize, size, data.offset + walk.shift, *strides)
+    return gcd(size, data.offset + walk.shift, *strides)
 
 
 class _EachPhase(NamedTuple):
