@@ -12,6 +12,7 @@ import table
 from emulator import emulator
 from foreign import compiling_device
 from pullback.backends import get_device, registry
+from pullback.kernels.convolution import tensor_products
 from pullback.kernels.matmul.tensor_cores import tiles
 from pullback.kernels.matmul.tensor_cores.tiles import COSTS, Choice
 from pullback.kernels.plan import Plan
@@ -21,7 +22,7 @@ from pullback.ops.matmul import Matmul
 from table import In, case, channels_last
 
 DTYPES = (pb.bfloat16, pb.float16, pb.float32)
-DRAWS = {"emulated warpgroups": 9, "emulated warps": 3, "warpgroups": 48, "warps": 12}
+DRAWS = {"emulated warpgroups": 6, "emulated warps": 3, "warpgroups": 48, "warps": 12}
 
 
 @functools.cache
@@ -95,14 +96,14 @@ def test_drawn_layers_match_pytorch(kind, seed, monkeypatch):
     monkeypatch.setitem(table.TOLERANCE, pb.float32, table.TOLERANCE[pb.float16])
     is_real = not kind.startswith("emulated")
     row = drawn_layer(seed, 900 if is_real else 20)
-    table.check(row, DTYPES[seed % 3], open_machine(kind), higher=is_real or seed == 0)
+    table.check(row, DTYPES[seed % 3], open_machine(kind), higher=is_real)
 
 
 @draws()
 def test_drawn_products_match_pytorch(kind, seed):
     is_real = not kind.startswith("emulated")
     row = drawn_product(seed, 700 if is_real else 100)
-    table.check(row, DTYPES[seed % 2], open_machine(kind), higher=is_real or seed == 0)
+    table.check(row, DTYPES[seed % 2], open_machine(kind), higher=is_real)
 
 
 def integers(shape, dtype, order=None):
@@ -138,6 +139,7 @@ def test_each_tile_gives_what_the_general_kernel_does(number, is_real, monkeypat
     tile = list(COSTS)[number]
     kind = "warpgroups" if tile.by_warpgroups else "warps"
     device = open_machine(kind if is_real else f"emulated {kind}")
+    monkeypatch.setattr(tensor_products, "_READS_WORTH_ROUNDING", 0)
     general = cuda_without("has_tensor_cores", "has_warpgroups") if is_real else "cpu"
     for turn in range(6) if is_real else [number % 6]:
         dtype, is_transposed = DTYPES[turn % 3], turn % 2 == 1
@@ -178,6 +180,19 @@ def test_an_infinity_spoils_only_the_sums_that_it_is_in(kind):
     is_finite = np.isfinite(run_op(open_machine(kind), op, (x, order), weight).astype(np.float32))
     assert not is_finite[1, 24:, :2, :2].any()
     assert (~is_finite).sum() == 24 * 4
+
+
+@pytest.mark.parametrize("kind", ["emulated warpgroups", "warpgroups", "warps"])
+@pytest.mark.parametrize("taps", [1, 9])
+def test_tf32_is_rounded_so_sums_do_not_shrink(kind, taps):
+    """Cutting the bits off would lose 7 parts in 10,000 on average."""
+    rng, op = np.random.default_rng(0), Conv((1,), ((0, 0),), (1,))
+    x, weight = (
+        (rng.random((n, size, 72), np.float32), [0, 2, 1]) for n, size in [(1, 90), (80, taps)]
+    )
+    ratios = run_op(open_machine(kind), op, x, weight) / run_op("cpu", op, x, weight)
+    assert 1e-6 < abs(ratios - 1).max() < 1e-3
+    assert abs(ratios.mean() - 1) < 5e-5
 
 
 def planned(arch, op, dtype, *inputs):

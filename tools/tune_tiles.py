@@ -1,7 +1,7 @@
 """Fits the costs by which products on tensor cores choose their tiles.
 
-    python tools/tune_tiles.py measure times.json   # On an idle GPU; needs PyTorch for its clock.
-    python tools/tune_tiles.py fit times.json       # Prints `COSTS` for tensor_cores/tiles.py.
+    python tools/tune_tiles.py measure times.json   # On an idle GPU, with PyTorch's clock.
+    python tools/tune_tiles.py fit times.json       # With SciPy. Prints `COSTS` for tiles.py.
 
 The layers and matrices are drawn at random, so that no benchmark's shape is favoured.
 """
@@ -130,7 +130,8 @@ def fit(path):
 
     start = np.array(list(COSTS.values())).ravel()
     lowest = np.tile([0.0, 0.0, 1.0], len(TILES))
-    costs = table(least_squares(errors, start + 1e-3, bounds=(lowest, np.inf), max_nfev=12).x)
+    highest = np.ravel([(np.inf, np.inf, tile.resident + 1e-4) for tile in TILES])
+    costs = table(least_squares(errors, start, bounds=(lowest, highest), max_nfev=12).x)
     for tile, cost in costs.items():
         print(f"    Tile{tuple(tile)}: Cost{tuple(round(number, 3) for number in cost)},")
     for name, used in (("present", COSTS), ("fitted", costs)):
