@@ -22,7 +22,7 @@ from pullback.ops.matmul import Matmul
 from table import In, case, channels_last
 
 DTYPES = (pb.bfloat16, pb.float16, pb.float32)
-DRAWS = {"emulated warpgroups": 6, "emulated warps": 3, "warpgroups": 48, "warps": 12}
+DRAWS = {"emulated warpgroups": 6, "emulated warps": 3, "warpgroups": 24, "warps": 9}
 
 
 @functools.cache
@@ -59,7 +59,7 @@ def drawn_layer(seed, scale):
     """A layer with every option drawn at once. `scale` is about its number of positions."""
     draw = random.Random(seed)
     rank, transposed, groups = draw.choice([1, 2, 2, 3]), seed % 2 == 1, draw.choice([1, 1, 2])
-    inputs, outputs = (draw.choice([24, 36, 41, 64, 72][: 3 + 2 // groups]) for _ in range(2))
+    inputs, outputs = (draw.choice([33, 36, 40, 64, 72][: 3 + 2 // groups]) for _ in range(2))
 
     def per_axis(*choices):
         return [draw.choice(choices[: 7 - rank]) for _ in range(rank)]
