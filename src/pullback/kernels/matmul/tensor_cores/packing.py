@@ -83,7 +83,7 @@ def _pack(
     lanes: int,
     run: int,
 ) -> None:
-    """A thread turns over a block in its registers: `lanes` positions by a `run` of the packed axis.
+    """A thread turns a block over in registers: `lanes` positions by a `run` of the packed axis.
 
     `sharing` neighbours take neighbouring positions, and then the next ones take the next run, so
     both the loads and the stores of a warp fill whole sectors.

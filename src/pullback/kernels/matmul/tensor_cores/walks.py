@@ -81,7 +81,7 @@ class Product(NamedTuple):
     out: Matrices
     bias: Matrices | None
     is_rounded: bool = False
-    """Whether float32 factors are TF32 already. Warpgroups would cut bits off, and so shrink sums."""
+    """Whether float32 factors are TF32 already. Warpgroups cut bits off, which shrinks sums."""
 
     def transposed(self) -> "Product":
         bias = self.bias and self.bias.transposed()
