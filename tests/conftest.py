@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import pullback as pb
 from pullback.backends import get_device
-from pullback.backends.registry import BACKENDS
+from pullback.backends.registry import BACKENDS, check_bounds
 
 torch.set_num_threads(1)
 
@@ -20,6 +20,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--checked", action="store_true", help="trap any access out of bounds")
+
+
+def pytest_configure(config):
+    for name in pb.devices() if config.getoption("checked") else ():
+        if not name.startswith("webgpu") or get_device(name).model.endswith(" (software)"):
+            check_bounds(name)
 
 
 @pytest.fixture(scope="session", params=BACKENDS)

@@ -10,7 +10,7 @@ from pullback.compiled.recording import decompose
 from pullback.compiler import Executable, optimise, prune
 from pullback.compiler.inlining import inline_elementwise
 from pullback.compiler.layout import choose_layouts
-from pullback.compiler.memory import Lifetime, plan_arena, plan_buffers, predecessors
+from pullback.compiler.memory import Lifetime, plan_arena, plan_buffers
 from pullback.compiler.merging import batch_maps, fuse_epilogues, merge_maps
 from pullback.compiler.simplifying import fold_constants, fold_padding, merge_common, simplify
 from pullback.graph import Graph
@@ -289,39 +289,14 @@ def test_values_that_meet_never_share_memory_and_others_do(plan):
         for first in firsts
     ]
     planned = plan(values)
-    waits = [set(found) for found in predecessors(values, planned)]
     for j, (b, (slot, start)) in enumerate(zip(values, planned.places, strict=True)):
         assert start % 256 == 0
         assert start + b.nbytes <= planned.sizes[slot]
-        waits[j] |= set().union(*(waits[i] for i in waits[j]))
-        for i, (a, (other, begin)) in enumerate(zip(values[:j], planned.places, strict=False)):
+        for a, (other, begin) in zip(values[:j], planned.places, strict=False):
             if other == slot and begin < start + b.nbytes and start < begin + a.nbytes:
                 assert a.last < b.first
-                assert i in waits[j]
     live = max(sum(x.nbytes for x in values if x.first <= at <= x.last) for at in range(200))
     assert sum(planned.sizes) < (1.3 if plan is plan_arena else 2) * live
-
-
-def test_any_order_that_keeps_to_the_waits_gives_the_same_bits():
-    """CUDA runs kernels side by side unless one waits for the other."""
-
-    def fn(x, w):
-        branches = [(pb.conv2d(x * at, w, padding=1).sin().flip(3) @ x).flip(2) for at in range(4)]
-        return pb.grad(sum(branches).square().mean(), [x, w])
-
-    inputs = values(1, 4, 20, 20).requires_grad_(), values(4, 4, 3, 3).requires_grad_()
-    arrays = [x._array for x in inputs]
-    executable = Executable(fused(pb.trace(fn, *inputs)), CPU, [x.layout for x in arrays])
-    expected = [host.download(x).tobytes() for x in executable.run(arrays)]
-    commands, rng = executable._commands, np.random.default_rng(0)
-    for _ in range(20):
-        order = []
-        while len(order) < len(commands):
-            ready = [i for i, x in enumerate(commands) if i not in order and {*x.after} <= {*order}]
-            order.append(max(rng.choice(ready, 2)))
-        assert order != sorted(order)
-        executable._replay = CPU.record([commands[i] for i in order])
-        assert [host.download(x).tobytes() for x in executable.run(arrays)] == expected
 
 
 def test_a_long_chain_is_cut_into_kernels_of_bounded_size():

@@ -37,8 +37,6 @@ class Command(NamedTuple):
     groups: int
     numbers: Sequence[Number]
     bindings: Sequence[Binding]
-    after: Sequence[int]
-    """The earlier commands that it must wait for. It may run beside any others."""
 
 
 Replay = Callable[[Sequence[Array]], None]
@@ -87,7 +85,7 @@ class Device(ABC):
 
     def record(self, commands: Sequence[Command]) -> Replay:
         """Binds a sequence of launches, to run with as little work for the host as can be."""
-        launches = [self.bind(*command[:4]) for command in commands]
+        launches = [self.bind(*command) for command in commands]
 
         def replay(arrays: Sequence[Array]) -> None:
             for launch in launches:

@@ -1,5 +1,6 @@
 """Finding devices by name. A back end is imported, and a GPU touched, only when it is asked for."""
 
+import dataclasses
 import importlib
 import re
 import threading
@@ -39,6 +40,12 @@ def get_device(name: str | None) -> Device:
                 raise DeviceError(f"there is no {name}: this machine has {count} of that kind")
             _opened[canonical] = backend.open_device(index, canonical)
         return _opened.setdefault(name, _opened[canonical])
+
+
+def check_bounds(name: str) -> None:
+    """Builds a device's later kernels in the checked mode. Call it before the device is used."""
+    device = get_device(name)
+    device.target = dataclasses.replace(device.target, is_checked=True)
 
 
 def device_name(backend: str, index: int) -> str:

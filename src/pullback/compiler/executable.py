@@ -1,6 +1,5 @@
 """A whole graph as one plan: kernels compiled, memory laid out and launches recorded."""
 
-import collections
 import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from pullback.backends import Array, Binding, Command, Device, Layout
-from pullback.compiler.memory import Lifetime, plan_arena, plan_buffers, predecessors
+from pullback.compiler.memory import Lifetime, plan_arena, plan_buffers
 from pullback.dtypes import uint8
 from pullback.graph import Graph, Leaf, TensorId
 from pullback.kernels.operand import Operand
@@ -35,29 +34,15 @@ class Executable:
         self.launches = p.launches
         compile_in_parallel(device, self.launches)
 
-        kept = dict.fromkeys(x.slot for x in results if x.slot >= p.given)
-        places = {slot: Binding(at, 0) for at, slot in enumerate([*range(p.given), *kept])}
-        spans = {slot: span for slot, span in slot_lifetimes(p).items() if slot not in places}
-        slots, lifetimes = list(spans), list(spans.values())
-        scratch = (plan_arena if device.target.has_addresses else plan_buffers)(lifetimes)
-        first = len(places)
-        for slot, (number, offset) in zip(slots, scratch.places, strict=True):
-            places[slot] = Binding(first + number, offset)
-        self.scratch_bytes = sum(scratch.sizes)
-        sizes = [*(p.slots[slot].nbytes for slot in kept), *scratch.sizes]
+        places, sizes, self.scratch_bytes = _place_slots(p, results)
         self._allocators = [_byte_source(device, size) for size in sizes]
         self._results = [
             (places[x.slot].slot, layout_of(device, x), x.offset * x.dtype.itemsize)
             for x in results
         ]
-
-        earlier = predecessors(lifetimes, scratch) if lifetimes else []
-        reuses = {
-            slot: [slots[i] for i in found] for slot, found in zip(slots, earlier, strict=True)
-        }
         self._commands = [
-            Command(x.kernel, x.groups, x.values.numbers, locate(x, places.__getitem__), after)
-            for x, after in zip(self.launches, _waits(self.launches, reuses), strict=True)
+            Command(x.kernel, x.groups, x.values.numbers, locate(x, places.__getitem__))
+            for x in self.launches
         ]
         self._replay = device.record(self._commands) if self._commands else lambda arrays: None
 
@@ -66,7 +51,7 @@ class Executable:
         if watch is None:
             self._replay(arrays)
         else:
-            bound = [self._device.bind(*command[:4]) for command in self._commands]
+            bound = [self._device.bind(*command) for command in self._commands]
             for planned, launch in zip(self.launches, bound, strict=True):
                 watch(self._device, planned, functools.partial(launch, arrays, 0))
         return [arrays[at].view(layout, offset) for at, layout, offset in self._results]
@@ -101,6 +86,23 @@ def compile_in_parallel(device: Device, launches: Iterable[PlannedLaunch]) -> No
             future.result()
 
 
+def _place_slots(
+    p: PlanBuilder, results: Sequence[Operand]
+) -> tuple[dict[int, Binding], list[int], int]:
+    """Where each slot lies, the sizes of a run's allocations, and how much of them is scratch.
+
+    A run's arrays are those that it is given, then one for each result, and then the scratch.
+    """
+    kept = dict.fromkeys(x.slot for x in results if x.slot >= p.given)
+    places = {slot: Binding(at, 0) for at, slot in enumerate([*range(p.given), *kept])}
+    spans = {slot: span for slot, span in slot_lifetimes(p).items() if slot not in places}
+    scratch = (plan_arena if p.target.has_addresses else plan_buffers)(list(spans.values()))
+    first = len(places)
+    for slot, (number, offset) in zip(spans, scratch.places, strict=True):
+        places[slot] = Binding(first + number, offset)
+    return places, [*(p.slots[slot].nbytes for slot in kept), *scratch.sizes], sum(scratch.sizes)
+
+
 def slot_lifetimes(p: PlanBuilder) -> dict[int, Lifetime]:
     spans: dict[int, Lifetime] = {}
     for at, launch in enumerate(p.launches):
@@ -108,29 +110,6 @@ def slot_lifetimes(p: PlanBuilder) -> dict[int, Lifetime]:
             first = spans[x.slot].first if x.slot in spans else at
             spans[x.slot] = Lifetime(p.slots[x.slot].nbytes, first, at)
     return spans
-
-
-def _waits(launches: Sequence[PlannedLaunch], reuses: dict[int, list[int]]) -> list[list[int]]:
-    """For each launch, the earlier ones that wrote what it touches or touched what it writes.
-
-    `reuses` lists for a slot the slots that had its memory before.
-    """
-    writer: dict[int, list[int]] = collections.defaultdict(list)
-    readers: dict[int, list[int]] = collections.defaultdict(list)
-    waits = []
-    for at, launch in enumerate(launches):
-        after: set[int] = set()
-        for x, memory in zip(launch.values.operands, launch.kernel.buffers, strict=True):
-            for old in reuses.pop(x.slot, ()):
-                writer[x.slot] += readers[old] or writer[old]
-            after.update(writer[x.slot])
-            if memory.written:
-                after.update(readers.pop(x.slot, ()))
-                writer[x.slot] = [at]
-            else:
-                readers[x.slot].append(at)
-        waits.append(sorted(after - {at}))
-    return waits
 
 
 def _byte_source(device: Device, nbytes: int) -> Callable[[], Array]:

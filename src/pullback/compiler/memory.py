@@ -69,18 +69,3 @@ def plan_buffers(values: Sequence[Lifetime]) -> MemoryPlan:
             places[i] = Binding(len(sizes), 0)
             sizes.append(values[i].nbytes)
     return MemoryPlan(sizes, places)
-
-
-def predecessors(values: Sequence[Lifetime], plan: MemoryPlan) -> list[list[int]]:
-    """For each value, those that last held any of its memory."""
-    bases = np.cumsum([0, *plan.sizes])
-    starts = np.array([bases[slot] + offset for slot, offset in plan.places], np.int64)
-    ends = starts + [value.nbytes for value in values]
-    edges = np.unique(np.concatenate([starts, ends]))
-    holders = np.full(len(edges), -1)
-    found: list[list[int]] = [[] for _ in values]
-    for i in sorted(range(len(values)), key=lambda i: values[i].first):
-        held = holders[slice(*np.searchsorted(edges, (starts[i], ends[i])))]
-        found[i] = sorted(set(held.tolist()) - {-1})
-        held[:] = i
-    return found

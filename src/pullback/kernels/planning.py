@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pullback.backends import Device, Layout
-from pullback.backends.array import dense_strides
+from pullback.backends.array import dense_strides, reach
 from pullback.backends.cache import LOADED_KERNELS
 from pullback.dtypes import DType, int32, int64
 from pullback.errors import ShapeError
@@ -21,6 +21,7 @@ from pullback.graph import Op, Shape
 from pullback.kernels.arguments import LaunchValues, declare
 from pullback.kernels.operand import Operand
 from pullback.lang import Builder, Kernel, Target
+from pullback.lang.checking import CheckingBuilder
 from pullback.ops.movement import Copy, Reshape
 
 Planner = Callable[..., Operand | Sequence[Operand]]
@@ -131,8 +132,16 @@ class PlanBuilder:
         signature = values.take(args)
         name = name or function.__name__.strip("_")
         index = self._index_dtype(name, values.largest_index)
+        if self.target.is_checked:
+            values.numbers += [n for x in reversed(values.operands) for n in self._bounds(x)]
         build = functools.partial(_build, function, signature, name, self.target, index, threads)
         self.launches.append(PlannedLaunch(function, groups, args, threads, name, values, build))
+
+    def _bounds(self, x: Operand) -> list[int]:
+        """The indices, from the first element of `x`, that lie within the tensor that it views."""
+        whole = self.slots[x.slot]
+        ends = reach(whole.shape, whole.strides)
+        return [end * whole.dtype.itemsize // x.dtype.itemsize - x.offset for end in ends]
 
     def _index_dtype(self, name: str, largest: int) -> DType:
         if self.target.is_gpu and largest < NARROW_INDEX_LIMIT:
@@ -149,5 +158,5 @@ class PlanBuilder:
 def _build(
     function: KernelFunction, signature: Any, name: str, target: Target, index: DType, threads: int
 ) -> Kernel:
-    builder = Builder(name, target, index, threads)
+    builder = (CheckingBuilder if target.is_checked else Builder)(name, target, index, threads)
     return builder.build(lambda k: function(k, *declare(k, signature)))

@@ -71,6 +71,7 @@ class Opcode(StrEnum):
     FOR = auto()  # (start, stop, step > 0); the result counts; `detail` is how far to unroll.
     LOOP = auto()
     BREAK_IF = auto()  # Leaves the innermost FOR or LOOP.
+    TRAP = auto()  # Fails the launch, or on a CPU the process. Only `lang.checking` uses it.
     BARRIER = auto()  # Orders a workgroup's accesses to shared memory.
     SUBGROUP_READ = auto()  # (value, lane), on targets that have a `subgroup_size`.
 
@@ -181,6 +182,8 @@ class Target:
     has_fast_math_library: bool = False
     """Whether its own float32 exp, log and the like are both accurate and quick."""
     has_fast_mul_high: bool = False
+    is_checked: bool = False
+    """Whether kernels test the bounds of every access; see `lang.checking`."""
     has_tensor_cores: bool = False
     """Whether it has the instructions of `lang.warp`."""
     has_warpgroups: bool = False

@@ -27,8 +27,8 @@ def place(
     for slot, (_, offset) in zip(spans, arena.places, strict=True):
         places[slot] = Binding(p.given, offset)
     commands = [
-        Command(x.kernel, x.groups, x.values.numbers, locate(x, places.__getitem__), range(at)[-1:])
-        for at, x in enumerate(p.launches)
+        Command(x.kernel, x.groups, x.values.numbers, locate(x, places.__getitem__))
+        for x in p.launches
     ]
     return commands, sum(arena.sizes)
 

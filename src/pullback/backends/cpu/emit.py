@@ -362,6 +362,9 @@ class _Emitter:
             chosen = self.select(condition, other, chosen)
         return chosen
 
+    def emit_trap(self, _: Instruction) -> None:
+        self.lines.append(self.call("llvm.trap", "void", []))
+
     def emit_prefetch(self, prefetch: Instruction, index: _Text) -> None:
         read_data_into_all_levels = [_Text("i32", 1, flag) for flag in "031"]
         args = [self.address(prefetch.detail, index), *read_data_into_all_levels]

@@ -217,5 +217,8 @@ class _Emitter(PtxEmitter):
         call = f"{_ATOMICS[access.atomic]}(m{access.memory.id} + {index[0]}, {value[0]})"
         return self.named(update, [call])
 
+    def emit_trap(self, _: Instruction) -> None:
+        self.line("__trap();")
+
     def emit_barrier(self, _: Instruction) -> None:
         self.line("__syncthreads();")

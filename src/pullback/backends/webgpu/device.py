@@ -23,7 +23,7 @@ from pullback.backends.device import (
     Replay,
     pack_parameters,
 )
-from pullback.backends.webgpu.emit import Dialect, emit_wgsl
+from pullback.backends.webgpu.emit import STRAYED, Dialect, emit_wgsl
 from pullback.backends.webgpu.gpu import PARAMETER_BYTES, Gpu
 from pullback.backends.webgpu.native import Handle, adapters, lib, process
 from pullback.backends.webgpu.queue import Dispatch, Queue
@@ -74,7 +74,7 @@ class _Pipeline(NamedTuple):
     handle: Handle
     layout: Handle
     bindings: tuple[tuple[int, Binds], ...]
-    watches_loops: bool
+    reports_faults: bool
 
 
 class WebGpuDevice(Device):
@@ -87,7 +87,7 @@ class WebGpuDevice(Device):
         super().__init__(name, model, TARGET, dtypes, index)
         self._gpu = Gpu(adapter, portable=portable)
         self._queue = Queue(self._gpu)
-        self._cut_short = self._gpu.buffer(4, _USAGE)
+        self._fault = self._gpu.buffer(4, _USAGE)
         self._lock = threading.Lock()
         is_vulkan = adapter.api == lib.WGPUBackendType_Vulkan
         self._dialect = Dialect() if portable else Dialect(is_vulkan, adapter.is_software)
@@ -130,12 +130,12 @@ class WebGpuDevice(Device):
     def _compile(self, kernel: Kernel, overwritten: frozenset[int]) -> _Pipeline:
         shader = emit_wgsl(kernel, self._dialect, overwritten)
         kinds = tuple(kind for _, kind in shader.bindings)
-        if shader.watches_loops:
+        if shader.reports_faults:
             kinds += ("read_write",)
         with self._lock:
             layout = self._gpu.layout(kinds)
             handle = self._gpu.pipeline(kernel.name, shader.source, layout)
-        return _Pipeline(handle, layout, shader.bindings, shader.watches_loops)
+        return _Pipeline(handle, layout, shader.bindings, shader.reports_faults)
 
     def bind(
         self, kernel: Kernel, groups: int, numbers: Sequence[Number], bindings: Sequence[Binding]
@@ -152,7 +152,7 @@ class WebGpuDevice(Device):
         return launch
 
     def record(self, commands: Sequence[Command]) -> Replay:
-        finders = [self._dispatch_finder(*command[:4]) for command in commands]
+        finders = [self._dispatch_finder(*command) for command in commands]
 
         def replay(arrays: Sequence[Array]) -> None:
             process.check()
@@ -193,8 +193,8 @@ class WebGpuDevice(Device):
             else:
                 ranges.append((block.handle, 0, block.size))
             starts.append(start // kernel.buffers[number].dtype.itemsize)
-        if pipeline.watches_loops:
-            ranges.append((self._cut_short, 0, 4))
+        if pipeline.reports_faults:
+            ranges.append((self._fault, 0, 4))
         parameters = bound.parameters + struct.pack(f"<{len(starts)}i", *starts)
         parameters += bytes(-len(parameters) % 256)
         key = (pipeline.layout, *ranges)
@@ -220,13 +220,15 @@ class WebGpuDevice(Device):
         with self._lock:
             self._queue.read(array.block.handle, array.address, data)
             if self._dialect.is_software:
-                self._check_loops()
+                self._check_faults()
 
-    def _check_loops(self) -> None:
+    def _check_faults(self) -> None:
         flag = np.zeros(4, np.uint8)
-        self._queue.read(self._cut_short, 0, flag)
+        self._queue.read(self._fault, 0, flag)
         if flag.any():
-            self._queue.write(self._cut_short, 0, np.zeros_like(flag))
+            self._queue.write(self._fault, 0, np.zeros_like(flag))
+            if flag[0] == STRAYED:
+                raise DeviceError("a kernel has touched memory outside its tensors")
             raise DeviceError(
                 f"{self.model} stopped a kernel after 65,535 steps of its loops, so results since "
                 "the last copy to the host are wrong. Use smaller tensors, or the device 'cpu'"

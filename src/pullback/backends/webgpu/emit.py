@@ -18,6 +18,7 @@ from pullback.backends.webgpu.storage import (
     walk,
 )
 from pullback.dtypes import DType, bfloat16, bool_, float16, float32, int32, int64, uint8
+from pullback.errors import DeviceError
 from pullback.lang.ir import Access, Instruction, Kernel, Opcode
 
 # Between a register and the bits of a narrow element. Decoding ignores any higher bits.
@@ -27,6 +28,9 @@ _ENCODE = {bool_: "u32({})", uint8: "(u32({}) & 0xffu)", float16: "to_float16({}
            bfloat16: "to_bfloat16({})"}  # fmt: skip
 _ATOMICS = {"add": "atomicAdd", "min": "atomicMin", "max": "atomicMax", "or": "atomicOr",
             "exchange": "atomicExchange"}  # fmt: skip
+CUT_SHORT, STRAYED = 1, 2
+"""The faults that a kernel can report on a software adapter."""
+
 _NAME = re.compile(r"\b[vp]\d")
 
 
@@ -50,7 +54,7 @@ class Shader:
     source: str
     bindings: tuple[tuple[int, Binds], ...]
     """For each, its number among the kernel's buffers."""
-    watches_loops: bool
+    reports_faults: bool
     """It has one more binding: a word that it sets if its loops were cut short."""
 
 
@@ -110,12 +114,12 @@ class _Emitter(ScalarEmitter):
         self.values[kernel.thread.id] = [self.define(int32, "i32(thread)")]
         variables += self.declare_arrays()
         self.body()
-        loops = (i.opcode in (Opcode.FOR, Opcode.LOOP) for i in walk(kernel.body))
-        watches_loops = self.dialect.is_software and any(loops)
-        if watches_loops:
-            flag = "var<storage, read_write> cut_short: u32;"
+        risks = (i.opcode in (Opcode.FOR, Opcode.LOOP, Opcode.TRAP) for i in walk(kernel.body))
+        reports_faults = self.dialect.is_software and any(risks)
+        if reports_faults:
+            flag = "var<storage, read_write> fault: u32;"
             variables.append(f"@group(0) @binding({len(bindings) + 1}) {flag}")
-            self.line("if (!can_loop(zero)) { cut_short = 1u; }")
+            self.line(f"if (!can_loop(zero)) {{ fault = {CUT_SHORT}u; }}")
         source = [
             f"struct Launch {{ {', '.join(f'{name}: {type_}' for name, type_ in fields)} }}",
             "@group(0) @binding(0) var<uniform> launch: Launch;",
@@ -128,7 +132,7 @@ class _Emitter(ScalarEmitter):
             *self.lines,
             "}",
         ]
-        return Shader(_with_support("\n".join(source)), tuple(bindings), watches_loops)
+        return Shader(_with_support("\n".join(source)), tuple(bindings), reports_faults)
 
     def function(self) -> str:
         kernel = self.kernel
@@ -240,6 +244,11 @@ class _Emitter(ScalarEmitter):
         for copy in range(copies):
             self.values[loop.result.id] = [self.define(int32, f"{first} + {copy} * {step}")]
             self.block(loop.blocks[0])
+
+    def emit_trap(self, _: Instruction) -> None:
+        if not self.dialect.is_software:
+            raise DeviceError("on WebGPU, only a software adapter can check bounds")
+        self.line(f"fault = {STRAYED}u;")
 
     def emit_barrier(self, _: Instruction) -> None:
         self.line("workgroupBarrier();")

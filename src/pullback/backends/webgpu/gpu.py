@@ -129,5 +129,5 @@ def _limits(adapter: Adapter, portable: bool) -> Any:
     if portable:
         limits.maxStorageBufferBindingSize, limits.maxBufferSize = 128 << 20, 256 << 20
     elif adapter.is_software:
-        limits.maxStorageBuffersPerShaderStage += 1  # For the flag that a loop was cut short.
+        limits.maxStorageBuffersPerShaderStage += 1  # For the flag that reports a fault.
     return limits
