@@ -270,6 +270,13 @@ def test_batches_compile_for_cuda():
     assert "batch_adamupdate" in [kernel.name for kernel in profile.kernels]
 
 
+@pytest.mark.parametrize("half", [pb.bfloat16, pb.float16], ids=str)
+def test_a_batch_of_casts_writes_each_result_to_its_own_buffer(half, device):
+    weights = [values(size, device=device) for size in (100, 3000, 7)]
+    for cast, x in zip(pb.jit(lambda: [x.to(half) for x in weights])(), weights, strict=True):
+        assert pb.equal(cast, x.to(half))
+
+
 def test_only_maps_at_the_ends_of_a_graph_are_batched():
     def fn(a, b):
         hidden = a.sin() @ b.sin()
