@@ -14,8 +14,10 @@ from pullback.kernels.reduction.sweep import Axes, Run, Sink, Source, write
 from pullback.lang import Builder, Value
 from pullback.rounding import ceil_div, next_power_of_two, round_up
 
-_RESIDENT_THREADS = 1024
-"""On a multiprocessor: what fits with 64 registers each."""
+_RESIDENT_GROUPS, _RESIDENT_WIDE_GROUPS = 4, 2
+"""On a multiprocessor, at 64 registers a thread; or at 128, for wide vectors of several inputs."""
+_LOADS_IN_FLIGHT = 16
+"""Of vectors, for one thread of each resident group in all: enough to hide the memory's latency."""
 _LEAST_STEPS, _MOST_STEPS = 4, 64
 """For one thread. The most bounds the error of a float32 sum, and may be passed by twice."""
 _UNSPLIT_STEPS = 16
@@ -29,6 +31,8 @@ class _Tiling(NamedTuple):
     lanes: int
     team: int
     """How many threads of a workgroup share a result."""
+    resident: int
+    unroll: int
     stores_aligned: bool
 
 
@@ -42,7 +46,9 @@ class GpuPass:
         self._lanes = self._choose_lanes()
         self._shape = (*inputs[0].shape[:-1], inputs[0].shape[-1] // self._lanes)
         self._results, self._steps = results, steps = axes.counts(self._shape)
-        filling = p.target.multiprocessors * _RESIDENT_THREADS
+        is_wide = len(inputs) > 1 and self._lanes == 8
+        self._resident = _RESIDENT_WIDE_GROUPS if is_wide else _RESIDENT_GROUPS
+        filling = p.target.multiprocessors * self._resident * GROUP_THREADS
         sharing = min(ceil_div(filling, results), ceil_div(steps, _LEAST_STEPS))
         self._team = team = self._choose_team(max(sharing, ceil_div(steps, _MOST_STEPS)))
         self._blocks = ceil_div(results, GROUP_THREADS // team)
@@ -78,10 +84,13 @@ class GpuPass:
         sources = [Source.of(x, self._axes, x.has_aligned_vectors(lanes)) for x in self._inputs]
         stores_vectors = self._team == 1 and lanes > 1 and not self._axes.along_rows
         aligned = stores_vectors and all(out.has_aligned_vectors(lanes) for out in outputs)
+        streams = max(sum(not source.is_fixed for source in sources), 1)
+        unroll = max(_LOADS_IN_FLIGHT * (1 if lanes > 2 else 2) // (self._resident * streams), 2)
+        tiling = _Tiling(lanes, self._team, self._resident, unroll, aligned)
         self._p.launch(
             _reduce_in_teams,
             self._blocks * self.splits,
-            *(self._reducer, self._axes, sources, sink, _Tiling(lanes, self._team, aligned)),
+            *(self._reducer, self._axes, sources, sink, tiling),
             scalars(self._shape),
             *map(Scalar, (self._results, self._steps, self._chunk, self._blocks)),
             threads=GROUP_THREADS,
@@ -107,8 +116,8 @@ def _reduce_in_teams(
     `shape`, `results` and `steps` count vectors on the last axis. Neighbouring threads take
     neighbouring vectors: members of one team along rows, and of different teams down columns.
     """
-    lanes, team, stores_aligned = tiling
-    k.keep_resident(_RESIDENT_THREADS // k.threads)
+    lanes, team, resident, unroll, stores_aligned = tiling
+    k.keep_resident(resident)
     teams, (kept_shape, reduced_shape) = k.threads // team, axes.split(shape)
     place, member = divmod(k.thread, team) if axes.along_rows else divmod(k.thread, teams)[::-1]
     split, block = divmod(k.group, blocks)
@@ -122,8 +131,7 @@ def _reduce_in_teams(
     first = split * chunk + member
     end = lang.where(result < results, lang.minimum((split + 1) * chunk, steps), 0)
     run = Run(k, reducer, axes, sources, position(lang.minimum(first, steps - 1)))
-    streams = max(sum(not source.is_fixed for source in sources), 1)
-    for step in k.range(first, end, team, unroll=max((4 if lanes > 2 else 8) // streams, 2)):
+    for step in k.range(first, end, team, unroll=unroll):
         run.add(position(step))
     taken = lang.ceil_div(lang.maximum(end - first, 0), team)
     state = run.close(taken * lanes if axes.along_rows else taken)
