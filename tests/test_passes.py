@@ -273,7 +273,8 @@ def test_batches_compile_for_cuda():
 @pytest.mark.parametrize("half", [pb.bfloat16, pb.float16], ids=str)
 def test_a_batch_of_casts_writes_each_result_to_its_own_buffer(half, device):
     weights = [values(size, device=device) for size in (100, 3000, 7)]
-    for cast, x in zip(pb.jit(lambda: [x.to(half) for x in weights])(), weights, strict=True):
+    casts = pb.jit(lambda: [x.to(half) for x in weights])()
+    for cast, x in zip(casts, weights, strict=True):
         assert pb.equal(cast, x.to(half))
 
 
