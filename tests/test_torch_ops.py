@@ -1,6 +1,7 @@
 """The functions of `pullback.torch`, under each of PyTorch's transforms and modes."""
 
 import functools
+import importlib
 import subprocess
 import sys
 from typing import NamedTuple
@@ -336,6 +337,15 @@ X = torch.zeros(IMAGE)
 def test_errors(call, message):
     with pytest.raises(pb.PullbackError, match=message):
         call()
+
+
+def test_an_old_or_missing_pytorch_is_named(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1+cu128"))
+    with pytest.raises(ImportError, match=r"needs PyTorch 2\.11 or newer; got 2\.9\.1"):
+        importlib.reload(pbt.requirement)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ImportError, match="pip install torch"):
+        importlib.reload(pbt.requirement)
 
 
 def test_tf32_follows_pytorchs_switch():

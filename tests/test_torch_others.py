@@ -63,7 +63,7 @@ def test_patch_on_opinfo_samples(name, place):
     expected = [run() for run in runs]
     with pbt.patch() as patch:
         assert_close([run() for run in runs], expected)
-    assert patch.taken.total() >= len(runs) / 2, patch.report()
+    assert patch.taken.total() >= (1 if "nearest" in name else len(runs) / 2), patch.report()
 
 
 def check_unchanged(function, inputs, functions):

@@ -193,7 +193,7 @@ def test_results_have_pytorchs_strides_and_dtypes(place, layout):
         lambda x: grid_sample(x, grid, align_corners=True),
         lambda x: interpolate(x, 7, mode="bilinear"),
         lambda x: interpolate(x.float(), 4, mode="bicubic", antialias=True),
-        lambda x: interpolate(x, 7),
+        lambda x: interpolate(x, 12),
         lambda x: interpolate(x, 4, mode="area"),
         lambda x: pad(x, (1, 1, 1, 1), "reflect"),
         lambda x: pad(x, (1, 1, 1, 1), "replicate"),
@@ -230,6 +230,21 @@ def test_it_takes_a_large_depthwise_layer(place, layout):
         assert_close(ours, theirs, rtol=0, atol=1e-5 * theirs.abs().max().item())
 
 
+@on_each_device
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_nearest_modes_keep_pytorchs_pixels(place, mode):
+    def resized():
+        rows = [torch.arange(n, device=place).float().view(1, 1, 1, n) for n in (2, 6, 14, 41)]
+        options = [{"size": (1, n)} for n in (3, 41, 46, 82)]
+        options += [{"scale_factor": (1, factor)} for factor in (0.5, 1.1, 4)]
+        return [interpolate(x, mode=mode, **each) for x in rows for each in options]
+
+    expected = resized()
+    with pbt.patch() as patch:
+        assert_identical(resized(), expected)
+    assert patch.taken["interpolate"] == 11
+
+
 def test_what_it_cannot_take_goes_to_pytorch_and_is_reported():
     x, grid = draw(*SHAPES, dtype=torch.float32)
 
@@ -263,6 +278,8 @@ def test_what_it_cannot_take_goes_to_pytorch_and_is_reported():
         lambda x, grid: grid_sample(x, grid[..., :1], align_corners=True),
         lambda x, grid: grid_sample(x.half(), grid.float(), align_corners=True),
         lambda x, grid: interpolate(x, 0),
+        lambda x, grid: interpolate(x[..., :0], 4),
+        lambda x, grid: interpolate(x, 0, mode="bilinear"),
         lambda x, grid: pad(x, (1, 1), "reflect"),
         lambda x, grid: pad(x, (6, 0, 0, 0), "reflect"),
         lambda x, grid: conv2d(x, x.new_ones(3, 1, 9, 9), groups=3),

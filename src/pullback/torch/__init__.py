@@ -4,6 +4,7 @@ import pullback.torch
 pullback.torch.patch()
 """
 
+import pullback.torch.requirement  # noqa: F401
 from pullback.torch.functions import (
     conv1d,
     conv2d,

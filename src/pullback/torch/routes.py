@@ -8,6 +8,7 @@ allows, so that a model's errors stay PyTorch's.
 
 import functools
 import importlib
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from pullback.errors import OptionError
 from pullback.graph import Op
+from pullback.ops.resampling import NEAREST_MODES
 from pullback.ops.sampling import GridSample, Mode, Padding
 from pullback.torch import autocast, functions
 from pullback.torch.advantage import is_ahead
@@ -75,6 +77,15 @@ def _interpolate(mode: str, antialias: bool, input: Tensor, *options: Any) -> Te
     return call(_read_interpolate, inputs, mode, antialias, *options)
 
 
+def _nearest(mode: str, input: Tensor, size: Any, factors: Any) -> Tensor | str:
+    """At other ratios PyTorch's rounding may pick a neighbour, and a model must keep its pixels."""
+    _require(0 not in input.shape[1:])
+    ratios = factors or (new / old for old, new in zip(input.shape[2:], size or (), strict=False))
+    if all(type(ratio) is float and math.frexp(ratio)[0] == 0.5 for ratio in ratios):
+        return _interpolate(mode, False, input, size, factors)
+    return "nearest pixels could differ, as a ratio is not a power of 2"
+
+
 def _average(rank: int, input: Tensor, size: Sequence[int]) -> Tensor | str:
     _require(input.ndim - rank in (1, 2) and len(size) == rank)
     if all(n == 1 for n in size):
@@ -131,7 +142,9 @@ def _deform_conv2d(
 
 
 def _resizing(operator: str, mode: str, antialias: bool = False) -> Route:
-    take = functools.partial(_interpolate, mode, antialias)
+    take: Taker = functools.partial(_interpolate, mode, antialias)
+    if mode in NEAREST_MODES:
+        take = functools.partial(_nearest, mode)
     return Route("interpolate", getattr(torch.ops.aten, operator).vec, take)
 
 
