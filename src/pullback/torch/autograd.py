@@ -26,7 +26,7 @@ from pullback.torch.tracing import untraced
 
 _is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
 
-# The rules also add terms, and sum and spread a bias.
+# The rules also add terms, and sum and spread a bias. These need no operators of ours.
 _LEFT_TO_PYTORCH: dict[type[Op], Callable[..., Tensor]] = {
     Add: lambda op, a, b: a + b,
     Sum: lambda op, x: x.sum(op.axes),
@@ -48,12 +48,19 @@ def call(read: Callable[..., Op], inputs: Sequence[Tensor], *options: Any) -> Te
 
 
 def _apply_anew(key: Hashable, op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    if plan := _planned(key, op, inputs):
+        return _run(plan, inputs)
+    result_types(op, inputs)  # From inside a fake kernel, an error would also be logged.
+    return OPERATORS[type(op)](op, inputs)
+
+
+def _planned(key: Hashable, work: Op | Recipe, inputs: Sequence[Tensor]) -> Plan | None:
+    """None if the call must go through the dispatcher."""
     if not is_plain(inputs):
-        result_types(op, inputs)  # From inside a fake kernel, an error would also be logged.
-        return OPERATORS[type(op)](op, inputs)
-    plan = plan_for(op, inputs)
+        return None
+    plan = plan_for(work, inputs)
     shortcuts.remember(key, inputs, plan)
-    return _run(plan, inputs)
+    return plan
 
 
 def _run(plan: Plan, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -107,11 +114,18 @@ def _forward(ctx: Any, plan: Any, *inputs: Tensor) -> Any:
 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    present = grads[0] is not None, grads[-1] is not None  # No op has more than two outputs.
-    if present == (False, False):
+    given = [grad for grad in grads if grad is not None]
+    if not given:
         return (None,) * len(ctx.needs_input_grad)
-    recipe = ctx.rules.reverse(ctx.needs_input_grad[1:], present[: len(grads)])
-    return None, *_follow(recipe, [*ctx.saved_tensors, *grads])
+    present = (True,) if len(grads) == 1 else tuple(grad is not None for grad in grads)
+    recipe = ctx.rules.reverse(ctx.needs_input_grad[1:], present)
+    values = [*ctx.saved_tensors, *given]
+    # If nothing will differentiate the steps, they make one plan, and so one launch of a graph.
+    is_last = recipe.steps and not _is_grad_enabled() and forward_ad._current_level < 0
+    if is_last and (plan := shortcuts.find(recipe, values) or _planned(recipe, recipe, values)):
+        results = iter(plan.run(values))
+        return None, *[None if number is None else next(results) for number in recipe.results]
+    return None, *_follow(recipe, values)
 
 
 def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
@@ -119,7 +133,8 @@ def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
     # PyTorch turns forward mode off here, which would lose the tangents of outer levels.
     with forward_ad._set_fwd_grad_enabled(True):
         primals = [torch._unpack_dual(x, 0).primal for x in ctx.saved_tensors]
-        moved = zip(_follow(recipe, [*primals, *tangents]), ctx.rules.outputs, strict=True)
+        given = [tangent for tangent in tangents if tangent is not None]
+        moved = zip(_follow(recipe, [*primals, *given]), ctx.rules.outputs, strict=True)
         return tuple(_fitted(tangent, primals[0], *kind) for tangent, kind in moved)
 
 

@@ -6,7 +6,7 @@ Running a rule takes longer than launching its kernels, so a backward pass only 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from pullback.dtypes import DType
 from pullback.graph import Op, Shape, TensorType
@@ -15,12 +15,18 @@ from pullback.ops.rules import Call, Composite, Differentiable, Emitter, MaybeTe
 from pullback.torch.shapes import infer
 
 
-class Recipe(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Recipe:
     """Values are numbered: first those given, and then the outputs of each step."""
 
     steps: list[tuple[Op, list[int]]]
     results: list[int | None]
     """None stands for zero."""
+
+    @staticmethod
+    def of(op: Op, inputs: int) -> "Recipe":
+        outputs = range(inputs, inputs + len(op.present_outputs))
+        return Recipe([(op, [*range(inputs)])], [*outputs])
 
 
 class Rules:
@@ -34,7 +40,7 @@ class Rules:
         self._known: dict[object, Recipe] = {}
 
     def reverse(self, needs: Needs, present: Needs) -> Recipe:
-        """From the saved inputs and then the outputs' gradients, to the inputs' gradients."""
+        """From the saved inputs and then the `present` gradients, to the inputs' gradients."""
         if (needs, present) not in self._known:
             self._known[needs, present] = self._record(
                 functools.partial(self.op.vjp, needs=needs), self.saved, self.outputs, present
@@ -42,7 +48,7 @@ class Rules:
         return self._known[needs, present]
 
     def forward(self, present: Needs) -> Recipe:
-        """From the inputs and then their tangents, to the outputs' tangents."""
+        """From the inputs and then the `present` tangents, to the outputs' tangents."""
         return self._record(self.op.jvp, range(len(self.types)), self.types, present)
 
     def _record(
@@ -54,8 +60,8 @@ class Rules:
     ) -> Recipe:
         recorder = _Recorder()
         values: Any = {self.op.input_names[at]: recorder.term(self.types[at]) for at in inputs}
-        terms = [*map(recorder.term, seeds)]
-        given = [term if is_there else None for term, is_there in zip(terms, present, strict=True)]
+        pairs = zip(seeds, present, strict=True)
+        given = [recorder.term(seed) if is_there else None for seed, is_there in pairs]
         results: Any = rule(cast(Emitter, recorder), Call(values, self.types), given)
         return Recipe(recorder.steps, [term and term.number for term in results])
 
@@ -89,6 +95,6 @@ class _Recorder:
 
     def outputs(self, op: Op, *inputs: _Term) -> list[_Term]:
         self.steps.append((op, [x.number for x in inputs]))
-        # Sums are of like terms, or of a result and its bias, in that order.
+        # Of two terms of a sum, only the second can be a bias that is yet to be spread.
         types = [TensorType(inputs[0].shape, inputs[0].dtype)]
         return [*map(self.term, types if isinstance(op, Add) else infer(op, inputs))]

@@ -11,16 +11,18 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 
 import pullback.kernels  # noqa: F401 - registers the planners.
-from pullback.backends import Layout, get_device
-from pullback.backends.array import ALIGNMENT, dense_strides
+from pullback.backends import Device, Layout, get_device
+from pullback.backends.array import ALIGNMENT
 from pullback.backends.cpu.device import CpuDevice
 from pullback.backends.cpu.machine import Machine
+from pullback.backends.device import Command
 from pullback.graph import Op, Shape
+from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.plans.placement import bind_all, place
-from pullback.torch.derivatives import Rules
+from pullback.torch.derivatives import Recipe, Rules
 from pullback.torch.replays import FEWEST_LAUNCHES, Replays
-from pullback.torch.shapes import TORCH_DTYPES, check_devices, result_orders, type_of
+from pullback.torch.shapes import check_devices, empty_results, type_of
 
 _CACHED_PLANS = 4096
 
@@ -71,37 +73,51 @@ def _cpu() -> CpuDevice:
     return device
 
 
-class Plan:
-    """One op on tensors of fixed descriptions."""
+def _lay_out(
+    device: Device, recipe: Recipe, inputs: Sequence[Tensor], aligned: Sequence[bool]
+) -> tuple[list[Tensor], list[Command], int]:
+    """From meta tensors, a recipe's results as meta tensors, its launches and its workspace."""
+    p, where = PlanBuilder(device), recipe.steps[0][0].name
 
-    def __init__(self, op: Any, *descriptions: Any) -> None:
+    def argument(x: Tensor, is_aligned: bool = True) -> Operand:
+        shape, dtype = type_of(where, x)
+        return p.argument(Layout.of(device, dtype, shape, x.stride(), is_aligned))
+
+    models, values = [*inputs], [*map(argument, inputs, aligned)]
+    for op, numbers in recipe.steps:
+        models += empty_results(op, [models[at] for at in numbers])
+    wanted = [at for at in recipe.results if at is not None]
+    buffers = {str(at): argument(models[at]) for at in wanted}
+    for op, numbers in recipe.steps:
+        values += p.outputs(op, *[values[at] for at in numbers])
+    results = {str(at): values[at] for at in wanted}
+    return [models[at] for at in wanted], *place(where, p, results, buffers)
+
+
+class Plan:
+    """An op, or the whole of a recipe, on tensors of fixed descriptions."""
+
+    rules: Rules
+    """Those of its op, if it is for one."""
+
+    def __init__(self, work: Any, *descriptions: Any) -> None:
         given = [*map(_Description._make, descriptions)]
-        check_devices(op, [x.device for x in given])
         inputs = [
             torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device="meta") for x in given
         ]
-        types = [type_of(op.name, x) for x in inputs]
-        outputs = zip(op.output_types(*types), result_orders(op, inputs), strict=True)
+        if not isinstance(work, Recipe):
+            types = [type_of(work.name, x) for x in inputs]
+            work.output_types(*types)
+            self.rules, work = Rules(work, types), Recipe.of(work, len(given))
+        check_devices(work.steps[0][0].name, [x.device for x in given])
         device = _cpu() if given[0].device.type == "cpu" else get_device(str(given[0].device))
-        results = [
-            Layout.of(device, dtype, shape, dense_strides(shape, order), True)
-            for (shape, dtype), order in outputs
-        ]
-        p = PlanBuilder(device)
-        operands = [
-            p.argument(Layout.of(device, dtype, shape, x.strides, x.is_aligned))
-            for (shape, dtype), x in zip(types, given, strict=True)
-        ]
-        buffers = dict(zip(op.present_outputs, map(p.argument, results), strict=True))
-        planned = dict(zip(buffers, p.outputs(op, *operands), strict=True))
-        commands, workspace = place(op.name, p, planned, buffers)
+        results, commands, workspace = _lay_out(device, work, inputs, [x.is_aligned for x in given])
         self._launches = bind_all(device, commands)
         is_long = device.target.is_gpu and len(commands) >= FEWEST_LAUNCHES
         self._replays = Replays(device, commands) if is_long else None
-        allocations = [(x.shape, x.strides, TORCH_DTYPES[x.dtype]) for x in results]
-        self._allocations = allocations + [((workspace,), (1,), torch.uint8)] * (workspace > 0)
+        self._allocations = [(tuple(x.shape), x.stride(), x.dtype) for x in results]
+        self._allocations += [((workspace,), (1,), torch.uint8)] * (workspace > 0)
         self._count, self._index = len(results), device.index if device.target.is_gpu else None
-        self.rules = Rules(op, types)
 
     def run(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The workspace is freed at once, since the allocator reuses memory in stream order."""
@@ -132,12 +148,12 @@ class Plan:
 _plan = functools.lru_cache(_CACHED_PLANS)(Plan)
 
 
-def plan_for(op: Op, inputs: Sequence[Tensor]) -> Plan:
+def plan_for(work: Op | Recipe, inputs: Sequence[Tensor]) -> Plan:
     """The plan for tensors that have memory."""
     descriptions = [
         (x.device, x.dtype, x.shape, x.stride(), not x.data_ptr() % ALIGNMENT) for x in inputs
     ]
-    return _plan(op, *descriptions)
+    return _plan(work, *descriptions)
 
 
 def is_plain(inputs: Sequence[Tensor]) -> bool:

@@ -40,15 +40,15 @@ def type_of(where: str, x: Tensor) -> TensorType:
     return TensorType(tuple(x.shape), DTYPES[x.dtype])
 
 
-def check_devices(op: Op, devices: Sequence[torch.device]) -> None:
+def check_devices(where: str, devices: Sequence[torch.device]) -> None:
     if len(names := dict.fromkeys(map(str, devices))) > 1:
-        raise DeviceError(f"{op.name}: inputs must be on one device; got {' and '.join(names)}")
+        raise DeviceError(f"{where}: inputs must be on one device; got {' and '.join(names)}")
 
 
 def result_types(op: Op, inputs: Sequence[Tensor]) -> tuple[TensorType, ...]:
     """Checks the op and its inputs, whose sizes may be symbolic."""
     types = [type_of(op.name, x) for x in inputs]
-    check_devices(op, [x.device for x in inputs])
+    check_devices(op.name, [x.device for x in inputs])
     return infer(op, types)
 
 
@@ -68,7 +68,7 @@ def _without_guards(types: Sequence[Typed]) -> contextlib.AbstractContextManager
     return contextlib.nullcontext() if symbol is None else symbol.node.shape_env.suppress_guards()
 
 
-def result_orders(op: Op, inputs: Sequence[Tensor]) -> list[Shape | None]:
+def _result_orders(op: Op, inputs: Sequence[Tensor]) -> list[Shape | None]:
     """For each result, its axes from slowest to fastest; None if it is contiguous.
 
     Fake tensors must foretell strides, so the planners cannot choose them. As in PyTorch, a result
@@ -96,8 +96,8 @@ def _sampling_order(input: Tensor) -> Shape | None:
 
 
 def empty_results(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """What the op gives on fake tensors."""
-    pairs = zip(result_types(op, inputs), result_orders(op, inputs), strict=True)
+    """What the op gives on tensors that have no memory."""
+    pairs = zip(result_types(op, inputs), _result_orders(op, inputs), strict=True)
     return [
         torch.empty_permuted(
             shape, order or [*range(len(shape))], dtype=TORCH_DTYPES[dtype], device=inputs[0].device
