@@ -4,8 +4,8 @@ Each contender has a process of its own, so that its first step meets empty cach
 can be told apart. They start from the same weights and data, and are then timed in turns. On a GPU
 the networks run under bfloat16 autocast; on the CPU all is float32, at a smaller size.
 
-Memory is all that our pool holds, against the most that PyTorch had allocated at once after its
-first steps. On the CPU it is the growth of the process's peak.
+Memory is all that our pool holds in the third step, against the most that PyTorch has allocated at
+once in it. On the CPU it is the growth of the process's peak.
 """
 
 import argparse
@@ -163,7 +163,9 @@ def serve(parent, name, side, layout, blur, options):
     first_loss = step().item()
     first_seconds = time.perf_counter() - start
     step()
-    if side != "ours" and device != "cpu":
+    if side == "ours":
+        library.backends.get_device(device).memory.release_unused()  # What setting up left.
+    elif device != "cpu":
         library.cuda.reset_peak_memory_stats()  # cuDNN's search for kernels does not count.
     losses = first_loss, step().item()
     if device == "cpu":

@@ -9,12 +9,13 @@ from pullback.errors import OutOfMemoryError
 from pullback.rounding import round_up
 
 _SMALLEST = 256
+_LARGEST_STEP = 16 << 20
 _SPARE_BYTES = 64 << 20
 
 
 def size_class(nbytes: int) -> int:
-    """Rounds up to one of eight sizes in each octave, so at most an eighth is wasted."""
-    step = max(_SMALLEST, 1 << max(nbytes.bit_length() - 4, 0))
+    """Rounds up to one of eight sizes in each octave, or more: at most an eighth is wasted."""
+    step = min(max(_SMALLEST, 1 << max(nbytes.bit_length() - 4, 0)), _LARGEST_STEP)
     return round_up(max(nbytes, 1), step)
 
 
@@ -67,6 +68,11 @@ class Allocator:
         """Never reuses the memory of `array`: another library may still be reading it."""
         if isinstance(array.root, PooledArray):
             array.root.owner = self._retired
+
+    def release_unused(self) -> None:
+        """Gives the cached blocks back to the system."""
+        with self._lock:
+            self._trim(0)
 
     def _grow(self, size: int, nbytes: int) -> Block:
         with self._lock:
