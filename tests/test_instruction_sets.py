@@ -1,4 +1,4 @@
-"""The CPU's tiles for vectors narrower than the host's, which the other tests never run."""
+"""The CPU's tiles for every instruction set, whichever the host has."""
 
 import functools
 
@@ -7,30 +7,42 @@ import pytest
 import pullback as pb
 import table
 from cases import convolution, matmul, sampling
+from cases.convolution import conv
+from foreign import MACHINES
 from pullback.backends import get_device, registry
 from pullback.backends.cpu.device import CpuDevice
 from pullback.backends.cpu.machine import Machine
+from table import case, channels_last
 
-# The four lanes of the second are also NEON's.
-MODELS = {"avx2": ("haswell", "+avx2,+fma,+f16c"), "sse2": ("x86-64", "")}
-NAMES = "conv-separable", "conv-dense", "conv-depthwise", "matmul", "-volume", "-channels-last"
+MODELS = MACHINES | {"avx2": Machine("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma,+f16c")}
+
+
+def layer(name, x, weight, **options):
+    return case(name, conv("conv2d", **options), x, weight, second_order=False)
+
+
+NAMES = "conv-separable", "conv-depthwise", "matmul", "-volume", "-channels-last"
 ROWS = [
-    row for row in (*convolution.CASES, *matmul.CASES, *sampling.CASES) if row.name.endswith(NAMES)
+    *(r for r in (*convolution.CASES, *matmul.CASES, *sampling.CASES) if r.name.endswith(NAMES)),
+    layer("wide", channels_last(2, 32, 7, 5), (70, 32, 3, 3), padding=1),
+    layer("paired-rows", channels_last(3, 16, 11, 6), (8, 16, 3, 3), padding=1),
+    layer("groups", channels_last(2, 16, 24, 26), (16, 8, 3, 3), groups=2),
 ]
 
 
 @functools.cache
-def narrower_cpu(arch):
-    host = get_device("cpu").machine
-    machine = Machine(host.triple, *MODELS[arch])
-    if not host.is_x86 or host.target.vector_bytes <= machine.target.vector_bytes:
-        pytest.skip(f"the host's vectors are no wider than {arch}'s")
-    assert machine.target.arch == arch
-    registry._opened[arch] = CpuDevice(arch, machine)
-    return arch
+def cpu_with_tiles_of(arch):
+    """It runs that instruction set's own build if it can, and else its tiles in the host's code."""
+    host, model = get_device("cpu").machine, MODELS[arch]
+    is_older = host.is_x86 and model.is_x86 and model.target.vector_bytes < host.target.vector_bytes
+    name = f"{arch}-tiles"
+    device = CpuDevice(name, Machine(host.triple, model.cpu, model.features) if is_older else host)
+    device.target = model.target
+    registry._opened[name] = device
+    return name
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 @pytest.mark.parametrize("arch", MODELS)
-def test_narrower_vectors_give_the_right_values(arch, row):
-    table.check(row, pb.float32, narrower_cpu(arch))
+def test_tiles_give_the_right_values(arch, row):
+    table.check(row, pb.float32, cpu_with_tiles_of(arch))

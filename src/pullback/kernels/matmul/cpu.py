@@ -26,8 +26,13 @@ _PANEL_BYTES = 16 << 10
 _BLOCK_BYTES = 192 << 10
 _BLOCK_ROWS = 600
 _BLOCK_COLUMNS = 256
-_MOST_ROWS = 8
-"""Of a tile, since each takes a scalar register for its address."""
+_MOST_ADDRESSES = 8
+"""Of a tile's rows, since each takes a scalar register."""
+_LINE_BYTES = 64
+_PAIR_PITCHES = frozenset(factor << shift for factor in (1, 3) for shift in range(9))
+"""The usual strides and channel counts. A kernel is built for each."""
+_SHARED_STEPS = 512
+"""The depth of a task whose lines the next task reads too, so that they are still cached."""
 _TASKS = 32
 """Enough to share among many cores. It is not their number, which the bits must not follow."""
 _TASK_PRODUCTS = 1 << 20
@@ -41,22 +46,31 @@ class Tile(NamedTuple):
     lanes: int
     depth: int
     """Steps in a panel of `b`."""
+    pair_pitch: int = 0
+    """If not 0, rows come in pairs that lie this far apart in `a`, and share an address."""
+    fetches_rows: bool = False
+    """Whether it asks for the next tile's rows of `a`. Only a wide tile has the time."""
 
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
 
 
-def _choose_tile(target: Target, dtype: DType, columns: int) -> Tile:
+def _choose_tile(target: Target, dtype: DType, c: Contraction) -> Tile:
+    columns, last = count(c.columns), c.rows[-1]
     lanes = min(target.lanes(dtype), max(next_power_of_two(columns), 4))
     needed = ceil_div(columns, lanes)
     # The first that wastes least. One vector alone spends a load on each product, and is slower.
     widths = (4, 3, 2, 1) if target.vector_registers > 16 else (2, 3, 1)
     costs = [round_up(needed, v) * (1.3 if v == 1 else 1 + 0.03 * i) for i, v in enumerate(widths)]
     vectors = widths[costs.index(min(costs))]
-    rows = min((target.vector_registers - vectors - 1) // vectors, _MOST_ROWS)
+    rows = (target.vector_registers - vectors - 1) // vectors
     depth = min(max(_PANEL_BYTES // (vectors * lanes * dtype.itemsize), 128), 256)
-    return Tile(rows, vectors, lanes, depth)
+    tile = Tile(min(rows, _MOST_ADDRESSES), vectors, lanes, depth)
+    # Loads bound a tile of one vector, so it takes more rows to share those of `b`.
+    if vectors == 1 and last.size % 2 == 0 and last.a in _PAIR_PITCHES and count(c.rows) > 4 * rows:
+        return tile._replace(rows=min(rows // 4 * 4, 2 * _MOST_ADDRESSES), pair_pitch=last.a)
+    return tile._replace(fetches_rows=vectors == 4 and c.depth[-1].a == 1)
 
 
 def _oriented(c: Contraction) -> Contraction:
@@ -68,12 +82,22 @@ def _oriented(c: Contraction) -> Contraction:
     return c._replace(batch=(*c.batch, *c.columns[:-1]), columns=c.columns[-1:])
 
 
+def _with_whole_lines(c: Contraction) -> Contraction:
+    """Orders rows that run differently in `a` and the output, so a block has lines of both."""
+    *outer, last = c.rows
+    line = _LINE_BYTES // c.a.data.dtype.itemsize
+    if last.a != 1 or last.size % line or not any(0 < axis.out < last.out for axis in outer):
+        return c
+    lines = last.map_strides(line.__mul__)._replace(size=last.size // line)
+    return c._replace(rows=(lines, *outer, last._replace(size=line)))
+
+
 def contract_on_cpu(p: PlanBuilder, c: Contraction, room: int) -> None:
     """Neither operand may have bounds."""
-    c = _oriented(c)
+    c = _with_whole_lines(_oriented(c))
     batch, rows, columns, depth = map(count, (c.batch, c.rows, c.columns, c.depth))
     dtype = widened(c.out.dtype)
-    tile = _choose_tile(p.target, dtype, columns)
+    tile = _choose_tile(p.target, dtype, c)
     tasks = min(_TASKS, ceil_div(batch * rows * columns * depth, _TASK_PRODUCTS))
     most_splits = max(min(depth // (2 * tile.depth), room // (batch * rows * columns * 4)), 1)
     height, width = _choose_block(tile, c, ceil_div(tasks, batch * most_splits))
@@ -87,8 +111,10 @@ def contract_on_cpu(p: PlanBuilder, c: Contraction, room: int) -> None:
         groups = splits * blocks[0] * blocks[1] * batch
         p.launch(_contract, groups, tile, dense, c.for_launch(), *arguments, split_stride)
 
-    wanted = min(ceil_div(tasks, blocks[0] * blocks[1] * batch), most_splits)
-    split_depth(p, c, wanted, 1, room, launch)
+    wanted = ceil_div(tasks, blocks[0] * blocks[1] * batch)
+    if 0 < c.batch[-1].a < c.depth[-1].a:  # As for the groups of a channels-last layer.
+        wanted = max(wanted, depth // _SHARED_STEPS)
+    split_depth(p, c, min(wanted, most_splits), 1, room, launch)
 
 
 def _choose_block(tile: Tile, c: Contraction, tasks: int) -> tuple[int, int]:
@@ -148,7 +174,10 @@ def _contract(
                 block.pack_panel(column, right - column, steps, is_dense=dense[0])
             kept = block.sums.at((column - left) * height)
             stores_vectors = is_last & is_whole if dense[1] else None
-            block.multiply(kept, column, steps, first > start, stores_vectors)
+            following = column + tile.columns
+            following = lang.where(following < right, following, left + steps * c.depth[-1].b)
+            ahead = following if dense[0] else None
+            block.multiply(kept, column, steps, first > start, stores_vectors, ahead)
             with k.when(is_last & ~is_whole if dense[1] else is_last):
                 block.store_elements(kept, column, lang.minimum(tile.columns, right - column))
 
@@ -192,10 +221,10 @@ class _Block:
         for row, at in _walk(k, c.rows, top, self.rows):
             for table, offset in zip(tables, (at.a, at.out, at.bias), strict=False):
                 table[row] = offset
-        # Rows past the end repeat the last one, so that every tile is whole.
+        # Rows past the end repeat the last one or the last pair, so that every tile is whole.
         for row in k.range(self.rows, lang.minimum(self.rows + tile.rows, height)):
             for table in tables:
-                table[row] = table[self.rows - 1]
+                table[row] = table[row - (2 if tile.pair_pitch else 1)]
 
     def list_steps(self, first: Value, steps: Value) -> None:
         for step, at in _walk(self.k, self.c.depth, first, steps):
@@ -217,14 +246,27 @@ class _Block:
                 self.panel.store(step * tile.columns + column, vector)
 
     def multiply(
-        self, kept: Buffer, left: Value, steps: Value, resumes: Value, stores: Value | None
+        self,
+        kept: Buffer,
+        left: Value,
+        steps: Value,
+        resumes: Value,
+        stores: Value | None,
+        ahead: Value | None,
     ) -> None:
-        """Adds the panel's products to the sums in `kept`; if `stores`, writes the totals out."""
+        """Adds the panel's products to the sums in `kept`; if `stores`, writes the totals out.
+
+        Meanwhile it asks for the next panel, which lies `ahead` in `b`, a part with each tile.
+        """
         k, tile = self.k, self.tile
+        share, asked = lang.ceil_div(steps * tile.rows, self.rows), k.variable(0, k.index)
         columns = range(0, tile.columns, tile.lanes)
         a = self.c.a.data.buffer.at(self.origin.a + self.c.a.shift)
         for top in k.range(0, self.rows, tile.rows):
-            sums = self._products([a.at(self.a_rows[top + row]) for row in range(tile.rows)], steps)
+            if ahead is not None:
+                first, asked.value = asked.value, lang.minimum(asked.value + share, steps)
+                self._fetch_panel(ahead, first, asked.value)
+            sums = self._products(a, top, steps)
             held = kept.at(top * tile.columns)
             places = list(itertools.product(range(tile.rows), columns))
             with k.when(resumes):
@@ -238,12 +280,34 @@ class _Block:
                 for (row, column), total in zip(places, sums, strict=True):
                     held.store(row * tile.columns + column, total.value)
 
-    def _products(self, rows: Sequence[Buffer], steps: Value) -> list[Variable]:
-        """The inner loop. Starting each chunk from zero also keeps long sums accurate."""
+    def _fetch_panel(self, left: Value, first: Value, end: Value) -> None:
+        b = self.c.b
+        source = b.data.buffer.at(self.origin.b + b.shift + left)
+        for step in self.k.range(first, end):
+            for column in range(0, self.tile.columns, _LINE_BYTES // b.data.dtype.itemsize):
+                source.prefetch(self.b_steps[step] + column)
+
+    def _steps(self, a: Buffer, top: Value, steps: Value) -> Iterator[Value]:
+        """The inner loop. A chunk of a row is too short for a CPU to foresee."""
+        k, tile, line = self.k, self.tile, _LINE_BYTES // a.dtype.itemsize
+        if not tile.fetches_rows:
+            yield from k.range(steps, unroll=2)
+            return
+        following = self.a_rows.at(lang.where(top + tile.rows < self.rows, top + tile.rows, 0))
+        for first in k.range(0, steps, line):
+            for row in range(tile.rows):
+                a.prefetch(following[row] + self.a_steps[first])
+            yield from k.range(first, lang.minimum(first + line, steps), unroll=2)
+
+    def _products(self, a: Buffer, top: Value, steps: Value) -> list[Variable]:
+        """Starting each chunk from zero also keeps long sums accurate."""
         k, tile = self.k, self.tile
         columns = range(0, tile.columns, tile.lanes)
+        pair = (0, tile.pair_pitch) if tile.pair_pitch else (0,)
+        starts = [a.at(self.a_rows[top + row]) for row in range(0, tile.rows, len(pair))]
+        rows = [start.at(shift) for start in starts for shift in pair]
         sums = [[k.variable(0.0, self.panel.dtype, tile.lanes) for _ in columns] for _ in rows]
-        for step in k.range(steps, unroll=2):
+        for step in self._steps(a, top, steps):
             offset = self.a_steps[step]
             vectors = [self.panel.load(step * tile.columns + x, tile.lanes) for x in columns]
             for row, line in zip(rows, sums, strict=True):
