@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from pullback import lang
 from pullback.dtypes import DType, float64, int32, int64
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
+from pullback.kernels.counting_sort import SegmentSort, plan_ends, span
 from pullback.kernels.gathering.indices import is_good
 from pullback.kernels.mapping import TASK_ELEMENTS, Position, launch_map
 from pullback.kernels.operand import Operand
@@ -27,9 +28,6 @@ _TASK_TERMS = 1 << 16
 _FEW_TASKS = 4
 """With this many, sorting single terms costs more than the further tasks would gain."""
 _SORT_CHUNKS = 128
-_AHEAD = 16
-_CURSOR_GAP = 64
-"""Keeps the cursors of two tasks off each other's cache lines."""
 
 
 class _Entries(NamedTuple):
@@ -38,8 +36,9 @@ class _Entries(NamedTuple):
     keys: Any
     terms: Any
     """(line, entry), with a last axis if an entry has several."""
-    starts: Any = None
-    """Once sorted: (line, slab), where the entries for each slab of rows start, and then end."""
+    ends: Any = None
+    """Once sorted, of the entries for each slab of rows in each `chunk` of a line."""
+    chunk: Any = None
     origins: Any = None
     """Rows of terms stay in place when their keys are sorted. This says where each is."""
 
@@ -91,75 +90,46 @@ def _scatter_keys(k: Builder, at: Position, index: TensorRef, keys: TensorRef, s
 
 
 def _sort(p: PlanBuilder, entries: _Entries, rows: int, shift: int) -> _Entries:
-    """Sorts each line by slab, and drops bad keys: chunks count, then place, side by side."""
+    """Sorts each chunk of each line by slab, and drops bad keys."""
     lines, count = entries.keys.shape
     slabs = ceil_div(rows, 1 << shift)
     chunk = max(TASK_ELEMENTS, 8 * slabs, ceil_div(count, _SORT_CHUNKS))
-    chunks = ceil_div(count, chunk)
-    cursors = p.empty((lines, chunks, slabs + _CURSOR_GAP), int64).narrow(2, 0, slabs)
-    keys, starts = p.empty((lines, count), _counter(rows)), p.empty((lines, slabs + 1), int64)
+    ends = plan_ends(p, lines, ceil_div(count, chunk), slabs)
+    ordered = _Entries(p.empty((lines, count), _counter(rows)), entries.terms, ends, Scalar(chunk))
     if entries.terms.rank == 2:
-        ordered = _Entries(keys, p.empty(keys.shape, entries.terms.dtype), starts)
+        ordered = ordered._replace(terms=p.empty((lines, count), entries.terms.dtype))
     else:
-        ordered = _Entries(keys, entries.terms, starts, p.empty(keys.shape, _counter(count)))
-    chunking = scalars((chunk, rows, shift))
-    p.launch(_scatter_count, lines * chunks, entries.keys, cursors, chunking)
-    p.launch(_scatter_reserve, lines, cursors, starts)
-    p.launch(_scatter_place, lines * chunks, entries, cursors, chunking, ordered)
+        ordered = ordered._replace(origins=p.empty((lines, count), _counter(count)))
+    p.launch(_scatter_sort, lines * ends.shape[1], entries, ordered, Scalar(rows), Scalar(shift))
     return ordered
 
 
-def _chunk_entries(
-    k: Builder, keys: TensorRef, cursors: TensorRef, chunking: Sequence[Value]
-) -> Iterator[tuple[Value, Value, Value, Value]]:
-    """For each good entry of a task's chunk: its line, number and key, and its cursor's value.
-
-    The cursor then moves on by one.
-    """
-    chunk, rows, shift = chunking
-    line, number = divmod(k.group, cursors.shape[1])
-    own = cursors.offset((line, number))
-    for entry in k.range(number * chunk, lang.minimum((number + 1) * chunk, keys.shape[1])):
-        key = keys.load((line, entry)).to(k.index)
-        with k.when(is_good(key, rows)):
-            cursor = cursors.buffer[own + (key >> shift)]
-            cursors.buffer[own + (key >> shift)] = cursor + 1
-            yield line, entry, key, cursor
-
-
-def _scatter_count(
-    k: Builder, keys: TensorRef, cursors: TensorRef, chunking: Sequence[Value]
+def _scatter_sort(
+    k: Builder, entries: _Entries, ordered: _Entries, rows: Value, shift: Value
 ) -> None:
-    for slab in k.range(cursors.shape[2]):
-        cursors.buffer[k.group * cursors.strides[1] + slab] = 0
-    for _ in _chunk_entries(k, keys, cursors, chunking):
-        pass
+    line, number = divmod(k.group, ordered.ends.shape[1])
+    first, sort = number * ordered.chunk, SegmentSort(k, ordered.ends, (line, number))
+    for places in sort.passes():
+        for entry in k.range(first, lang.minimum(first + ordered.chunk, entries.keys.shape[1])):
+            key = entries.keys.load((line, entry)).to(k.index)
+            with k.when(is_good(key, rows)):
+                at = line, first + sort.take(key >> shift)
+                with k.when(places):
+                    ordered.keys.store(at, key)
+                    if ordered.origins is None:
+                        ordered.terms.store(at, entries.terms.load((line, entry)))
+                    else:
+                        ordered.origins.store(at, entry)
 
 
-def _scatter_reserve(k: Builder, cursors: TensorRef, starts: TensorRef) -> None:
-    """Turns the counts of one line into the places at which each chunk starts to fill each slab."""
-    total = k.variable(0, int64)
-    for slab in k.range(cursors.shape[2]):
-        starts.store((k.group, slab), total.value)
-        for chunk in k.range(cursors.shape[1]):
-            count = cursors.load((k.group, chunk, slab))
-            cursors.store((k.group, chunk, slab), total.value)
-            total.value += count
-    starts.store((k.group, cursors.shape[2]), total.value)
-
-
-def _scatter_place(
-    k: Builder, entries: _Entries, cursors: TensorRef, chunking: Sequence[Value], ordered: _Entries
-) -> None:
-    for line, entry, key, place in _chunk_entries(k, entries.keys, cursors, chunking):
-        if ordered.origins is None:
-            payload = ordered.terms, entries.terms.load((line, entry))
-        else:
-            payload = ordered.origins, entry
-        for listed, value in ((ordered.keys, key), payload):
-            listed.store((line, place), value)
-            # The hardware cannot follow so many streams by itself.
-            listed.buffer.prefetch(listed.offset((line, place + _AHEAD)))
+def _own_entries(k: Builder, entries: _Entries, line: Value, slab: Value) -> Iterator[Value]:
+    """All that may fall in a slab, in the source's order."""
+    if entries.ends is None:
+        yield from k.range(entries.keys.shape[1])
+        return
+    for number in k.range(entries.ends.shape[1]):
+        for place in k.range(*span(entries.ends, (line, number), slab)):
+            yield number * entries.chunk + place
 
 
 def _runs(k: Builder, count: Value) -> Iterator[tuple[Value, int]]:
@@ -201,10 +171,7 @@ def _scatter_tiles(
     for line in k.range(block * task_lines, lang.minimum((block + 1) * task_lines, x.shape[0])):
         for cell, at, lanes in cells(line):
             tile.store(cell, x.load(at, lanes))
-        bounds = [entries.keys.shape[1]]
-        if entries.starts is not None:
-            bounds = [entries.starts.load((line, slab + side)) for side in (0, 1)]
-        for entry in k.range(*bounds):
+        for entry in _own_entries(k, entries, line, slab):
             key = entries.keys.load((line, entry)).to(k.index)
             with k.when((key >= top) & (key < top + height)):
                 add(line, entry, key - top)

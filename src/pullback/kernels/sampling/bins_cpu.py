@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple
 from pullback import lang
 from pullback.dtypes import int32
 from pullback.kernels.arguments import Scalar, TensorRef
+from pullback.kernels.counting_sort import SegmentSort, plan_ends
 from pullback.kernels.mapping import Position
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
@@ -40,7 +41,6 @@ class Lists(NamedTuple, Generic[T, N]):
 
     pieces: T
     ends: T
-    """(sample, segment, bucket + 1): where the bucket's pieces end. The first starts at 0."""
     segment: N
 
 
@@ -49,7 +49,7 @@ def sort_points(
 ) -> Lists[Operand, Scalar]:
     _, samples, *axes = points.grid.tensor.shape
     count = math.prod(axes)
-    ends = p.empty((samples, ceil_div(count, segment), tiling.buckets + 1), int32)
+    ends = plan_ends(p, samples, ceil_div(count, segment), tiling.buckets)
     lists = Lists(p.empty((samples, count), int32), ends, Scalar(segment))
     arguments = (points._replace(directions=None), tiling.argument, lists, lanes)
     p.launch(_sort_pieces, samples * ends.shape[1], *arguments, name="sort_points")
@@ -78,32 +78,21 @@ def _sort_pieces(
     random grid, they are found a second time.
     """
     sample, segment = lang.unravel(k.group, lists.ends.shape[:2])
-    ends, table = lists.ends.buffer, lists.ends.offset((sample, segment))
     pieces, first = lists.pieces.buffer, segment * lists.segment
     length = lang.minimum(lists.segment, lists.pieces.shape[1] - first)
     front, room, found = lists.pieces.offset((sample, first)), length // 3, k.variable(0, k.index)
-
-    def advance(bucket: Value) -> Value:
-        place = ends[table + 1 + bucket]
-        ends[table + 1 + bucket] = place + 1
-        return front + place
-
-    for bucket in k.range(lists.ends.shape[2]):
-        ends[table + bucket] = 0
-    for phase in k.range(2):
+    sort = SegmentSort(k, lists.ends, (sample, segment))
+    for places in sort.passes():
+        k.break_if(places & (found.value <= room))
         for bucket, start, count in _pieces(k, points, tiles, sample, first, lists, lanes):
             piece = (((start - first) << _LENGTH_BITS) + count - 1).to(int32)
-            pieces.store(advance(bucket), piece, phase == 1)
+            pieces.store(front + sort.take(bucket), piece, places)
             with k.when(found.value < room):
                 pieces.store(front + room + 2 * found.value, lang.pack([bucket.to(int32), piece]))
             found.value += 1
-        k.break_if(phase == 1)
-        total = k.variable(0, int32)
-        for bucket in k.range(lists.ends.shape[2]):
-            ends[table + bucket], total.value = total.value, total.value + ends[table + bucket]
-        k.break_if(found.value <= room)
     for number in k.range(lang.where(found.value <= room, found.value, 0)):
-        pieces[advance(pieces[front + room + 2 * number])] = pieces[front + room + 2 * number + 1]
+        bucket, piece = (pieces[front + room + 2 * number + i] for i in (0, 1))
+        pieces[front + sort.take(bucket)] = piece
 
 
 def _pieces(

@@ -10,6 +10,7 @@ from pullback import lang
 from pullback.dtypes import float64, int32, widened
 from pullback.graph import Shape
 from pullback.kernels.arguments import TensorRef, scalars
+from pullback.kernels.counting_sort import span
 from pullback.kernels.mapping import Position
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
@@ -54,6 +55,7 @@ _LEAST_SEGMENT = 1 << 12
 _FEW_POINTS = 256
 _PREFETCH_PIECES = 10
 _MOST_HELD = 8
+"""Registers for the sums of points that share their taps."""
 
 
 class _Shape(NamedTuple):
@@ -153,15 +155,12 @@ def _splat_tile(
             add_span((sample, *lang.unravel(row, outer)), lang.constant(0, k.index), width)
     else:
         singles = _Singles(k, points, dout, shape.lanes, add)
-        for segment, low, high in _own_bins(
-            k, points, tiles, lists, (part, tasks[0]), sample, tile
-        ):
+        bins = _own_bins(k, points, tiles, lists, (part, tasks[0]), sample, tile)
+        for segment, low, high in bins:
             for place in k.range(low, high):
                 ahead = lang.minimum(place + _PREFETCH_PIECES, high - 1)
-                point, _ = read_piece(lists, dout.shape[2:], sample, segment, ahead)
-                points.grid.tensor.buffer.prefetch(points.grid.tensor.offset((0, *point)))
-                for j in range(0, group, 16 if shape.channel_vectors else 1):
-                    dout.buffer.prefetch(dout.offset((channel + j, *point)))
+                coming, _ = read_piece(lists, dout.shape[2:], sample, segment, ahead)
+                _prefetch(points.grid.tensor, dout, coming, channel, shape)
                 point, length = read_piece(lists, dout.shape[2:], sample, segment, place)
                 with k.when(length == 1):
                     singles.push(Position(tuple(point), 1, None))
@@ -169,6 +168,14 @@ def _splat_tile(
                     add_span(point[:-1], point[-1], point[-1] + length)
                 singles.flush(is_last=place == high - 1)
     _write_tile(k, sums, out, (part, sample, channel), tiles, tile, strides, shape)
+
+
+def _prefetch(
+    grid: TensorRef, dout: TensorRef, point: Sequence[Value], channel: Value, shape: _Shape
+) -> None:
+    grid.buffer.prefetch(grid.offset((0, *point)))
+    for j in range(0, shape.group, 16 if shape.channel_vectors else 1):
+        dout.buffer.prefetch(dout.offset((channel + j, *point)))
 
 
 def _cells(
@@ -320,8 +327,7 @@ def _own_bins(
         count.value += exists.to(k.index)
     for segment in k.range(part[0], lists.ends.shape[1], part[1]):
         for number in k.range(count.value):
-            low, high = (lists.ends.load((sample, segment, buckets[number] + i)) for i in (0, 1))
-            yield segment, low, high
+            yield segment, *span(lists.ends, (sample, segment), buckets[number])
 
 
 def _channel_mask(count: Value, channel: Value, shape: _Shape) -> Value | None:
@@ -364,8 +370,9 @@ def _write_tile(
                 mask = _channel_mask(out.shape[2], channel, shape)
                 out.buffer.store(out.offset((*plane, *row, origin[-1] + x)), values, mask)
             continue
-        whole = width // lanes * lanes
-        for x in k.range(0, whole, lanes):
-            write_vectors(row, cell, x, None)
-        with k.when(whole < width):
-            write_vectors(row, cell, whole, lang.iota(lanes) < (width - whole).to(int32))
+        # The last vector overlaps the one before it, since some CPUs are slow at masked stores.
+        with k.when(width >= lanes):
+            for x in k.range(0, width, lanes):
+                write_vectors(row, cell, lang.minimum(x, width - lanes), None)
+        with k.otherwise():
+            write_vectors(row, cell, lang.constant(0, k.index), lang.iota(lanes) < width.to(int32))
