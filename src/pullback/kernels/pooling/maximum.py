@@ -23,7 +23,7 @@ from pullback.ops.pooling import Maximising, Routing, narrowest_indices
 from pullback.rounding import ceil_div
 
 _CPU_VECTORS = 4
-_GPU_LANES = 4
+_GPU_LANES = (8, 4)
 _ROW_STRIDE = 4
 _ROW_EXTENT = 16
 """Rows are read in vectors, with their taps unrolled, up to this stride and extent."""
@@ -97,9 +97,8 @@ def _schedule(
     general: Body = _route if backward else _max_pool
     is_channels_last, last = pooling.first_spatial == 1, pooling.axes[-1]
     if p.target.is_gpu:
-        return general, _GPU_LANES if is_channels_last and has_wide_access(
-            _GPU_LANES, *views
-        ) else 1
+        fit = (n for n in _GPU_LANES if n <= max(p.target.lanes(views[0].dtype), _GPU_LANES[-1]))
+        return general, next((n for n in fit if is_channels_last and has_wide_access(n, *views)), 1)
     vector = p.target.register_lanes(views[0].dtype)
     if is_channels_last:
         return general, min(_CPU_VECTORS * vector, 1 << views[0].shape[-1].bit_length() - 1)
