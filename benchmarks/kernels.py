@@ -82,7 +82,7 @@ def steps(row, device, dtype, libraries):
         inputs = list(row.inputs(device != "cpu"))
     variables = len(inputs) - row.constants
     inputs[:variables] = (x.to(dtype) for x in inputs[:variables])
-    shape = step(PyTorch(), row, [x.detach() for x in inputs])(None)[0].shape
+    shape = step(pb, row, [to_pullback(x, place) for x in inputs])(None)[0].shape
     dout, found = torch.randn(shape, dtype=dtype, device=place), {}
     for layout in LAYOUTS[: 2 if row.images else 1]:
         tensors = [laid_out(x, layout) if i < row.images else x for i, x in enumerate(inputs)]
