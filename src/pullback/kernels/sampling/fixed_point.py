@@ -24,6 +24,12 @@ def exponent(x: Value) -> Value:
     return (abs(x).bitcast(integer) >> fraction_bits).to(uint32)
 
 
+def magnitude(x: Value) -> Value:
+    """One more than the `exponent` of a finite `x`, and otherwise 0."""
+    integer, fraction_bits, bias = _FORMATS[x.dtype]
+    return ((x.bitcast(integer) >> fraction_bits).to(uint32) + 1) & (2 * bias + 1)
+
+
 def scale_shift(largest: Value, count: Value, dtype: DType) -> Value:
     """The power of two by which `count` (a float32) terms of `exponent` `largest` still fit."""
     count_bits = exponent(count).to(int32) - 126
@@ -52,13 +58,13 @@ def to_words(x: Value) -> list[Value]:
         first = (high.to(uint32) << 31) + low.to(uint32)
         carry = (first < low.to(uint32)).to(int32)
         return [first, ((high >> 1) + (low >> 31) + carry).to(uint32)]
-    left, magnitude = abs(x), []
+    left, digits = abs(x), []
     for place in reversed(range(word_count(x.dtype))):
         digit = lang.floor(left * 2.0 ** (-32 * place))
         left -= digit * 2.0 ** (32 * place)
-        magnitude.append(digit.to(uint32))
+        digits.append(digit.to(uint32))
     words, borrows = [], lang.constant(0, uint32)
-    for digit in reversed(magnitude):
+    for digit in reversed(digits):
         words.append(lang.where(x < 0.0, 0 - digit - borrows, digit))
         borrows |= (digit != 0).to(uint32)
     return words

@@ -135,17 +135,21 @@ def shared_lanes(target: Target) -> int:
     return 4 if target.backend == "cuda" else 1
 
 
-def _candidates(rule: Rule, sizes: Shape, team: int, lanes: int, batch: int) -> Iterator[SumLayout]:
+def _candidates(
+    target: Target, rule: Rule, sizes: Shape, team: int, lanes: int
+) -> Iterator[SumLayout]:
     """From the largest down. Only short axes have a say, so few kernels serve all sizes."""
     nominal = [size if size <= LEAST_SIDE else _MOST_PIXELS for size in sizes[:-1]]
     nominal.append(_WIDEST[nominal.count(_MOST_PIXELS)])
-    margin, turns, stretch = max(rule.width - 1, 1), 1, 1
-    if team == 1:
-        margin, turns, stretch = 4, min(rule.width ** (len(sizes) - 1), 4), 4
+    margin, turns = max(rule.width - 1, 1), 1
+    # In WebGPU's little memory, padding would cost more in visitors than it saves in conflicts.
+    if team == 1 and shared_lanes(target) > 1:
+        margin, turns = shared_lanes(target), min(rule.width ** (len(sizes) - 1), 4)
+    batch = min(_BATCH, target.shared_bytes // 64)
     resident = 6 if rule.width ** len(sizes) * lanes <= _FEW_TERMS else 5
     for shift in range(_MOST_PIXELS.bit_length()):
         pixels = range((_MOST_PIXELS >> shift) + 1)
-        *outer, width = choose_tiling(tuple(nominal), pixels, 1, stretch).sides
+        *outer, width = choose_tiling(tuple(nominal), pixels, 1, 4 if team == 1 else 1).sides
         tile = (width, margin, math.prod(outer), turns)
         yield SumLayout(team, lanes, word_count(rule.dtype), *tile, batch, resident)
 
@@ -153,9 +157,8 @@ def _candidates(rule: Rule, sizes: Shape, team: int, lanes: int, batch: int) -> 
 def _largest(target: Target, rule: Rule, sizes: Shape, teams: list[int], lanes: int) -> SumLayout:
     """The first team, and then the most pixels, that fit."""
     room = min(_TILE_BYTES, target.shared_bytes)
-    batch = min(_BATCH, target.shared_bytes // 64)
-    layouts = (x for team in teams for x in _candidates(rule, sizes, team, lanes, batch))
-    return next(x for x in layouts if 4 * (x.size + batch) + _LIST_BYTES <= room)
+    layouts = (x for team in teams for x in _candidates(target, rule, sizes, team, lanes))
+    return next(x for x in layouts if 4 * (x.size + x.batch) + _LIST_BYTES <= room)
 
 
 def tile_image(layout: SumLayout, sizes: Shape, wanted: int) -> Tiling:

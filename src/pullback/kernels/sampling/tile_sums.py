@@ -64,17 +64,17 @@ class TileSums:
     def measure(self, batches: Iterable[Batch]) -> None:
         """Raises each channel's exponent to that of the largest term of these points."""
         k, lanes = self.k, self.layout.lanes
-        largest = k.variable(0, self.points.rule.dtype, lanes)
+        largest = k.variable(1, uint32, lanes)
         for batch in batches:
             for sizes in self._sizes(batch):
                 largest.value = lang.maximum(largest.value, sizes)
-        exponents = fixed_point.exponent(largest.value)
+        exponents = largest.value - 1
         for lane in range(lanes):
             with k.when(exponents[lane] > self.array[self._exponents + lane]):
                 self.array.atomic("max", self._exponents + lane, exponents[lane])
 
     def _sizes(self, batch: Batch) -> Iterator[Value]:
-        """Bounds on the finite terms of this thread's part of the batch, for each channel."""
+        """The `magnitude` of the terms in this thread's part of the batch, for each channel."""
         k, first = self.k, lang.constant(0, int32)
         if self.layout.dense and batch.run > 1:
             first = batch.in_runs
@@ -85,7 +85,7 @@ class TileSums:
             # the wait of a tile with few visitors.
             for at, _ in self._visits([batch]):
                 is_lost = lang.any_lane(lang.isnan(lang.pack(load_field(self.points.grid, at))))
-                yield lang.where(is_lost, 0.0, self._size(at))
+                yield lang.where(is_lost, 0, self._size(at))
             return
         for start in k.range(first + self._team, batch.size, self._teams * _LOADS_IN_FLIGHT):
             # The last visitor stands in for those past it, so that no branch parts the loads.
@@ -94,7 +94,7 @@ class TileSums:
                 yield self._size(self._position(batch.point(visitor)))
 
     def _size(self, at: Position) -> Value:
-        return abs(_finite(self._load_dout(at) * self._steepness(at)))
+        return fixed_point.magnitude(self._load_dout(at) * self._steepness(at))
 
     def add(self, batches: Iterable[Batch], count: Value) -> None:
         """Adds the taps that the tile owns, of some of its `count` visitors."""
@@ -230,7 +230,7 @@ class TileSums:
         dout = self.dout
         point = lang.minimum(point, math.prod(dout.shape[2:]) - 4)
         starts = (dout.offset((c, self.sample)) + point for c in self._channels())
-        sizes = (abs(_finite(dout.buffer.load(i, 4, aligned=True))) for i in starts)
+        sizes = (fixed_point.magnitude(dout.buffer.load(i, 4, aligned=True)) for i in starts)
         return lang.pack([lang.fold_lanes(size, lang.maximum) for size in sizes])
 
     def _steepness(self, at: Position) -> Term:
