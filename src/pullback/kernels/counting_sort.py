@@ -1,6 +1,6 @@
 """A CPU's stable counting sort. Each task sorts one segment of a list, in the segment's own room.
 
-Whoever then wants a bucket takes its `span` from each segment in turn, which keeps the list's order.
+A bucket's reader takes its `span` from each segment in turn, which keeps the list's order.
 """
 
 from collections.abc import Iterator, Sequence
