@@ -2,6 +2,7 @@
 
 import doctest
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,12 @@ def test_example(code, printed, tmp_path, monkeypatch, capsys):
 def test_docstring_examples():
     results = doctest.testmod(pb.ir)
     assert (results.failed, results.attempted > 0) == (0, True)
+
+
+def test_the_page_of_ops_is_current():
+    pytest.importorskip("wgpu")
+    tool = runpy.run_path(str(ROOT / "tools" / "write_ops_page.py"))
+    assert tool["PAGE"].read_text(encoding="utf-8") == tool["page"](), "run that tool again"
 
 
 def test_links():

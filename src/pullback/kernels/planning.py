@@ -44,8 +44,9 @@ def planner(*op_classes: type[Op]) -> Callable[[_P], _P]:
     return register
 
 
-def find_planner(op: Op) -> Planner | None:
-    return next((_planners[base] for base in type(op).__mro__ if base in _planners), None)
+def find_planner(op: Op | type[Op]) -> Planner | None:
+    kind = op if isinstance(op, type) else type(op)
+    return next((_planners[base] for base in kind.__mro__ if base in _planners), None)
 
 
 @dataclass(frozen=True)
