@@ -285,6 +285,12 @@ ROWS = [
         multiply_adds=lambda inputs, out: out.numel() * inputs[0].shape[1],
     ),
     Row(
+        "batch norm",
+        lambda m, x, weight, bias: m.batch_norm(x, None, None, weight, bias, training=True),
+        lambda on_gpu: (torch.randn(128 if on_gpu else 16, 64, 56, 56), *torch.randn(2, 64)),
+        (None, None),
+    ),
+    Row(
         "elementwise silu(a · b)",
         lambda m, a, b: m.silu(a * b),
         lambda on_gpu: tuple(torch.randn(2, 2**25 if on_gpu else 2**22).unbind()),

@@ -17,9 +17,9 @@ from pullback.rounding import ceil_div, next_power_of_two, round_up
 _RESIDENT_GROUPS, _RESIDENT_WIDE_GROUPS = 4, 2
 """On a multiprocessor, at 64 registers a thread; or at 128, for wide vectors of several inputs."""
 _LOADS_IN_FLIGHT = 16
-"""Of vectors, for one thread of each resident group in all: enough to hide the memory's latency."""
+"""A thread's loads at once, times the resident groups: enough to hide the memory's latency."""
 _LEAST_STEPS, _MOST_STEPS = 4, 64
-"""For one thread. The most bounds the error of a float32 sum, and may be passed by twice."""
+"""What a thread should take. None takes over twice the most, which bounds a sum's error."""
 _UNSPLIT_STEPS = 16
 """So few steps take less time than another launch."""
 _LINE_BYTES = 128
