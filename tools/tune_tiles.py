@@ -130,8 +130,8 @@ def fit(path):
 
     start = np.array(list(COSTS.values())).ravel()
     lowest = np.tile([0.0, 0.0, 1.0], len(TILES))
-    highest = np.ravel([(np.inf, np.inf, tile.resident + 1e-4) for tile in TILES])
-    costs = table(least_squares(errors, start, bounds=(lowest, highest), max_nfev=12).x)
+    costs = table(least_squares(errors, start + 1e-3, bounds=(lowest, np.inf), max_nfev=20).x)
+    costs = {tile: x._replace(alone=min(x.alone, tile.resident)) for tile, x in costs.items()}
     for tile, cost in costs.items():
         print(f"    Tile{tuple(tile)}: Cost{tuple(round(number, 3) for number in cost)},")
     for name, used in (("present", COSTS), ("fitted", costs)):

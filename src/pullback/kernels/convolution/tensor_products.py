@@ -15,6 +15,7 @@ from pullback.kernels.convolution.geometry import (
     transposed_correlations,
 )
 from pullback.kernels.convolution.products import contractions, weight_contraction
+from pullback.kernels.matmul.contraction import Factor
 from pullback.kernels.matmul.planners import size_in_bytes
 from pullback.kernels.matmul.tensor_cores.packing import Packing
 from pullback.kernels.matmul.tensor_cores.schedule import multiply
@@ -23,11 +24,14 @@ from pullback.kernels.movement import copy
 from pullback.kernels.operand import Operand, channels_last
 from pullback.kernels.planning import PlanBuilder
 from pullback.ops.convolution import Convolution, ConvTranspose, ConvWeightBackward, Layer
+from pullback.rounding import ceil_div, round_up
 
 _LEAST_CHANNELS = 8
 """In and out of each group."""
 _MOST_PHASES = 9
 """In one launch."""
+_MOST_PARTS = 4
+"""Of a gradient that is repacked."""
 _READS_WORTH_ROUNDING = 512
 """Multiplications by each element of the input."""
 
@@ -93,30 +97,45 @@ def weight_gradient_on_tensor_cores(
     if not _suits(p, op, x, grad):
         return None
     shape, order = op.infer(x, grad).shape, channels_last(x.rank)
-    layout = Operand(-1, x.dtype, shape, dense_strides(shape, order))
-    c = correlation(op, x, layout, None, grad)
-    product, has_channels_last = product_of([weight_contraction(c)]), x.strides[1] == 1
-    source, grads = Packing(x, 1, op.groups), Packing(grad, 1, op.groups)
-    packs_source = not _is_source_quick(product.a, [c])
-    # Padded at both ends, the sums take no more than this before they go to the result.
-    padded = op.groups * source.padded_length * grads.padded_length * prod(op.kernel_size)
-    room = size_in_bytes(x, grad, layout) - packs_source * source.nbytes
-    spare = room - padded * x.dtype.itemsize
-    if packs_source and spare <= 0:
+    unplaced = Operand(-1, x.dtype, shape, dense_strides(shape, order))
+    c, has_channels_last = correlation(op, x, unplaced, None, grad), x.strides[1] == 1
+    room, source = size_in_bytes(x, grad, unplaced), Packing(x, 1, op.groups)
+    packs_source = not _is_source_quick(product_of([weight_contraction(c)]).a, [c])
+    padded = (shape[0], source.padded_length if packs_source else shape[1], *shape[2:])
+    is_direct = padded == shape and (has_channels_last or unplaced.is_dense())
+    room -= packs_source * source.nbytes + (not is_direct) * prod(padded) * x.dtype.itemsize
+    if room <= 0:
         return None
-    x = source.plan(p) if packs_source else x
-    # Splits need room as well, and a gradient can be read in short runs.
-    if not product.b.is_quick and grads.nbytes < spare * 3 // 4:
-        grad, room = grads.plan(p), room - grads.nbytes
-    sums = p.empty(*op.infer(x, grad), order)
-    is_result = sums.shape == shape and (has_channels_last or sums.is_dense())
-    c = correlation(op, x, sums, None, grad)
-    multiply(
-        p, product_of([weight_contraction(c)]), room - (0 if is_result else size_in_bytes(sums))
-    )
-    if is_result:
+    sums = p.empty(padded, x.dtype, order)
+    c = correlation(op, source.plan(p) if packs_source else x, sums, None, grad)
+    _sum_over_positions(p, c, room)
+    if is_direct:
         return sums
     out = p.empty(shape, x.dtype, order if has_channels_last else None)
-    kept = c.weight.narrow(1, 0, grads.length).narrow(2, 0, source.length)
-    copy(p, kept, p.reshape(out, kept.shape))
+    copy(p, sums.narrow(1, 0, shape[1]), out)
     return out
+
+
+def _sum_over_positions(p: PlanBuilder, c: Correlation, room: int) -> None:
+    """A gradient with short runs is repacked, some channels at a time if splits need the room."""
+    whole = product_of([weight_contraction(c)])
+    widths = (round_up(ceil_div(c.out_channels, parts), 8) for parts in range(1, _MOST_PARTS + 1))
+    width = next((n for n in widths if _channels(c, 0, n).nbytes < room * 3 // 4), None)
+    if whole.b.is_quick or width is None:
+        multiply(p, whole, room)
+        return
+    starts, packed = range(0, c.out_channels, width), None
+    share = (room - _channels(c, 0, width).nbytes) // len(starts)
+    for start in starts:
+        part = _channels(c, start, width)
+        packed = part.plan(p, packed)
+        grad, weight = (
+            packed.narrow(CHANNEL, 0, part.length),
+            c.weight.narrow(1, start, part.length),
+        )
+        contraction = weight_contraction(c._replace(out=grad, weight=weight))
+        multiply(p, product_of([contraction._replace(b=Factor(grad, is_padded=True))]), share)
+
+
+def _channels(c: Correlation, start: int, count: int) -> Packing:
+    return Packing(c.out.narrow(CHANNEL, start, min(count, c.out_channels - start)), CHANNEL)

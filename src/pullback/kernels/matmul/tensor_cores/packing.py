@@ -1,10 +1,12 @@
 """Copies of operands that tensor cores cannot read quickly, or accurately, where they lie."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import gcd, prod
 from typing import NamedTuple
 
 from pullback import lang
+from pullback.backends.array import dense_strides
 from pullback.dtypes import float32
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
 from pullback.kernels.matmul.tensor_cores.walks import CHUNK_BYTES
@@ -40,10 +42,13 @@ class Packing(NamedTuple):
     def nbytes(self) -> int:
         return self.x.size // self.length * self.padded_length * self.x.dtype.itemsize
 
-    def plan(self, p: PlanBuilder) -> Operand:
+    def plan(self, p: PlanBuilder, spent: Operand | None = None) -> Operand:
+        """The copy. It may take the place of an earlier one, `spent`, that is no smaller."""
         x, axis, groups, _ = self
         shape = (*x.shape[:axis], groups * self.padded_length, *x.shape[axis + 1 :])
-        out = p.empty(shape, x.dtype, (*(other for other in range(x.rank) if other != axis), axis))
+        order = (*(other for other in range(x.rank) if other != axis), axis)
+        out = spent or p.empty(shape, x.dtype, order)
+        out = replace(out, shape=shape, strides=dense_strides(shape, order))
         # The kernel sees (batch..., position), and the packed axis apart.
         source, packed = collapse([self._lines(x), self._lines(out)])
         chunk, step = CHUNK_BYTES // x.dtype.itemsize, x.strides[axis]
