@@ -21,7 +21,7 @@ from pullback.dtypes import to_numpy
 from pullback.functional.sampling import read_op
 from pullback.ir import GridSampleBackward
 from pullback.kernels.planning import PlanBuilder
-from pullback.kernels.sampling import planner, splat_gpu
+from pullback.kernels.sampling import planner, splat_gpu, sum_layout
 from table import In, assert_close, channels_last
 
 MODES = ("nearest", "bilinear", "bicubic")
@@ -186,6 +186,20 @@ def test_splats_any_grid_with_the_same_bits(device, threads, image, points, kind
 def test_a_smooth_warp_crosses_tiles_on_every_axis(device, shape, options):
     field = In((shape[0], len(shape) - 2, *shape[2:]), values=smooth, constant=True)
     table.check(warping("tiles", shape, field, **options), pb.float32, device)
+
+
+@pytest.mark.parametrize(("sizes", "mode"), [((9, 11, 24), "linear"), ((19, 72), "cubic")])
+def test_cudas_order_of_rows_gives_the_same_sums(device, monkeypatch, sizes, mode):
+    """Its padded rows and turns need nothing of CUDA, so another GPU can check them."""
+    if device != "webgpu":
+        pytest.skip("only WebGPU has another order")
+    monkeypatch.setattr(sum_layout, "shared_lanes", lambda target: 4)
+    rng, shape = np.random.default_rng(0), (1, *sizes, len(sizes))
+    arrays = uniform(0, 1, 3, *sizes), np.float32(GRIDS["smooth"](rng, shape))
+    x, grid = (pb.tensor(a, device=device) for a in arrays)
+    args = pb.plans.GridSampleBackwardArgs(x, x, grid, x * NAN, mode=mode)
+    pb.plans.select(args).run(args)
+    assert_close(args.dinput.numpy(), expected_passes(*arrays, arrays[0], mode=mode)[1], 1e-5)
 
 
 def test_float64_splats_to_full_precision_in_a_crowd(device):
