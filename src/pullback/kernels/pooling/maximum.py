@@ -97,8 +97,9 @@ def _schedule(
     general: Body = _route if backward else _max_pool
     is_channels_last, last = pooling.first_spatial == 1, pooling.axes[-1]
     if p.target.is_gpu:
-        fit = (n for n in _GPU_LANES if n <= max(p.target.lanes(views[0].dtype), _GPU_LANES[-1]))
-        return general, next((n for n in fit if is_channels_last and has_wide_access(n, *views)), 1)
+        runs = _GPU_LANES if views[0].dtype.itemsize <= 2 else _GPU_LANES[1:]
+        wide = (lanes for lanes in runs if is_channels_last and has_wide_access(lanes, *views))
+        return general, next(wide, 1)
     vector = p.target.register_lanes(views[0].dtype)
     if is_channels_last:
         return general, min(_CPU_VECTORS * vector, 1 << views[0].shape[-1].bit_length() - 1)

@@ -37,6 +37,7 @@ from pullback.rounding import ceil_div, next_power_of_two
 
 _FEW_CHANNELS = 4
 _STRIP = 32
+"""Points in a row of a GPU's patch."""
 _PATCH_PLANES = 2
 _MEMBER_VECTORS = 2
 """Vectors of channels for each thread of a team, to spread the cost of locating a point."""
