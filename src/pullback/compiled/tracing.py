@@ -41,12 +41,17 @@ class Source:
     stand_in: Tensor
     array: Array
     edge: Edge | None
-    derived: GradOf | Moved | None = None
+    derived: GradOf | Moved | None
+    real: weakref.ref[Tensor] | None
+    """What it is in the call that is traced."""
     captured: weakref.ref[Tensor] | None = None
     """Set if the function reached it other than as an argument."""
     held: Array | None = None
     """Its value, in case nothing else refers to it afterwards: then it is a constant."""
     grad: Tensor | None = UNREAD
+
+    def tensor(self) -> Tensor | None:
+        return None if self.real is None else self.real()
 
 
 class Tracer(Recorder):
@@ -61,39 +66,35 @@ class Tracer(Recorder):
         self._scalars: dict[Numbers, list[TensorIr]] = {}
         self._by_stand_in: dict[int, int] = {}
         self._by_array: dict[Array, int] = {}
-        self._real = [weakref.ref(x) for x in arguments]
-        self._by_real = {id(x): self._add_source(Kind.of(x)) for x in arguments}
+        self._by_real = {id(x): self._add_source(Kind.of(x), x) for x in arguments}
 
-    def _add_source(self, kind: Kind, derived: GradOf | Moved | None = None) -> int:
+    def _add_source(
+        self, kind: Kind, real: Tensor | None, derived: GradOf | Moved | None = None
+    ) -> Source:
         with executed_by(None):
             x = dispatch.wrap(self.leaf(kind, kind.device)).requires_grad_(kind.requires_grad)
         x._grad = UNREAD
         self._by_stand_in[id(x)] = self._by_array[x._array] = len(self.sources)
-        self.sources.append(Source(kind, x, x._array, x._edge, derived))
-        return len(self.sources) - 1
+        reference = None if real is None else weakref.ref(real)
+        self.sources.append(Source(kind, x, x._array, x._edge, derived, reference))
+        return self.sources[-1]
 
     def stand_in(self, x: Tensor) -> Tensor:
         if self.owns(x._array):
             return x
-        number = self._by_real.get(id(x))
-        if number is None or self._real[number]() is not x:  # Ids of dead tensors are used again.
-            self._real.append(weakref.ref(x))
-            number = self._by_real[id(x)] = self._add_source(Kind.of(x))
-        source = self.sources[number]
-        source.captured, source.held = self._real[number], x._array
+        source = self._by_real.get(id(x))
+        if source is None or source.tensor() is not x:  # Ids of dead tensors are used again.
+            source = self._by_real[id(x)] = self._add_source(Kind.of(x), x)
+        source.captured, source.held = source.real, x._array
         return source.stand_in
 
     def grad_of(self, x: Tensor) -> Tensor | None:
         x = self.stand_in(x)
         if x._grad is UNREAD:
             number = self._by_stand_in[id(x)]
-            real = self._real[number]()
-            x._grad = None
-            if real is not None and real._grad is not None:
-                self._real.append(weakref.ref(real._grad))
-                x._grad = self.sources[
-                    self._add_source(Kind.of(real._grad), GradOf(number))
-                ].stand_in
+            real, x._grad = self.sources[number].tensor(), None
+            if real is not None and (grad := real._grad) is not None:
+                x._grad = self._add_source(Kind.of(grad), grad, GradOf(number)).stand_in
             self.sources[number].grad = x._grad
         return x._grad
 
@@ -108,8 +109,7 @@ class Tracer(Recorder):
                 "gradient can be moved; make the others on the device"
             )
         kind = self.sources[number].kind._replace(device=get_device(op.destination))
-        self._real.append(cast(Any, lambda: None))
-        return [self.sources[self._add_source(kind, Moved(number, op.destination))].array]
+        return [self._add_source(kind, None, Moved(number, op.destination)).array]
 
     def number(self, read: Callable[[], Number], dtype: DType, device: Device) -> Tensor:
         numbers = self.numbers.setdefault((dtype, device), Numbers(dtype, device))

@@ -5,21 +5,20 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from pullback.compiler import costs
 from pullback.compiler.costs import size_of
 from pullback.compiler.formulas import joined
 from pullback.compiler.lifetimes import prune
+from pullback.compiler.routes import VIEWS
 from pullback.graph import Graph, Leaf, Node, Op, TensorIr
 from pullback.lang import Target
 from pullback.ops.convolution import Layer
-from pullback.ops.fusion import Map, Maps, WithEpilogue, WithPrologue
+from pullback.ops.fusion import Map, WithEpilogue, WithPrologue
 from pullback.ops.matmul import Matmul
-from pullback.ops.movement import Expand, Permute, Reshape, Slice
 from pullback.ops.sampling import Sampling
 
-_VIEWS = (Expand, Permute, Reshape, Slice)
 _HOSTS = (Layer, Matmul, Sampling)
 _EPILOGUE_WORK = 24
 """An epilogue is written out at each store of an unrolled tile, so it must be short."""
@@ -47,7 +46,7 @@ class _Schedule:
     def kernels(self) -> Iterator[Node]:
         """The graph's nodes but for views. The caller places each, or joins it to another."""
         for node in self._graph.nodes:
-            if isinstance(node.op, _VIEWS):
+            if isinstance(node.op, VIEWS):
                 self._views[node.outputs[0]] = node
                 self._bases[node.outputs[0]] = self.base(node.inputs[0])
             else:
@@ -119,12 +118,8 @@ def merge_maps(graph: Graph, target: Target) -> Graph:
         shared = [x for x in node.inputs if x.shape == node.op.shape]
         near = [*map(schedule.home, shared), *(last_reader[x] for x in shared if x in last_reader)]
         for item in sorted(set(near), key=lambda item: -item.position):
-            other = item.node.op
-            if (
-                isinstance(other, Map)
-                and other.shape == node.op.shape
-                and schedule.can_join(node, item)
-            ):
+            is_alike = isinstance(item.node.op, Map) and item.node.op.shape == node.op.shape
+            if is_alike and schedule.can_join(node, item):
                 left = [x for x in item.node.outputs if uses[x] > (x in node.inputs)]
                 both = joined([item.node, node], [*left, *node.outputs])
                 if _is_modest(both, target):
@@ -166,95 +161,3 @@ def fuse_epilogues(graph: Graph) -> Graph:
 
 def _takes_epilogue(op: Op) -> bool:
     return _takes_epilogue(op.core) if isinstance(op, WithPrologue) else isinstance(op, _HOSTS)
-
-
-def batch_maps(graph: Graph) -> Graph:
-    """Gathers like maps that read only the graph's inputs, and those that feed only its outputs.
-
-    The first kind, such as casts of weights, runs at the start, and the second, such as an
-    optimiser's updates, at the end.
-    """
-    early = _depths(graph.nodes, forwards=True)
-    late = _depths(graph.nodes, forwards=False)
-    groups: dict[Hashable, list[Node]] = collections.defaultdict(list)
-    for node in graph.nodes:
-        if isinstance(op := node.op, Map) and _is_batchable(node):
-            kinds = [(x.dtype, size_of(x) == 1) for x in node.inputs]
-            depth = (
-                (0, early[node.outputs[0]])
-                if node.outputs[0] in early
-                else (1, late.get(node.outputs[0]))
-            )
-            if depth[1] is not None:
-                numbers = [constant.dtype for constant in op.constants]
-                groups[depth, op.formula, op.dtypes, *kinds, *numbers].append(node)
-    batches = {
-        node.outputs[0]: nodes for nodes in groups.values() if len(nodes) > 1 for node in nodes
-    }
-    return _with_batches(graph, batches, early) if batches else graph
-
-
-def _is_batchable(node: Node) -> bool:
-    assert isinstance(node.op, Map)
-    shape = node.op.shape
-    return not node.op.windows and all(x.shape == shape or size_of(x) == 1 for x in node.inputs)
-
-
-def _depths(nodes: Sequence[Node], *, forwards: bool) -> dict[TensorIr, int]:
-    """For values that only maps and views part from the inputs, or the outputs: how many maps."""
-    depths: dict[TensorIr, int] = {}
-    blocked: set[TensorIr] = set()
-    if forwards:
-        for node in nodes:
-            if isinstance(node.op, (Leaf, Map, *_VIEWS)) and all(x in depths for x in node.inputs):
-                depth = max((depths[x] for x in node.inputs), default=0) + isinstance(node.op, Map)
-                depths.update(dict.fromkeys(node.outputs, depth))
-        return depths
-    behind: dict[TensorIr, int] = collections.defaultdict(int)
-    for node in reversed(nodes):
-        if isinstance(node.op, (Map, *_VIEWS)) and blocked.isdisjoint(node.outputs):
-            depth = max(behind[x] for x in node.outputs) + isinstance(node.op, Map)
-            depths.update(dict.fromkeys(node.outputs, depth))
-            behind.update({x: max(behind[x], depth) for x in node.inputs})
-        else:
-            blocked.update(node.inputs)
-    return depths
-
-
-def _with_batches(
-    graph: Graph, batches: dict[TensorIr, list[Node]], early: dict[TensorIr, int]
-) -> Graph:
-    """Runs an early batch where its first member stood, and a late one where its last did.
-
-    What an early batch needs moves up with it, and what needs a late batch waits for it.
-    """
-    joint: dict[TensorIr, Node] = {}
-    for key, members in batches.items():
-        if key == members[0].outputs[0]:
-            inputs = tuple(x for node in members for x in node.inputs)
-            outputs = tuple(x for node in members for x in node.outputs)
-            op = Maps(tuple(node.op for node in members if isinstance(node.op, Map)))
-            joint.update(dict.fromkeys(outputs, Node(op, inputs, outputs)))
-    producers = {x: node for node in graph.nodes for x in node.outputs} | joint
-    waiting: set[TensorIr] = set()
-    prompt, delayed = [], []
-    for node in graph.nodes:
-        first = node.outputs[0]
-        if (first in batches and first not in early) or not waiting.isdisjoint(node.inputs):
-            waiting.update(node.outputs)
-            delayed.append(first)
-        else:
-            prompt.append(first)
-    nodes: list[Node] = []
-    done: set[TensorIr] = set()
-    pending = [*prompt, *delayed][::-1]
-    while pending:
-        node = producers[pending[-1]]
-        if pending[-1] in done:
-            pending.pop()
-        elif missing := [x for x in node.inputs if x not in done]:
-            pending += missing[::-1]
-        else:
-            nodes.append(node)
-            done.update(node.outputs)
-    return dataclasses.replace(graph, nodes=tuple(nodes))

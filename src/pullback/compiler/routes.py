@@ -15,6 +15,7 @@ from pullback.ops.normalization import Moments, Projections
 from pullback.ops.reduction import Reduction
 from pullback.ops.sampling import Sampling
 
+VIEWS = (Expand, Permute, Reshape, Slice)
 _STREAMED = (((Reduction, Moments), ("x",)), (Projections, ("x", "grad")), (Sampling, ("grid",)))
 """The inputs of which an op reads each element once, or nearly: a prologue can compute them."""
 
@@ -32,7 +33,7 @@ def is_view(node: Node) -> bool:
         return False
     if isinstance(node.op, Reshape):
         return [n for n in node.inputs[0].shape if n != 1] == [n for n in node.op.shape if n != 1]
-    return isinstance(node.op, Permute | Expand | Slice)
+    return isinstance(node.op, VIEWS)
 
 
 def prologue_positions(node: Node) -> list[int]:

@@ -48,10 +48,10 @@ def plan_with_epilogue(p: PlanBuilder, op: WithEpilogue, *inputs: Operand) -> li
     kept = [results[number] for number in op.kept]
 
     def last_launch(x: Operand) -> int:
-        return max(
-            (at for at in range(first, len(p.launches)) if touches(p.launches[at], x)), default=-1
-        )
+        users = (at for at in range(first, len(p.launches)) if touches(p.launches[at], x))
+        return max(users, default=-1)
 
+    # The map runs with the result that is written last, so any others must be whole by then.
     *earlier, virtual = sorted({results[n] for n in op.feeds if n is not None}, key=last_launch)
     outputs = [p.empty(op.map.shape, dtype, virtual.order) for dtype in op.map.dtypes]
     settled = max(map(last_launch, earlier), default=-1)
