@@ -172,6 +172,24 @@ def test_runs_repeat_to_the_bit(kind, dtype):
 
 
 @pytest.mark.parametrize("kind", ["emulated warpgroups", "warpgroups"])
+def test_a_misaligned_address_changes_no_bits(kind):
+    device, rng = open_machine(kind), np.random.default_rng(0)
+    side = 6 if kind.startswith("emulated") else 60
+    x, weight = rng.standard_normal((2, side, side, 36)), rng.standard_normal((72, 3, 3, 36))
+
+    def run(offset):
+        def placed(values):
+            flat = pb.tensor(np.pad(values.ravel(), (offset, 0)), pb.float16, device)
+            return flat[offset:].reshape(values.shape).permute(0, 3, 1, 2)
+
+        y = pb.conv2d(placed(x), placed(weight), padding=1)
+        grads = pb.conv2d_backward(placed(x), placed(weight), None, y, padding=1)
+        return table.bits([[z.numpy() for z in (y, *grads[:2])]])
+
+    assert run(0) == run(1)
+
+
+@pytest.mark.parametrize("kind", ["emulated warpgroups", "warpgroups"])
 def test_an_infinity_spoils_only_the_sums_that_it_is_in(kind):
     """Padding, spare rows and the end of the depth are zeros or unused, never a neighbour."""
     op = Conv((1, 1), ((1, 1), (1, 1)), (1, 1), groups=2)

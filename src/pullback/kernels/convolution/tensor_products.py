@@ -68,9 +68,8 @@ def try_layer_on_tensor_cores(
     reads = sum(prod(c.taps) * c.out.size for c in phases) * phases[0].in_channels // x.size
     # Warpgroups are twice as quick as warps, but need float32 rounded for them.
     rounds = x.dtype is float32 and p.target.has_warpgroups
-    packs_source = not _is_source_quick(product_of(contractions(phases)).a, phases) or (
-        rounds and reads >= _READS_WORTH_ROUNDING
-    )
+    is_quick = _is_source_quick(product_of(contractions(phases)).a, phases)
+    packs_source = not is_quick or (rounds and reads >= _READS_WORTH_ROUNDING)
     source = Packing(x, 1, op.groups)
     axis, groups = (0, op.groups) if isinstance(op, ConvTranspose) else (1, 1)
     taps = Packing(weight, axis, groups, pads=packs_source)
@@ -129,10 +128,8 @@ def _sum_over_positions(p: PlanBuilder, c: Correlation, room: int) -> None:
     for start in starts:
         part = _channels(c, start, width)
         packed = part.plan(p, packed)
-        grad, weight = (
-            packed.narrow(CHANNEL, 0, part.length),
-            c.weight.narrow(1, start, part.length),
-        )
+        grad = packed.narrow(CHANNEL, 0, part.length)
+        weight = c.weight.narrow(1, start, part.length)
         contraction = weight_contraction(c._replace(out=grad, weight=weight))
         multiply(p, product_of([contraction._replace(b=Factor(grad, is_padded=True))]), share)
 

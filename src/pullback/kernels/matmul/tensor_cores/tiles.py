@@ -106,14 +106,12 @@ class Problem(NamedTuple):
         steps = sum(n * ceil_div(x[3], splits) for n, x in zip(tiles, self.sizes, strict=True))
         turns = ceil_div(sum(tiles) * splits, self.multiprocessors)
         last = turns % tile.resident
-        busy = (turns - last + (last and max(last, cost.alone))) * (
-            cost.ends + cost.step * steps / sum(tiles)
-        )
+        each = cost.ends + cost.step * steps / sum(tiles)
+        busy = each * (turns - last + (last and max(last, cost.alone)))
         time: float = (busy**3 + (self.nbytes / _BYTES_PER_MICROSECOND) ** 3) ** (1 / 3)
         if splits > 1:
-            time += (
-                _SPLIT_MICROSECONDS + 4 * splits * prod(self.sizes[0][:3]) / _BYTES_PER_MICROSECOND
-            )
+            partial_bytes = 4 * splits * prod(self.sizes[0][:3])
+            time += _SPLIT_MICROSECONDS + partial_bytes / _BYTES_PER_MICROSECOND
         return time
 
 
@@ -144,9 +142,8 @@ def _fits(target: Target, tile: Tile, product: Product) -> bool:
     if max(tile.rows, tile.columns) > 128 and not has_full_runs(product):
         return False
     is_along_depth = product.a.runs.across and product.b.runs.across
-    suits_warpgroups = product.a.data.dtype is not float32 or (
-        product.is_rounded and is_along_depth
-    )
+    is_half = product.a.data.dtype is not float32
+    suits_warpgroups = is_half or (product.is_rounded and is_along_depth)
     return tile.by_warpgroups == (target.has_warpgroups and suits_warpgroups)
 
 

@@ -65,8 +65,12 @@ class Matrices(NamedTuple):
         return Matrices(self.data, phases, self.runs._replace(across=not self.runs.across))
 
     def for_launch(self) -> "Matrices":
-        """With one walk, whose numbers are given at launch. `walk` finds it in the kernel."""
-        return self._replace(phases=_given(self.phases))
+        """With one walk, whose numbers are given at launch. `walk` finds it in the kernel.
+
+        Only here does a misaligned address shorten the runs, so it never changes a sum's order.
+        """
+        length = gcd(self.runs.length, self.data.offset) if self.data.slot_aligned else 1
+        return Matrices(self.data, _given(self.phases), self.runs._replace(length=length))
 
     def walk(self, k: Builder, phase: Value) -> Walk:
         walk: Walk = _chosen(k, phase, self.phases)
@@ -130,7 +134,7 @@ def _matrices(factors: Sequence[Factor], field: str, kinds: Sequence[list[_Phase
     ]
     down, across = (abs(axes[-1].a) for axes in walks[0][3:])
     is_across = across != 0 and (down == 0 or across <= down)
-    multiple = gcd(*(_alignment(data, x, is_across, factors[0].is_padded) for x in walks))
+    multiple = gcd(*(_alignment(x, is_across, factors[0].is_padded) for x in walks))
     chunk = CHUNK_BYTES // data.dtype.itemsize
     split_sectors = field in ("a", "b") and multiple % (2 * chunk) != 0
     return Matrices(data, walks, Runs(is_across, gcd(multiple, chunk), split_sectors))
@@ -156,15 +160,15 @@ def _merged(axes: list[_Phased], field: str, factors: Sequence[Factor]) -> list[
     return list(zip(*merged, strict=True)) or [(Axis(1),)] * len(factors)
 
 
-def _alignment(data: Operand, walk: Walk, is_across: bool, is_padded: bool) -> int:
+def _alignment(walk: Walk, is_across: bool, is_padded: bool) -> int:
     """A number of elements that divides the start and the length of every contiguous stretch."""
     along, other = (walk.across, walk.down) if is_across else (walk.down, walk.across)
     *slower, fastest = along
-    if fastest.a != 1 or fastest.moves or not data.slot_aligned:
+    if fastest.a != 1 or fastest.moves:
         return 1
     strides = [axis.a for axis in (*walk.batch, *other, *slower)]
     size = 0 if is_padded and not slower else fastest.size
-    return gcd(size, data.offset + walk.shift, *strides)
+    return gcd(size, walk.shift, *strides)
 
 
 class _EachPhase(NamedTuple):
