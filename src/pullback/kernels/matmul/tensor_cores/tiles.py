@@ -56,16 +56,16 @@ class Cost(NamedTuple):
 
 # Fitted on an H100 by tools/tune_tiles.py. Other GPUs have only the tiles of warps to rank.
 COSTS = {
-    Tile(128, 256, (2, 1), True, 4, 1, lag=1): Cost(0.74, 3.5, 1.0),
-    Tile(128, 192, (2, 1), True, 4, 1, lag=1): Cost(0.58, 2.8, 1.0),
-    Tile(128, 128, (2, 1), True, 3, 2): Cost(0.42, 1.3, 1.3),
-    Tile(64, 192, (1, 1), True, 3, 2): Cost(0.40, 1.0, 1.3),
-    Tile(64, 128, (1, 1), True, 3, 3): Cost(0.29, 0.7, 1.6),
-    Tile(64, 128, (1, 1), True, 2, 4): Cost(0.32, 0.5, 2.0),
-    Tile(64, 64, (1, 1), True, 4, 3): Cost(0.2, 0.5, 1.6),
-    Tile(128, 128, (2, 2), False, 3, 2): Cost(0.8, 1.3, 1.3),
-    Tile(64, 192, (1, 4), False, 3, 2): Cost(0.65, 1.0, 1.3),
-    Tile(64, 64, (2, 2), False, 3, 4): Cost(0.3, 0.5, 2.0),
+    Tile(128, 256, (2, 1), True, 4, 1, lag=1): Cost(0.767, 2.641, 1),
+    Tile(128, 192, (2, 1), True, 4, 1, lag=1): Cost(0.607, 2.316, 1),
+    Tile(128, 128, (2, 1), True, 3, 2): Cost(0.432, 1.293, 1.254),
+    Tile(64, 192, (1, 1), True, 3, 2): Cost(0.406, 0.961, 1.334),
+    Tile(64, 128, (1, 1), True, 3, 3): Cost(0.291, 0.701, 1.544),
+    Tile(64, 128, (1, 1), True, 2, 4): Cost(0.302, 0.548, 2.752),
+    Tile(64, 64, (1, 1), True, 4, 3): Cost(0.177, 0.452, 1.661),
+    Tile(128, 128, (2, 2), False, 3, 2): Cost(0.841, 0.813, 1.181),
+    Tile(64, 192, (1, 4), False, 3, 2): Cost(0.718, 0.669, 1.248),
+    Tile(64, 64, (2, 2), False, 3, 4): Cost(0.324, 0.118, 1.238),
 }
 _BYTES_PER_MICROSECOND = 2.7e6
 _SPLIT_MICROSECONDS = 2.5
