@@ -7,6 +7,8 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from skimage import color, data, transform
 
+GAIN, OFFSET = 0.7, 20
+
 
 class Known(NamedTuple):
     """fixed[p] shows what moving[p + truth[p]] does. Errors count where `scored` is true."""
@@ -59,7 +61,7 @@ def moved(image, pixels=0, shift=0, turn=0, zoom=1, noise=0, outside="nearest", 
     there = (here + smooth_field(image.shape, pixels, seed)).T - centre
     there = there @ linear.T + centre + sides * shift
     inside = ((there >= 0) & (there <= sides - 1)).all(-1).T
-    fixed = 0.7 * ndimage.map_coordinates(image, there.T[::-1], np.float32, mode=outside) + 20
+    fixed = GAIN * ndimage.map_coordinates(image, there.T[::-1], np.float32, mode=outside) + OFFSET
     random = np.random.default_rng(seed)
     fixed, moving = (
         x + noise * random.standard_normal(x.shape, np.float32) for x in (fixed, image)

@@ -12,7 +12,7 @@ import SimpleITK
 from skimage import color, registration
 
 import pullback as pb
-from benchmarks.align_pairs import brain, motorcycle, moved, moved_brain, picture
+from benchmarks.align_pairs import GAIN, OFFSET, brain, motorcycle, moved, moved_brain, picture
 from benchmarks.running import print_table
 from pullback.align import align
 
@@ -31,10 +31,10 @@ PAIRS = {
 
 
 def evened(fixed, moving):
-    """Grey, from 0 to 1, and of one brightness and contrast, which the others assume."""
-    fixed, moving = (color.rgb2gray(x) if x.shape[-1] == 3 else x for x in (fixed, moving))
-    fixed = (fixed - fixed.mean()) * moving.std() / fixed.std() + moving.mean()
-    return [np.float32((x - moving.min()) / np.ptp(moving)).clip(0, 1) for x in (fixed, moving)]
+    """Grey from 0 to 1, with the change of brightness undone, since the others assume none."""
+    if fixed.shape[-1] == 3:
+        return [color.rgb2gray(x).astype(np.float32) for x in (fixed, moving)]
+    return [np.float32(x / 255).clip(0, 1) for x in ((fixed - OFFSET) / GAIN, moving)]
 
 
 def ours(fixed, moving):
@@ -47,7 +47,7 @@ def dis(fixed, moving, finest_scale):
         return None
     finder = cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
     finder.setFinestScale(finest_scale)
-    flow = finder.calc(*(np.uint8(255 * x + 0.5, order="C") for x in (fixed, moving)), None)
+    flow = finder.calc(*((255 * x + 0.5).astype(np.uint8, "C") for x in (fixed, moving)), None)
     return np.moveaxis(flow, -1, 0)
 
 
@@ -75,7 +75,7 @@ def demons(fixed, moving, sigma):
 RIVALS = {
     "DIS": [functools.partial(dis, finest_scale=scale) for scale in (1, 0)],
     "TV-L1": [tv_l1, functools.partial(tv_l1, attachment=40, num_warp=10, prefilter=True)],
-    "Demons": [functools.partial(demons, sigma=sigma) for sigma in (1.0, 2.0)],
+    "Demons": [functools.partial(demons, sigma=sigma) for sigma in (2.0, 3.5)],
 }
 """Each shows the more accurate of its settings on each pair. We have only our defaults."""
 

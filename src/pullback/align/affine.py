@@ -53,6 +53,8 @@ def _best_motion(small: Layer, large: Layer) -> tuple[float, Matrix]:
         motions, _ = refine(*pair, motions, _correlation, STEPS)
         scores = _scores(*pair, motions)
         motions = [motions[index] for index in np.argsort(-scores, kind="stable")]
+        if small.grid.pixels <= pixels:
+            break
     return (float(scores.max()), motions[0]) if scores.max() > 0 else (0.0, still)
 
 
