@@ -141,10 +141,22 @@ def _tensor(data, dtype=None, device=None):
     return torch.tensor(np.ascontiguousarray(data), dtype=dtype, device=device)
 
 
-_SAME = ("Tensor", "cat", "enable_grad", "float32", "matmul", "no_grad", "stack", "zeros_like")
+_SAME = (
+    "Tensor",
+    "cat",
+    "enable_grad",
+    "float32",
+    "lerp",
+    "ones_like",
+    "matmul",
+    "no_grad",
+    "stack",
+    "zeros_like",
+)
 _PYTORCH = types.SimpleNamespace(
     **{name: getattr(torch, name) for name in _SAME},
     conv2d=F.conv2d,
+    pad=F.pad,
     interpolate=F.interpolate,
     grid_sample=_grid_sample,
     tensor=_tensor,

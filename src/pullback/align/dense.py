@@ -95,6 +95,11 @@ def grown(field: pb.Tensor, shape: Shape) -> pb.Tensor:
     return resized(field, shape) * pb.tensor(stretch, pb.float32, field.device)
 
 
+def folded_share(field: pb.Tensor) -> float:
+    ratios = objective.volume_ratio(Slopes(np.ones(field.ndim - 2), field.device)(field))
+    return float((ratios <= 0.0).sum().item() / ratios.numel())
+
+
 def unfolded(field: pb.Tensor) -> pb.Tensor:
     """The field, smoothed around any pixel that it folds until none is left.
 

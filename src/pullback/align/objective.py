@@ -25,6 +25,8 @@ SQUARES_WEIGHT = 0.5
 INFORMATION_WEIGHT = 0.3
 BINS = 48
 HISTOGRAM_PIXELS = 2**15
+ROUGHNESS_WEIGHT = {2: 1.0, 3: 0.4}
+"""A volume's windows are larger and match by chance less, so its field needs less restraint."""
 CHARBONNIER_SCALE = 0.15
 """Slopes below this cost quadratically, so gentle warps are not flattened."""
 FOLD_WEIGHT = 2.0
@@ -168,4 +170,4 @@ def penalty(slopes: pb.Tensor, smoothness: float) -> pb.Tensor:
     """Roughness, which grows only linearly so that edges survive; and nearness to folding."""
     roughness = (slopes.square() + CHARBONNIER_SCALE**2).sqrt().mean()
     squeeze = (FOLD_MARGIN - volume_ratio(slopes)).relu().mean()
-    return smoothness * roughness + FOLD_WEIGHT * squeeze
+    return smoothness * ROUGHNESS_WEIGHT[slopes.ndim - 2] * roughness + FOLD_WEIGHT * squeeze

@@ -13,6 +13,8 @@ from pullback.align.options import Options
 
 COARSEST_SIDE = 12
 COARSEST_AFFINE_SIDE = 40
+STRAY_FOLDS = 1e-4
+"""A smaller share of folds is a slip of the descent, and no sign of things hiding each other."""
 
 Progress = Callable[[int, int], None]
 
@@ -61,7 +63,9 @@ def solve(
 
     field, losses = fixed.values.new_zeros(1, fixed.grid.rank, *grids[0].shape), []
     for cell, grid in zip(cells, grids, strict=True):
-        pair = fixed.coarsened(cell), moving.coarsened(cell * zoom)
+        # Sampling blurs the moving image anyway, so the last level keeps more of its detail.
+        sharpness = math.sqrt(2) if cell == cells[-1] else 1.0
+        pair = fixed.coarsened(cell), moving.coarsened(cell * zoom / sharpness)
         field = dense.grown(field, grid.shape)
         if options.model == "affine":
             metric = METRICS[options.metric]
@@ -71,4 +75,6 @@ def solve(
         if options.model == "fold-free":
             field = dense.unfolded(field)
         losses.append(values)
+    if 0 < dense.folded_share(field) < STRAY_FOLDS:
+        field = dense.unfolded(field)
     return Solution(motion, field, pb.stack(losses))

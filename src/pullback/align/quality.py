@@ -6,7 +6,6 @@ import numpy as np
 
 import pullback as pb
 from pullback.align import dense, objective
-from pullback.align.filters import Slopes
 from pullback.align.geometry import Matrix, zoom_of
 from pullback.align.layers import Layer
 from pullback.align.pyramid import Solution
@@ -72,8 +71,7 @@ def judge(fixed: Layer, moving: Layer, solution: Solution) -> Quality:
         _area(fixed, fixed.valid),
         _area(moving, moving.valid) / zoom**rank,
     )
-    ratios = objective.volume_ratio(Slopes(np.ones(rank), field.device)(field))
-    folded = (ratios <= 0.0).sum().item() / ratios.numel()
+    folded = dense.folded_share(field)
     pixel = max(fixed.grid.spacing.prod(), moving.grid.spacing.prod() / zoom**rank)
     overlap = min(areas[0] / min(areas[1:]), 1.0)
     return Quality(before, after, agreement, overlap, round(areas[0] / pixel), folded)
