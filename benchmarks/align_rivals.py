@@ -86,7 +86,7 @@ def cell(pair, methods, images):
     outcomes = []
     for method in methods:
         seconds = []
-        while len(seconds) < 3 and sum(seconds) < 1.5:
+        while len(seconds) < 3 and sum(seconds) < 4:
             start = time.perf_counter()
             field = method(*images)
             seconds.append(time.perf_counter() - start)
