@@ -31,7 +31,7 @@ from table import TOLERANCE, In, assert_close, case
 # Groups, and the input and output channels of each.
 CHANNELS = {
     "fma": [(1, 1, 1), (3, 1, 1), (16, 1, 1), (19, 1, 1), (8, 1, 2), (1, 3, 16), (1, 6, 3),
-            (4, 4, 4), (1, 8, 11)],
+            (4, 4, 4), (1, 8, 11), (44, 1, 1), (30, 1, 1), (64, 1, 1)],
     "mma": [(1, 16, 16), (1, 3, 64), (6, 8, 8), (1, 2, 16), (1, 48, 16), (1, 16, 3), (2, 20, 12),
             (1, 32, 24), (3, 4, 9)],
 }  # fmt: skip
@@ -84,16 +84,16 @@ def drawn_layer(family, seed, scale):
 
 
 def laid_out(values, layout, device):
-    if layout == "last":
-        moved = pb.tensor(np.ascontiguousarray(np.moveaxis(values, 1, -1)), device=device)
-        return moved.permute(0, values.ndim - 1, *range(1, values.ndim - 1))
+    if layout.startswith(("first", "last")):
+        order = channels_last(values.ndim) if "last" in layout else range(values.ndim)
+        dense, skipped = values.transpose(order), int("misaligned" in layout)
+        flat = pb.tensor(np.concatenate([dense.flat[:skipped], dense.ravel()]), device=device)
+        return flat[skipped:].reshape(dense.shape).permute(np.argsort(order).tolist())
     if layout == "sliced":  # The surroundings would spoil any result that they reached.
         padded = np.full([size + 3 for size in values.shape], np.nan, values.dtype)
         padded[(inner := (slice(1, -2),) * values.ndim)] = values
         return pb.tensor(padded, device=device)[inner]
-    if layout == "broadcast":
-        return pb.tensor(values.flat[0], device=device).expand(values.shape)
-    return pb.tensor(values, device=device)
+    return pb.tensor(values.flat[0], device=device).expand(values.shape)
 
 
 def convolution(m, layer):
@@ -107,7 +107,7 @@ def drawn_values(layer):
     y = convolution(F, layer)(*(torch.empty(shape, device="meta") for shape in layer[:2]))
     shapes = [layer.x, layer.weight, *[y.shape[1:2]] * layer.has_bias, y.shape]
     values = [rng.uniform(-1, 1, shape).astype(to_numpy(layer.dtype)) for shape in shapes]
-    if layer.layouts[2] == "broadcast":
+    if "broadcast" in layer.layouts:
         values[-1][...] = values[-1].flat[0]
     return values
 
@@ -184,7 +184,7 @@ def is_slow(device):
 @pytest.mark.parametrize(
     ("family", "machine", "seed"),
     [
-        *itertools.product(CHANNELS, ["cuda"], range(54)),
+        *itertools.product(CHANNELS, ["cuda"], range(72)),
         *itertools.product(["fma"], ["webgpu"], [6, 14]),
         *itertools.product(["mma"], ["emulator"], [0, 2, 4, 6, 10, 14, 16, 18, 20, 22, 24, 26]),
     ],
@@ -250,6 +250,31 @@ def test_an_infinity_spoils_only_the_sums_that_it_is_in(family, machine):
     values = [abs(x) for x in drawn_values(layer)]
     values[0][0, 0, -1, -1] = values[0][1, 1, 9, -2] = values[-1][1, 0, -1, -1] = np.inf
     assert check(layer, family, open_machine(machine), values) == 3
+
+
+@pytest.mark.parametrize("machine", ["cuda", "emulator"])
+def test_channels_last_depthwise_layers(machine):
+    """CUDA stages these as they lie, and a thread has two groups. Their infinities stay apart."""
+    options = {"groups": 20, "padding": (0, 1)}
+    layer = Layer((1, 20, 9, 10), (20, 1, 3, 3), pb.float16, LAST, has_bias=True, options=options)
+    values = [abs(x) for x in drawn_values(layer)]
+    values[0][0, 7, -1, -1] = np.inf
+    assert check(layer, "fma", open_machine(machine), values) == 3
+
+
+@pytest.mark.parametrize(
+    ("family", "groups", "layout"),
+    [("fma", 32, "first"), ("fma", 32, "last"), ("fma", 8, "last"), ("mma", 2, "last")],
+)
+def test_an_address_does_not_change_the_bits(family, groups, layout):
+    options, device = {"groups": groups, "padding": 1}, open_machine("cuda")
+    layer = Layer((9, 32, 60, 60), (32, 32 // groups, 3, 3), pb.float32, (), options=options)
+    runs = [
+        three_passes(layer._replace(layouts=(name,) * 3), drawn_values(layer), device, [family])
+        for name in (layout, f"{layout}, misaligned")
+    ]
+    assert [taken for _, taken in runs] == [3, 3]
+    assert table.bits([runs[0][0]]) == table.bits([runs[1][0]])
 
 
 def plans(layer, precision="default", arch="sm_90"):

@@ -1,12 +1,13 @@
 """Moves boxes of a tensor, (sample, group, channel, spatial), between memory and a workgroup."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
 from pullback import lang
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
-from pullback.kernels.convolution.geometry import SPATIAL
+from pullback.kernels.convolution.geometry import GROUP, SPATIAL
 from pullback.kernels.convolution.halo.tiles import given_at_launch, has_channels_last, unravel
 from pullback.kernels.convolution.stencil import is_inside
 from pullback.kernels.operand import Operand
@@ -16,7 +17,10 @@ from pullback.rounding import ceil_div, round_up
 _SECTOR_BYTES = 32
 _SECTOR_COST = 100
 """Costs count a thread's instructions. This many overlap badly with one sector's transfer."""
-_WAIT_COST = 50
+_STRETCH_SECTORS = 3
+"""What it costs to start on a new stretch of memory."""
+_WAIT_COST = 400
+"""Of a thread's wait for a batch of loads."""
 
 
 class Run(NamedTuple):
@@ -36,6 +40,10 @@ class Run(NamedTuple):
         is_aligned = is_whole and x.move_axis(axis, -1).has_aligned_vectors(lanes)
         return cls(axis % x.rank, lanes, x.strides[axis] == 1, is_aligned, has_channels_last(x))
 
+    def could_be_aligned(self, x: Operand) -> bool:
+        """Costs go by this, so that an address never changes a tile, nor the order of a sum."""
+        return self.along(replace(x, offset=0, slot_aligned=True), self.axis, self.lanes).is_aligned
+
     def mask(self, x: TensorRef, at: Sequence[Term], wanted: Value | None = None) -> Value:
         """Which of the elements from `at` on are inside `x`. The sample always is."""
         index = lang.current_builder.get().index
@@ -50,14 +58,23 @@ class Run(NamedTuple):
         return lang.all_of(tests)
 
     def load(self, x: TensorRef, at: Sequence[Term], wanted: Value | None = None) -> Value:
+        """Zeros stand for what lies outside `x`."""
         offset, mask = x.offset(at), self.mask(x, at, wanted)
         words = self.lanes * x.dtype.itemsize // 4
         if self.is_aligned and words and lang.current_builder.get().target.has_tensor_cores:
             # Masking the words is half the work of masking their halves.
             return warp.from_words(warp.load_words(x.buffer, offset, words, mask), x.dtype)
-        if self.is_dense:
-            return x.buffer.load(offset, self.lanes, mask, aligned=self.is_aligned)
-        return x.buffer.gather(offset, self._offsets(x), mask)
+        if self.is_aligned:
+            return x.buffer.load(offset, self.lanes, mask, aligned=True)
+        # A masked load holds a predicate register until it lands, and a thread has only seven. So
+        # these read some element that exists, and are cleared afterwards.
+        line = [0 if axis == self.axis else coordinate for axis, coordinate in enumerate(at)]
+        is_line = self._replace(is_aligned=True).mask(x, line, wanted)
+        first, size = lang.lift(at[self.axis], offset.dtype), x.shape[self.axis]
+        step = 1 if self.is_dense else x.strides[self.axis]
+        offsets = [lang.clamp(first + lane, 0, size - 1) * step for lane in range(self.lanes)]
+        loaded = x.buffer.gather(lang.where(is_line, x.offset(line), 0), lang.pack(offsets))
+        return lang.where(mask, loaded, 0.0)
 
     def store(self, x: TensorRef, at: Sequence[Term], value: Value, *, at_edge: bool) -> None:
         offset, mask = x.offset(at), self.mask(x, at) if at_edge else None
@@ -94,8 +111,7 @@ def transfer_cost(x: Operand, run: Run, extents: Sequence[int]) -> float:
         together *= sizes[axis]
         if sizes[axis] < x.shape[1 + axis]:
             break
-    # Memory is read in pairs of sectors, and few stretches start where a pair does.
-    sectors = 2 * ceil_div(together * x.dtype.itemsize, 2 * _SECTOR_BYTES) + 1
+    sectors = ceil_div(together * x.dtype.itemsize, _SECTOR_BYTES) + _STRETCH_SECTORS
     return prod(sizes) / together * sectors * _SECTOR_COST
 
 
@@ -112,6 +128,8 @@ class Box(NamedTuple):
     runs: tuple[Any, ...]
     """On each axis."""
     walkers: Any
+    threads: tuple[Any, ...]
+    """The first of those that copy it, and how many do."""
     pitches: tuple[Any, ...]
     """Of the channels, and of each spatial axis but the last."""
     size: Any
@@ -120,7 +138,8 @@ class Box(NamedTuple):
     def at_launch(self, is_known: Sequence[bool]) -> "Box":
         """As an argument. `is_known` says whether the groups and the channels may specialise."""
         runs = given_at_launch(self.runs, [*is_known, *[False] * (len(self.runs) + 1 - SPATIAL)])
-        return Box(*self[:2], runs, Scalar(self.walkers), scalars(self.pitches), Scalar(self.size))
+        copiers = Scalar(self.walkers), scalars(self.threads)
+        return Box(*self[:2], runs, *copiers, scalars(self.pitches), Scalar(self.size))
 
     def row(self, coordinates: Sequence[Term]) -> Any:
         """Where, within a channel, the row starts that has these spatial coordinates."""
@@ -130,7 +149,8 @@ class Box(NamedTuple):
         """Loops that give each thread batches of runs: where each starts, and whether it exists."""
         *outer, rows, columns = self.runs
         counts = [*outer, self.walkers, columns]
-        for number in k.range(k.thread, prod(counts), k.threads):
+        own, threads = k.thread - self.threads[0], self.threads[1]
+        for number in k.range(own, lang.where(is_inside(own, threads), prod(counts), own), threads):
             at = unravel(number, counts, memory_order(len(counts), self.run.channels_last))
             at[self.run.axis - 1] *= self.run.lanes
             for first in k.range(at[-2], rows, self.walkers * self.batch):
@@ -150,20 +170,33 @@ class Staging(NamedTuple):
     lay_out: Callable[[Sequence[int]], tuple[Sequence[int], int]]
     """The pitches and the size of a box."""
 
-    def box(self, extents: Sequence[int], threads: int) -> Box:
+    def box(self, extents: Sequence[int], threads: int, first_thread: int = 0) -> Box:
         runs = list(extents)
         runs[self.run.axis - 1] = ceil_div(runs[self.run.axis - 1], self.span)
+        if self.run.axis == GROUP:  # A run holds all that its groups have.
+            runs[1] = 1
         most = max(threads * runs[-2] // prod(runs), 1)
         walkers = ceil_div(runs[-2], self.batch * ceil_div(runs[-2], self.batch * most))
         pitches, size = self.lay_out(extents)
-        return Box(self.run, self.batch, tuple(runs), walkers, tuple(pitches), size)
+        copiers = walkers, (first_thread, threads)
+        return Box(self.run, self.batch, tuple(runs), *copiers, tuple(pitches), size)
 
-    def cost(self, box: Box, extents: Sequence[int], threads: int) -> float:
+    def cost(self, box: Box, extents: Sequence[int]) -> float:
+        threads = box.threads[1]
         walks = prod(box.runs) // box.runs[-2] * box.walkers
         batches = ceil_div(box.runs[-2], box.walkers * box.batch)
         waits = ceil_div(walks, threads) * batches if box.batch > 1 else 1
-        cost: float = round_up(walks, 32) * (40 + batches * box.batch * self.run_cost)
-        return cost + waits * threads * _WAIT_COST + transfer_cost(self.x, self.run, extents)
+        copying: float = round_up(walks, 32) * (40 + batches * box.batch * self.run_cost)
+        waiting: float = waits * threads * _WAIT_COST
+        return copying + waiting + transfer_cost(self.x, self.run, extents)
+
+
+def await_boxes(k: Builder) -> None:
+    """Waits until every thread's copies have landed in shared memory."""
+    if k.target.has_tensor_cores:
+        warp.commit_copies()
+        warp.wait_for_copies()
+    k.barrier()
 
 
 def moved(corner: Sequence[Term], by: Sequence[Term]) -> list[Term]:

@@ -44,7 +44,7 @@ def in_cells(x: Operand, channels: int, piles: int) -> Staging:
         pitches[0] += (8 // min(next_power_of_two(planes), 8) - pitches[0]) % 8
         return pitches, planes * pitches[0]
 
-    if run.is_aligned and run.lanes == lanes:
+    if run.could_be_aligned(x) and run.lanes == lanes:
         return Staging(x, run, 1, lanes, 12, lay_out)
     return Staging(x, run, _BATCH, lanes, 12 + 4 * run.lanes, lay_out)
 
@@ -86,9 +86,3 @@ class Cells:
 
     def _index_of(self, at: Sequence[Any]) -> Any:
         return self.index(at[0], at[1] // self.box.run.lanes, *at[2:])
-
-    @staticmethod
-    def await_filling(k: Builder) -> None:
-        warp.commit_copies()
-        warp.wait_for_copies()
-        k.barrier()

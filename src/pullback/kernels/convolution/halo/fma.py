@@ -1,31 +1,25 @@
 """A convolution or its transpose on ordinary multiply-adds, for any GPU."""
 
 from collections.abc import Iterator, Sequence
-from math import inf, prod
-from typing import Any, NamedTuple
+from math import gcd, inf, prod
+from typing import Any
 
 from pullback import lang
-from pullback.dtypes import float32
+from pullback.dtypes import DType, float32
 from pullback.kernels.arguments import TensorRef
 from pullback.kernels.convolution.geometry import CHANNEL, GROUP, SPATIAL
 from pullback.kernels.convolution.halo.boxes import (
     Box,
     Run,
+    await_boxes,
     memory_order,
     moved,
     transfer_cost,
     whole_or_at_edge,
 )
-from pullback.kernels.convolution.halo.planes import (
-    QUAD,
-    Planes,
-    group_granule,
-    in_planes,
-    odd_quads,
-    pack_padded,
-    read_quads,
-    with_aligned_halo,
-)
+from pullback.kernels.convolution.halo.patches import MOST_UNROLLED, Patch, lane_for
+from pullback.kernels.convolution.halo.pixels import pixel_width
+from pullback.kernels.convolution.halo.planes import QUAD, odd_quads, pack_padded, read_quads
 from pullback.kernels.convolution.halo.tiles import (
     Axis,
     Problem,
@@ -44,59 +38,67 @@ from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Target, Term, Value
 from pullback.rounding import ceil_div, round_up
 
-MOST_UNROLLED = 2000
-"""Multiply-adds in a loop's body. More take too long to compile."""
 _MOST_SUMS = 96
-
-
-class Patch(NamedTuple):
-    """What a thread keeps in registers, and what its workgroup has."""
-
-    channels: int
-    rows: int
-    columns: int
-    is_unrolled: bool
-    """Whether all rows of taps are at hand at once, so that a row of the halo is read once."""
-    threads: int
-    room: int
-    """Floats of shared memory."""
-    resident: int
-    """How many workgroups must share a multiprocessor's registers."""
+_MOST_WEIGHTS = 81
+"""That a thread holds at once."""
+_IDLE_SHARE = 0.3
+"""Of a busy thread's cost, for one that only holds its registers."""
 
 
 def choose_patch(target: Target, c: Problem) -> Patch:
-    *outer, rows, columns = c.stencils
+    """By rules that were timed on an H100. None depends on the batch or on the sides' lengths."""
+    rows, columns = c.stencils[-2:]
     _, outputs, inputs = c.channels
-    channels = ceil_div(outputs, ceil_div(outputs, max(8 // (rows.spread * columns.spread), 4)))
-    taps = rows.taps * columns.taps
-    is_unrolled = taps * channels <= 81 or rows.spread > 1
-    is_deep = prod(axis.taps for axis in outer) > 1 or inputs > 1
-    is_large = taps > 25 or is_deep or has_channels_last(c.source)
-    room = shared_bytes(target, 48 if is_large else 24) // 4
-    threads = 256 if room > 8192 else 128
-    if not is_unrolled and channels == 1:
-        return Patch(1, 1, 16 * columns.spread, False, 256, room, 0)
-    height = 8 if channels == 1 and taps <= 9 else 4 if channels <= 2 else 2
-    if room < 6000 or rows.stride * columns.stride * columns.spread > 1:
-        height = max(height // 2, 2)
-    height = round_up(1 if c.out.shape[-2] < 4 else height, rows.spread)
-    return Patch(channels, height, QUAD * columns.spread, is_unrolled, threads, room, 0)
+    taps, spread = rows.taps * columns.taps, rows.spread * columns.spread
+    is_strided = rows.stride * columns.stride * spread > 1
+
+    def patch(channels: int, height: int, length: int, *rest: int) -> Patch:
+        height = round_up(1 if c.is_flat else height, rows.spread)
+        width, threads, kibibytes = rest
+        is_unrolled = taps * channels <= _MOST_WEIGHTS or rows.spread > 1
+        room = shared_bytes(target, kibibytes) // 4
+        return Patch(channels, height, length, is_unrolled, width, threads, room, 0)
+
+    if taps <= 49 * spread and (width := pixel_width(target, c, c.source)):
+        length = 7 if columns.spread == 1 else 3 * columns.spread
+        height = 2 if is_strided and spread == 1 else 4
+        if taps > 25 or c.is_deep:
+            return patch(1, height, length, width, 256, 72)
+        return patch(4 // c.out.dtype.itemsize, height, length, width, 128, 40)
+    channels = ceil_div(outputs, ceil_div(outputs, max(8 // spread, 4)))
+    if channels == 1 and taps > _MOST_WEIGHTS and rows.spread == 1:
+        return patch(1, 1, 16 * columns.spread, 0, 256, 54)
+    is_cramped = shared_bytes(target, 48) < 48 << 10
+    is_broad = c.is_deep or inputs > 1 or has_channels_last(c.source)
+    height = 4 if channels <= 2 else 2
+    if channels == 1 and taps <= (9 if is_broad else 49):
+        height = 8
+    height = max(height // 2, 2) if is_cramped or is_strided else height
+    threads, kibibytes = (
+        (256, 48) if is_broad and not is_cramped else (128, 40 if taps > 25 else 24)
+    )
+    return patch(channels, height, QUAD * columns.spread, 0, threads, kibibytes)
 
 
 def try_correlate(p: PlanBuilder, c: Problem) -> bool:
     """Plans it, unless its halo is out of proportion."""
-    groups, outputs, inputs = c.channels
-    patch, depth = choose_patch(p.target, c), min(inputs, QUAD)
+    patch, depth = choose_patch(p.target, c), min(c.channels[2], QUAD)
     rows, columns = c.stencils[-2:]
     size = patch.channels * patch.rows * patch.columns
     unrolled = size * columns.taps * (rows.taps if patch.is_unrolled else 1)
     if unrolled > MOST_UNROLLED * rows.spread * columns.spread or size > _MOST_SUMS:
         return False
-    source = in_planes(c.source, depth, across_groups=patch.is_unrolled)
-    c = with_aligned_halo(c, source.run)
-    is_across = has_channels_last(c.out) and patch.channels > 1
-    store = Run.along(c.out, *((CHANNEL, patch.channels) if is_across else (-1, QUAD)))
-    axes = [Axis(groups, 1, group_granule(source)), Axis(outputs, patch.channels)]
+    source = patch.staging(c.source, depth)
+    # Short rows are mostly halo and padding, which a few taps do not pay for.
+    if source.run.axis > CHANNEL and c.out.shape[-1] < 12 and c.channels[2] * c.taps <= 9:
+        return False
+    c = patch.posed(c, source)
+    groups, outputs, inputs = c.channels
+    if has_channels_last(c.out) and patch.channels > 1:
+        store = Run.along(c.out, CHANNEL, patch.channels)
+    else:
+        store = Run.along(c.out, -1, gcd(patch.columns, QUAD))
+    axes = [patch.group_axis(groups, source), Axis(outputs, patch.channels)]
     axes += spatial_axes(c, patch.rows, patch.columns)
     filter_size, work = _filter_size(c.stencils, depth), size * c.taps * depth
 
@@ -110,8 +112,8 @@ def try_correlate(p: PlanBuilder, c: Problem) -> bool:
         box = source.box(extents := halo(tile), patch.threads)
         if box.size + filters > patch.room:
             return inf
-        stage: float = source.cost(box, extents, patch.threads) + 6 * filters + 60 * patch.threads
-        stage += round_up(active, 32) * work
+        stage: float = source.cost(box, extents) + 6 * filters + 60 * patch.threads
+        stage += (round_up(active, 32) + _IDLE_SHARE * (patch.threads - active)) * work
         return stage * ceil_div(inputs, depth) + transfer_cost(c.out, store, tile.extents)
 
     if (tile := cheapest_tile(p.target, c, axes, cost)) is None:
@@ -157,21 +159,20 @@ def _correlate(
     sample, *number = tile.locate(k, out.shape[0])
     corner = [sample, *tile.corner(number)]
     order = memory_order(rank, store.channels_last)
-    if patch.rows == 1 and patch.columns > 2 * QUAD:
-        order = [*range(rank - 2), rank - 1, rank - 2]
+    if patch.rows == 1 and patch.columns > 2 * QUAD and not patch.width:
+        rows, columns = order.index(rank - 2), order.index(rank - 1)
+        order[rows], order[columns] = order[columns], order[rows]
     own = tile.patch_corner(unravel(k.thread, tile.patches, order))
     is_active = k.thread < prod(tile.patches)
 
-    shared = k.shared(float32, patch.room)
-    planes = Planes(shared, 0, box, depth)
-    sweep = _Sweep(k, patch, stencils, planes, tile, own)
+    sweep = _Sweep(k, patch, stencils, box, x.dtype, depth, tile, own)
     origin = list(map(Stencil.origin, stencils, corner[SPATIAL:]))
     for stage in repeat(k, ceil_div(inputs, depth)):
         if inputs > depth:
             k.barrier()
-        planes.fill(k, x, [sample, corner[GROUP], stage * depth, *origin])
+        sweep.halo.fill(k, x, [sample, corner[GROUP], stage * depth, *origin])
         sweep.stage_weights(weight, [corner[GROUP], corner[CHANNEL], stage * depth])
-        planes.await_filling(k)
+        await_boxes(k)
         with k.when(is_active):
             for channel in repeat(k, depth):
                 sweep.add_channel(channel)
@@ -180,37 +181,40 @@ def _correlate(
 
 
 class _Sweep:
-    """The sums of the patch that starts at `own` in its tile. The weights follow the planes."""
+    """The sums of the patch that starts at `own` in its tile. The weights follow the halo."""
 
     def __init__(
         self,
         k: Builder,
         patch: Patch,
         stencils: Sequence[Stencil],
-        planes: Planes,
+        box: Box,
+        dtype: DType,
+        depth: int,
         tile: Tile,
         own: Sequence[Any],
     ) -> None:
-        self.k, self.patch, self.stencils, self.planes = k, patch, stencils, planes
-        self.tile, self.own = tile, own
-        assert isinstance(planes.depth, int)
-        self.filter_size = _filter_size(stencils, planes.depth)
+        self.k, self.patch, self.stencils, self.depth = k, patch, stencils, depth
+        self.tile, self.own, self.shared = tile, own, k.shared(float32, patch.room)
+        self.halo = patch.staged(k, self.shared, dtype, 0, box, depth)
+        self.filter_size = _filter_size(stencils, depth)
         self.row_size = round_up(stencils[-1].taps, QUAD)
         self.sums = [
             [k.variable(0.0, float32, patch.columns) for _ in range(patch.rows)]
             for _ in range(patch.channels)
         ]
 
-    def weights_at(self, group: Term, output: Term, row: Term) -> Any:
-        number = group * self.tile.extents[1] + output
-        return self.planes.box.size + number * self.filter_size + row * self.row_size
+    def weights_at(self, group: Term, output: Any, row: Term) -> Any:
+        number = output * self.tile.extents[0] + group
+        return self.halo.box.size + number * self.filter_size + row * self.row_size
 
     def stage_weights(self, weight: TensorRef, corner: Sequence[Term]) -> None:
         """A thread copies a row of taps at a time."""
         k, width = self.k, self.stencils[-1].taps
-        rows = [self.planes.depth, *(axis.taps for axis in self.stencils[:-1])]
+        rows = [self.depth, *(axis.taps for axis in self.stencils[:-1])]
         counts = [*self.tile.extents[:2], *rows]
-        for number in k.range(k.thread, prod(counts), k.threads):
+        # From the last thread down, since those are the likeliest to have none of the halo.
+        for number in k.range(k.threads - 1 - k.thread, prod(counts), k.threads):
             at = unravel(number, counts, range(len(counts)))
             where = [*(a + b for a, b in zip(corner, at, strict=False)), *at[SPATIAL:]]
             exists = lang.all_of(weight.shape[i] > where[i] for i in range(SPATIAL))
@@ -219,7 +223,7 @@ class _Sweep:
             padded = pack_padded(lanes_of(taps))
             for first in range(0, width, QUAD):
                 quad = lang.shuffle(padded, padded, range(first, first + QUAD))
-                self.planes.shared.store(start + first, quad, aligned=True)
+                self.shared.store(start + first, quad, aligned=True)
 
     def add_channel(self, channel: Term) -> None:
         *outer, rows, columns = self.stencils
@@ -227,10 +231,10 @@ class _Sweep:
         corner = rows.shift(position[-2]), columns.shift(position[-1])
         chunk = rows.taps if self.patch.is_unrolled else 1
         for number, coordinates in outer_taps(self.k, outer, position[:-2]):
-            source = self.planes.index(group, channel, *coordinates, *corner)
+            source = self.halo.index(group, channel, *coordinates, *corner)
             first_row = (channel * prod(axis.taps for axis in outer) + number) * rows.taps
             for tap in repeat(self.k, rows.taps // chunk):
-                below = source + self.planes.box.pitches[-1] * (tap * rows.dilation)
+                below = source + self.halo.box.pitches[-1] * (tap * rows.dilation)
                 self.add_rows(below, self.weights_at(group, output, first_row + tap), chunk)
 
     def add_rows(self, source: Value, weights: Value, chunk: int) -> None:
@@ -241,14 +245,17 @@ class _Sweep:
         sums = [[lanes_of(row.value) for row in channel] for channel in self.sums]
         held: dict[tuple[int, int], dict[int, Value]] = {}
         for row, met in rows.meetings(patch.rows, chunk).items():
-            values = self.planes.read(source, row, across)
+            values = self.halo.read(source, row, across)
             for (output, tap), m in ((pair, m) for pair in met for m in range(patch.channels)):
                 if (m, tap) not in held:
-                    start = weights + (m * self.filter_size + tap * self.row_size)
-                    held[m, tap] = read_quads(self.planes.shared, start, range(columns.taps))
+                    start = weights + (
+                        m * self.tile.extents[0] * self.filter_size + tap * self.row_size
+                    )
+                    held[m, tap] = read_quads(self.shared, start, range(columns.taps))
                 line = sums[m][output]
                 for column_tap, column, at in pairs:
-                    line[column] = lang.fma(values[at], held[m, tap][column_tap], line[column])
+                    factors = lane_for(m, values[at]), held[m, tap][column_tap]
+                    line[column] = lang.fma(*factors, line[column])
         for variables, lines in zip(self.sums, sums, strict=True):
             for variable, line in zip(variables, lines, strict=True):
                 variable.value = lang.pack(line)
@@ -279,5 +286,5 @@ class _Sweep:
                     yield (0, row, column), [lines[row][column] for lines in sums]
                 continue
             for m, lines in enumerate(sums):
-                for first in range(0, self.patch.columns, QUAD):
-                    yield (m, row, first), lanes_of(lines[row])[first : first + QUAD]
+                for first in range(0, self.patch.columns, run.lanes):
+                    yield (m, row, first), lanes_of(lines[row])[first : first + run.lanes]

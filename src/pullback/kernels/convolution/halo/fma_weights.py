@@ -10,14 +10,9 @@ from pullback import lang
 from pullback.dtypes import bool_, float32
 from pullback.kernels.arguments import TensorRef
 from pullback.kernels.convolution.geometry import CHANNEL
-from pullback.kernels.convolution.halo.fma import MOST_UNROLLED, Patch
-from pullback.kernels.convolution.halo.planes import (
-    QUAD,
-    Planes,
-    group_granule,
-    in_planes,
-    with_aligned_halo,
-)
+from pullback.kernels.convolution.halo.patches import MOST_UNROLLED, Patch, lane_for
+from pullback.kernels.convolution.halo.pixels import Pixels, pixel_width
+from pullback.kernels.convolution.halo.planes import QUAD, Planes
 from pullback.kernels.convolution.halo.tiles import (
     Axis,
     Problem,
@@ -38,19 +33,28 @@ _MOST_SUMS = 81
 
 
 def choose_patch(target: Target, c: Problem) -> Patch:
+    """By rules that were timed on an H100."""
     rows, columns = c.stencils[-2:]
     _, outputs, _ = c.channels
-    most = max(min(64 // columns.taps, 8), 1)
-    channels = ceil_div(outputs, ceil_div(outputs, most))
-    sums = rows.taps * columns.taps * channels
-    if sums > _MOST_SUMS:
-        return Patch(
-            channels, 1, 8, False, 256, shared_bytes(target, 48) // 4, 4 if channels == 1 else 2
-        )
-    height = 1 if c.out.shape[-2] < 4 else 4 if channels <= 2 else 2
-    if sums > 25:
-        return Patch(channels, height, QUAD, True, 128, shared_bytes(target, 48) // 4, 4)
-    return Patch(channels, height, QUAD, True, 256, shared_bytes(target, 54) // 4, 4)
+    taps, is_flat = rows.taps * columns.taps, c.is_flat
+
+    def room(kibibytes: int) -> int:
+        return shared_bytes(target, kibibytes) // 4
+
+    if taps <= 49 and (width := pixel_width(target, c, c.source, c.out)):
+        lanes = 4 // c.out.dtype.itemsize if taps <= 25 else 1
+        height = 1 if is_flat else 2 if rows.stride > 1 else 4
+        threads, kibibytes, resident = (256, 110, 2) if taps > 25 or c.is_deep else (128, 54, 4)
+        return Patch(lanes, height, 7, True, width, threads, room(kibibytes), resident)
+    channels = ceil_div(outputs, ceil_div(outputs, max(min(64 // columns.taps, 8), 1)))
+    if taps * channels > _MOST_SUMS:
+        return Patch(channels, 1, 8, False, 0, 256, room(54), 4 if channels == 1 else 2)
+    height = 1 if is_flat else 4 if channels <= 2 else 2
+    if taps * channels > 25:
+        return Patch(channels, height, QUAD, True, 0, 128, room(48), 4)
+    if c.is_deep or c.channels[2] > 1 or has_channels_last(c.source):
+        return Patch(channels, height, QUAD, True, 0, 256, room(54), 4)
+    return Patch(channels, height, QUAD, True, 0, 128, room(31), 7 if taps <= 9 else 6)
 
 
 def _looped_taps(patch: Patch, stencils: Sequence[Stencil]) -> list[int]:
@@ -60,21 +64,21 @@ def _looped_taps(patch: Patch, stencils: Sequence[Stencil]) -> list[int]:
 
 def try_weight_gradient(p: PlanBuilder, c: Problem) -> bool:
     """Plans it, unless its halo is out of proportion."""
-    groups, outputs, inputs = c.channels
     patch = choose_patch(p.target, c)
     looped = prod(_looped_taps(patch, c.stencils))
     sums = patch.channels * int(c.taps) // looped
     work = sums * patch.rows * patch.columns
     if sums > _MOST_SUMS or work > MOST_UNROLLED:
         return False
-    source = in_planes(c.source, min(inputs, QUAD), across_groups=patch.is_unrolled)
-    grad = in_planes(c.out, patch.channels, across_groups=patch.is_unrolled)
-    axes = [Axis(groups, 1, max(map(group_granule, (source, grad)))), Axis(outputs, patch.channels)]
+    source = patch.staging(c.source, min(c.channels[2], QUAD))
+    grad = patch.staging(c.out, patch.channels)
+    c = patch.posed(c, source)
+    groups, outputs, inputs = c.channels
+    axes = [patch.group_axis(groups, source, grad), Axis(outputs, patch.channels)]
     axes += [Axis(inputs, 1, QUAD if source.run.axis == CHANNEL else 1)]
     axes += spatial_axes(c, patch.rows, patch.columns)
     crew = Crew(patch.threads, 1, patch.room, patch.resident, looped, work + 40)
     jobs_first = has_channels_last(c.source) or not patch.is_unrolled
-    c = with_aligned_halo(c, source.run)
     return try_shares(p, c, axes, (source, grad), crew, _correlate_weights_halo, patch, jobs_first)
 
 
@@ -96,13 +100,18 @@ def _correlate_weights_halo(
     tile, jobs, workers = share.tile, share.jobs, share.workers
     worker, job = divmod(k.thread, jobs) if jobs_first else divmod(k.thread, workers)[::-1]
     shared = k.shared(float32, patch.room)
-    source = Planes(shared, 0, share.source, tile.extents[2])
-    grads = Planes(shared, share.source.size, share.grad, tile.extents[1])
+    source = patch.staged(k, shared, x.dtype, 0, share.source, tile.extents[2])
+    grads = patch.staged(k, shared, x.dtype, share.source.size, share.grad, tile.extents[1])
     sums = _Sums(k, patch, share.stencils, tile, source, grads)
     for position, left in share.patches(k, (source, grads), (x, grad), job, worker):
         sums.add_patch(job, position, left)
     pitches = (1, jobs) if jobs_first else (workers, 1)
     sums.write(shared, partial, share.locate(k), jobs, workers, pitches)
+
+
+def _added(channel: int, line: Sequence[Value], grad: Value, sums: Value) -> Value:
+    """The sums for a row of taps, after one output's share."""
+    return lang.fma(lang.pack([lane_for(channel, x) for x in line]), lane_for(channel, grad), sums)
 
 
 class _Sums:
@@ -114,8 +123,8 @@ class _Sums:
         patch: Patch,
         stencils: Sequence[Stencil],
         tile: Tile,
-        source: Planes,
-        grads: Planes,
+        source: Planes | Pixels,
+        grads: Planes | Pixels,
     ) -> None:
         self.k, self.patch, self.stencils = k, patch, stencils
         self.source, self.grads = source, grads
@@ -159,7 +168,7 @@ class _Sums:
             functools.reduce(operator.add, self.source.read(source, row, across).values())
             for row in rows.meetings(self.patch.rows, self.chunk)
         ]
-        return lang.isfinite(functools.reduce(operator.add, totals))
+        return lang.isfinite(lang.fold_lanes(functools.reduce(operator.add, totals)))
 
     def add_whole(self, source: Value, grads: Sequence[Value]) -> None:
         patch, (rows, columns) = self.patch, self.stencils[-2:]
@@ -173,22 +182,19 @@ class _Sums:
                     held[m, output] = self.grads.read(grads[m], output, range(patch.columns))
                 for column, factor in held[m, output].items():
                     line = [values[columns.position(column, i)] for i in range(columns.taps)]
-                    sums[m][tap] = lang.fma(lang.pack(line), factor, sums[m][tap])
+                    sums[m][tap] = _added(m, line, factor, sums[m][tap])
         for variables, lines in zip(self.variables, sums, strict=True):
             for variable, total in zip(variables, lines, strict=True):
                 variable.value = total
 
     def add_output(self, source: Value, grads: Sequence[Value], row: Value, column: Value) -> None:
         rows, columns = self.stencils[-2:]
-        factors = [
-            self.grads.shared[at + self.grads.box.pitches[-1] * row + column] for at in grads
-        ]
+        factors = [self.grads.element(start, row, column) for start in grads]
         for tap in range(self.chunk):
-            start = source + self.source.box.pitches[-1] * rows.position(row, tap)
-            start += columns.position(column, 0)
-            line = self.source.shared.gather(start, lang.iota(columns.taps) * columns.dilation)
-            for channel, factor in zip(self.variables, factors, strict=True):
-                channel[tap].value = lang.fma(line, factor, channel[tap].value)
+            places = [columns.position(column, i) for i in range(columns.taps)]
+            line = [self.source.element(source, rows.position(row, tap), at) for at in places]
+            for m, channel in enumerate(self.variables):
+                channel[tap].value = _added(m, line, factors[m], channel[tap].value)
 
     def write(
         self,

@@ -12,7 +12,14 @@ from pullback import lang
 from pullback.dtypes import DType, float32
 from pullback.kernels.arguments import TensorRef
 from pullback.kernels.convolution.geometry import CHANNEL, GROUP, SPATIAL
-from pullback.kernels.convolution.halo.boxes import Box, Run, moved, transfer_cost, whole_or_at_edge
+from pullback.kernels.convolution.halo.boxes import (
+    Box,
+    Run,
+    await_boxes,
+    moved,
+    transfer_cost,
+    whole_or_at_edge,
+)
 from pullback.kernels.convolution.halo.cells import (
     CELL_BYTES,
     WARP,
@@ -77,16 +84,20 @@ def note_precision(p: PlanBuilder, dtype: DType) -> None:
 
 
 def choose_patch(target: Target, c: Problem) -> Patch:
-    *outer, rows, columns = c.stencils
+    rows, columns = c.stencils[-2:]
     _, outputs, inputs = c.channels
     eighths, cells = ceil_div(outputs, 8), ceil_div(inputs, cell_channels(c.out.dtype))
-    eighths = ceil_div(eighths, ceil_div(eighths, 4 if rows.taps <= 3 else 2))
+    # Tall patches read less, but a stride makes their halos too large.
+    most = 4 if rows.taps <= 3 and rows.stride > 1 else 2
+    eighths = ceil_div(eighths, ceil_div(eighths, most))
     height = 8 if eighths <= 2 and (rows.stride * columns.stride == 1 or cells == 1) else 4
-    height = round_up(1 if c.out.shape[-2] < 3 else height, rows.spread)
+    height = round_up(1 if c.is_flat else height, rows.spread)
     is_paired = not has_channels_last(c.out) and columns.spread == 1
-    is_deep = prod(axis.taps for axis in outer) > 1
-    room = shared_bytes(target, 72 if is_deep else 48) // CELL_BYTES
-    return Patch(eighths, height, cells if cells <= 3 else 2, is_paired, 8, room, 2)
+    room = shared_bytes(target, 72 if c.is_deep else 48) // CELL_BYTES
+    resident = (
+        2 if eighths * height > 8 or not has_channels_last(c.source) else 3 if c.is_deep else 4
+    )
+    return Patch(eighths, height, cells if cells <= 3 else 2, is_paired, 8, room, resident)
 
 
 def try_correlate(p: PlanBuilder, c: Problem) -> bool:
@@ -118,7 +129,7 @@ def try_correlate(p: PlanBuilder, c: Problem) -> bool:
         box = source.box(extents := halo(tile), threads)
         if box.size > patch.room:
             return inf
-        stage: float = source.cost(box, extents, threads) + (active + patch.warps) / 2 * work
+        stage: float = source.cost(box, extents) + (active + patch.warps) / 2 * work
         return stage * ceil_div(inputs, depth) + transfer_cost(c.out, store, tile.extents)
 
     if (tile := cheapest_tile(p.target, c, axes, cost)) is None:
@@ -237,7 +248,7 @@ def _correlate(
         if stages > 1:
             k.barrier()
         cells.fill(k, x, [sample, corner[GROUP], stage * patch.depth * cells.lanes, *origin])
-        cells.await_filling(k)
+        await_boxes(k)
         with k.when(is_active):
             sweep.add_stage(packed.offset([at[GROUP], block, stage]))
     with k.when(is_active):

@@ -58,7 +58,7 @@ def choose_patch(target: Target, c: Problem) -> Patch:
     eighths, depth = min(ceil_div(outputs, 8), 2), min(ceil_div(inputs, 8), 2)
     pairs = ceil_div(columns.taps * depth, 2)
     pairs = ceil_div(pairs, ceil_div(pairs, max(_MOST_PRODUCTS // (rows.taps * eighths), 1)))
-    height = 1 if c.out.shape[-2] < 3 else 8 if rows.stride == 1 else 4
+    height = 1 if c.is_flat else 8 if rows.stride == 1 or depth == 1 else 4
     patch = Patch(eighths, depth, pairs, height, 0, shared_bytes(target, 72) // CELL_BYTES, 2)
     looped = prod(patch.looped_taps(c.stencils))
     return patch._replace(warps=8 if 8 % looped == 0 else round_up(6, looped))

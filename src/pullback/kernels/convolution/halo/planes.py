@@ -11,7 +11,7 @@ from pullback import lang
 from pullback.kernels.arguments import TensorRef
 from pullback.kernels.convolution.geometry import CHANNEL, GROUP
 from pullback.kernels.convolution.halo.boxes import Box, Run, Staging, moved
-from pullback.kernels.convolution.halo.tiles import Problem, has_channels_last
+from pullback.kernels.convolution.halo.tiles import has_channels_last
 from pullback.kernels.operand import Operand
 from pullback.lang import Buffer, Builder, Term, Value
 from pullback.rounding import ceil_div, round_up
@@ -40,19 +40,10 @@ def in_planes(x: Operand, channels: int, *, across_groups: bool) -> Staging:
             pitches.insert(0, odd_quads(pitches[0] * extent))
         return pitches, round_up(_plane_start(run, groups * depth, pitches[0]), QUAD)
 
-    batch = _BATCH if run.is_aligned and run.lanes < most else _WIDE_BATCH
-    each = (1 if run.is_aligned else 3) + 2 * (run.axis <= CHANNEL)
+    is_whole = run.could_be_aligned(x)
+    batch = _BATCH if is_whole and run.lanes < most else _WIDE_BATCH
+    each = (1 if is_whole else 4) + 2 * (run.axis <= CHANNEL)
     return Staging(x, run, batch, run.lanes, 8 + each * run.lanes, lay_out)
-
-
-def group_granule(staging: Staging) -> int:
-    return staging.run.lanes if staging.run.axis == GROUP else 1
-
-
-def with_aligned_halo(c: Problem, run: Run) -> Problem:
-    if run.axis <= CHANNEL:
-        return c
-    return c._replace(stencils=(*c.stencils[:-1], c.stencils[-1]._replace(align=QUAD)))
 
 
 def _plane_start(run: Run, plane: Any, pitch: Any) -> Any:
@@ -83,9 +74,9 @@ class Planes:
                 for lane in range(run.lanes):
                     self.shared.store(index + self.box.pitches[0] * lane, values[lane], exists)
 
-    @staticmethod
-    def await_filling(k: Builder) -> None:
-        k.barrier()
+    def element(self, index: Value, row: Term, column: Term) -> Value:
+        """What lies so many rows and columns on from `index`."""
+        return self.shared[index + self.box.pitches[-1] * row + column]
 
     def read(self, index: Term, row: int, columns: Iterable[int]) -> dict[int, Value]:
         """These columns, counted from an aligned `index`, of the row that lies `row` below."""

@@ -13,6 +13,7 @@ from pullback.ops.convolution import Convolution, ConvTranspose, ConvWeightBackw
 
 _LEAST_WORK = 1 << 21
 """Multiply-adds. With fewer, a launch's latency is all there is, and staging only adds to it."""
+_LEAST_COLUMNS = 12
 _LAYERS = {"fma": fma.try_correlate, "mma": mma.try_correlate}
 _WEIGHT_GRADIENTS = {"fma": fma_weights.try_weight_gradient, "mma": mma_weights.try_weight_gradient}
 
@@ -28,10 +29,12 @@ def families(p: PlanBuilder, op: Convolution, x: Operand, y: Operand, kernel: Sh
         return []
     found = []
     may_round = x.dtype is not float32 or (op.precision == "default" and few >= 8)
-    is_thin = few <= 32 and many <= 64 and prod(kernel) > 1
-    if p.target.has_tensor_cores and may_round and is_thin and few * many >= 32:
+    is_thin = many <= (128 if few <= 32 else 48) and many >= 8 and few * many >= 16
+    # A product's tiles run on from row to row, so they win where rows are short.
+    has_long_rows = few < 8 or y.shape[-1] >= _LEAST_COLUMNS
+    if p.target.has_tensor_cores and may_round and is_thin and has_long_rows:
         found.append("mma")
-    if few <= 4 or (many <= 8 and op.groups > 1):
+    if few <= 4 or many <= 8:
         found.append("fma")
     return found
 

@@ -83,6 +83,16 @@ class Problem(NamedTuple):
         """How many an output meets, on average."""
         return prod(axis.taps / axis.spread for axis in self.stencils)
 
+    @property
+    def is_deep(self) -> bool:
+        """Whether there are taps on the outer axes."""
+        return any(axis.taps > 1 for axis in self.stencils[:-2])
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether there are too few rows for a patch to have several."""
+        return self.out.shape[-2] < 4
+
     def halo(self, outputs: Sequence[int]) -> Shape:
         return tuple(map(Stencil.halo, self.stencils, outputs))
 
@@ -139,6 +149,8 @@ class Axis(NamedTuple):
     """A patch's share."""
     granule: int = 1
     """A tile has a multiple of this many patches."""
+    is_fixed: bool = False
+    """Whether it has just that many."""
 
 
 class Tile(NamedTuple):
@@ -185,7 +197,9 @@ def cheapest_tile(
     """
     ladders = [_even_shares(axis) for axis in axes]
     shares = [ladder[0] for ladder in ladders]
-    least, best = c.out.size * (6 * c.channels[2] * c.taps + 200) + _NOT_WORTH_SAVING, None
+    # A tile's cost adds up what overlaps, so the general kernel's is overstated to match.
+    least = 15 * c.out.size * c.channels[2] * c.taps + 300 * (c.source.size + c.out.size)
+    least, best = least + _NOT_WORTH_SAVING, None
 
     def search(axis: int) -> bool:
         nonlocal least, best
@@ -211,7 +225,8 @@ def cheapest_tile(
 def _even_shares(axis: Axis) -> list[tuple[int, ...]]:
     """Ways to cut an axis, from fine to coarse, each with as little left over as it can."""
     granules = ceil_div(axis.size, axis.step * axis.granule)
-    counts = sorted({ceil_div(granules, most) for most in _LADDER}, reverse=True)
+    ladder = (1,) if axis.is_fixed else _LADDER
+    counts = sorted({ceil_div(granules, most) for most in ladder}, reverse=True)
     patches = [ceil_div(granules, count) * axis.granule for count in counts]
     return [(n, n * axis.step, count, axis.step) for n, count in zip(patches, counts, strict=True)]
 

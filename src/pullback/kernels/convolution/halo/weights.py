@@ -8,15 +8,13 @@ channel, the input channel, and then the spatial ones.
 
 from collections.abc import Iterator, Sequence
 from math import inf, prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from pullback import lang
 from pullback.dtypes import float32
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
 from pullback.kernels.convolution.geometry import SPATIAL
-from pullback.kernels.convolution.halo.boxes import Box, Staging
-from pullback.kernels.convolution.halo.cells import Cells
-from pullback.kernels.convolution.halo.planes import Planes
+from pullback.kernels.convolution.halo.boxes import Box, Staging, await_boxes
 from pullback.kernels.convolution.halo.tiles import (
     Axis,
     Problem,
@@ -27,13 +25,18 @@ from pullback.kernels.convolution.halo.tiles import (
 )
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import KernelFunction, PlanBuilder
-from pullback.lang import Builder, Value
+from pullback.lang import Builder, Term, Value
 from pullback.rounding import ceil_div
 
 _MOST_TILES = 128
 """In one running sum, for the sake of its accuracy."""
-_WAVES = 1
 _SUM_THREADS = 256
+
+
+class Staged(Protocol):
+    """A box in shared memory."""
+
+    def fill(self, k: Builder, x: TensorRef, corner: Sequence[Term]) -> None: ...
 
 
 class Crew(NamedTuple):
@@ -72,7 +75,7 @@ class Share(NamedTuple):
     def patches(
         self,
         k: Builder,
-        staged: Sequence[Planes | Cells],
+        staged: Sequence[Staged],
         tensors: Sequence[TensorRef],
         job: Value,
         worker: Value,
@@ -89,7 +92,7 @@ class Share(NamedTuple):
             origin = map(Stencil.origin, self.stencils, corner)
             source.fill(k, x, [sample, group, channel, *origin])
             grads.fill(k, grad, [sample, group, output, *corner])
-            source.await_filling(k)
+            await_boxes(k)
             with k.when((job < self.jobs) & (worker < self.workers)):
                 for own in k.range(worker, prod(tile.patches[3:]), self.workers):
                     position = tile.patch_corner(lang.unravel(own, tile.patches[3:]))
@@ -120,6 +123,14 @@ def try_shares(
         groups, outputs, inputs, *spatial = tile.extents
         return [(groups, inputs, *c.halo(spatial)), (groups, outputs, *spatial)]
 
+    def boxes(sizes: Sequence[Sequence[int]]) -> list[Box]:
+        """Where threads wait for their loads, each box has its own, so that the waits overlap."""
+        if any(staging.batch == 1 for staging in stagings):
+            return list(map(Staging.box, stagings, sizes, [threads] * 2))
+        source, grad = map(prod, sizes)
+        split = min(max(round(threads * source / (source + grad) / 32), 1) * 32, threads - 32)
+        return list(map(Staging.box, stagings, sizes, (split, threads - split), (0, split)))
+
     def count_workers(tile: Tile) -> int:
         workers: int = crew.members // (prod(tile.patches[:3]) * crew.looped_taps)
         return min(workers, most_sums) if are_apart else workers
@@ -127,11 +138,11 @@ def try_shares(
     def cost(tile: Tile) -> float:
         if (workers := count_workers(tile)) == 0:
             return inf
-        boxes = list(map(Staging.box, stagings, sizes := extents(tile), [threads] * 2))
-        if boxes[0].size + boxes[1].size > crew.room:
+        source, grad = boxes(sizes := extents(tile))
+        if source.size + grad.size > crew.room:
             return inf
         turns = ceil_div(prod(tile.patches[3:]), workers)
-        staging = sum(map(Staging.cost, stagings, boxes, sizes, [threads] * 2))
+        staging = sum(map(Staging.cost, stagings, (source, grad), sizes))
         return staging + threads * (turns * crew.work + 60)
 
     if (tile := cheapest_tile(p.target, c, axes, cost)) is None:
@@ -139,10 +150,10 @@ def try_shares(
     blocks, tiles = prod(tile.counts[:3]), c.out.shape[0] * prod(tile.counts[3:])
     jobs, workers = prod(tile.patches[:3]) * crew.looped_taps, count_workers(tile)
     copies = workers if are_apart else 1
-    wave = _WAVES * crew.resident * p.target.multiprocessors
+    wave = crew.resident * p.target.multiprocessors
     wanted = max(wave * ceil_div(blocks * tiles, wave * _MOST_TILES) // blocks, 1)
     parts = ceil_div(tiles, ceil_div(tiles, min(wanted, most_sums // copies)))
-    source, grad = map(Staging.box, stagings, extents(tile), [threads] * 2)
+    source, grad = boxes(extents(tile))
     one_group, few_outputs, few_inputs = (axis.size <= axis.step for axis in axes[:3])
     share = Share(
         *(c.stencils, tile.at_launch(axes, 3)),
