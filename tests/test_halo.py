@@ -311,6 +311,16 @@ def test_thin_layers_get_halo_kernels_and_a_small_workspace(x, weight, options, 
 
 
 @pytest.mark.parametrize(
+    "options", [{"stride": (500, 1)}, {"dilation": (1, 400)}, {"stride": 999}], ids=str
+)
+@pytest.mark.parametrize("channels", [1, 8])
+def test_outsize_options_make_no_outsize_kernels(channels, options):
+    shapes = (64, 16, 1000, 1000), (16, channels, 1, 2)
+    layer = Layer(*shapes, pb.bfloat16, LAST, options={"groups": 16 // channels, **options})
+    assert all(len(launch.kernel.variables) < 100 for p in plans(layer) for launch in p.launches)
+
+
+@pytest.mark.parametrize(
     ("channels", "precision", "reported"),
     [(8, "default", "tf32"), (8, "highest", "highest"), (7, "default", "highest")],
 )

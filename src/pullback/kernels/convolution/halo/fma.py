@@ -18,7 +18,7 @@ from pullback.kernels.convolution.halo.boxes import (
     whole_or_at_edge,
 )
 from pullback.kernels.convolution.halo.patches import MOST_UNROLLED, Patch, lane_for
-from pullback.kernels.convolution.halo.pixels import pixel_width
+from pullback.kernels.convolution.halo.pixels import PIXEL_COLUMNS, pixel_width
 from pullback.kernels.convolution.halo.planes import QUAD, odd_quads, pack_padded, read_quads
 from pullback.kernels.convolution.halo.tiles import (
     Axis,
@@ -27,6 +27,7 @@ from pullback.kernels.convolution.halo.tiles import (
     Tile,
     cheapest_tile,
     has_channels_last,
+    is_cramped,
     lanes_of,
     outer_taps,
     repeat,
@@ -46,7 +47,7 @@ _IDLE_SHARE = 0.3
 
 
 def choose_patch(target: Target, c: Problem) -> Patch:
-    """By rules that were timed on an H100. None depends on the batch or on the sides' lengths."""
+    """By rules that were timed on an H100."""
     rows, columns = c.stencils[-2:]
     _, outputs, inputs = c.channels
     taps, spread = rows.taps * columns.taps, rows.spread * columns.spread
@@ -60,7 +61,7 @@ def choose_patch(target: Target, c: Problem) -> Patch:
         return Patch(channels, height, length, is_unrolled, width, threads, room, 0)
 
     if taps <= 49 * spread and (width := pixel_width(target, c, c.source)):
-        length = 7 if columns.spread == 1 else 3 * columns.spread
+        length = PIXEL_COLUMNS if columns.spread == 1 else 3 * columns.spread
         height = 2 if is_strided and spread == 1 else 4
         if taps > 25 or c.is_deep:
             return patch(1, height, length, width, 256, 72)
@@ -68,14 +69,13 @@ def choose_patch(target: Target, c: Problem) -> Patch:
     channels = ceil_div(outputs, ceil_div(outputs, max(8 // spread, 4)))
     if channels == 1 and taps > _MOST_WEIGHTS and rows.spread == 1:
         return patch(1, 1, 16 * columns.spread, 0, 256, 54)
-    is_cramped = shared_bytes(target, 48) < 48 << 10
     is_broad = c.is_deep or inputs > 1 or has_channels_last(c.source)
     height = 4 if channels <= 2 else 2
     if channels == 1 and taps <= (9 if is_broad else 49):
         height = 8
-    height = max(height // 2, 2) if is_cramped or is_strided else height
+    height = max(height // 2, 2) if is_cramped(target) or is_strided else height
     threads, kibibytes = (
-        (256, 48) if is_broad and not is_cramped else (128, 40 if taps > 25 else 24)
+        (256, 48) if is_broad and not is_cramped(target) else (128, 40 if taps > 25 else 24)
     )
     return patch(channels, height, QUAD * columns.spread, 0, threads, kibibytes)
 
@@ -89,9 +89,6 @@ def try_correlate(p: PlanBuilder, c: Problem) -> bool:
     if unrolled > MOST_UNROLLED * rows.spread * columns.spread or size > _MOST_SUMS:
         return False
     source = patch.staging(c.source, depth)
-    # Short rows are mostly halo and padding, which a few taps do not pay for.
-    if source.run.axis > CHANNEL and c.out.shape[-1] < 12 and c.channels[2] * c.taps <= 9:
-        return False
     c = patch.posed(c, source)
     groups, outputs, inputs = c.channels
     if has_channels_last(c.out) and patch.channels > 1:

@@ -11,7 +11,7 @@ from pullback.dtypes import bool_, float32
 from pullback.kernels.arguments import TensorRef
 from pullback.kernels.convolution.geometry import CHANNEL
 from pullback.kernels.convolution.halo.patches import MOST_UNROLLED, Patch, lane_for
-from pullback.kernels.convolution.halo.pixels import Pixels, pixel_width
+from pullback.kernels.convolution.halo.pixels import PIXEL_COLUMNS, Pixels, pixel_width
 from pullback.kernels.convolution.halo.planes import QUAD, Planes
 from pullback.kernels.convolution.halo.tiles import (
     Axis,
@@ -33,23 +33,23 @@ _MOST_SUMS = 81
 
 
 def choose_patch(target: Target, c: Problem) -> Patch:
-    """By rules that were timed on an H100."""
+    """By rules that were timed on an H100: few sums want many small workgroups, to hide loads."""
     rows, columns = c.stencils[-2:]
     _, outputs, _ = c.channels
-    taps, is_flat = rows.taps * columns.taps, c.is_flat
+    taps = rows.taps * columns.taps
 
     def room(kibibytes: int) -> int:
         return shared_bytes(target, kibibytes) // 4
 
     if taps <= 49 and (width := pixel_width(target, c, c.source, c.out)):
         lanes = 4 // c.out.dtype.itemsize if taps <= 25 else 1
-        height = 1 if is_flat else 2 if rows.stride > 1 else 4
+        height = 1 if c.is_flat else 2 if rows.stride > 1 else 4
         threads, kibibytes, resident = (256, 110, 2) if taps > 25 or c.is_deep else (128, 54, 4)
-        return Patch(lanes, height, 7, True, width, threads, room(kibibytes), resident)
+        return Patch(lanes, height, PIXEL_COLUMNS, True, width, threads, room(kibibytes), resident)
     channels = ceil_div(outputs, ceil_div(outputs, max(min(64 // columns.taps, 8), 1)))
     if taps * channels > _MOST_SUMS:
         return Patch(channels, 1, 8, False, 0, 256, room(54), 4 if channels == 1 else 2)
-    height = 1 if is_flat else 4 if channels <= 2 else 2
+    height = 1 if c.is_flat else 4 if channels <= 2 else 2
     if taps * channels > 25:
         return Patch(channels, height, QUAD, True, 0, 128, room(48), 4)
     if c.is_deep or c.channels[2] > 1 or has_channels_last(c.source):

@@ -46,10 +46,13 @@ from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Target, Term, Value, warp
 from pullback.rounding import ceil_div, round_up
 
-COLUMNS = 16
-MOST_UNROLLED = 256
-"""Products in a loop's body. More take too long to compile."""
 PRODUCT_COST = 200
+"""The instructions of a thread that take as long as one of a warp's products."""
+_COLUMNS = 16
+_MOST_SUMS = 32
+"""Products whose sums a warp can keep."""
+_MOST_UNROLLED = 256
+"""Products in a loop's body. More take too long to compile."""
 
 
 class Patch(NamedTuple):
@@ -84,6 +87,7 @@ def note_precision(p: PlanBuilder, dtype: DType) -> None:
 
 
 def choose_patch(target: Target, c: Problem) -> Patch:
+    """By rules that were timed on an H100."""
     rows, columns = c.stencils[-2:]
     _, outputs, inputs = c.channels
     eighths, cells = ceil_div(outputs, 8), ceil_div(inputs, cell_channels(c.out.dtype))
@@ -94,9 +98,8 @@ def choose_patch(target: Target, c: Problem) -> Patch:
     height = round_up(1 if c.is_flat else height, rows.spread)
     is_paired = not has_channels_last(c.out) and columns.spread == 1
     room = shared_bytes(target, 72 if c.is_deep else 48) // CELL_BYTES
-    resident = (
-        2 if eighths * height > 8 or not has_channels_last(c.source) else 3 if c.is_deep else 4
-    )
+    needs_registers = eighths * height > 8 or not has_channels_last(c.source)
+    resident = 2 if needs_registers else 3 if c.is_deep else 4
     return Patch(eighths, height, cells if cells <= 3 else 2, is_paired, 8, room, resident)
 
 
@@ -106,18 +109,20 @@ def try_correlate(p: PlanBuilder, c: Problem) -> bool:
     rows, columns = c.stencils[-2:]
     dtype, patch = c.out.dtype, choose_patch(p.target, c)
     depth = patch.depth * cell_channels(dtype)
-    if patch.eighths * patch.rows * rows.taps > MOST_UNROLLED * rows.spread:
+    sums = patch.eighths * patch.rows
+    if sums > _MOST_SUMS or sums * rows.taps > _MOST_UNROLLED * rows.spread:
         return False
     packed_shape = _packed_shape(c, patch)
+    # Each phase takes a warp, and the packed weights are workspace.
     if columns.spread > 4 or prod(packed_shape) > (c.source.size + c.out.size) // 2:
         return False
     source = in_cells(c.source, depth, columns.stride * (1 + patch.is_paired))
     lanes = (-1, 2) if patch.is_paired else (CHANNEL, 2 * patch.together(dtype))
     store = Run.along(c.out, *lanes)
     axes = [Axis(groups), Axis(outputs, 8 * patch.eighths)]
-    axes += spatial_axes(c, patch.rows, COLUMNS * columns.spread)
+    axes += spatial_axes(c, patch.rows, _COLUMNS * columns.spread)
     threads = patch.warps * WARP
-    work = patch.eighths * patch.rows * c.taps * patch.depth / 2 * PRODUCT_COST
+    work = sums * c.taps * patch.depth / 2 * PRODUCT_COST
 
     def halo(tile: Tile) -> tuple[int, ...]:
         return tile.extents[0], depth, *c.halo(tile.extents[2:])

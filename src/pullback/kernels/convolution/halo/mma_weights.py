@@ -27,7 +27,7 @@ from pullback.lang import Builder, Target, Term, Value, warp
 from pullback.rounding import ceil_div, round_up
 
 _MOST_PRODUCTS = 18
-"""Whose sums a warp keeps."""
+"""Whose sums a warp keeps, unless a single pair of chunks needs more."""
 
 
 class Patch(NamedTuple):
@@ -53,6 +53,7 @@ class Patch(NamedTuple):
 
 
 def choose_patch(target: Target, c: Problem) -> Patch:
+    """By rules that were timed on an H100. The warps are a multiple of a patch's jobs."""
     rows, columns = c.stencils[-2:]
     _, outputs, inputs = c.channels
     eighths, depth = min(ceil_div(outputs, 8), 2), min(ceil_div(inputs, 8), 2)
@@ -61,7 +62,9 @@ def choose_patch(target: Target, c: Problem) -> Patch:
     height = 1 if c.is_flat else 8 if rows.stride == 1 or depth == 1 else 4
     patch = Patch(eighths, depth, pairs, height, 0, shared_bytes(target, 72) // CELL_BYTES, 2)
     looped = prod(patch.looped_taps(c.stencils))
-    return patch._replace(warps=8 if 8 % looped == 0 else round_up(6, looped))
+    warps = 8 if 8 % looped == 0 else round_up(6, looped)
+    needs_registers = warps > 10 or pairs * eighths * rows.taps > _MOST_PRODUCTS
+    return patch._replace(warps=warps, resident=1 if needs_registers else 2)
 
 
 def try_weight_gradient(p: PlanBuilder, c: Problem) -> bool:
@@ -77,11 +80,10 @@ def try_weight_gradient(p: PlanBuilder, c: Problem) -> bool:
     axes += spatial_axes(c, patch.rows, 2 * cell_channels(c.out.dtype))
     looped, work = prod(patch.looped_taps(c.stencils)), products * patch.rows * PRODUCT_COST
     crew = Crew(patch.warps, WARP, patch.room, patch.resident, looped, work / WARP + 60)
-    if is_planned := try_shares(
-        p, c, axes, (source, grad), crew, _correlate_weights_halo_mma, patch
-    ):
-        note_precision(p, c.out.dtype)
-    return is_planned
+    if not try_shares(p, c, axes, (source, grad), crew, _correlate_weights_halo_mma, patch):
+        return False
+    note_precision(p, c.out.dtype)
+    return True
 
 
 def _correlate_weights_halo_mma(

@@ -20,6 +20,8 @@ from pullback.kernels.operand import Operand
 from pullback.lang import Buffer, Builder, Target, Term, Value, warp
 from pullback.rounding import round_up
 
+PIXEL_COLUMNS = 7
+"""Of a patch. The number is odd so that a warp's patches reach different banks."""
 _LEAST_GROUPS = 12
 
 

@@ -19,6 +19,7 @@ from pullback.rounding import ceil_div, round_up
 QUAD = 4
 _BATCH = 8
 _WIDE_BATCH = 4
+"""For runs that take four registers while they are in flight."""
 
 
 def odd_quads(floats: int) -> int:

@@ -1,14 +1,13 @@
 """Which convolutions the halo kernels take."""
 
-from math import prod
-
 from pullback.dtypes import float32, float64
-from pullback.graph import Shape
 from pullback.kernels.convolution.geometry import correlation, mirrored_correlation
 from pullback.kernels.convolution.halo import fma, fma_weights, mma, mma_weights
-from pullback.kernels.convolution.halo.tiles import problem
+from pullback.kernels.convolution.halo.planes import in_planes
+from pullback.kernels.convolution.halo.tiles import Problem, has_channels_last, is_cramped, problem
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
+from pullback.lang import Target
 from pullback.ops.convolution import Convolution, ConvTranspose, ConvWeightBackward, Layer
 
 _LEAST_WORK = 1 << 21
@@ -18,25 +17,40 @@ _LAYERS = {"fma": fma.try_correlate, "mma": mma.try_correlate}
 _WEIGHT_GRADIENTS = {"fma": fma_weights.try_weight_gradient, "mma": mma_weights.try_weight_gradient}
 
 
-def families(p: PlanBuilder, op: Convolution, x: Operand, y: Operand, kernel: Shape) -> list[str]:
-    """The kinds of kernel that beat both a matrix product and the general kernel, best first.
-
-    `x` and `y` are the input and the output of the convolution that `op` describes.
-    """
-    few, many = sorted(tensor.shape[1] // op.groups for tensor in (x, y))
-    work = y.size * (x.shape[1] // op.groups) * prod(kernel)
-    if not p.target.is_gpu or x.dtype is float64 or work < _LEAST_WORK:
+def families(target: Target, op: Convolution, c: Problem) -> list[str]:
+    """The kinds of kernel that beat both a matrix product and the general kernel, best first."""
+    _, outputs, inputs = c.channels
+    few, many = sorted((outputs, inputs))
+    if not target.is_gpu or c.out.dtype is float64 or c.out.size * inputs * c.taps < _LEAST_WORK:
         return []
     found = []
-    may_round = x.dtype is not float32 or (op.precision == "default" and few >= 8)
-    is_thin = many <= (128 if few <= 32 else 48) and many >= 8 and few * many >= 16
+    may_round = c.out.dtype is not float32 or (op.precision == "default" and few >= 8)
+    is_thin = 8 <= many <= (128 if few <= 32 else 48) and few * many >= 16
     # A product's tiles run on from row to row, so they win where rows are short.
-    has_long_rows = few < 8 or y.shape[-1] >= _LEAST_COLUMNS
-    if p.target.has_tensor_cores and may_round and is_thin and has_long_rows:
+    has_long_rows = few < 8 or c.out.shape[-1] >= _LEAST_COLUMNS * c.stencils[-1].spread
+    if target.has_tensor_cores and may_round and is_thin and has_long_rows:
         found.append("mma")
-    if few <= 4 or many <= 8:
+    if (few <= 4 or many <= 8) and _is_worth_staging(target, op, c):
         found.append("fma")
     return found
+
+
+def _is_worth_staging(target: Target, op: Convolution, c: Problem) -> bool:
+    """Whether ordinary multiply-adds gain from a halo, by timings on an H100."""
+    _, outputs, inputs = c.channels
+    is_planar, uses = not has_channels_last(c.source), inputs * c.taps
+    if is_cramped(target) and c.out.dtype is not float32:
+        # WebGPU reads halves a word at a time.
+        run = in_planes(c.source, inputs, across_groups=True).run
+        if not run.could_be_aligned(c.source):
+            return False
+    if isinstance(op, ConvWeightBackward):
+        return True
+    if is_cramped(target):  # Many weights leave no room for the halo.
+        is_small = outputs <= 8 and c.stencils[-2].taps * c.stencils[-1].taps <= 81
+        return uses > 9 and is_small and (is_planar or inputs > 1)
+    # Short rows are mostly halo and padding, which a few taps do not pay for.
+    return uses > 9 or not is_planar or c.out.shape[-1] >= _LEAST_COLUMNS
 
 
 def try_layer_from_halos(
@@ -44,23 +58,19 @@ def try_layer_from_halos(
 ) -> bool:
     """Plans all of `out`, if the layer suits."""
     if isinstance(op, ConvTranspose):
-        kinds = families(p, op, out, x, weight.shape[2:])
         c = problem(mirrored_correlation(op, x, weight, bias, out), op.stride)
     else:
-        kinds = families(p, op, x, out, weight.shape[2:])
         c = problem(correlation(op, x, weight, bias, out))
-    return any(_LAYERS[kind](p, c) for kind in kinds)
+    return any(_LAYERS[family](p, c) for family in families(p.target, op, c))
 
 
 def weight_gradient_from_halos(
     p: PlanBuilder, op: ConvWeightBackward, x: Operand, grad: Operand
 ) -> Operand | None:
     """Plans it, if the layer suits."""
-    if not (kinds := families(p, op, x, grad, op.kernel_size)):
-        return None
     out = p.empty(*op.infer(x, grad))
     c = problem(correlation(op, x, out, None, grad))
-    if any(_WEIGHT_GRADIENTS[kind](p, c) for kind in kinds):
+    if any(_WEIGHT_GRADIENTS[family](p, c) for family in families(p.target, op, c)):
         return out
     p.slots.pop()  # Nothing was planned, and another kernel may want another layout.
     return None

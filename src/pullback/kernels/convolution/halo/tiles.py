@@ -132,6 +132,11 @@ def shared_bytes(target: Target, kibibytes: int) -> int:
     return min(kibibytes << 10, max(target.shared_bytes, target.large_shared_bytes))
 
 
+def is_cramped(target: Target) -> bool:
+    """Whether shared memory holds only small tiles, as WebGPU's does."""
+    return target.shared_bytes < 32 << 10
+
+
 def has_channels_last(x: Operand) -> bool:
     """Whether the groups or the channels of `x` lie closer than its positions."""
     channels, positions = (
