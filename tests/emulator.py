@@ -66,7 +66,12 @@ class _Workgroup:
         self.origins = {x.id: at for x, (_, at) in zip(kernel.buffers, buffers, strict=True)}
         starts, size = kernel.shared_layout()
         shared = np.full(size, 0xFF, np.uint8)
-        self.memory |= {x.id: shared[starts[x.id] :][: x.nbytes] for x in kernel.arrays}
+        for x in kernel.arrays:
+            if x.space == "shared":
+                self.memory[x.id] = shared[starts[x.id] :][: x.nbytes]
+            else:
+                self.memory[x.id] = np.full(self.threads * x.nbytes, 0xFF, np.uint8)
+                self.origins[x.id] = np.arange(self.threads)[:, None] * x.nbytes
         self.values = {}
         for parameter in kernel.parameters:
             self.define(parameter.register, np.array(parameter.read(numbers)))
@@ -134,7 +139,7 @@ class _Workgroup:
         memory = self.memory[access.memory.id]
         mask = np.broadcast_to(self.active[:, None] & mask, index.shape)
         starts = index[mask].astype(np.int64) * access.memory.dtype.itemsize
-        starts += self.origins.get(access.memory.id, 0)
+        starts += np.broadcast_to(self.origins.get(access.memory.id, 0), index.shape)[mask]
         assert ((starts >= 0) & (starts + nbytes <= len(memory))).all(), "out of bounds"
         assert ((memory.ctypes.data + starts) % min(nbytes, 16) == 0).all(), "misaligned"
         return memory, starts[:, None] + np.arange(nbytes), mask

@@ -213,6 +213,30 @@ def test_tf32_is_rounded_so_sums_do_not_shrink(kind, taps):
     assert abs(ratios.mean() - 1) < 5e-5
 
 
+@pytest.mark.parametrize("kind", ["emulated warpgroups", "warpgroups"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_jit_fuses_what_follows_a_product(kind, transposed, monkeypatch):
+    device, names = open_machine(kind), []
+    options = {"stride": 2} if transposed else {"padding": 1}
+    convolve = functools.partial(pb.conv_transpose2d if transposed else pb.conv2d, **options)
+
+    def layer(x, weight, bias, skipped):
+        return (convolve(x, weight, bias) + skipped) * skipped
+
+    def tensor(shape, order=None):
+        values, order = integers(shape, pb.float16, order)
+        return pb.tensor(values, device=device).permute(order)
+
+    inputs = [tensor((2, 40, 5, 6)), tensor((40, 40, 3, 3)), tensor((40,), (0,))]
+    inputs.append(tensor(convolve(*inputs).shape))
+    expected, launch = layer(*inputs).numpy(), PlanBuilder.launch
+    monkeypatch.setattr(
+        PlanBuilder, "launch", lambda *a, **k: names.append(k.get("name")) or launch(*a, **k)
+    )
+    np.testing.assert_array_equal(pb.jit(layer)(*inputs).numpy(), expected)
+    assert "tensor_product_add_mul" in names
+
+
 def planned(arch, op, dtype, *inputs):
     p = PlanBuilder(get_device(compiling_device(arch)))
     tensors = [pb.zeros([x.shape[axis] for axis in x.order], dtype=dtype) for x in inputs]
