@@ -29,8 +29,6 @@ _BLOCK_COLUMNS = 256
 _MOST_ADDRESSES = 8
 """Of a tile's rows, since each takes a scalar register."""
 _LINE_BYTES = 64
-_PAIR_PITCHES = frozenset(factor << shift for factor in (1, 3) for shift in range(9))
-"""The usual strides and channel counts. A kernel is built for each."""
 _SHARED_STEPS = 512
 """The depth of a task whose lines the next task reads too, so that they are still cached."""
 _TASKS = 32
@@ -46,8 +44,8 @@ class Tile(NamedTuple):
     lanes: int
     depth: int
     """Steps in a panel of `b`."""
-    pair_pitch: int = 0
-    """If not 0, rows come in pairs that lie this far apart in `a`, and share an address."""
+    neighbours: int = 1
+    """Rows come in runs of this many, which are adjacent in `a` and share an address."""
     fetches_rows: bool = False
     """Whether it asks for the next tile's rows of `a`. Only a wide tile has the time."""
 
@@ -68,8 +66,8 @@ def _choose_tile(target: Target, dtype: DType, c: Contraction) -> Tile:
     depth = min(max(_PANEL_BYTES // (vectors * lanes * dtype.itemsize), 128), 256)
     tile = Tile(min(rows, _MOST_ADDRESSES), vectors, lanes, depth)
     # Loads bound a tile of one vector, so it takes more rows to share those of `b`.
-    if vectors == 1 and last.size % 2 == 0 and last.a in _PAIR_PITCHES and count(c.rows) > 4 * rows:
-        return tile._replace(rows=min(rows // 4 * 4, 2 * _MOST_ADDRESSES), pair_pitch=last.a)
+    if vectors == 1 and last.size % 2 == 0 and last.a == 1 and count(c.rows) > 4 * rows:
+        return tile._replace(rows=min(rows // 4 * 4, 2 * _MOST_ADDRESSES), neighbours=2)
     return tile._replace(fetches_rows=vectors == 4 and c.depth[-1].a == 1)
 
 
@@ -224,7 +222,7 @@ class _Block:
         # Rows past the end repeat the last one or the last pair, so that every tile is whole.
         for row in k.range(self.rows, lang.minimum(self.rows + tile.rows, height)):
             for table in tables:
-                table[row] = table[row - (2 if tile.pair_pitch else 1)]
+                table[row] = table[row - tile.neighbours]
 
     def list_steps(self, first: Value, steps: Value) -> None:
         for step, at in _walk(self.k, self.c.depth, first, steps):
@@ -303,9 +301,8 @@ class _Block:
         """Starting each chunk from zero also keeps long sums accurate."""
         k, tile = self.k, self.tile
         columns = range(0, tile.columns, tile.lanes)
-        pair = (0, tile.pair_pitch) if tile.pair_pitch else (0,)
-        starts = [a.at(self.a_rows[top + row]) for row in range(0, tile.rows, len(pair))]
-        rows = [start.at(shift) for start in starts for shift in pair]
+        starts = [a.at(self.a_rows[top + row]) for row in range(0, tile.rows, tile.neighbours)]
+        rows = [start.at(shift) for start in starts for shift in range(tile.neighbours)]
         sums = [[k.variable(0.0, self.panel.dtype, tile.lanes) for _ in columns] for _ in rows]
         for step in self._steps(a, top, steps):
             offset = self.a_steps[step]
