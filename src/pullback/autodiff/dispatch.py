@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import pullback.kernels  # noqa: F401 - registers the planners.
-from pullback.autodiff.mode import GradMode, is_staging, mode, observed_by
+from pullback.autodiff.mode import GradMode, is_staging, mode, observed_by, restores_mode
 from pullback.autodiff.record import Edge, Record
 from pullback.backends import Array, Device, Layout, get_device
 from pullback.dtypes import DType, Number, default_dtype, float32, widened
@@ -116,6 +115,7 @@ def _creator(op: Op, device: Device) -> Runner:
     return make_runner(device, op, ())
 
 
+@restores_mode
 def run_decomposed(op: Composite, arrays: list[Array]) -> list[Array]:
     """Runs the parts of `op`, unseen by the tape and the observers."""
     from pullback.autodiff.emitter import decompose

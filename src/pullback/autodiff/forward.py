@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pullback.autodiff import dispatch, emitter
-from pullback.autodiff.mode import Observer, mode, observed_by
+from pullback.autodiff.mode import Observer, mode, observed_by, restores_mode
 from pullback.autodiff.record import value_names
 from pullback.autodiff.trees import map_leaves
 from pullback.backends import Array
@@ -36,6 +36,7 @@ class _Tangents(Observer):
                 self.known[output._array] = emitter.fit_tangent(tangent, output)
 
 
+@restores_mode
 def push_forward(
     fn: Callable[..., Any], primals: Sequence[Tensor], tangents: Sequence[Tensor | None]
 ) -> tuple[Any, Callable[[Tensor], Tensor | None]]:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from pullback.graph import Op
@@ -84,22 +83,41 @@ def is_staging() -> bool:
     return isinstance(mode.executor, Stage)
 
 
-@contextmanager
-def executed_by(executor: Executor | None) -> Iterator[None]:
-    before, mode.executor = mode.executor, executor
-    try:
-        yield
-    finally:
-        mode.executor = before
+def restores_mode(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For a function that changes the mode. Ctrl-C can land as `with` ends, and skip its exit."""
+
+    @functools.wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        before = mode.grad_enabled, mode.observers, mode.executor
+        try:
+            return function(*args, **kwargs)
+        except KeyboardInterrupt:
+            mode.grad_enabled, mode.observers, mode.executor = before
+            raise
+
+    return wrapper
 
 
-@contextmanager
-def observed_by(observers: tuple[Observer, ...]) -> Iterator[None]:
-    before, mode.observers = mode.observers, observers
-    try:
-        yield
-    finally:
-        mode.observers = before
+class _Setting:
+    """Not a generator, which would make up for a skipped exit at some later time."""
+
+    def __init__(self, name: str, value: object) -> None:
+        self._name, self._value = name, value
+
+    def __enter__(self) -> None:
+        self._before = getattr(mode, self._name)
+        setattr(mode, self._name, self._value)
+
+    def __exit__(self, *_: object) -> None:
+        setattr(mode, self._name, self._before)
+
+
+def executed_by(executor: Executor | None) -> _Setting:
+    return _Setting("executor", executor)
+
+
+def observed_by(observers: tuple[Observer, ...]) -> _Setting:
+    return _Setting("observers", observers)
 
 
 def is_grad_enabled() -> bool:
@@ -127,7 +145,7 @@ class GradMode:
             with GradMode(self._enabled):
                 return function(*args, **kwargs)
 
-        return wrapper
+        return restores_mode(wrapper)
 
 
 @overload

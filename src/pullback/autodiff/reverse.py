@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from pullback.autodiff import dispatch, emitter
-from pullback.autodiff.mode import GradMode, current, mode
+from pullback.autodiff.mode import GradMode, current, mode, restores_mode
 from pullback.autodiff.record import Edge, LeafOrigin, Origin, Record
 from pullback.errors import AutodiffError, DeviceError, ShapeError
 from pullback.ops.arithmetic import Add
@@ -65,15 +65,29 @@ def backward(
     """Adds this tensor's gradient to the `.grad` of each leaf that it depends on."""
     retain = create_graph if retain_graph is None else retain_graph
     found = propagate(_seeds("backward", output, gradient), None, retain, create_graph)
+    _add_to_leaves(found, create_graph)
+
+
+@restores_mode
+def _add_to_leaves(found: dict[Edge, Tensor], create_graph: bool) -> None:
     with GradMode(create_graph):
         for (origin, _), g in found.items():
             leaf = cast(LeafOrigin, origin).tensor()
             if leaf is None or leaf._edge is None:
                 continue
-            total = g if (before := leaf.grad) is None else dispatch.apply(_ADD, before, g)
-            leaf._grad = dispatch.wrap(total._array, total._edge if create_graph else None)
+            total = _add_to_grad(leaf, g)
             for observer in mode.observers:
                 observer.note_gradient(total)
+
+
+def _add_to_grad(leaf: Tensor, g: Tensor) -> Tensor:
+    """If another thread has added to it meanwhile, this one starts again."""
+    while True:
+        total = g if (before := leaf.grad) is None else dispatch.apply(_ADD, before, g)
+        new = dispatch.wrap(total._array, total._edge if mode.grad_enabled else None)
+        if leaf._grad is before:
+            leaf._grad = new
+            return total
 
 
 def vjp_of(
@@ -152,6 +166,7 @@ def _saved_values(record: Record) -> dict[str, Tensor]:
     return values
 
 
+@restores_mode
 def propagate(
     seeds: Seeds,
     wanted: Collection[Edge] | None,

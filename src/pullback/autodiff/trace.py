@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback.autodiff import dispatch
-from pullback.autodiff.mode import Observer, mode, observed_by
+from pullback.autodiff.mode import Observer, mode, observed_by, restores_mode
 from pullback.autodiff.program import Program
 from pullback.backends import Array
 from pullback.compiler import prune
@@ -79,6 +79,7 @@ class _Tracer(Observer):
         return self.nodes[-1].outputs
 
 
+@restores_mode
 def trace(fn: Callable[..., Any], *inputs: Tensor) -> Program:
     """Runs `fn(*inputs)` once, and returns the ops that it ran, backward ops included.
 

@@ -1,7 +1,10 @@
 """A cache of device memory, since fresh memory is slow on every device."""
 
+import gc
 import threading
+from collections import OrderedDict
 from collections.abc import Callable
+from types import MethodType
 
 from pullback.backends.array import Array, Block, Layout, PooledArray
 from pullback.backends.forking import after_fork
@@ -37,7 +40,7 @@ class Allocator:
         self._device_name = device_name
         self._reserve = reserve
         self._release = release
-        self._free: dict[int, list[Block]] = {}
+        self._free: OrderedDict[int, list[Block]] = OrderedDict()
         self._retired: list[Block] = []
         self.reserved_bytes = 0
         self._peak_bytes = 0
@@ -45,13 +48,14 @@ class Allocator:
         after_fork(self._reset_lock)
 
     def _reset_lock(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A finaliser may make a tensor at any point.
 
     def source(self, layout: Layout, nbytes: int) -> Callable[[], Array]:
         """A function that gives a fresh array of `nbytes` each time that it is called."""
         size = size_class(nbytes)
         with self._lock:
             free = self._free.setdefault(size, [])
+        give_back = free.append
 
         def allocate() -> Array:
             try:
@@ -60,14 +64,16 @@ class Allocator:
                 block = None
             if block is None:
                 block = self._grow(size, nbytes)
-            return PooledArray(layout, block, block.address, free)
+            array = PooledArray(layout, block, block.address, None)
+            array.__del__ = MethodType(give_back, block)
+            return array
 
         return allocate
 
     def retire(self, array: Array) -> None:
         """Never reuses the memory of `array`: another library may still be reading it."""
         if isinstance(array.root, PooledArray):
-            array.root.owner = self._retired
+            array.root.__del__ = MethodType(self._retired.append, array.block)
 
     def release_unused(self) -> None:
         """Gives the cached blocks back to the system."""
@@ -77,27 +83,29 @@ class Allocator:
     def _grow(self, size: int, nbytes: int) -> Block:
         with self._lock:
             self._drain(self._retired, 0)
-            cached = sum(held * len(blocks) for held, blocks in self._free.items())
+            cached = sum(held * len(blocks) for held, blocks in [*self._free.items()])
             live = self.reserved_bytes - cached
             peak = max(self._peak_bytes, live + size)
             self._trim(2 * peak + _SPARE_BYTES - size)
             block = self._reserve(size)
             if block is None:
+                gc.collect()  # Cycles, as through an earlier error's traceback, can hold tensors.
+                self._drain(self._retired, 0)
                 self._trim(0)
                 block = self._reserve(size)
             if block is None:
                 raise OutOfMemoryError(
                     f"{self._device_name} is out of memory: asked for {nbytes:,} bytes, "
-                    f"with {live:,} bytes in use by tensors"
+                    f"with {self.reserved_bytes:,} bytes in use by tensors"
                 )
             self._peak_bytes = peak
             self.reserved_bytes += size
             # The sizes that grew last are the ones in use, so they are trimmed last.
-            self._free[size] = self._free.pop(size)
+            self._free.move_to_end(size)
             return block
 
     def _trim(self, limit: int) -> None:
-        for blocks in self._free.values():
+        for blocks in [*self._free.values()]:
             self._drain(blocks, limit)
 
     def _drain(self, blocks: list[Block], limit: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -88,9 +89,12 @@ class Array:
 
 
 class PooledArray(Array):
-    """An array whose `owner` is the free list to which its block returns."""
+    """An array whose block returns to a free list when it dies.
 
-    __slots__ = ()
+    Its finaliser is a built-in callable that the allocator sets. A method would run in Python,
+    where a Ctrl-C that arrived just then would be raised, and dropped with the block.
+    """
 
-    def __del__(self) -> None:
-        self.owner.append(self.block)
+    __slots__ = ("__del__",)
+
+    __del__: Callable[[], None]

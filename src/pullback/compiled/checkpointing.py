@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, ParamSpec, TypeVar
 
 from pullback.autodiff import dispatch
-from pullback.autodiff.mode import Observer, mode, observed_by
+from pullback.autodiff.mode import Observer, mode, observed_by, restores_mode
 from pullback.autodiff.record import Edge, Record, Saved
 from pullback.backends import Array, Device
 from pullback.graph import Op
@@ -107,6 +107,7 @@ class Deferred:
         return iter(self.values or ())
 
 
+@restores_mode
 def checkpoint(fn: Callable[_P, _R], /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
     """`fn(*args, **kwargs)`, keeping only its inputs. The backward pass computes the rest again."""
     if not mode.grad_enabled:

@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from pullback.autodiff.mode import executed_by, is_staging, mode
+from pullback.autodiff.mode import executed_by, is_staging, mode, restores_mode
 from pullback.compiled.script import Log
 from pullback.compiled.signature import Arguments, Signature, differences
 from pullback.compiled.tracing import Tracer
@@ -71,6 +71,7 @@ class Jitted(Generic[_P, _R]):
         result: _R = variant.run(tensors, log)
         return result
 
+    @restores_mode
     def _trace(self, arguments: Arguments, log: Log) -> Variant:
         tracer = Tracer(arguments.tensors, log)
         args, kwargs = arguments.with_tensors([source.stand_in for source in tracer.sources])
@@ -112,7 +113,7 @@ class Jitted(Generic[_P, _R]):
             f"jit: {self._name} has been compiled {self._traces} times. This time {reason}. "
             "Pass numbers that change as tensors, and keep to a few shapes",
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=6,
         )
 
     def _warn_of_escapes(self, count: int) -> None:
@@ -122,7 +123,7 @@ class Jitted(Generic[_P, _R]):
                 "They have no values, and replays will not store them again. Return them, or "
                 "rebind an existing tensor with .assign",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -183,10 +184,12 @@ class Variant:
         return map_leaves(lambda x: outputs[x.number] if type(x) is _Output else x, self._result)
 
     def _write_back(self, tensors: Sequence[Tensor], arrays: list[Any]) -> None:
-        for at, output in self._assigned:
-            tensors[at]._array = arrays[output]  # type: ignore[index]
+        """Ctrl-C lands between lines of Python, so one built-in call rebinds every tensor."""
+        writes = [(tensors[at], "_array", arrays[output]) for at, output in self._assigned]  # type: ignore[index]
         for at, output in self._grads:
-            tensors[at]._grad = None if output is None else dispatch.wrap(arrays[output])
+            grad = None if output is None else dispatch.wrap(arrays[output])
+            writes.append((tensors[at], "_grad", grad))
+        list(itertools.starmap(setattr, writes))
         for at in self._toggled:
             tensors[at].requires_grad_(tensors[at]._edge is None)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from pullback.autodiff import dispatch, live
-from pullback.autodiff.mode import enable_grad, executed_by, no_grad, observed_by
+from pullback.autodiff.mode import enable_grad, executed_by, no_grad, observed_by, restores_mode
 from pullback.dtypes import widened
 from pullback.errors import OptionError, ShapeError
 from pullback.functional.creation import tensor
@@ -39,6 +39,7 @@ class FusedOptimizer(Optimizer):
         super().load_state_dict(state_dict)
         self._split_cohorts(lambda x: self.state[x]["step"].item() if self.state[x] else 0)
 
+    @restores_mode
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient. Calls `closure` first, for its result."""
         with enable_grad():

@@ -1,6 +1,7 @@
 """Copying between NumPy arrays and device memory."""
 
 import functools
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from pullback.backends import Array, Device, Layout
 from pullback.dtypes import from_numpy, to_numpy
+from pullback.errors import OutOfMemoryError
 from pullback.kernels.plan import Runner, make_runner
 from pullback.ops.movement import Copy
 
@@ -25,7 +27,11 @@ def upload(data: NDArray[Any], device: Device) -> Array:
 def download(array: Array) -> NDArray[Any]:
     """A row-major copy. Neither the tape nor a trace sees the packing that it may need."""
     layout = array.layout
-    data = np.empty(layout.shape, to_numpy(layout.dtype))
+    try:
+        data = np.empty(layout.shape, to_numpy(layout.dtype))
+    except MemoryError:
+        nbytes = prod(layout.shape) * layout.dtype.itemsize
+        raise OutOfMemoryError(f"the host is out of memory: asked for {nbytes:,} bytes") from None
     if data.size:
         (packed,) = _packing(layout)([array])
         layout.device.read(packed, data.reshape(-1).view(np.uint8))
