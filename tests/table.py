@@ -165,6 +165,13 @@ def make_inputs(row, dtype, device):
     return [_tensor(spec, values, device) for spec, values in _inputs(row, dtype)]
 
 
+def with_gradients(row, *inputs):
+    outputs = as_list(row.function(pb, *inputs))
+    roots = [y for y in outputs if y.requires_grad]
+    leaves = [x for x in inputs if x.requires_grad]
+    return outputs, pb.grad(roots, leaves, roots, allow_unused=True) if roots else ()
+
+
 def bits(groups):
     """The bytes of each array or tensor in a sequence of sequences."""
     return [None if x is None else np.asarray(x).tobytes() for group in groups for x in group]

@@ -1,7 +1,7 @@
 """The IR, tracing and the graph file."""
 
 import dataclasses
-import hashlib
+import functools
 import itertools
 import math
 import pickle
@@ -14,6 +14,7 @@ import pytest
 import pullback as pb
 import table
 from cases import CASES
+from mutants import pack, unpack
 from pullback import ir
 from pullback.ops import OPS
 
@@ -148,12 +149,7 @@ def test_a_program_checks_its_inputs():
 
 @pytest.mark.parametrize("row", CASES, ids=lambda row: row.name)
 def test_each_row_and_its_gradients_survive_a_file(row, tmp_path):
-    def with_gradients(*inputs):
-        outputs = table.as_list(row.function(pb, *inputs))
-        roots = [y for y in outputs if y.requires_grad]
-        leaves = [x for x in inputs if x.requires_grad]
-        return outputs, pb.grad(roots, leaves, roots, allow_unused=True) if roots else ()
-
+    with_gradients = functools.partial(table.with_gradients, row)
     inputs = table.make_inputs(row, row.dtypes[0], "cpu")
     program = pb.trace(with_gradients, *inputs)
     program.save(tmp_path / "graph")
@@ -184,13 +180,9 @@ def saved(tmp_path):
 
 def rewrite(path, change):
     """Edits the description, and recomputes the checksum."""
-    contents = path.read_bytes()
-    (size,) = struct.unpack_from("<Q", contents, 12)
-    description = msgspec.msgpack.decode(contents[20 : 20 + size])
+    description, data = unpack(path.read_bytes())
     change(description)
-    encoded = msgspec.msgpack.encode(description)
-    body = contents[:12] + struct.pack("<Q", len(encoded)) + encoded + contents[20 + size : -32]
-    path.write_bytes(body + hashlib.sha256(body).digest())
+    path.write_bytes(pack(msgspec.msgpack.encode(description), data))
 
 
 def test_any_changed_or_missing_byte_is_noticed(saved):
@@ -200,6 +192,7 @@ def test_any_changed_or_missing_byte_is_noticed(saved):
             contents[:at],
             contents[:at] + bytes([contents[at] ^ 1]) + contents[at + 1 :],
         ):
+            saved.unlink()  # Some file systems flush a file that is overwritten.
             saved.write_bytes(damaged)
             with pytest.raises(pb.PullbackError, match="cannot load the graph"):
                 pb.load_graph(saved)
@@ -223,7 +216,10 @@ def test_a_newer_version_asks_for_an_upgrade(saved):
         (lambda d: d["nodes"][2].update(inputs=[0, 3]), "no earlier node"),
         (lambda d: d["nodes"].append(d["nodes"][3]), "defined twice"),
         (lambda d: d.update(inputs=[]), "each Leaf"),
-        (lambda d: d.update(constants=[[1, 4]]), "do not add up"),
+        (lambda d: d.update(constants=[[1, 4]]), "too long or damaged"),
+        (lambda d: d.update(constants=[[1, 4], [1, 4]]), "listed once"),
+        (lambda d: d.update(result=functools.reduce(lambda x, _: [x], range(600), 0)), "nests"),
+        (lambda d: d["nodes"][2]["op"].update(name="x" * 10**6), "x…$"),
         (lambda d: d.update(result=[4]), "1 outputs"),
     ],
 )

@@ -10,21 +10,22 @@ import math
 import os
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pullback import dtypes
 from pullback.backends import get_device
-from pullback.errors import DTypeError, FileError, FormatError
-from pullback.files import write_atomically
+from pullback.errors import DTypeError, FormatError
+from pullback.files import reading, save_file
 from pullback.functional.creation import tensor
+from pullback.graph.tensor_ir import check_shape
 from pullback.tensors.core import Tensor
 
 VERSION = 1
 _ENTRY, _METADATA = "pullback", "__metadata__"
+_MOST_HEADER_BYTES = 100_000_000  # The limit of the safetensors library.
 _DTYPES = {
     "BOOL": dtypes.bool_, "U8": dtypes.uint8, "I32": dtypes.int32, "I64": dtypes.int64,
     "F16": dtypes.float16, "BF16": dtypes.bfloat16, "F32": dtypes.float32, "F64": dtypes.float64,
@@ -41,7 +42,7 @@ def save(tensors: Any, path: str | os.PathLike[str]) -> None:
     """
     import safetensors.numpy
 
-    target, arrays = _read_path("save", path), Arrays()
+    arrays = Arrays()
     try:
         tree = _encode(tensors, (), arrays)
     except RecursionError:
@@ -49,33 +50,20 @@ def save(tensors: Any, path: str | os.PathLike[str]) -> None:
     entry = {"version": VERSION, "crc32": _checksum(tree, arrays), "tree": tree}
     # One entry only: the library writes several in an order that changes from run to run.
     contents = safetensors.numpy.save(arrays, {_ENTRY: json.dumps(entry)})
-    try:
-        write_atomically(target.resolve(), [contents], durable=True)
-    except OSError as error:
-        raise FileError(error.errno, f"cannot save: {error.strerror}", str(path)) from None
+    save_file(path, [contents], "save")
 
 
 def load(path: str | os.PathLike[str], device: str | None = None) -> Any:
     """What `save` wrote, or the dict of tensors in any safetensors file. It executes nothing."""
-    source, destination = _read_path("load", path), get_device(device).name
-    try:
-        arrays, entry = _parse(source.read_bytes())
+    destination = get_device(device).name
+    with reading(path, "load") as (file, size):
+        arrays, entry = _parse(file, size)
         tree = _checked_tree(entry, arrays)
-    except OSError as error:
-        raise FileError(error.errno, f"cannot load: {error.strerror}", str(path)) from None
-    except FormatError as error:
-        raise FormatError(f"cannot load {path}: {error}") from None
     tensors = {name: tensor(values, device=destination) for name, values in arrays.items()}
     try:
         return tensors if entry is None else _decode(tree, tensors)
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise FormatError(f"cannot load {path}: its tree is malformed ({error!r})") from None
-
-
-def _read_path(where: str, path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise DTypeError(f"{where}: the path must be text or a Path; got {type(path).__name__}")
-    return Path(path)
 
 
 def _encode(item: Any, place: tuple[object, ...], arrays: Arrays) -> Any:
@@ -136,28 +124,51 @@ def _checksum(tree: Any, arrays: Arrays) -> int:
     return checksum
 
 
-def _parse(contents: bytes) -> tuple[Arrays, str | None]:
+def _parse(file: BinaryIO, size: int) -> tuple[Arrays, str | None]:
     """The arrays of a safetensors file, and our entry in its metadata."""
     import safetensors
 
-    if contents.startswith(b"PK\x03\x04") and contents[8:9] != b"{":
+    header = _read_header(file, size)
+    file.seek(0)
+    try:
+        stored = dict(safetensors.deserialize(file.read()))  # type: ignore[no-untyped-call]
+    except safetensors.SafetensorError as error:
+        raise _unreadable(error) from None
+    metadata = header.pop(_METADATA, None) or {}
+    return {name: _array(name, **stored[name]) for name in header}, metadata.get(_ENTRY)
+
+
+def _read_header(file: BinaryIO, size: int) -> dict[str, Any]:
+    """It must account for the file's size, so that no wrong file is ever read whole."""
+    start = file.read(9)
+    if start.startswith(b"PK\x03\x04") and start[8:] != b"{":
         raise FormatError(
             "it is a zip archive, as torch.save writes; convert it with safetensors.torch.save_file"
         )
+    length = int.from_bytes(start[:8], "little")
+    if length > min(size - 8, _MOST_HEADER_BYTES):
+        raise _unreadable(f"a header of {length:,} bytes in a file of {size:,}")
+    file.seek(8)
     try:
-        stored = dict(safetensors.deserialize(contents))  # type: ignore[no-untyped-call]
-    except safetensors.SafetensorError as error:
-        raise FormatError(f"it is cut short, damaged or no safetensors file ({error})") from None
-    header = json.loads(contents[8 : 8 + int.from_bytes(contents[:8], "little")])
-    metadata = header.pop(_METADATA, None) or {}
-    return {name: _array(name, **stored[name]) for name in header}, metadata.get(_ENTRY)
+        header = dict(json.loads(file.read(length)))
+        ends = [int(x["data_offsets"][1]) for name, x in header.items() if name != _METADATA]
+    except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise _unreadable(f"its header is malformed: {error}") from None
+    if (declared := 8 + length + max(ends, default=0)) != size:
+        raise _unreadable(f"it should have {declared:,} bytes, and has {size:,}")
+    return header
+
+
+def _unreadable(cause: object) -> FormatError:
+    return FormatError(f"it is cut short, damaged or no safetensors file ({cause})")
 
 
 def _array(name: str, dtype: str, shape: list[int], data: Any) -> NDArray[Any]:
     if dtype not in _DTYPES:
         raise FormatError(f"{name!r} has the dtype {dtype}, and tensors hold {', '.join(_DTYPES)}")
     try:
-        return np.frombuffer(data, dtypes.to_numpy(_DTYPES[dtype])).reshape(shape)
+        elements = np.frombuffer(data, dtypes.to_numpy(_DTYPES[dtype]))
+        return elements.reshape(check_shape(tuple(shape)))
     except ValueError as error:
         raise FormatError(f"{name!r} has the shape {shape} ({error})") from None
 

@@ -5,17 +5,15 @@ every node against its shape rule.
 """
 
 import hashlib
-import os
 import struct
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
 from pullback.dtypes import DType
-from pullback.errors import FileError, FormatError, PullbackError
-from pullback.files import write_atomically
+from pullback.errors import FormatError, PullbackError
+from pullback.files import PathLike, reading, save_file
 from pullback.graph.graph import Graph
 from pullback.graph.op import Node, Op
 from pullback.graph.tensor_ir import Shape, TensorId, TensorIr
@@ -24,8 +22,12 @@ MAGIC = b"PULLBACK"
 VERSION = 1
 _PREFIX = struct.Struct("<8sIQ")  # Magic, version, bytes of the description.
 _CHECKSUM_BYTES = 32
+_MOST_DESCRIPTION_BYTES = 256 << 20  # Some three million nodes.
+_MOST_NESTING = 64
+_MOST_QUOTED = 1000
 
 OpTable = Mapping[str, type[Op]]
+Constants = dict[TensorId, bytes]
 
 
 class _StoredOp(msgspec.Struct, forbid_unknown_fields=True):
@@ -47,31 +49,40 @@ class _Description(msgspec.Struct, forbid_unknown_fields=True):
     result: Any
 
 
-def write_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
+def write_graph(graph: Graph, path: PathLike) -> None:
     description = msgspec.msgpack.encode(_describe(graph))
+    _check_description_size(len(description))
     chunks = [_PREFIX.pack(MAGIC, VERSION, len(description)), description]
     chunks += graph.constants.values()
+    save_file(path, [*chunks, _checksum(chunks)], "write the graph")
+
+
+def read_graph(path: PathLike, ops: OpTable) -> Graph:
+    with reading(path, "load the graph") as (file, size):
+        try:
+            graph = _rebuild(*_read_parts(file, size), ops)
+            graph.validate()
+        except (PullbackError, msgspec.DecodeError, RecursionError) as error:
+            message = str(error)  # It may quote any amount of the file.
+            raise FormatError(
+                message[:_MOST_QUOTED] + "…" * (len(message) > _MOST_QUOTED)
+            ) from None
+    return graph
+
+
+def _checksum(chunks: list[bytes]) -> bytes:
     checksum = hashlib.sha256()
     for chunk in chunks:
         checksum.update(chunk)
-    try:
-        write_atomically(Path(path), [*chunks, checksum.digest()])
-    except OSError as error:
-        raise FileError(error.errno, f"cannot write a graph: {error.strerror}", str(path)) from None
+    return checksum.digest()
 
 
-def read_graph(path: str | os.PathLike[str], ops: OpTable) -> Graph:
-    try:
-        contents = Path(path).read_bytes()
-    except OSError as error:
-        raise FileError(error.errno, f"cannot read a graph: {error.strerror}", str(path)) from None
-    try:
-        description, data = _split(memoryview(contents))
-        graph = _rebuild(msgspec.msgpack.decode(description, type=_Description), data, ops)
-        graph.validate()
-    except (PullbackError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise FormatError(f"cannot load the graph {path}: {error}") from None
-    return graph
+def _check_description_size(size: int) -> None:
+    if size > _MOST_DESCRIPTION_BYTES:
+        raise FormatError(
+            f"a graph's description may have at most {_MOST_DESCRIPTION_BYTES:,} bytes; "
+            f"this one has {size:,}"
+        )
 
 
 def _describe(graph: Graph) -> _Description:
@@ -96,26 +107,47 @@ def _store_op(op: Op) -> _StoredOp:
     return _StoredOp(op.name, {k: _store_op(v) if isinstance(v, Op) else v for k, v in options})
 
 
-def _split(contents: memoryview) -> tuple[memoryview, memoryview]:
-    """Checks the envelope, and returns the description and the constants' data."""
-    if contents[: len(MAGIC)] != MAGIC:
+def _read_parts(file: BinaryIO, size: int) -> tuple[_Description, Constants]:
+    """Checks each size against the file's before it reads that much, and then the checksum."""
+    prefix = file.read(_PREFIX.size)
+    room = size - _PREFIX.size - _CHECKSUM_BYTES
+    encoded = file.read(_description_size(prefix, room))
+    try:
+        description = msgspec.msgpack.decode(encoded, type=_Description)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise FormatError(f"its description is damaged ({error})") from None
+    sizes, room = dict(description.constants), room - len(encoded)
+    if len(sizes) != len(description.constants) or min(sizes.values(), default=0) < 0:
+        raise FormatError("each constant must be listed once, with a size of at least 0")
+    if (declared := sum(sizes.values())) != room:
+        raise FormatError(
+            f"it is {'cut short' if room < declared else 'too long'} or damaged: its constants "
+            f"should have {declared:,} bytes, and there are {room:,}"
+        )
+    constants = {TensorId(tensor_id): file.read(count) for tensor_id, count in sizes.items()}
+    if _checksum([prefix, encoded, *constants.values()]) != file.read(_CHECKSUM_BYTES):
+        raise FormatError("its checksum does not match, so it is damaged")
+    return description, constants
+
+
+def _description_size(prefix: bytes, room: int) -> int:
+    if not prefix.startswith(MAGIC):
         raise FormatError("it is not a pullback graph file")
-    if len(contents) < _PREFIX.size + _CHECKSUM_BYTES:
+    if room < 0:
         raise FormatError("it is cut short")
-    _, version, size = _PREFIX.unpack_from(contents)
+    _, version, size = _PREFIX.unpack(prefix)
     if version != VERSION:
         raise FormatError(
             f"it has format version {version} and this pullback reads version {VERSION}; "
             "upgrade pullback"
         )
-    body, checksum = contents[:-_CHECKSUM_BYTES], contents[-_CHECKSUM_BYTES:]
-    if hashlib.sha256(body).digest() != checksum:
-        raise FormatError("its checksum does not match, so it is damaged or cut short")
-    end = _PREFIX.size + size
-    return body[_PREFIX.size : end], body[end:]
+    if size > room:
+        raise FormatError("it is cut short or damaged: it ends inside its description")
+    _check_description_size(size)
+    return int(size)
 
 
-def _rebuild(description: _Description, data: memoryview, ops: OpTable) -> Graph:
+def _rebuild(description: _Description, constants: Constants, ops: OpTable) -> Graph:
     tensors: dict[int, TensorIr] = {}
 
     def look_up(ids: list[int]) -> tuple[TensorIr, ...]:
@@ -132,22 +164,15 @@ def _rebuild(description: _Description, data: memoryview, ops: OpTable) -> Graph
         tuple(nodes),
         look_up(description.inputs),
         look_up(description.outputs),
-        _load_constants(description.constants, data),
+        constants,
         _tuples(description.result),
     )
 
 
-def _tuples(item: Any) -> Any:
-    return tuple(map(_tuples, item)) if isinstance(item, list) else item
-
-
-def _load_constants(sizes: list[tuple[int, int]], data: memoryview) -> dict[TensorId, bytes]:
-    if any(size < 0 for _, size in sizes) or sum(size for _, size in sizes) != len(data):
-        raise FormatError("the sizes of its constants do not add up to its data")
-    constants = {}
-    for tensor_id, size in sizes:
-        constants[TensorId(tensor_id)], data = bytes(data[:size]), data[size:]
-    return constants
+def _tuples(item: Any, depth: int = 0) -> Any:
+    if depth > _MOST_NESTING:
+        raise FormatError(f"its result nests more than {_MOST_NESTING} deep")
+    return tuple(_tuples(part, depth + 1) for part in item) if isinstance(item, list) else item
 
 
 def _load_op(stored: _StoredOp, ops: OpTable) -> Op:

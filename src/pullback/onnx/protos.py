@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from pullback.dtypes import TENSOR_DTYPES, DType, to_numpy
 from pullback.errors import DTypeError, FileError, FormatError, PullbackError
+from pullback.files import reading
 
 Proto = Any
 
@@ -42,10 +43,10 @@ def read_model(source: object) -> tuple[Proto, Path | None]:
             f"onnx.load: takes a path, bytes or a ModelProto; got {type(source).__name__}"
         )
     path = Path(source)
-    try:
-        data = path.read_bytes()
-    except (OSError, ValueError) as error:
-        raise FileError(f"onnx.load: cannot read {path}: {error}") from None
+    with reading(path, "read the ONNX model") as (file, size):
+        if size >= 2**31:
+            raise FormatError(f"it has {size:,} bytes, and ONNX files end at 2 GiB")
+        data = file.read(size)
     return _parse(data, str(path)), path
 
 
