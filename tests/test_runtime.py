@@ -1,29 +1,23 @@
-"""Threads, processes, the allocator and the kernel cache."""
+"""Importing, threads, processes and the allocator."""
 
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import pullback as pb
+from processes import needs_posix, run_python
 from pullback.backends.allocator import Allocator
 from pullback.backends.array import Block
-from pullback.backends.cache import compile_cached
-
-
-def run_python(code, **environment):
-    command, env = [sys.executable, "-c", code], os.environ | environment
-    finished = subprocess.run(command, capture_output=True, text=True, timeout=120, env=env)
-    assert finished.returncode == 0, finished.stderr
-    return finished.stdout.split()
+from pullback.backends.cpu.machine import Machine
+from pullback.backends.cpu.pool import _source as pool_source
 
 
 def test_import_loads_no_back_end_and_no_heavy_library():
     loaded = run_python("import sys, pullback; print(*sys.modules)")
-    assert not {"torch", "llvmlite", "cuda.bindings", "wgpu", "matplotlib"} & set(loaded)
+    heavy = {"torch", "llvmlite", "cuda", "wgpu", "matplotlib", "onnx", "mpi4py", "safetensors"}
+    assert not heavy & set(loaded)
 
 
 def test_the_pool_runs_each_task_once_however_it_is_resized(threads):
@@ -46,7 +40,36 @@ def test_python_threads_can_share_a_device(device):
         assert list(pool.map(work, range(8))) == [{40.0 * number} for number in range(8)]
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_threads_that_share_a_leaf_lose_no_gradient(device):
+    x = pb.ones(10_000, device=device, requires_grad=True)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: (x * 1.0).sum().backward(), range(200)))
+    assert set(x.grad.tolist()) == {200.0}
+
+
+def test_threads_can_trace_train_and_profile_at_once(device):
+    def train(number):
+        x = pb.ones(300, device=device, requires_grad=True)
+        optimiser = pb.optim.SGD([x], lr=0.125)
+
+        @pb.jit
+        def step():
+            optimiser.zero_grad()
+            (pb.checkpoint(pb.abs, x) * -float(number)).sum().backward()
+            optimiser.step()
+
+        with pb.profile(quiet=True) as profile:
+            for _ in range(8):
+                step()
+        return set(x.tolist()), len(profile.kernels)
+
+    alone = train(2)
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(train, range(2, 10)))
+    assert together == [({1.0 + number}, alone[1]) for number in range(2, 10)]
+
+
+@needs_posix
 def test_a_forked_child_has_a_working_cpu_and_no_inherited_gpu(device):
     code = f"""
 import os, pullback as pb
@@ -109,30 +132,18 @@ def test_the_cache_is_emptied_before_memory_runs_out():
     assert heap.take(10).block.size == 256
 
 
-def test_a_second_process_compiles_nothing(tmp_path):
-    code = "import pullback as pb; print(pb.ones(3).exp().sum().item())"
-    forbid = "from pullback.backends.cpu.machine import Machine; Machine._compile = None; "
-    first = run_python(code, PULLBACK_CACHE_DIR=str(tmp_path))
-    assert run_python(forbid + code, PULLBACK_CACHE_DIR=str(tmp_path)) == first
+def test_garbage_is_collected_before_memory_runs_out():
+    heap = Heap(4096)
+    cycle = [heap.take(4096)]
+    cycle.append(cycle)
+    del cycle
+    assert heap.take(4096).block.size == 4096
 
 
-def test_a_damaged_or_unusable_cache_only_costs_time(tmp_path, monkeypatch):
-    compiled = []
-
-    def compile_source(source):
-        compiled.append(source)
-        return source.encode()
-
-    monkeypatch.setenv("PULLBACK_CACHE_DIR", str(tmp_path))
-    for compiler in ("one", "one", "other"):
-        assert compile_cached("text", compiler, compile_source) == b"text"
-    assert len(compiled) == 2
-    for path in tmp_path.iterdir():
-        path.write_bytes(path.read_bytes()[:-1])
-    assert compile_cached("text", "one", compile_source) == b"text"
-    monkeypatch.setenv("PULLBACK_CACHE_DIR", str(path / "under a file"))
-    assert compile_cached("text", "one", compile_source) == b"text"
-    assert len(compiled) == 4
+def test_exported_memory_is_released_but_never_reused():
+    heap = Heap(4096)
+    heap.allocator.retire(heap.take(4096).view(None))
+    assert heap.take(4096).address == 2
 
 
 def test_device_info_describes_or_explains_each_back_end(device):
@@ -142,3 +153,28 @@ def test_device_info_describes_or_explains_each_back_end(device):
     (present,) = (info for info in infos if info.name == device)
     assert present.model
     assert pb.float32 in present.dtypes
+
+
+def test_kernels_link_and_run_as_they_would_on_windows():
+    code = """
+        import pullback as pb
+        from pullback.backends.cpu.machine import Machine
+        Machine.has_jit_link = False
+        x = pb.ones(1, 1, 300, 300, requires_grad=True)
+        pb.warp(x.exp().log(), pb.zeros(1, 2, 300, 300)).sum().backward()
+        print(round(x.grad.sum().item()))
+    """
+    assert run_python(code, PULLBACK_CACHE_DIR=os.devnull) == ["90000"]
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "start"),
+    [
+        ("arm64-apple-darwin23.0.0", "apple-m1", b"\xcf\xfa\xed\xfe"),
+        ("x86_64-apple-darwin23.0.0", "haswell", b"\xcf\xfa\xed\xfe"),
+        ("x86_64-pc-windows-msvc-elf", "haswell", b"\x7fELF"),
+    ],
+)
+def test_the_thread_pool_compiles_for_other_systems(triple, cpu, start):
+    machine = Machine(triple, cpu, "")
+    assert machine.compile(pool_source(machine)).startswith(start)

@@ -7,7 +7,7 @@ import threading
 from typing import Protocol, cast
 
 from pullback.backends.device import Device
-from pullback.backends.forking import after_fork
+from pullback.backends.forking import delaying_forks
 from pullback.errors import DeviceError, OptionError
 
 BACKENDS = ("cpu", "cuda", "webgpu")
@@ -32,7 +32,7 @@ def get_device(name: str | None) -> Device:
     if isinstance(name, str) and name in _opened:
         return _opened[name]
     backend_name, index = _parse(name)
-    with _lock:
+    with delaying_forks(), _lock:
         canonical = device_name(backend_name, index)
         if canonical not in _opened:
             backend = load_backend(backend_name)
@@ -68,11 +68,3 @@ def _parse(name: object) -> tuple[str, int]:
             f"perhaps with an index as in 'cuda:1'; got {name!r}"
         )
     return match[1], int(match[2] or 0)
-
-
-def _reset_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-after_fork(_reset_lock)

@@ -8,13 +8,15 @@ depends on nothing but the op, the layouts and `p.target`, which is what makes r
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pullback.backends import Device, Layout
 from pullback.backends.array import dense_strides, reach
 from pullback.backends.cache import LOADED_KERNELS
+from pullback.backends.forking import delaying_forks
 from pullback.dtypes import DType, int32, int64
 from pullback.errors import ShapeError
 from pullback.graph import Op, Shape
@@ -46,7 +48,15 @@ def planner(*op_classes: type[Op]) -> Callable[[_P], _P]:
 
 def find_planner(op: Op | type[Op]) -> Planner | None:
     kind = op if isinstance(op, type) else type(op)
+    _register_planners()
     return next((_planners[base] for base in kind.__mro__ if base in _planners), None)
+
+
+@functools.cache
+def _register_planners() -> None:
+    """At the first op, which takes a fifth off the time of `import pullback`."""
+    with delaying_forks():
+        importlib.import_module("pullback.kernels.families")
 
 
 @dataclass(frozen=True)
@@ -61,9 +71,12 @@ class PlannedLaunch:
     values: LaunchValues
     build: Callable[[], Kernel]
 
-    @functools.cached_property
+    @property
     def kernel(self) -> Kernel:
-        return self.build()
+        """In Python 3.11 a `cached_property` holds a lock, which a forked child could inherit."""
+        if "_kernel" not in vars(self):
+            vars(self)["_kernel"] = self.build()
+        return cast(Kernel, vars(self)["_kernel"])
 
 
 class PlanBuilder:

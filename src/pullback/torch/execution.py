@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 
-import pullback.kernels  # noqa: F401 - registers the planners.
 from pullback.backends import Device, Layout, get_device
 from pullback.backends.array import ALIGNMENT
 from pullback.backends.cpu.device import CpuDevice

@@ -25,6 +25,7 @@ from pullback.backends.device import (
     pack_parameters,
 )
 from pullback.dtypes import TENSOR_DTYPES, Number, float16
+from pullback.errors import DeviceError
 from pullback.lang import Kernel
 
 _CACHE_LINE = 64
@@ -99,4 +100,7 @@ def device_count() -> int:
 
 
 def open_device(index: int, name: str) -> Device:
-    return CpuDevice(name, Machine.host())
+    machine = Machine.host()
+    if not machine.triple.startswith(("x86_64", "aarch64", "arm64")):
+        raise DeviceError(f"the device 'cpu' needs x86-64 or ARM64; this is {machine.triple}")
+    return CpuDevice(name, machine)

@@ -12,11 +12,13 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from pullback.backends.cache import compile_cached
+from pullback.backends.forking import delaying_forks, hold_during_fork
 from pullback.errors import DeviceError
 from pullback.lang import Target
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
+hold_during_fork(ffi.lib._lock._lock)
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ class Machine:
         return self.triple.startswith("x86")
 
     @property
+    def has_jit_link(self) -> bool:
+        """llvmlite refuses LLVM's newer linker on Windows."""
+        return "windows" not in self.triple
+
+    @property
     def converts_float16(self) -> bool:
         return self.has("f16c") or not self.is_x86
 
@@ -60,12 +67,13 @@ class Machine:
 
     def compile(self, source: str) -> bytes:
         """An object file for the module `source`."""
-        return compile_cached(source, f"llvm {llvm.llvm_version_info} {self}", self._compile)
+        with delaying_forks():
+            return compile_cached(source, f"llvm {llvm.llvm_version_info} {self}", self._compile)
 
     def _compile(self, source: str) -> bytes:
         machine = _target_machine(self, threading.get_ident())
         module = llvm.parse_assembly(source, llvm.create_context())
-        module.triple = self.triple
+        module.triple = machine.triple
         module.data_layout = str(machine.target_data)
         module.verify()
         # Kernels are vectorised and unrolled as they are written. These few passes then give
@@ -101,14 +109,17 @@ def _emit_object(machine: Any, module: Any) -> bytes:
 
 @functools.lru_cache(64)
 def _target_machine(machine: Machine, thread: int) -> Any:
+    # The older linker may put code and constants far apart, which "jitdefault" allows for. With
+    # it llvmlite also writes ELF on Windows, as Numba has it do.
+    reloc, model = ("pic", "small") if machine.has_jit_link else ("static", "jitdefault")
     return llvm.Target.from_triple(machine.triple).create_target_machine(
-        cpu=machine.cpu, features=machine.features, opt=2, reloc="pic", codemodel="small", jit=True
+        cpu=machine.cpu, features=machine.features, opt=2, reloc=reloc, codemodel=model, jit=True
     )
 
 
 @functools.cache
 def _linker() -> Any:
-    return keep_forever(llvm.create_lljit_compiler(use_jit_link=True))
+    return keep_forever(llvm.create_lljit_compiler(use_jit_link=Machine.host().has_jit_link))
 
 
 _library_numbers = itertools.count()

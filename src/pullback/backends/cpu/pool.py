@@ -95,4 +95,4 @@ def _address(function: object) -> int:
 def _source(machine: Machine) -> str:
     hint = "@llvm.x86.sse2.pause()" if machine.is_x86 else "@llvm.aarch64.hint(i32 1)"
     pause = f"define internal void @pause() {{\n call void {hint}\n ret void\n}}"
-    return resources.files(__package__).joinpath("pool.ll").read_text() + pause
+    return resources.files(__package__).joinpath("pool.ll").read_text("utf-8") + pause

@@ -70,7 +70,7 @@ def _library_source(name: str, dialect: Dialect) -> str:
 
 @functools.cache
 def _support_functions() -> dict[str, str]:
-    source = resources.files(__package__).joinpath("support.wgsl").read_text()
+    source = resources.files(__package__).joinpath("support.wgsl").read_text("utf-8")
     return {found[1]: found[0] for found in re.finditer(r"^fn (\w+).*?^}", source, re.M | re.S)}
 
 
