@@ -39,6 +39,7 @@ _FEW_CHANNELS = 4
 _STRIP = 32
 """Points in a row of a GPU's patch."""
 _PATCH_PLANES = 2
+_PREFETCHED_BYTES, _LINE_BYTES = 256, 64
 _MEMBER_VECTORS = 2
 """Vectors of channels for each thread of a team, to spread the cost of locating a point."""
 
@@ -160,6 +161,7 @@ def _along_channels(
     spill = Spill(k)
     footprints = load_footprint(k, points, at).map(spill.park)
     *outer, first = at.coordinates
+    _prefetch_rows(k, job.image, outer[0], footprints, spill)
     for lane in k.range(lang.minimum(job.values.shape[-2] - first, at.lanes)):
         one = Position((*outer, first + lane), 1, None)
         footprint = footprints.map(functools.partial(spill.lane, lane=lane))
@@ -170,6 +172,19 @@ def _along_channels(
             else:
                 slopes = [lang.fold_lanes(slope) for slope in _slopes(k, taps)]
                 store_field(job.dgrid, one, _chain(footprint, slopes))
+
+
+def _prefetch_rows(
+    k: Builder, image: TensorRef, sample: Value, footprints: Footprint, spill: Spill
+) -> None:
+    """Asks for the start of each row of taps of all the lanes, which may lie anywhere."""
+    strides, size = image.strides[1:-1], image.dtype.itemsize
+    corners = spill.park(footprints.corner(strides))
+    for lane in k.range(corners.lanes):
+        start = image.offset((sample,)) + spill.lane(corners, lane)
+        for row in footprints.steps(strides)[:: footprints.rule.width]:
+            for line in range(0, _PREFETCHED_BYTES // size, _LINE_BYTES // size):
+                image.buffer.prefetch(start + row + line)
 
 
 def _in_teams(
