@@ -185,7 +185,7 @@ def is_slow(device):
     ("family", "machine", "seed"),
     [
         *itertools.product(CHANNELS, ["cuda"], range(72)),
-        *itertools.product(["fma"], ["webgpu"], [6, 14]),
+        *itertools.product(["fma"], ["webgpu"], [6, 15]),
         *itertools.product(["mma"], ["emulator"], [0, 2, 4, 6, 10, 14, 16, 18, 20, 22, 24, 26]),
     ],
 )
