@@ -158,6 +158,8 @@ def serve(parent, name, side, layout, blur, options):
     """Runs in a contender's process: reports its first steps, and then times it on request."""
     library = importlib.import_module("pullback" if side == "ours" else "torch")
     resident, device = peak_resident_bytes(), options.device
+    parent.send("imported")
+    parent.recv()  # All import at once, but each has the machine to itself for its first steps.
     step = make_step(JOBS[name], side, layout, blur, device)
     start = time.perf_counter()
     first_loss = step().item()
@@ -201,7 +203,7 @@ def contender(name, key, options):
         try:
             yield near
             near.send(0)
-            process.join(10)
+            process.join(1)
         finally:
             process.kill()
 
@@ -218,7 +220,11 @@ def compare(name, options):
     with contextlib.ExitStack() as stack:
         for key in contenders(name, options):
             pipes[key] = stack.enter_context(contender(name, key, options))
-            reports[key] = pipes[key].recv()
+        for pipe in pipes.values():
+            pipe.recv()
+        for key, pipe in pipes.items():
+            pipe.send("begin")
+            reports[key] = pipe.recv()
         samples = {key: [] for key in pipes}
         for _, (key, pipe) in itertools.product(range(ROUNDS), pipes.items()):
             pipe.send(10 if on_gpu else 1)
