@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import pullback as pb
 import pullback.torch as pbt
 from benchmarks import kernels, timing
-from benchmarks.rows import ROWS, on_one_tensor
+from benchmarks.rows import ROWS, convolution, on_one_tensor
 from benchmarks.running import keep_freed_memory, print_table
 
 TARGETS = {
@@ -26,10 +26,27 @@ TARGETS = {
 }
 PYTORCH = kernels.PyTorch()
 FEATURES = (2, 64, 128, 128), (16, 64, 128, 128)
+NO_TARGETS = (None, None)
+
+
+def depthwise(name, batches, channels, spatial, side, **options):
+    sizes = batches, (channels, channels), spatial, side
+    return convolution(f"depthwise {name}", *sizes, NO_TARGETS, groups=channels, **options)
+
+
 MORE_ROWS = [
     on_one_tensor("pad, reflect", lambda m, x: m.pad(x, (3,) * 4, "reflect"), FEATURES),
     on_one_tensor("pad, circular", lambda m, x: m.pad(x, (3,) * 4, "circular"), FEATURES),
     on_one_tensor("interpolate, area", lambda m, x: m.interpolate(x, 6, mode="area"), FEATURES),
+    # The edges of the classes that `patch` takes.
+    depthwise("3×3, stride 2", (8, 64), 96, (112, 112), 3, stride=2),
+    depthwise("5×5, stride 2", (8, 64), 144, (56, 56), 5, stride=2),
+    depthwise("3×3 at 14²", (16, 128), 576, (14, 14), 3),
+    depthwise("7×7 at 7²", (16, 128), 768, (7, 7), 7),
+    depthwise("7×7, small", (1, 2), 96, (56, 56), 7),
+    depthwise("31, 1-D", (4, 32), 512, (1000,), 31),
+    depthwise("11×11, 3 channels", (2, 16), 3, (512, 512), 11),
+    convolution("9×9×9, 1 channel", (1, 1), (1, 1), (96,) * 3, 9, NO_TARGETS, (48,) * 3),
 ]
 SPEED_COLUMNS = ("Case", "PyTorch", "Bridge", "Ratio", "Target", "`patch` takes it")
 HOST_COLUMNS = ("Call", "Pass", "PyTorch", "Function", "Patched", "Most added")
@@ -42,13 +59,14 @@ def is_bridged(row):
     return is_offered and has_rival
 
 
-def speed(row, device, dtype):
-    """Both libraries get channels-first tensors, and must return them."""
+def speed(row, device, dtype, layout="first"):
+    """Both libraries get tensors in one layout, and any repacking is counted."""
     on_gpu = device != "cpu"
     dtype = dtype or (row.gpu_dtype if on_gpu else torch.float32)
     torch.manual_seed(0)
     with torch.device(device):
         inputs = [x.to(dtype) for x in row.inputs(on_gpu)]
+    inputs[: row.images] = (kernels.laid_out(x, layout) for x in inputs[: row.images])
     leaves = [x.requires_grad_() for x in inputs[: len(inputs) - row.constants]]
     with pbt.patch() as patch:
         dout = torch.randn_like(row.function(PYTORCH, *inputs))
@@ -57,7 +75,7 @@ def speed(row, device, dtype):
         out = row.function(m, *inputs)
         return out, *torch.autograd.grad(out, leaves, dout)
 
-    assert all(x.is_contiguous() for x in step(pbt))
+    assert layout == "last" or all(x.is_contiguous() for x in step(pbt))
     kernels.check(row, step(pbt), step(PYTORCH))
     steps = {m: functools.partial(step, m) for m in (PYTORCH, pbt)}
     seconds = timing.interleaved(timing.cuda_clock if on_gpu else timing.wall_clock, steps)
@@ -157,6 +175,7 @@ def main():
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--only", default="", help="a regular expression: cases, host or training")
     parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"))
+    parser.add_argument("--channels", choices=kernels.LAYOUTS, default="first")
     options = parser.parse_args()
     keep_freed_memory()
     torch.set_num_threads(pb.get_num_threads())
@@ -164,7 +183,8 @@ def main():
     device, dtype = options.device, options.dtype and getattr(torch, options.dtype)
     print(f"{device}, {pb.get_num_threads()} threads, PyTorch {torch.__version__}")
     rows = filter(is_bridged, [*ROWS, *MORE_ROWS])
-    lines = (speed(row, device, dtype) for row in rows if re.search(options.only, row.name))
+    chosen = (row for row in rows if re.search(options.only, row.name))
+    lines = (speed(row, device, dtype, options.channels) for row in chosen)
     print_table("Forward and backward, in µs", SPEED_COLUMNS, lines)
     if re.search(options.only, "host"):
         print_table("Host time of a call, in µs", HOST_COLUMNS, host_time(device))
