@@ -121,7 +121,7 @@ def _conv(
     dilation: Sequence[int] = (1,),
     groups: int = 1,
 ) -> Tensor | str:
-    if not (weight.ndim == rank + 2 and is_ahead(input, weight, stride, dilation, groups)):
+    if not (weight.ndim == rank + 2 and is_ahead(input, weight, stride, groups)):
         return "pullback is not ahead in this class"
     inputs = (input, weight) if bias is None else (input, weight, bias)
     return functions.convolve(name, rank, inputs, "default", stride, padding, dilation, groups)
