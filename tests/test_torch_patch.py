@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.functional import conv2d, grid_sample, interpolate, pad
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
@@ -228,6 +229,57 @@ def test_it_takes_a_large_depthwise_layer(place, layout):
     assert actual[0].stride() == expected[0].stride()
     for ours, theirs in zip(actual, expected, strict=True):
         assert_close(ours, theirs, rtol=0, atol=1e-5 * theirs.abs().max().item())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_cuda_autocast_gives_pytorchs_dtypes(dtype):
+    """On fake tensors, so that it needs no GPU. Without one they cannot do `grid_sample`."""
+
+    def results(rank):
+        x = torch.empty(4096, 32, *[8] * rank, device="cuda", dtype=dtype)
+        weight = torch.empty(32, 1, *[9] * rank, device="cuda")
+        smooth = {1: ["linear"], 2: ["bilinear", "bicubic"], 3: ["trilinear"]}[rank]
+        for mode in ("nearest", "nearest-exact", "area", *smooth):
+            yield interpolate(x, 16, mode=mode)
+        for mode in smooth * (rank == 2):
+            yield interpolate(x, 4, mode=mode, antialias=True)
+        for mode in ("reflect", "replicate"):
+            yield pad(x, (1, 1) * rank, mode)
+        for padding in (4, "same"):
+            yield getattr(F, f"conv{rank}d")(x, weight, padding=padding, groups=32)
+
+    def dtypes():
+        return [x.dtype for rank in (1, 2, 3) for x in results(rank)]
+
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        with FakeTensorMode():
+            expected = dtypes()
+            with pbt.patch() as patch:
+                assert dtypes() == expected
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert {torch.float16, torch.float32} <= set(expected)
+    assert patch.taken.keys() >= {"conv2d", "conv3d", "interpolate", "pad"}
+
+
+@pytest.mark.parametrize(
+    ("place", "dtype", "layout", "groups", "side", "is_taken"),
+    [
+        ("cuda", torch.bfloat16, torch.contiguous_format, 64, 3, True),
+        ("cuda", torch.bfloat16, torch.channels_last, 64, 3, False),
+        ("cuda", torch.bfloat16, torch.channels_last, 64, 7, True),
+        ("cuda", torch.float64, torch.contiguous_format, 64, 7, False),
+        ("cuda", torch.float32, torch.contiguous_format, 1, 7, False),
+        ("cpu", torch.float32, torch.contiguous_format, 64, 3, False),
+        ("cpu", torch.float32, torch.channels_last, 64, 5, True),
+    ],
+)
+def test_which_convolutions_it_takes(place, dtype, layout, groups, side, is_taken):
+    with FakeTensorMode(), pbt.patch() as patch:
+        x = torch.empty(16, 64, 56, 56, device=place, dtype=dtype, memory_format=layout)
+        conv2d(x, x.new_empty(64, 64 // groups, side, side), groups=groups)
+    assert (patch.taken.total(), patch.declined.total()) == (is_taken, not is_taken)
 
 
 @on_each_device

@@ -22,10 +22,14 @@ def _is_on(x: Tensor) -> bool:
     )
 
 
+def convolution_dtype(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(x.device.type) if _is_on(x) else x.dtype
+
+
 def convolution(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     if not _is_on_anywhere():
         return inputs
-    return [x.to(torch.get_autocast_dtype(x.device.type)) if _is_on(x) else x for x in inputs]
+    return [x.to(convolution_dtype(x)) for x in inputs]
 
 
 def sampling(input: Tensor, grid: Tensor) -> Sequence[Tensor]:

@@ -121,9 +121,11 @@ def _conv(
     dilation: Sequence[int] = (1,),
     groups: int = 1,
 ) -> Tensor | str:
-    if not (weight.ndim == rank + 2 and is_ahead(input, weight, stride, groups)):
+    # On CUDA, autocast has not yet seen a call whose padding is "same" or "valid".
+    dtype = autocast.convolution_dtype(input)
+    if not (weight.ndim == rank + 2 and is_ahead(input, dtype, weight, groups)):
         return "pullback is not ahead in this class"
-    inputs = (input, weight) if bias is None else (input, weight, bias)
+    inputs = autocast.convolution((input, weight) if bias is None else (input, weight, bias))
     return functions.convolve(name, rank, inputs, "default", stride, padding, dilation, groups)
 
 
