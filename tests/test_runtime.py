@@ -69,6 +69,21 @@ def test_threads_can_trace_train_and_profile_at_once(device):
     assert together == [({1.0 + number}, alone[1]) for number in range(2, 10)]
 
 
+def test_threads_may_outlive_the_main_one():
+    code = """
+        import threading, pullback as pb
+        def compile_late():
+            threading.main_thread().join()
+            print(pb.jit(lambda x: x + x)(pb.ones(())).item())
+        def never_end():
+            while True:
+                pb.ones(1 << 20).sum()
+        threading.Thread(target=never_end, daemon=True).start()
+        threading.Thread(target=compile_late).start()
+    """
+    assert run_python(code) == ["2.0"]
+
+
 @needs_posix
 def test_a_forked_child_has_a_working_cpu_and_no_inherited_gpu(device):
     code = f"""

@@ -1,5 +1,6 @@
 """A whole graph as one plan: kernels compiled, memory laid out and launches recorded."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -77,13 +78,17 @@ def _plan_nodes(p: PlanBuilder, graph: Graph, values: dict[TensorId, Operand]) -
 
 def compile_in_parallel(device: Device, launches: Iterable[PlannedLaunch]) -> None:
     """This thread builds the kernels, which takes the GIL, while others compile them."""
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        started = {}
+    pool, started = ThreadPoolExecutor(min(os.cpu_count() or 1, 16)), {}
+    try:
         for launch in launches:
-            if launch.kernel not in started:
-                started[launch.kernel] = pool.submit(device.prepare, launch.kernel)
+            if (kernel := launch.kernel) not in started:
+                # No thread starts once the main one has ended. Binding compiles in any case.
+                with contextlib.suppress(RuntimeError):
+                    started[kernel] = pool.submit(device.prepare, kernel)
         for future in started.values():
             future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)  # After Ctrl-C, it waits only for those under way.
 
 
 def _place_slots(
