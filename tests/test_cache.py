@@ -48,7 +48,7 @@ def test_a_full_cache_is_left_clean_and_a_damaged_one_is_mended(folder):
     run_python(work)
     first, second, cut, pipe, endless, *_ = sorted(folder.iterdir())
     first.write_bytes(second.read_bytes())  # A sound kernel, under another's name.
-    os.truncate(second, 2**40)
+    os.truncate(second, 2**32)
     os.truncate(cut, 100)
     pipe.unlink()
     os.mkfifo(pipe)

@@ -1,0 +1,95 @@
+"""After each kind of fault, and under each kind of strain, the engine goes on working."""
+
+import pytest
+
+import pullback as pb
+from processes import needs_posix, run_python
+
+
+def run(scenario, *arguments, **environment):
+    return run_python(f"import scenarios; scenarios.{scenario}(*{arguments})", **environment)
+
+
+def impossible(device):
+    """A count of float32 that `device` cannot even reserve, but that a GPU can still index."""
+    return {"cpu": 2**50, "cuda": 2**37, "webgpu": 2**30}[device]
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, pb.jit], ids=["eager", "jit"])
+def test_running_out_of_memory_gives_the_size_and_changes_nothing(device, wrap):
+    x = pb.ones(1, device=device, requires_grad=True)
+    optimiser = pb.optim.SGD([x], lr=0.25, momentum=0.5)
+
+    @wrap
+    def step(count):
+        optimiser.zero_grad()
+        wide = x.detach().expand(count) + 1
+        x.sum().backward()
+        optimiser.step()
+        return wide
+
+    count = impossible(device)
+    for _ in range(2):
+        with pytest.raises(MemoryError, match=f"{device} .* {4 * count:,}") as caught:
+            step(count)
+        assert isinstance(caught.value, pb.PullbackError)
+    assert step(2).tolist() == [2.0, 2.0]
+    assert x.item() == 0.75
+
+
+def test_a_copy_too_large_for_the_host_gives_its_size(device):
+    with pytest.raises(pb.PullbackError, match=f"out of memory: asked for {2**52:,} bytes"):
+        pb.ones(1, device=device).expand(2**50).numpy()
+
+
+@needs_posix
+def test_ctrl_c_is_never_lost_and_a_jitted_step_is_whole_or_absent(device):
+    run("interrupt_training", device, 500 if device == "cpu" else 100)
+
+
+@needs_posix
+def test_ctrl_c_while_tracing_and_compiling(tmp_path):
+    run("interrupt_compiling", "cpu", 40, PULLBACK_CACHE_DIR=str(tmp_path))
+
+
+@needs_posix
+def test_forked_workers_use_and_compile_jitted_functions():
+    run("use_workers", "fork", "cpu")
+
+
+@needs_posix
+def test_spawned_workers_use_any_device(device):
+    run("use_workers", "spawn", device)
+
+
+@needs_posix
+def test_a_fork_waits_for_threads_that_are_compiling(tmp_path):
+    run("fork_while_threads_compile", 10, PULLBACK_CACHE_DIR=str(tmp_path))
+
+
+@needs_posix
+def test_long_tapes_need_no_recursion(device, is_software):
+    run("long_tapes", device, *((4000, 100) if is_software else (100_000, 1200)))
+
+
+@needs_posix
+def test_a_thousand_image_sizes_stop_compiling_and_stop_growing():
+    kernels, pool, process = measure_sizes("cpu", 1000)
+    assert kernels[-1] <= min(50, kernels[1] + 3)
+    assert pool[-1] < 100 << 20
+    assert process[-1] - process[2] < 15 << 20
+    assert process[-1] - process[0] < 80 << 20
+
+
+@needs_posix
+def test_image_sizes_share_their_gpu_kernels(device, is_software):
+    if device == "cpu" or is_software:
+        pytest.skip("needs a GPU")
+    kernels, pool, _ = measure_sizes(device, 100)
+    assert kernels[-1] < 120  # There are some twenty launches for each size.
+    assert pool[-1] < 400 << 20
+
+
+def measure_sizes(device, count):
+    figures = list(map(int, run("many_sizes", device, count)))
+    return figures[0::3], figures[1::3], figures[2::3]
