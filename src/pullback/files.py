@@ -2,8 +2,7 @@
 
 import contextlib
 import os
-import secrets
-import shutil
+import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -18,11 +17,11 @@ def write_atomically(path: Path, chunks: Iterable[bytes], *, durable: bool = Fal
 
     If `durable`, that holds through a power cut too, at the cost of waiting for the disk.
     """
-    partial = path.parent / f".{secrets.token_hex(8)}.partial"
+    partial = path.parent / f".{os.urandom(8).hex()}.partial"
     try:
         with partial.open("xb") as file:
             with contextlib.suppress(OSError):  # A private file that is replaced stays private.
-                shutil.copymode(path, partial)
+                partial.chmod(stat.S_IMODE(path.stat().st_mode))
             file.writelines(chunks)
             if durable:
                 file.flush()
