@@ -6,7 +6,7 @@ import typing as _typing
 # The tensor comes first. It and the functions that are its methods import each other.
 from pullback.tensors.core import Tensor  # isort: skip
 
-from pullback import ir, optim, plans
+from pullback import ir, optim
 from pullback.autodiff.forward import jvp
 from pullback.autodiff.mode import enable_grad, is_grad_enabled, no_grad
 from pullback.autodiff.program import load_graph
@@ -244,9 +244,12 @@ from pullback.functional.unary import (
 )
 from pullback.storage import load, save
 
+if _typing.TYPE_CHECKING:
+    from pullback import plans
+
 __version__ = "0.1.0"
 
-_LAZY_MODULES = ("align", "distributed", "nn", "onnx", "torch")
+_LAZY_MODULES = ("align", "distributed", "nn", "onnx", "plans", "torch")
 
 
 def __getattr__(name: str) -> _typing.Any:
