@@ -29,7 +29,8 @@ from benchmarks.registration import functions
 from benchmarks.running import keep_freed_memory, print_table
 from examples.models import resnet18, unet
 
-SIDES = ("ours", "eager", "compiled")
+SIDES = ("ours", "eager", "compiled", "graphed")
+"""The last two are `torch.compile`, without and with CUDA graphs."""
 LAYOUTS = ("channels-last", "channels-first")
 COLUMNS = ("Contender", "Step, ms", "First step, s", "Memory, GB", "Loss at steps 1 and 3")
 CACHES = ("PULLBACK_CACHE_DIR", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
@@ -136,8 +137,9 @@ def make_step(job, side, layout, blur, device):
     compute_loss = job.make_loss(library, model, images, *others, **options)
     if side != "ours":
         library.backends.cudnn.benchmark = True
-    if side == "compiled":
-        compute_loss = library.compile(compute_loss)
+    if side in ("compiled", "graphed"):
+        mode = "reduce-overhead" if side == "graphed" else None
+        compute_loss = library.compile(compute_loss, mode=mode)
 
     def step(*batch):
         optimizer.zero_grad()
@@ -175,7 +177,9 @@ def serve(parent, name, side, layout, blur, options):
     elif side == "ours":
         memory = library.backends.get_device(device).memory.reserved_bytes
     else:
-        memory = library.cuda.max_memory_allocated()
+        # A CUDA graph's own pool is reserved, and counts as allocated only as it is recorded.
+        peak = "max_memory_reserved" if side == "graphed" else "max_memory_allocated"
+        memory = getattr(library.cuda, peak)()
     if side == "ours" and options.profile:
         with library.profile():
             step()
@@ -211,6 +215,8 @@ def contender(name, key, options):
 def contenders(name, options):
     """Each as its side, its layout, and its way to blur if the job has any."""
     for side, layout in itertools.product(options.sides, options.layouts):
+        if side == "graphed" and options.device == "cpu":
+            continue
         blurs = registration.BLURS[:1] if side == "ours" else options.blurs
         yield from ((side, layout, blur) for blur in (blurs if name == "registration" else [None]))
 

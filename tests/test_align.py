@@ -20,6 +20,7 @@ def small():
 
 @pytest.fixture(scope="module")
 def template():
+    pytest.importorskip("nilearn")
     return brain(2)
 
 

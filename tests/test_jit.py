@@ -265,7 +265,7 @@ def test_a_saved_graph_runs_compiled_on_any_device(device, tmp_path):
     w = values(40, 64, 3, 3) * 0.05
 
     def fn(x):
-        y = pb.conv2d(x, w * 0.5, padding=1).relu()
+        y = pb.conv2d(x, w * 0.5, padding=1, precision="highest").relu()
         return y, pb.grad(y.sum(), x)[0]
 
     x = values(1, 64, 5, 5, requires_grad=True)

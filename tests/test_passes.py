@@ -328,3 +328,16 @@ def test_a_stored_value_is_not_loaded_by_a_kernel_that_has_its_inputs():
     first, product, last = (node for node in graph.nodes if node.op.name != "Leaf")
     assert first.outputs[0] in product.inputs
     assert first.outputs[0] not in last.inputs
+
+
+def test_a_result_lends_its_memory_until_it_is_written(device):
+    size = 1 << 20
+    early, late, large = Lifetime(size, 0, 4), Lifetime(size, 3, 5), Lifetime(size + 9000, 0, 1)
+    planned = plan_arena([early, late, large], [Lifetime(size, 5, 6), Lifetime(size, 2, 6)])
+    assert planned.places == [(0, 0), (2, 0), (2, 0)]
+
+    def fn(x):
+        y = (x.flip(0) * x).flip(1).sin().flip(0)
+        return y + y.mean(), (y * y.amax()).flip(1)
+
+    check(fused, fn, values(520, 520, device=device), exact=False)

@@ -16,6 +16,9 @@ from pullback.kernels.operand import Operand
 from pullback.kernels.plan import Watch, layout_of, locate
 from pullback.kernels.planning import PlanBuilder, PlannedLaunch
 
+_HOST_BYTES = 1 << 20
+"""A result of this size lends its memory to temporary values until it is written."""
+
 
 class Executable:
     """Runs a graph on arrays of fixed layouts.
@@ -98,14 +101,21 @@ def _place_slots(
 
     A run's arrays are those that it is given, then one for each result, and then the scratch.
     """
+    spans = slot_lifetimes(p)
     kept = dict.fromkeys(x.slot for x in results if x.slot >= p.given)
-    places = {slot: Binding(at, 0) for at, slot in enumerate([*range(p.given), *kept])}
-    spans = {slot: span for slot, span in slot_lifetimes(p).items() if slot not in places}
-    scratch = (plan_arena if p.target.has_addresses else plan_buffers)(list(spans.values()))
-    first = len(places)
-    for slot, (number, offset) in zip(spans, scratch.places, strict=True):
-        places[slot] = Binding(first + number, offset)
-    return places, [*(p.slots[slot].nbytes for slot in kept), *scratch.sizes], sum(scratch.sizes)
+    temporary = {slot: x for slot, x in spans.items() if slot >= p.given and slot not in kept}
+    hosts: list[int] = []
+    if p.target.has_addresses:
+        hosts = [slot for slot in kept if slot in spans and spans[slot].nbytes >= _HOST_BYTES]
+        shared = plan_arena(list(temporary.values()), [spans[slot] for slot in hosts])
+    else:
+        shared = plan_buffers(list(temporary.values()))
+    apart = sorted(kept.keys() - hosts)
+    places = {slot: Binding(at, 0) for at, slot in enumerate([*range(p.given), *apart, *hosts])}
+    for slot, (number, offset) in zip(temporary, shared.places, strict=True):
+        places[slot] = Binding(p.given + len(apart) + number, offset)
+    sizes = [*(p.slots[slot].nbytes for slot in apart), *shared.sizes]
+    return places, sizes, sum(shared.sizes[len(hosts) :])
 
 
 def slot_lifetimes(p: PlanBuilder) -> dict[int, Lifetime]:

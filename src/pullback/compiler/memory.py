@@ -2,7 +2,8 @@
 
 import bisect
 import collections
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from pullback.rounding import round_up
 
 _ALIGNMENT = 256
 _PAGE = 4096
+_NEVER = 2**62
+_LARGE_BYTES = 64 << 20
 
 
 class Lifetime(NamedTuple):
@@ -28,13 +31,30 @@ class MemoryPlan(NamedTuple):
     """For each value, its allocation and its offset there."""
 
 
-def plan_arena(values: Sequence[Lifetime]) -> MemoryPlan:
-    """One allocation. From the largest down, a value takes the lowest gap among those it meets."""
-    if not values:
-        return MemoryPlan([], [])
-    _, firsts, lasts = np.array(values, np.int64).T
-    starts, ends = np.zeros(len(values), np.int64), np.zeros(len(values), np.int64)
-    for i in sorted(range(len(values)), key=lambda i: -values[i].nbytes):
+def plan_arena(values: Sequence[Lifetime], hosts: Sequence[Lifetime] = ()) -> MemoryPlan:
+    """One allocation for each host, and then one for all else.
+
+    A host is a result, whose memory is free to use until it is written. No one order of placing
+    suits every graph, so a large plan takes the better of two.
+    """
+    plans = [_pack(values, hosts, lambda x: -x.nbytes)]
+    if sum(plans[0].sizes) > _LARGE_BYTES:
+        plans.append(_pack(values, hosts, lambda x: -x.nbytes * (x.last - x.first + 1)))
+    return min(plans, key=lambda plan: sum(plan.sizes))
+
+
+def _pack(
+    values: Sequence[Lifetime], hosts: Sequence[Lifetime], rank: Callable[[Lifetime], int]
+) -> MemoryPlan:
+    """In the order of `rank`, each value takes the lowest gap among those that it meets."""
+    sizes = [_spaced(host.nbytes) for host in hosts]
+    bases = [0, *itertools.accumulate(sizes)]
+    # The allocations lie end to end. A wall of no size, always there, keeps a value within one.
+    spans = [(0, 0, x.first, x.last) for x in values]
+    for host, (start, end) in zip(hosts, itertools.pairwise(bases), strict=True):
+        spans += [(start, end, host.first, _NEVER), (end, end, 0, _NEVER)]
+    starts, ends, firsts, lasts = np.array(spans, np.int64).reshape(-1, 4).T.copy()
+    for i in sorted(range(len(values)), key=lambda i: rank(values[i])):
         size = _spaced(values[i].nbytes)
         met = np.flatnonzero((ends > 0) & (firsts <= lasts[i]) & (lasts >= firsts[i]))
         met = met[np.argsort(starts[met], kind="stable")]
@@ -42,7 +62,10 @@ def plan_arena(values: Sequence[Lifetime]) -> MemoryPlan:
         fits = np.append(starts[met] - gap_starts[:-1] >= size, True)
         starts[i] = gap_starts[fits.argmax()]
         ends[i] = starts[i] + size
-    return MemoryPlan([int(ends.max())], [Binding(0, start) for start in starts.tolist()])
+    if (rest := int(ends.max(initial=0)) - bases[-1]) > 0:
+        sizes.append(rest)
+    found = [(bisect.bisect(bases, at) - 1, at) for at in starts[: len(values)].tolist()]
+    return MemoryPlan(sizes, [Binding(number, at - bases[number]) for number, at in found])
 
 
 def _spaced(nbytes: int) -> int:
