@@ -77,9 +77,9 @@ def demons(fixed, moving, sigma):
 RIVALS = {
     "DIS": [dis],
     "TV-L1": [tv_l1],
-    "Demons": [functools.partial(demons, sigma=sigma) for sigma in (2.0, 3.5)],
+    "Demons": [functools.partial(demons, sigma=sigma) for sigma in (1.0, 2.0, 3.5)],
 }
-"""Where one has two settings, the more accurate on each pair is shown."""
+"""Where one has several settings, the most accurate on each pair is shown."""
 
 
 def cell(pair, methods, images):
