@@ -173,11 +173,11 @@ def network(x, flow, weight):
     return pbt.roi_align(x, [weight[0, 0, :1].detach().repeat(1, 2)[:, :4].abs()], 2).sum() + x
 
 
-@on_each_device
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+# Inductor takes too long over this on a CPU, where a test of the patch runs it.
+@pytest.mark.parametrize(
+    ("place", "backend"), [("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=needs_cuda)]
+)
 def test_one_compiled_graph_serves_every_size(place, backend):
-    if (place, backend) == ("cpu", "inductor"):
-        pytest.skip("Inductor takes too long on a CPU, and the patch's test runs it")
     torch.compiler.reset()
     compiled = torch.compile(network, backend=backend, fullgraph=True, dynamic=True)
     for stance, size in (("default", (9, 12)), ("fail_on_recompile", (14, 11))):
