@@ -18,6 +18,7 @@ def test_import_loads_no_back_end_and_no_heavy_library():
     loaded = run_python("import sys, pullback; print(*sys.modules)")
     heavy = {"torch", "llvmlite", "cuda", "wgpu", "matplotlib", "onnx", "mpi4py", "safetensors"}
     assert not heavy & set(loaded)
+    assert not {"pullback.compiler", "pullback.kernels.families"} & set(loaded)
 
 
 def test_the_pool_runs_each_task_once_however_it_is_resized(threads):

@@ -6,13 +6,10 @@ import typing as _typing
 # The tensor comes first. It and the functions that are its methods import each other.
 from pullback.tensors.core import Tensor  # isort: skip
 
-from pullback import ir, optim
+from pullback import ir
 from pullback.autodiff.forward import jvp
 from pullback.autodiff.mode import enable_grad, is_grad_enabled, no_grad
-from pullback.autodiff.program import load_graph
 from pullback.autodiff.reverse import grad
-from pullback.autodiff.trace import trace
-from pullback.compiled import checkpoint, jit, profile
 from pullback.dtypes import DType as dtype  # noqa: N813
 from pullback.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8
 from pullback.dtypes import bool_ as bool
@@ -242,21 +239,40 @@ from pullback.functional.unary import (
     tanh,
     trunc,
 )
-from pullback.storage import load, save
 
 if _typing.TYPE_CHECKING:
-    from pullback import plans
+    from pullback import optim, plans
+    from pullback.autodiff.program import load_graph
+    from pullback.autodiff.trace import trace
+    from pullback.compiled import checkpoint, jit, profile
+    from pullback.storage import load, save
 
 __version__ = "0.1.0"
 
-_LAZY_MODULES = ("align", "distributed", "nn", "onnx", "plans", "torch")
+_LAZY_MODULES = ("align", "distributed", "nn", "onnx", "optim", "plans", "torch")
+_LAZY_FUNCTIONS = {
+    "checkpoint": "compiled",
+    "jit": "compiled",
+    "load": "storage",
+    "load_graph": "autodiff.program",
+    "profile": "compiled",
+    "save": "storage",
+    "trace": "autodiff.trace",
+}
 
 
 def __getattr__(name: str) -> _typing.Any:
     """Imports a large or optional module on first use, so that `import pullback` stays quick."""
+    if name in _LAZY_FUNCTIONS:
+        module = _importlib.import_module(f"{__name__}.{_LAZY_FUNCTIONS[name]}")
+        return globals().setdefault(name, getattr(module, name))
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'pullback' has no attribute {name!r}")
     return _importlib.import_module(f"{__name__}.{name}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 __all__ = [

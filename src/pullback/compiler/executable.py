@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -81,12 +80,15 @@ def _plan_nodes(p: PlanBuilder, graph: Graph, values: dict[TensorId, Operand]) -
 
 def compile_in_parallel(device: Device, launches: Iterable[PlannedLaunch]) -> None:
     """This thread builds the kernels, which takes the GIL, while others compile them."""
+    try:
+        from concurrent.futures import ThreadPoolExecutor
+    except RuntimeError:  # The main thread has ended. Binding compiles in any case.
+        return
     pool, started = ThreadPoolExecutor(min(os.cpu_count() or 1, 16)), {}
     try:
         for launch in launches:
             if (kernel := launch.kernel) not in started:
-                # No thread starts once the main one has ended. Binding compiles in any case.
-                with contextlib.suppress(RuntimeError):
+                with contextlib.suppress(RuntimeError):  # As above.
                     started[kernel] = pool.submit(device.prepare, kernel)
         for future in started.values():
             future.result()
