@@ -60,13 +60,13 @@ class Jitted(Generic[_P, _R]):
         arguments = Arguments(args, kwargs)
         log: Log = []
         for variant in self._variants.get(arguments.signature, ()):
-            tensors = variant.bind(arguments.tensors)
+            tensors = variant.sources.find(arguments.tensors)
             if tensors is not None and variant.script.replay(log):
                 break
         else:
             del log[-1:]  # The choice that had changed is read again, as the function leaves it.
             variant = self._trace(arguments, log)
-            tensors = variant.bind(arguments.tensors)
+            tensors = variant.sources.find(arguments.tensors)
             assert tensors is not None, "a trace applies to the call that made it"
         result: _R = variant.run(tensors, log)
         return result

@@ -44,10 +44,8 @@ class Source:
     derived: GradOf | Moved | None
     real: weakref.ref[Tensor] | None
     """What it is in the call that is traced."""
-    captured: weakref.ref[Tensor] | None = None
-    """Set if the function reached it other than as an argument."""
     held: Array | None = None
-    """Its value, in case nothing else refers to it afterwards: then it is a constant."""
+    """Its value, if the function reached it other than as an argument."""
     grad: Tensor | None = UNREAD
 
     def tensor(self) -> Tensor | None:
@@ -85,7 +83,7 @@ class Tracer(Recorder):
         source = self._by_real.get(id(x))
         if source is None or source.tensor() is not x:  # Ids of dead tensors are used again.
             source = self._by_real[id(x)] = self._add_source(Kind.of(x), x)
-        source.captured, source.held = source.real, x._array
+        source.held = x._array
         return source.stand_in
 
     def grad_of(self, x: Tensor) -> Tensor | None:
