@@ -1,5 +1,7 @@
 """After each kind of fault, and under each kind of strain, the engine goes on working."""
 
+import re
+
 import pytest
 
 import pullback as pb
@@ -30,8 +32,10 @@ def test_running_out_of_memory_gives_the_size_and_changes_nothing(device, wrap):
 
     count = impossible(device)
     for _ in range(2):
-        with pytest.raises(MemoryError, match=f"{device} .* {4 * count:,}") as caught:
+        with pytest.raises(MemoryError, match=device) as caught:
             step(count)
+        asked = re.search("(?:asked for|a buffer of) ([0-9,]+)", str(caught.value))[1]
+        assert 0 <= int(asked.replace(",", "")) - 4 * count < 4096  # Small results may share it.
         assert isinstance(caught.value, pb.PullbackError)
     assert step(2).tolist() == [2.0, 2.0]
     assert x.item() == 0.75
