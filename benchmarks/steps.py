@@ -14,9 +14,12 @@ from skimage import data
 
 import pullback as pb
 from benchmarks import timing, torch_align
+from pullback.align import dense
+from pullback.align.options import Options
 
 COLUMNS = ("Case", "PyTorch", "Ours", "Ratio", "Target")
 _TINY_CALLS = 2000
+_STEPS, _STEP_SIZE = 10, 0.01
 
 
 def align_example(device):
@@ -43,6 +46,56 @@ def align_example(device):
     cells = (f"{seconds[name]:.2f} s, {errors[name]:.2f} px" for name in contenders)
     target = {"cpu": "1.5×", "cuda": "1×"}.get(device, "")
     return "align the motorcycle", *cells, f"{seconds['torch'] / seconds['ours']:.2f}×", target
+
+
+def align_step(device):
+    """One dense step at the motorcycle's full size. PyTorch has each variant, and compiles two."""
+    ours, theirs = torch_align.example_layers(device)
+    start = np.random.default_rng(0).normal(0, 0.1, (1, 2, *ours[0].grid.shape)).astype(np.float32)
+    place = theirs[0].values.device
+
+    def stepper(optimiser, loss):
+        def step():
+            optimiser.zero_grad()
+            (value := loss()).backward()
+            optimiser.step()
+            return value.detach()
+
+        return step
+
+    def torch_step(variant, compiled=False):
+        with torch_align.on_pytorch(variant):
+            level = dense.Level(*theirs, np.eye(3), torch.tensor(start, device=place), Options())
+        optimiser = torch.optim.Adam([level.increment], _STEP_SIZE, fused=True)
+        return stepper(optimiser, torch.compile(level.loss) if compiled else level.loss)
+
+    def clock(step):
+        return timing.wall_clock(lambda: [step() for _ in range(_STEPS)][-1].item()) / _STEPS
+
+    level = dense.Level(*ours, np.eye(3), pb.tensor(start, device=device), Options())
+    step = stepper(pb.optim.Adam([level.increment], _STEP_SIZE), level.loss)
+    compiled, losses = pb.jit(step), []
+    first_seconds = timing.wall_clock(lambda: losses.append(compiled().item()))
+    eager = {variant: torch_step(variant) for variant in torch_align.VARIANTS}
+    losses += [work().item() for work in eager.values()]
+    quickest = min(eager, key=lambda variant: clock(eager[variant]))
+    contenders = {"ours": compiled, "eager": eager[quickest]}
+    # Shifted adds are what the compiler can fuse.
+    for variant in dict.fromkeys([quickest, torch_align.VARIANTS[-1]]):
+        contenders[variant] = torch_step(variant, compiled=True)
+        losses.append(contenders[variant]().item())
+    if not np.allclose(losses, losses[0], rtol=0, atol=2e-3):
+        raise SystemExit(f"align: the first losses differ: {losses}")
+    seconds = timing.interleaved(clock, contenders)
+    own, plain = seconds.pop("ours"), seconds.pop("eager")
+    best = min(seconds.values())
+    return (
+        "align, one step",
+        f"{plain * 1e3:.2f} ms, or {best * 1e3:.2f} ms compiled",
+        f"{own * 1e3:.2f} ms, the first {first_seconds:.1f} s",
+        f"{min(plain, best) / own:.2f}×",
+        {"cpu": "1.5×", "cuda": "2×"}.get(device, ""),
+    )
 
 
 def first_run(device):
@@ -104,6 +157,7 @@ def compile_time(device):
 
 STEPS = {
     "compile time": compile_time,
+    "align step": align_step,
     "align the motorcycle": align_example,
     "align first run": first_run,
     "tiny op": tiny_op,
