@@ -7,13 +7,19 @@ DEVICE_EXTRA := $(filter cuda webgpu,$(firstword $(subst :, ,$(DEVICE))))
 # NVIDIA's compiler has no build for macOS.
 TEST_EXTRAS := align,dev,examples,mpi,onnx,webgpu$(if $(filter Darwin,$(shell uname -s)),,$(shell echo ,cuda))
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test checked lint benchmark
 
 demo: .venv/has-align $(DEVICE_EXTRA:%=.venv/has-%)
 	$(BIN)/pullback align --example --out out/example --force --device $(DEVICE)
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+# The ops and their property tests again, with kernels that trap any access out of bounds.
+CHECKED := ops sampling resampling pooling regions gathering convolution reduction views jit_random
+checked: .venv/has-test-tools
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --checked $(CHECKED:%=tests/test_%.py) \
+		-k 'not (compile_for or compiles_for or when_compiled or thread_count)'
 
 lint: .venv/has-test-tools
 	$(BIN)/ruff check .
