@@ -228,7 +228,11 @@ def test_results_are_replaced_only_by_force(command, files, tmp_path, no_report)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_leaves_nothing(command, files, tmp_path, monkeypatch, number):
+def test_an_interrupted_run_leaves_nothing(command, files, tmp_path, monkeypatch, number, request):
+    # A shell starts its background jobs with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupted(pair, result, path):
         path.write_text("half")
         signal.raise_signal(number)

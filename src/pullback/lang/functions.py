@@ -74,6 +74,16 @@ def isfinite(x: Value) -> Value:
     return abs(x) < float("inf")
 
 
+def opaque(x: Value) -> Value:
+    """`x`, hidden from a WGSL compiler that would regroup the sum or product that it is part of.
+
+    A shader is given its zeros at launch. Other compilers keep the order, and drop this.
+    """
+    if x.dtype is not float32:
+        return x
+    return (x.bitcast(uint32) | constant(0.0, float32).bitcast(uint32)).bitcast(float32)
+
+
 def isinf(x: Value) -> Value:
     return ~(isfinite(x) | isnan(x))
 

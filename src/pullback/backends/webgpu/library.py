@@ -57,12 +57,6 @@ def fmod(x: Value, y: Value) -> Value:
     return where(lang.isfinite(x) & ~lang.isnan(y) & (divisor != 0), result, math.nan)
 
 
-def _exact(x: Value) -> Value:
-    """`x`, hidden from a compiler that would regroup the sum or product that it is part of."""
-    zero = lang.constant(0.0, float32).bitcast(uint32)  # The shader is given it at launch.
-    return (x.bitcast(uint32) | zero).bitcast(float32)
-
-
 def _long_log(x: Value) -> tuple[Value, Value]:
     """log |x| as a head of 12 bits and the rest, together good to about 29 bits."""
     whole, exponent = _unpack(x)
@@ -79,18 +73,18 @@ def _long_log(x: Value) -> tuple[Value, Value]:
     series = s * s * s * polynomial(s * s, [2 / n for n in range(3, 15, 2)])
     small = 2.0 * s_rest + series + octaves * _LN2_REST
     head = _head(octaves * _LN2_HEAD + 2.0 * s_head + small)
-    return head, _exact(_exact(octaves * _LN2_HEAD - head) + 2.0 * s_head) + small
+    return head, lang.opaque(lang.opaque(octaves * _LN2_HEAD - head) + 2.0 * s_head) + small
 
 
 def _exp_of_product(y: Value, head: Value, rest: Value) -> Value:
     """exp(y * (head + rest)), for a product that is at most 110 in size."""
     large, small = _head(y) * head, (y - _head(y)) * head + y * rest
     count = lang.rint((large + small) * (1 / math.log(2)))
-    reduced = _exact(large - count * _LN2_HEAD) + (small - count * _LN2_REST)
+    reduced = lang.opaque(large - count * _LN2_HEAD) + (small - count * _LN2_REST)
     result = polynomial(reduced, [1 / math.factorial(n) for n in range(8)])
     half = count.to(int32) >> 1
     for exponent in (half, count.to(int32) - half):
-        result = _exact(result * ((exponent + 127) << 23).bitcast(float32))
+        result = lang.opaque(result * ((exponent + 127) << 23).bitcast(float32))
     return result
 
 
@@ -122,7 +116,7 @@ def atan2(y: Value, x: Value) -> Value:
     is_turned = slope > math.tan(math.pi / 8)
     t = where(is_turned, (slope - 1.0) / (slope + 1.0), slope)
     series = polynomial(t * t, [(-1) ** n / (2 * n + 1) for n in range(1, 10)])
-    angle = _exact(lang.fma(t * t * t, series, t)) + where(is_turned, math.pi / 4, 0.0)
+    angle = lang.opaque(lang.fma(t * t * t, series, t)) + where(is_turned, math.pi / 4, 0.0)
     angle = where(abs(y) > abs(x), math.pi / 2 - angle, angle)
     angle = where(_is_negative(x), math.pi - angle, angle)
     return where(lang.isnan(x) | lang.isnan(y), math.nan, _signed(angle, _is_negative(y)))
@@ -133,7 +127,7 @@ def atan(x: Value) -> Value:
 
 
 def _other_leg(x: Value) -> Value:
-    return where(abs(x) <= 1.0, lang.sqrt(_exact(1.0 - x) * _exact(1.0 + x)), math.nan)
+    return where(abs(x) <= 1.0, lang.sqrt(lang.opaque(1.0 - x) * lang.opaque(1.0 + x)), math.nan)
 
 
 def asin(x: Value) -> Value:
@@ -146,7 +140,7 @@ def acos(x: Value) -> Value:
 
 def _hyperbolic(x: Value, near_zero: Term) -> Value:
     """Far out it is exp(|x|) / 2, which is still finite a little after exp(|x|) is not."""
-    return where(abs(x) < 10.0, near_zero, _exact(lang.exp(abs(x) - 1.0)) * (math.e / 2))
+    return where(abs(x) < 10.0, near_zero, lang.opaque(lang.exp(abs(x) - 1.0)) * (math.e / 2))
 
 
 def sinh(x: Value) -> Value:

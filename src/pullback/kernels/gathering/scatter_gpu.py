@@ -138,7 +138,8 @@ def _scatter_words(
             )
         largest = sums.buffer[_exponent_cell(sums, cell, dtype)]
         first, second = fixed_point.powers_of_two(_shift(largest, source.shape[1], dtype), dtype)
-        return fixed_point.to_words(lang.where(largest == _NOT_FINITE, 0, term) * first * second)
+        finite = lang.where(largest == _NOT_FINITE, 0, term)
+        return fixed_point.to_words(fixed_point.scaled(finite, first, second))
 
     def flush(cell: Value, words: Words) -> None:
         fixed_point.add_words(sums.buffer, cell, sums.strides[0], words)
@@ -168,7 +169,7 @@ def _scatter_finish(
         return
     largest = sums.load((len(words), *at.coordinates))
     first, second = fixed_point.powers_of_two(-_shift(largest, count, dtype), dtype)
-    finite = fixed_point.from_words(words, dtype) * first * second
+    finite = fixed_point.scaled(fixed_point.from_words(words, dtype), first, second)
     infinite = lang.where(words[0] == _POSITIVE, lang.constant(inf, dtype), -inf)
     special = lang.where(words[0] == _POSITIVE | _NEGATIVE, nan, infinite)
     total = lang.where(largest == _NOT_FINITE, special, finite)

@@ -47,6 +47,11 @@ def powers_of_two(shift: Value, dtype: DType) -> tuple[Value, Value]:
     return first, second
 
 
+def scaled(x: Value, first: Value, second: Value) -> Value:
+    """`x` times the two `powers_of_two` in turn. Taken together first, they could overflow."""
+    return lang.opaque(lang.opaque(x * first) * second)
+
+
 def to_words(x: Value) -> list[Value]:
     """The whole part of `x`, which `scale_shift` has kept two bits short of the words' range."""
     if x.dtype is float32 and lang.current_builder.get().target.has_wide_indices:

@@ -108,12 +108,13 @@ class TileSums:
             with k.when(~lang.all_lanes(finite)):
                 self._flag(at, rows)
             dout = self._in_turn(lang.where(finite, dout, 0.0))
-            scaled = dout * first * second
+            scaled = fixed_point.scaled(dout, first, second)
             for row in rows:
                 with k.when(row.owned):
                     terms = [weight * scaled for weight in row.weights]
                     if self.points.directions is not None:  # A tiny weight may hide a huge dout.
-                        terms = [_finite(weight * dout) * first * second for weight in row.weights]
+                        products = (_finite(weight * dout) for weight in row.weights)
+                        terms = [fixed_point.scaled(x, first, second) for x in products]
                     self._add_terms([i + lanes * layout.lane_pitch for i in row.indices], terms)
 
     def _in_turn(self, channels: Value) -> Value:
@@ -187,7 +188,7 @@ class TileSums:
     def _read(self, index: Value, lanes: int, scales: Sequence[Value], any_flag: Value) -> Value:
         """Neighbouring sums, as floats."""
         total = fixed_point.from_words(self._words(index, lanes), scales[0].dtype)
-        values = self.k.variable(total * scales[0] * scales[1])
+        values = self.k.variable(fixed_point.scaled(total, *scales))
         with self.k.when(any_flag):
             word, shift = self._flag_bits(index)
             kinds = (self.array[word] >> (shift + lang.iota(lanes, uint32) * 2)) & 3
