@@ -132,7 +132,7 @@ def tiny_op(device):
 
 
 def compile_time(device):
-    """The first call of a training step, by the size of its graph. Its kernels are on disk."""
+    """The first call of a training step, by the size of its graph: the quickest of three."""
 
     def first_call(layers):
         weights = [pb.randn(16, 16, device=device, requires_grad=True) for _ in range(layers)]
@@ -150,7 +150,7 @@ def compile_time(device):
         optimiser.zero_grad()
         return nodes, timing.wall_clock(lambda: pb.jit(step)(x))
 
-    found = [first_call(layers) for layers in (33, 333, 33, 333)][2:]
+    found = [min(first_call(layers) for _ in range(3)) for layers in (33, 333)]
     ours = ", ".join(f"{seconds:.2f} s for {nodes:,} nodes" for nodes, seconds in found)
     return "jit, first call", "", ours, "", "in proportion"
 
