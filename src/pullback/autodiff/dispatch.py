@@ -12,8 +12,8 @@ from pullback.autodiff.mode import GradMode, is_staging, mode, observed_by, rest
 from pullback.autodiff.record import Edge, Record
 from pullback.backends import Array, Device, Layout, get_device
 from pullback.dtypes import DType, Number, default_dtype, float32, widened
-from pullback.errors import DeviceError, DTypeError
-from pullback.graph import Op
+from pullback.errors import DeviceError, DTypeError, ShapeError
+from pullback.graph import Op, Shape
 from pullback.kernels.plan import Runner, make_runner
 from pullback.kernels.planning import find_planner
 from pullback.ops.creation import Full
@@ -135,6 +135,23 @@ def check_tensor(where: str, *values: object) -> None:
     for value in values:
         if not isinstance(value, core.Tensor):
             raise not_a_tensor(where, value)
+
+
+def type_of(x: Tensor) -> tuple[Shape, DType, str]:
+    """The shape, dtype and device: what a tensor must share with one whose place it takes."""
+    return x.shape, x.dtype, x.device
+
+
+def check_type(what: str, x: Tensor, expected: tuple[Shape, DType, str]) -> None:
+    """Raises unless `type_of(x)` is as expected. `what` names `x`, as in "assign: the value"."""
+    check_tensor(what, x)
+    shape, dtype, device = expected
+    if x.shape != shape:
+        raise ShapeError(f"{what} must have shape {shape}; got {x.shape}")
+    if x.dtype is not dtype:
+        raise DTypeError(f"{what} must be {dtype}; got {x.dtype}")
+    if x.device != device:
+        raise DeviceError(f"{what} must be on {device}; got {x.device}")
 
 
 def as_number(where: str, value: object) -> Number:

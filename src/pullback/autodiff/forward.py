@@ -11,7 +11,7 @@ from pullback.autodiff.mode import Observer, mode, observed_by, restores_mode
 from pullback.autodiff.record import value_names
 from pullback.autodiff.trees import map_leaves
 from pullback.backends import Array
-from pullback.errors import DeviceError, DTypeError, ShapeError
+from pullback.errors import DTypeError, ShapeError
 from pullback.graph import Op
 from pullback.ops.movement import Reshape
 from pullback.ops.rules import Call, Differentiable
@@ -59,8 +59,11 @@ def jvp(
         raise DTypeError("jvp: primals and tangents must be tuples of tensors, such as (x,)")
     if len(primals) != len(tangents):
         raise ShapeError(f"jvp: got {len(primals)} primals but {len(tangents)} tangents")
-    for primal, tangent in zip(primals, tangents, strict=True):
-        _check_pair(primal, tangent)
+    dispatch.check_tensor("jvp", *primals)
+    for position, (primal, tangent) in enumerate(zip(primals, tangents, strict=True)):
+        if not primal.dtype.is_floating_point:
+            raise DTypeError(f"jvp: primal {position} must be of floats; got {primal.dtype}")
+        dispatch.check_type(f"jvp: tangent {position}", tangent, dispatch.type_of(primal))
     result, tangent_of = push_forward(func, primals, tangents)
 
     def tangent_or_zeros(output: Tensor) -> Tensor:
@@ -69,16 +72,3 @@ def jvp(
         return output.new_zeros(output.shape) if tangent is None else tangent
 
     return result, map_leaves(tangent_or_zeros, result)
-
-
-def _check_pair(primal: Tensor, tangent: Tensor) -> None:
-    dispatch.check_tensor("jvp", primal, tangent)
-    if tangent.shape != primal.shape:
-        raise ShapeError(f"jvp: a primal of shape {primal.shape} got a tangent of {tangent.shape}")
-    if tangent.dtype is not primal.dtype or not primal.dtype.is_floating_point:
-        raise DTypeError(
-            "jvp: a primal and its tangent must have one float dtype; "
-            f"got {primal.dtype} and {tangent.dtype}"
-        )
-    if tangent.device != primal.device:
-        raise DeviceError(f"jvp: a primal on {primal.device} got a tangent on {tangent.device}")

@@ -14,7 +14,7 @@ from pullback.autodiff.trees import map_leaves
 from pullback.backends import Array, get_device
 from pullback.compiler import last_uses, prune
 from pullback.dtypes import to_numpy
-from pullback.errors import DeviceError, DTypeError, ShapeError
+from pullback.errors import DTypeError
 from pullback.graph import Graph, Leaf, Node, TensorId
 from pullback.graph.file import read_graph, write_graph
 from pullback.ops import OPS
@@ -74,15 +74,9 @@ class Program(Graph):
     def _check(self, inputs: tuple[Tensor, ...]) -> None:
         if len(inputs) != len(self.inputs):
             raise DTypeError(f"this program takes {len(self.inputs)} inputs; got {len(inputs)}")
-        dispatch.check_tensor("a program", *inputs)
         for position, (x, leaf) in enumerate(zip(inputs, self.inputs, strict=True)):
-            where = f"input {position} of this program must"
-            if x.shape != leaf.shape:
-                raise ShapeError(f"{where} have shape {leaf.shape}; got {x.shape}")
-            if x.dtype is not leaf.dtype:
-                raise DTypeError(f"{where} be {leaf.dtype}; got {x.dtype}")
-            if x.device != self.device:
-                raise DeviceError(f"{where} be on {self.device}; got {x.device}")
+            expected = leaf.shape, leaf.dtype, self.device
+            dispatch.check_type(f"input {position} of this program", x, expected)
 
 
 def load_graph(path: str | os.PathLike[str], device: str = "cpu") -> Program:

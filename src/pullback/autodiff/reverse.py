@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 from pullback.autodiff import dispatch, emitter
 from pullback.autodiff.mode import GradMode, current, mode, restores_mode
 from pullback.autodiff.record import Edge, LeafOrigin, Origin, Record
-from pullback.errors import AutodiffError, DeviceError, ShapeError
+from pullback.errors import AutodiffError, ShapeError
 from pullback.ops.arithmetic import Add
 from pullback.ops.creation import Full
 from pullback.ops.movement import Reshape
@@ -150,13 +150,9 @@ def _seed(where: str, output: Tensor, given: Tensor | None) -> Tensor:
             )
         return dispatch.create(Full(output.shape, 1.0, output.dtype), output._array.layout.device)
     dispatch.check_tensor(where, given)
-    if given.shape != output.shape:
-        raise ShapeError(
-            f"{where}: a gradient must have its output's shape {output.shape}; got {given.shape}"
-        )
-    if given.device != output.device:
-        raise DeviceError(f"{where}: an output on {output.device} got a gradient on {given.device}")
-    return current(given.to(output.dtype))
+    given = given.to(output.dtype)
+    dispatch.check_type(f"{where}: an output's gradient", given, dispatch.type_of(output))
+    return current(given)
 
 
 def _saved_values(record: Record) -> dict[str, Tensor]:
