@@ -34,8 +34,8 @@ def main(arguments=None):
     device, horse = options.device, ~data.horse()
     horse = np.pad(horse, [((SIDE - size) // 2,) * 2 for size in horse.shape])
     outline = np.concatenate(measure.find_contours(horse))[:, ::-1]
-    outline = pb.tensor((outline + 0.5) * 2 / SIDE - 1, pb.float32, device)
-    signs = pb.tensor(np.where(horse, -1, 1)[None, None], pb.float32, device)
+    outline = pb.tensor((outline + 0.5) * 2 / SIDE - 1, dtype=pb.float32, device=device)
+    signs = pb.tensor(np.where(horse, -1, 1)[None, None], dtype=pb.float32, device=device)
     field, push = Field().to(device), pb.ones((), device=device)
 
     def compute_loss():

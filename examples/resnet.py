@@ -34,7 +34,9 @@ def difference_from_pytorch(weights, images, logits):
 def patches(textures, count):
     """Patches from random places, each with the number of its texture."""
     labels = pb.randint(len(textures), (count,), device=textures.device)
-    theta = pb.tensor(np.diag(SIDE / np.array(textures.shape[:1:-1])), pb.float32, textures.device)
+    theta = pb.tensor(
+        np.diag(SIDE / np.array(textures.shape[:1:-1])), dtype=pb.float32, device=textures.device
+    )
     shifts = (pb.rand(count, 2, 1, device=textures.device) * 2 - 1) * (1 - theta.sum(1, True))
     theta = pb.cat([theta.expand(count, 2, 2), shifts], 2)
     return pb.grid_sample(textures[labels], pb.affine_grid(theta, (count, 1, SIDE, SIDE))), labels
@@ -46,7 +48,7 @@ def main(arguments=None):
     model = resnet18(pb).to(options.device).eval()
     model.load_state_dict(weights)
 
-    cat = pb.tensor(data.chelsea()[None, :, 75:375] / 255, pb.float32, options.device)
+    cat = pb.tensor(data.chelsea()[None, :, 75:375] / 255, dtype=pb.float32, device=options.device)
     cat = standardised(pb.interpolate(cat.permute(0, 3, 1, 2), 224, mode="bicubic", antialias=True))
     with pb.no_grad():
         logits = model(cat)
@@ -57,7 +59,7 @@ def main(arguments=None):
         print(f"The logits are within {found['difference']:.1e} of PyTorch's in float64")
 
     photographs = np.stack([getattr(data, name)() for name in TEXTURES])[:, None] / 255
-    upper, lower = pb.tensor(photographs, pb.float32, options.device).chunk(2, 2)
+    upper, lower = pb.tensor(photographs, dtype=pb.float32, device=options.device).chunk(2, 2)
     model.fc = pb.nn.Linear(512, len(TEXTURES), device=options.device)
 
     def compute_loss():

@@ -55,7 +55,7 @@ def main(arguments=None):
     options = read_options(__doc__, "spatial_transformer.png", 1000, 100, arguments)
     data = load_digits()
     order = pb.tensor(np.random.default_rng(0).permutation(len(data.target)), device=options.device)
-    digits = pb.tensor(data.images[:, None] / 16, pb.float32, options.device)[order]
+    digits = pb.tensor(data.images[:, None] / 16, dtype=pb.float32, device=options.device)[order]
     labels = pb.tensor(data.target, device=options.device)[order]
     model = Reader().to(options.device)
 

@@ -13,7 +13,7 @@ SIDE, BATCH, PIXELS = 48, 8, 1.5
 def photographs(images, device):
     """Grey, at half size, with a mean of 0 and a spread of 1."""
     grey = np.stack([color.rgb2gray(x) if x.ndim == 3 else x for x in images])[:, None]
-    return pb.instance_norm(pb.avg_pool2d(pb.tensor(grey, pb.float32, device), 2))
+    return pb.instance_norm(pb.avg_pool2d(pb.tensor(grey, dtype=pb.float32, device=device), 2))
 
 
 def pairs(images, count):

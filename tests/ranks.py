@@ -26,8 +26,8 @@ def raises(message, call, *args):
 class Model(pb.nn.Module):
     def __init__(self, seed):
         draw = np.random.default_rng(seed).normal
-        self.weight = pb.nn.Parameter(pb.tensor(draw(size=(3, 2, 3, 3)), pb.float32))
-        self.bias = pb.nn.Parameter(pb.tensor(draw(size=3), pb.float32))
+        self.weight = pb.nn.Parameter(pb.tensor(draw(size=(3, 2, 3, 3)), dtype=pb.float32))
+        self.bias = pb.nn.Parameter(pb.tensor(draw(size=3), dtype=pb.float32))
         self.register_buffer("count", pb.tensor(seed))
 
     def forward(self, x):
@@ -49,7 +49,7 @@ def train(device, rank, size, compile=lambda fn: fn):
 
     update = compile(optimiser.step)
     for batch in np.random.default_rng(9).normal(size=(4, 6, 2, 5, 5)):
-        backward(pb.tensor(batch[rank::size], pb.float32, device))
+        backward(pb.tensor(batch[rank::size], dtype=pb.float32, device=device))
         if size > 1:
             dist.average_gradients(model)
         update()
@@ -74,7 +74,7 @@ def check_sums(device, rank, size):
     shapes = [(), (0, 3), (1,), (7, 5), (301,)]
     rng = np.random.default_rng(0)
     grads = [
-        pb.tensor(rng.normal(size=(size, *shape)) * 100, dtype)
+        pb.tensor(rng.normal(size=(size, *shape)) * 100, dtype=dtype)
         for shape in shapes
         for dtype in dtypes
     ]
@@ -91,7 +91,7 @@ def check_sums(device, rank, size):
     for dtype, value in ((pb.bool, 1), (pb.uint8, 255), (pb.int32, 2**31 - 1), (pb.int64, 2**60)):
         total = dist.all_reduce(pb.full((2,), value, dtype=dtype, device=device))
         assert (total.tolist(), total.device) == ([value * size] * 2, device)
-    halves = pb.tensor([60000.0, np.inf if rank else 0], pb.float16, device)
+    halves = pb.tensor([60000.0, np.inf if rank else 0], dtype=pb.float16, device=device)
     assert dist.all_reduce(halves, "mean").tolist() == [60000, np.inf]
 
 

@@ -186,7 +186,12 @@ def run(row, dtype, device, higher, wrap=lambda fn: fn):
 def _everything(row, device, higher, inputs):
     outputs = as_list(row.function(pb, *inputs))
     first, second, tangents = _derivatives(
-        row, pb.grad, lambda values, x: pb.tensor(values, x.dtype, device), inputs, outputs, higher
+        row,
+        pb.grad,
+        lambda values, x: pb.tensor(values, dtype=x.dtype, device=device),
+        inputs,
+        outputs,
+        higher,
     )
     leaves = [x for x in inputs if x.requires_grad]
     for g, x in zip(first, leaves, strict=False):

@@ -9,7 +9,7 @@ import pullback as pb
 
 def values(*shape, seed=0, device="cpu"):
     data = np.random.default_rng(seed).normal(size=shape)
-    return pb.tensor(data, pb.float32, device, requires_grad=True)
+    return pb.tensor(data, dtype=pb.float32, device=device, requires_grad=True)
 
 
 def direct(fn, *args):

@@ -19,7 +19,7 @@ from table import In, assert_close, case, channels_last
 
 def normal(*shape, device="cpu", requires_grad=False):
     values = np.random.default_rng(shape).standard_normal(shape)
-    return pb.tensor(values, pb.float32, device, requires_grad=requires_grad)
+    return pb.tensor(values, dtype=pb.float32, device=device, requires_grad=requires_grad)
 
 
 def exact(x):

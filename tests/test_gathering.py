@@ -109,7 +109,7 @@ BAD = {pb.int32: [-1, 3, 2**31 - 1, -(2**31)], pb.int64: [-1, 3, 2**32, 2**63 - 
 @pytest.mark.parametrize("is_row", [False, True])
 def test_a_bad_index_reads_nan_writes_nothing_and_has_no_derivative(dtype, is_row, device):
     read, add = (pb.index_select, pb.index_add) if is_row else (pb.gather, pb.scatter_add)
-    index, bad = pb.tensor([2, *BAD[dtype]], dtype, device), len(BAD[dtype])
+    index, bad = pb.tensor([2, *BAD[dtype]], dtype=dtype, device=device), len(BAD[dtype])
     index = index if is_row else index[:, None].repeat(1, 8)
     x = pb.ones(3, 8, device=device, requires_grad=True)
     source = pb.ones(1 + bad, 8, device=device, requires_grad=True)

@@ -87,7 +87,7 @@ def inputs_for(seed, device):
     rng = np.random.default_rng(seed)
     shape = rng.choice([1, 2]), rng.choice([2, 3, 8]), rng.choice([4, 5, 8]), rng.choice([7, 8, 36])
     shapes = [(1, shape[1], 1, 1), shape, shape]
-    inputs = [pb.tensor(rng.normal(size=s), pb.float32, device) for s in shapes]
+    inputs = [pb.tensor(rng.normal(size=s), dtype=pb.float32, device=device) for s in shapes]
     inputs[1] = inputs[1].contiguous(pb.channels_last)
     return [x.requires_grad_() for x in inputs]
 

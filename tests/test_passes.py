@@ -22,7 +22,7 @@ CPU = get_device("cpu")
 
 def values(*shape, device="cpu", dtype=pb.float32):
     data = np.random.default_rng(shape).normal(size=shape)
-    return pb.tensor(data, dtype, device)
+    return pb.tensor(data, dtype=dtype, device=device)
 
 
 def kinds(graph):

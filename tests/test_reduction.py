@@ -74,7 +74,7 @@ def test_statistics_are_accurate_far_from_zero_and_beside_an_outlier(layout, dev
     values[:, 2] *= 1e12
     values[0, 3, 0, 0] = 1e5
     values[:, 4] = 0.1
-    x = pb.tensor(values, pb.float32, device).contiguous(layout)
+    x = pb.tensor(values, dtype=pb.float32, device=device).contiguous(layout)
     runs = []
     for count in (1, 5):
         threads(count)

@@ -316,8 +316,8 @@ def test_deform_conv2d_matches_torchvision(device):
 
 @pytest.mark.parametrize("dtype", [pb.bfloat16, pb.float32])
 def test_half_precision_taps_are_placed_in_float32(dtype, device):
-    x = pb.tensor(np.arange(1000).reshape(1, 1, 1, -1) % 2, pb.bfloat16, device)
-    offset = pb.tensor(np.repeat([0, 0.25], 1000).reshape(1, 2, 1, -1), dtype, device)
+    x = pb.tensor(np.arange(1000).reshape(1, 1, 1, -1) % 2, dtype=pb.bfloat16, device=device)
+    offset = pb.tensor(np.repeat([0, 0.25], 1000).reshape(1, 2, 1, -1), dtype=dtype, device=device)
     out = pb.deform_conv2d(x, offset, x.new_ones(1, 1, 1, 1))
     assert out.flatten().tolist() == [0.25, 0.75] * 500
 

@@ -32,9 +32,9 @@ USUAL = {"mode": "linear", "padding_mode": "zeros", "corners": False, "fill": 0,
 
 def passes(device, x, grid, dout=None, dtype=pb.float32, **options):
     """The samples, dinput and dgrid, as arrays. dout is ones unless it is given."""
-    x, grid = (pb.tensor(np.asarray(a), dtype, device) for a in (x, grid))
+    x, grid = (pb.tensor(np.asarray(a), dtype=dtype, device=device) for a in (x, grid))
     out = pb.grid_sample(x, grid, **options)
-    dout = pb.tensor(np.ones(out.shape) if dout is None else dout, dtype, device)
+    dout = pb.tensor(np.ones(out.shape) if dout is None else dout, dtype=dtype, device=device)
     return [y.numpy() for y in (out, *pb.grid_sample_backward(dout, x, grid, **options))]
 
 

@@ -79,7 +79,7 @@ def test_numbers_keep_their_precision_and_sign(device):
 
 def test_integer_division_never_traps(device):
     lowest = -(2**31)
-    a, b = (pb.tensor(v, pb.int32, device) for v in ([7, lowest, -7], [0, -1, 2]))
+    a, b = (pb.tensor(v, dtype=pb.int32, device=device) for v in ([7, lowest, -7], [0, -1, 2]))
     assert ((a // b).tolist(), (a % b).tolist()) == ([0, lowest, -4], [0, 0, 1])
 
 
@@ -158,7 +158,7 @@ def test_repr():
     assert repr(pb.tensor([[1.0, 2.5], [1 / 3, 4.0]], requires_grad=True)) == (
         "tensor([[1.    , 2.5   ],\n        [0.3333, 4.    ]], requires_grad=True)"
     )
-    assert repr(pb.tensor(1.5, pb.bfloat16)) == "tensor(1.5, dtype=pullback.bfloat16)"
+    assert repr(pb.tensor(1.5, dtype=pb.bfloat16)) == "tensor(1.5, dtype=pullback.bfloat16)"
     assert (
         repr(pb.arange(5000)) == "tensor([   0,    1,    2, ..., 4997, 4998, 4999], shape=(5000,))"
     )

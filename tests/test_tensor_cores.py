@@ -179,7 +179,7 @@ def test_a_misaligned_address_changes_no_bits(kind):
 
     def run(offset):
         def placed(values):
-            flat = pb.tensor(np.pad(values.ravel(), (offset, 0)), pb.float16, device)
+            flat = pb.tensor(np.pad(values.ravel(), (offset, 0)), dtype=pb.float16, device=device)
             return flat[offset:].reshape(values.shape).permute(0, 3, 1, 2)
 
         y = pb.conv2d(placed(x), placed(weight), padding=1)

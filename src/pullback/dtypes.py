@@ -23,7 +23,11 @@ class Kind(IntEnum):
 
 
 class DType(Enum):
-    """The type of a tensor's elements. `uint32` exists only inside kernels."""
+    """The type of a tensor's elements, such as `pb.float32`.
+
+    It has `itemsize` and `is_floating_point`, and `str` gives its name. That it is an enum is not
+    part of the API, and `uint32` exists only inside kernels.
+    """
 
     bool_ = ("bool", Kind.BOOL, 1)
     uint8 = ("uint8", Kind.INTEGER, 1)
@@ -35,20 +39,23 @@ class DType(Enum):
     float32 = ("float32", Kind.FLOAT, 4)
     float64 = ("float64", Kind.FLOAT, 8)
 
-    kind: Kind
+    _kind: Kind
     itemsize: int
     is_floating_point: bool
 
     def __new__(cls, name: str, kind: Kind, itemsize: int) -> DType:
         member = object.__new__(cls)
         member._value_ = name
-        member.kind = kind
+        member._kind = kind
         member.itemsize = itemsize
         member.is_floating_point = kind is Kind.FLOAT
         return member
 
     # Dtypes key the caches of every eager op, and Enum's own hash runs in Python.
     __hash__ = object.__hash__
+
+    def __dir__(self) -> list[str]:
+        return ["is_floating_point", "itemsize"]
 
     def __repr__(self) -> str:
         return f"pullback.{self.value}"
@@ -71,6 +78,10 @@ TENSOR_DTYPES = tuple(dtype for dtype in DType if dtype is not uint32)
 _WIDENED = {float16: float32, bfloat16: float32, uint8: int32}
 
 
+def kind_of(dtype: DType) -> Kind:
+    return dtype._kind
+
+
 def widened(dtype: DType) -> DType:
     """The type that arithmetic on `dtype` runs in: narrow types are only for storage."""
     return _WIDENED.get(dtype, dtype)
@@ -80,7 +91,7 @@ def promote(a: DType, b: DType) -> DType:
     """The smallest dtype that holds both, by PyTorch's rule."""
     if {a, b} == {float16, bfloat16}:
         return float32
-    return max(a, b, key=lambda dtype: (dtype.kind, dtype.itemsize))
+    return max(a, b, key=lambda dtype: (dtype._kind, dtype.itemsize))
 
 
 def promote_all(dtypes: Iterable[DType]) -> DType:

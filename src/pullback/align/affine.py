@@ -78,7 +78,7 @@ def refine(
     to_unit = transform(np.diag(scales), scales * (1 - np.array(grid.shape[::-1])) / 2)
     points = positions_of(grid.shape, to_unit[None], device).reshape(grid.rank + 1, -1)
     starts = (grid.onto(moving.grid, np.array(motions)) @ inverse(to_unit))[:, :-1]
-    start = pb.tensor(starts.reshape(-1, grid.rank + 1), pb.float32, device)
+    start = pb.tensor(starts.reshape(-1, grid.rank + 1), dtype=pb.float32, device=device)
     change = pb.zeros_like(start, requires_grad=True)
 
     def positions(rows: pb.Tensor) -> pb.Tensor:

@@ -30,7 +30,7 @@ class Placement:
     def __init__(self, shape: Shape, matrix: Matrix, device: str) -> None:
         self.base = positions_of(shape, matrix[None, :-1], device)
         linear = matrix[:-1, :-1].reshape(len(shape), len(shape), *(1,) * len(shape))
-        self.linear = pb.tensor(linear, pb.float32, device)
+        self.linear = pb.tensor(linear, dtype=pb.float32, device=device)
 
     def __call__(self, field: pb.Tensor) -> pb.Tensor:
         return self.base + convolve(field, self.linear)
@@ -92,7 +92,7 @@ def _flow(velocity: pb.Tensor) -> pb.Tensor:
 def grown(field: pb.Tensor, shape: Shape) -> pb.Tensor:
     """The field at a finer level, in that level's pixels."""
     stretch = np.divide(shape, field.shape[2:])[::-1].reshape(1, -1, *(1,) * len(shape))
-    return resized(field, shape) * pb.tensor(stretch, pb.float32, field.device)
+    return resized(field, shape) * pb.tensor(stretch, dtype=pb.float32, device=field.device)
 
 
 def folded_share(field: pb.Tensor) -> float:

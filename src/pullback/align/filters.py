@@ -25,7 +25,10 @@ class SeparableFilter:
             weights = np.outer(gains if axis == 0 else np.ones(len(gains)), row / row.sum())
             padding = tuple(size // 2 if padded else 0 for size in shape)
             self.passes.append(
-                (pb.tensor(weights.reshape(-1, 1, *shape), pb.float32, device), padding)
+                (
+                    pb.tensor(weights.reshape(-1, 1, *shape), dtype=pb.float32, device=device),
+                    padding,
+                )
             )
 
     def __call__(self, x: pb.Tensor) -> pb.Tensor:
@@ -64,7 +67,9 @@ class Slopes:
         for component, along in np.ndindex(rank, rank):
             ratio = spacing[-1 - component] / spacing[-1 - along]
             stencils[component, along].flat[[0, 2**along]] = -ratio, ratio
-        self.stencils = pb.tensor(stencils.reshape(-1, 1, *(2,) * rank), pb.float32, device)
+        self.stencils = pb.tensor(
+            stencils.reshape(-1, 1, *(2,) * rank), dtype=pb.float32, device=device
+        )
 
     def __call__(self, field: pb.Tensor) -> pb.Tensor:
         return convolve(field, self.stencils, groups=field.shape[1])

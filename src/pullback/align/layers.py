@@ -60,10 +60,12 @@ def sample(image: pb.Tensor, positions: pb.Tensor, padding: str) -> pb.Tensor:
 def positions_of(shape: Shape, matrices: Array, device: str) -> pb.Tensor:
     """Where transforms (N, rows, rank + 1) send each pixel of a grid: (N, rows, *shape)."""
     ones = (1,) * len(shape)
-    columns = pb.tensor(matrices, pb.float32, device).reshape(*matrices.shape, *ones)
+    columns = pb.tensor(matrices, dtype=pb.float32, device=device).reshape(*matrices.shape, *ones)
     positions = columns[:, :, -1]
     for axis, size in enumerate(shape):
-        steps = pb.tensor(np.arange(size), pb.float32, device).reshape(size, *ones[axis + 1 :])
+        steps = pb.tensor(np.arange(size), dtype=pb.float32, device=device).reshape(
+            size, *ones[axis + 1 :]
+        )
         positions = positions + columns[:, :, len(shape) - 1 - axis] * steps
     return positions
 

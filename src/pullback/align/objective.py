@@ -115,7 +115,7 @@ class MutualInformation:
         device, rank = fixed.device, fixed.ndim - 2
         stride = math.ceil((fixed.numel() / HISTOGRAM_PIXELS) ** (1 / rank))
         self.some = (..., *(slice(None, None, stride),) * rank)
-        self.bins = pb.tensor(np.arange(BINS)[:, None], pb.float32, device)
+        self.bins = pb.tensor(np.arange(BINS)[:, None], dtype=pb.float32, device=device)
         self.blur = gaussian_filter((1.0, 1.0), device)
         self.to_bins = _binning(warped)
         self.fixed, self.gain = _binning(fixed)(fixed), weight * INFORMATION_WEIGHT

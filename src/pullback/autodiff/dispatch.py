@@ -11,7 +11,7 @@ import numpy as np
 from pullback.autodiff.mode import GradMode, is_staging, mode, observed_by, restores_mode
 from pullback.autodiff.record import Edge, Record
 from pullback.backends import Array, Device, Layout, get_device
-from pullback.dtypes import DType, Number, default_dtype, float32, widened
+from pullback.dtypes import DType, Number, default_dtype, float32, kind_of, widened
 from pullback.errors import DeviceError, DTypeError, ShapeError
 from pullback.graph import Op, Shape
 from pullback.kernels.plan import Runner, make_runner
@@ -209,7 +209,7 @@ def _apply_with_numbers(op: Op, terms: Sequence[Any]) -> Tensor:
                 raise not_a_tensor(op.name, term)
             number = as_number(op.name, term)
             natural = default_dtype(number)
-            if natural.kind > own.kind:
+            if kind_of(natural) > kind_of(own):
                 own = wide = natural
             term = scalar(number, wide, layout.device)
         inputs.append(term)

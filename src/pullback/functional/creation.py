@@ -62,7 +62,7 @@ def _create(op: Op, device: str | None, requires_grad: bool) -> Tensor:
 
 
 def tensor(
-    data: Any, dtype: DType | None = None, device: str | None = None, requires_grad: bool = False
+    data: Any, *, dtype: DType | None = None, device: str | None = None, requires_grad: bool = False
 ) -> Tensor:
     """A copy of an array, a number or nested lists. Python floats become float32."""
     if isinstance(data, core.Tensor):

@@ -84,7 +84,7 @@ def grid_sample(
 
 
 def warp(
-    x: Tensor,
+    input: Tensor,
     displacement: Tensor,
     mode: str = "bilinear",
     padding_mode: str = "zeros",
@@ -92,13 +92,13 @@ def warp(
     align_corners: bool | None = None,
     fill: Number = 0.0,
 ) -> Tensor:
-    """out[p] = x[p + displacement[p]], for a displacement (N, rank, *spatial) in pixels, x first.
+    """out[p] = input[p + displacement[p]], for pixel displacements (N, rank, *spatial), x first.
 
     The options are `grid_sample`'s. `align_corners` only moves the mirrors of "reflection", from
-    the image's edges to the centres of its outer pixels. Zero displacement returns `x` exactly.
+    the image's edges to the centres of its outer pixels. Zero displacement changes no bit.
     """
     op = read_op("warp", ops.GridSample, mode, padding_mode, align_corners, fill, False)
-    return dispatch.apply_all(op, (x, raised(displacement)))[0]
+    return dispatch.apply_all(op, (input, raised(displacement)))[0]
 
 
 def grid_sample_backward(

@@ -9,7 +9,7 @@ import numpy as np
 import onnx.inliner
 
 from pullback.autodiff import dispatch
-from pullback.dtypes import DType, float32, promote
+from pullback.dtypes import DType, float32, kind_of, promote
 from pullback.errors import DeviceError, DTypeError, FormatError, ShapeError
 from pullback.functional.creation import tensor
 from pullback.nn.module import Module, Parameter
@@ -76,7 +76,10 @@ class _Input(NamedTuple):
                 raise ShapeError(f"{where} must have shape {self.shape}; got {x.shape}")
         if self.dtype is None or (self.dtype.is_floating_point and x.is_floating_point()):
             return x  # `Module.to` and autocast change float types.
-        if self.dtype.kind != x.dtype.kind or promote(self.dtype, x.dtype) is not self.dtype:
+        if (
+            kind_of(self.dtype) != kind_of(x.dtype)
+            or promote(self.dtype, x.dtype) is not self.dtype
+        ):
             raise DTypeError(f"{where} must be {self.dtype}; got {x.dtype}")
         return x.to(self.dtype)
 
@@ -101,7 +104,9 @@ class OnnxModule(Module):
         dtypes = [floats[name] for name in state]
         dtypes = dtypes or [x.dtype for x in self._inputs if x.dtype and x.dtype.is_floating_point]
         self._file_floats = collections.Counter(dtypes or [float32]).most_common(1)[0][0]
-        self.register_buffer("_floats", tensor([], self._file_floats, device), persistent=False)
+        self.register_buffer(
+            "_floats", tensor([], dtype=self._file_floats, device=device), persistent=False
+        )
         buffers = buffers | _sources(block, self.input_names, {Role.STATISTIC})
         for name in state:
             value = tensor(block.constants.pop(name).array, device=device)

@@ -53,7 +53,9 @@ class Known:
 
     def at(self, place: Place) -> Tensor:
         if place not in self._uploads:
-            self._uploads[place] = tensor(self.array, place.dtype(self.dtype), place.device)
+            self._uploads[place] = tensor(
+                self.array, dtype=place.dtype(self.dtype), device=place.device
+            )
         return self._uploads[place]
 
 

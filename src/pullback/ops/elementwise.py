@@ -11,7 +11,17 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from pullback import lang
-from pullback.dtypes import DType, Number, bool_, float32, int32, promote, promote_all, widened
+from pullback.dtypes import (
+    DType,
+    Number,
+    bool_,
+    float32,
+    int32,
+    kind_of,
+    promote,
+    promote_all,
+    widened,
+)
 from pullback.graph import Op, Shape, TensorType, Typed
 from pullback.lang import Value
 from pullback.ops.rules import (
@@ -47,7 +57,7 @@ def result_dtype(inputs: Sequence[Typed]) -> DType:
     """PyTorch's promotion, in which a 0-d tensor counts only if it is of a higher kind."""
     with_axes = [x.dtype for x in inputs if x.shape]
     scalars = promote_all(x.dtype for x in inputs if not x.shape)
-    if with_axes and scalars.kind <= promote_all(with_axes).kind:
+    if with_axes and kind_of(scalars) <= kind_of(promote_all(with_axes)):
         return promote_all(with_axes)
     return promote(promote_all(with_axes), scalars)
 

@@ -96,7 +96,7 @@ class FusedOptimizer(Optimizer):
             raise OptionError(f"{where}: a parameter's state lacks {', '.join(missing)}")
         state = {name: _zeros(parameter, name) for name in (*names, *self.state[parameter])}
         for name, value in saved.items():
-            state[name] = tensor(value, widened(parameter.dtype), parameter.device)
+            state[name] = tensor(value, dtype=widened(parameter.dtype), device=parameter.device)
             shape = () if name == "step" else parameter.shape
             if state[name].shape != shape:
                 raise ShapeError(

@@ -9,7 +9,7 @@ import numpy as np
 from pullback.backends import Array, Layout, get_device
 from pullback.backends.array import ALIGNMENT, Block, dense_strides
 from pullback.backends.registry import device_name
-from pullback.dtypes import TENSOR_DTYPES, DType, Kind, bfloat16, uint8
+from pullback.dtypes import TENSOR_DTYPES, DType, Kind, bfloat16, kind_of, uint8
 from pullback.errors import DTypeError, ExchangeError, PullbackError
 
 CPU = 1
@@ -57,7 +57,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 def _type_code(dtype: DType) -> int:
     special = {bfloat16: 4, uint8: 1}
-    return special.get(dtype, {Kind.BOOL: 6, Kind.INTEGER: 0, Kind.FLOAT: 2}[dtype.kind])
+    return special.get(dtype, {Kind.BOOL: 6, Kind.INTEGER: 0, Kind.FLOAT: 2}[kind_of(dtype)])
 
 
 _DTYPES = {(_type_code(dtype), 8 * dtype.itemsize, 1): dtype for dtype in TENSOR_DTYPES}

@@ -46,7 +46,7 @@ def grid_sample(
 
 @opaque
 def warp(
-    x: Tensor,
+    input: Tensor,
     displacement: Tensor,
     mode: str = "bilinear",
     padding_mode: str = "zeros",
@@ -54,9 +54,9 @@ def warp(
     align_corners: bool | None = None,
     fill: Number = 0.0,
 ) -> Tensor:
-    """`pullback.warp`: out[p] = x[p + displacement[p]], in pixels, x first."""
+    """`pullback.warp`: out[p] = input[p + displacement[p]], in pixels, x first."""
     options = (mode, padding_mode, align_corners, fill, False)
-    return call(_read_sampling, autocast.sampling(x, displacement), "warp", *options)
+    return call(_read_sampling, autocast.sampling(input, displacement), "warp", *options)
 
 
 def _read_sampling(inputs: Sequence[Tensor], where: str, *options: Any) -> Op:

@@ -124,7 +124,7 @@ def one_hot(index: Tensor, depth: float, values: Tensor, *, axis: int, version: 
 
 @reads("NonZero")
 def non_zero(x: Tensor) -> Tensor:
-    return pb.tensor(np.argwhere(x.bool().numpy()).T, pb.int64, x.device)
+    return pb.tensor(np.argwhere(x.bool().numpy()).T, dtype=pb.int64, device=x.device)
 
 
 @reads("TopK")

@@ -105,4 +105,4 @@ def non_max_suppression(
             corners[image][candidates], scores[image, kind][candidates], iou_threshold or 0
         )
         rows += [(image, kind, box) for box in candidates[kept[: max(most or 0, 0)]].tolist()]
-    return pb.tensor(np.reshape(rows, (-1, 3)), pb.int64, boxes.device)
+    return pb.tensor(np.reshape(rows, (-1, 3)), dtype=pb.int64, device=boxes.device)

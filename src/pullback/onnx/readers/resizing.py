@@ -232,7 +232,7 @@ def _table(
     outside = (positions < 0) | (positions > axis.old - 1)
     has_fill = method.crops and outside.any()
     return (
-        pb.tensor(sources.ravel(), pb.int32, device),
-        None if weights is None else pb.tensor(weights, dtype, device),
+        pb.tensor(sources.ravel(), dtype=pb.int32, device=device),
+        None if weights is None else pb.tensor(weights, dtype=dtype, device=device),
         pb.tensor(outside, device=device) if has_fill else None,
     )

@@ -45,7 +45,7 @@ def ramp(start: Tensor, limit: float, delta: float, *, stash_type: int = 1) -> T
     count = (
         -((first - limit) // delta) if type(delta) is int else math.ceil((limit - first) / delta)
     )
-    return pb.tensor(first + np.arange(count) * delta, start.dtype, start.device)
+    return pb.tensor(first + np.arange(count) * delta, dtype=start.dtype, device=start.device)
 
 
 @reads("EyeLike")

@@ -77,7 +77,9 @@ def interpolate(w: Writer, op: ir.Interpolate, x: Tensor) -> Tensor | Ref:
         if op.mode in NEAREST_MODES:
             x = take(w, x, 2 + i, _table(along, np.arange(old)[None, None]))
         else:
-            matrix = pb.tensor(_table(along, np.eye(old)[None])[0], widened(x.dtype), x.device)
+            matrix = pb.tensor(
+                _table(along, np.eye(old)[None])[0], dtype=widened(x.dtype), device=x.device
+            )
             x = dispatch.apply(ir.Matmul(), x.to(matrix.dtype).movedim(2 + i, -1), matrix)
             x = x.movedim(-1, 2 + i)
     return x

@@ -31,7 +31,7 @@ def grid_sample(w: Writer, op: ir.GridSample, x: Tensor, grid: Tensor, *directio
         return _by_gathers(op, x, _pixels(op, x, grid))
     aligned = op.align_corners and (is_normalized or op.padding_mode == "reflection")
     if not is_normalized:
-        sizes = pb.tensor(x.shape[:1:-1], grid.dtype, x.device)
+        sizes = pb.tensor(x.shape[:1:-1], dtype=grid.dtype, device=x.device)
         pixels = _pixels(op, x, grid)
         grid = 2 * pixels / (sizes - 1).clamp(1) - 1 if aligned else (2 * pixels + 1) / sizes - 1
     image = x.to(grid.dtype) - op.fill if op.fill else x.to(grid.dtype)
@@ -50,7 +50,7 @@ def _pixels(op: ir.GridSample, x: Tensor, grid: Tensor) -> Tensor:
     if op.coordinates == "displacement":
         ramps = [pb.arange(size, device=x.device).to(grid.dtype) for size in x.shape[2:]]
         return grid.movedim(1, -1) + pb.stack(pb.meshgrid(ramps)[::-1], -1)
-    sizes = pb.tensor(x.shape[:1:-1], grid.dtype, x.device)
+    sizes = pb.tensor(x.shape[:1:-1], dtype=grid.dtype, device=x.device)
     return (grid + 1) / 2 * (sizes - 1) if op.align_corners else ((grid + 1) * sizes - 1) / 2
 
 
