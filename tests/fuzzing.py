@@ -63,8 +63,6 @@ def _other_ops(device):
         applied = [
             (ir.Barrier(), x),
             (ir.Moments((1,), 1e-5), x),
-            (ir.SumExp((1,)), x, x[:, :1]),
-            (ir.SoftmaxShare(True), x, x, x),
             (ir.Nms(0.5), boxes, boxes[:, 0]),
         ]
         return [*norm.state_dict().values()], [apply_all(op, inputs) for op, *inputs in applied]

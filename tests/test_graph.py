@@ -41,6 +41,16 @@ def test_create_infers_outputs_and_names_everything():
     assert not hasattr(node, "weight")
 
 
+def test_a_repeated_input_is_named_as_a_tuple():
+    parts = value(0, 2), value(1, 3)
+    assert ir.Cat(0).create(*parts, new_id=ids_from(2)).parts == parts
+
+
+def test_a_derivative_tells_its_output_from_that_of_its_op():
+    node = ir.Derivative(ir.Exp(), 0).create(value(0), value(1), new_id=ids_from(2))
+    assert (node.output_grad, node.result, node.out) == (value(0), value(1), value(2))
+
+
 def test_create_checks_before_it_takes_an_id():
     new_id = ids_from(2)
     with pytest.raises(pb.PullbackError, match=r"Add.*\(2,\) and \(3,\)"):
@@ -74,6 +84,13 @@ def test_create_checks_the_types_of_options():
 def test_every_op_is_exported():
     assert {name: getattr(ir, name) for name in OPS} == OPS
     assert set(OPS) <= set(ir.__all__)
+    assert [name for name in ir.__all__ if not getattr(ir, name).__doc__] == []
+
+
+@pytest.mark.parametrize("call", [pb.trace, pb.checkpoint, pb.jit, lambda f: pb.jvp(f, (), ())])
+def test_a_result_in_place_of_a_function_is_refused(call):
+    with pytest.raises(pb.PullbackError, match=r"takes a function.*got Tensor"):
+        call(pb.ones(1))
 
 
 def test_trace_shows_ops_under_their_own_names():
@@ -211,7 +228,8 @@ def test_a_newer_version_asks_for_an_upgrade(saved):
         (lambda d: d["nodes"][2]["op"].update(name="os.system"), "does not have"),
         (lambda d: d["nodes"][3]["op"]["options"].update(axes=[5]), "axes must be"),
         (lambda d: d["nodes"][3]["op"]["options"].update(axes="0"), "Expected `array`"),
-        (lambda d: d["nodes"][3]["op"]["options"].update(extra=1), "has the options"),
+        (lambda d: d["nodes"][3]["op"]["options"].update(extra=1), "option 'extra' of Sum.*newer"),
+        (lambda d: d["nodes"][3]["op"]["options"].pop("axes"), "has the options"),
         (lambda d: d["nodes"][2].update(outputs=[[2, [9, 2], "float32"]]), "shape rule"),
         (lambda d: d["nodes"][2].update(inputs=[0, 3]), "no earlier node"),
         (lambda d: d["nodes"].append(d["nodes"][3]), "defined twice"),
@@ -227,6 +245,26 @@ def test_a_graph_that_breaks_a_rule_is_refused(saved, change, cause):
     rewrite(saved, change)
     with pytest.raises(pb.PullbackError, match=cause):
         pb.load_graph(saved)
+
+
+def test_an_option_that_a_file_lacks_takes_its_default(saved):
+    """As it will when an op gains an option."""
+    program = pb.load_graph(saved)
+    rewrite(saved, lambda d: d["nodes"][3]["op"]["options"].pop("keepdim"))
+    assert pb.load_graph(saved) == program
+
+
+def test_a_graph_that_would_not_load_is_not_saved(saved):
+    class Sum(ir.Sum, frozen=True):
+        pass
+
+    program = pb.load_graph(saved)
+    *others, last = program.nodes
+    for op, cause in [(Sum((0,)), "not an op of pullback.ir"), (ir.Sum((1,)), "shape rule")]:
+        edited = dataclasses.replace(program, nodes=(*others, dataclasses.replace(last, op=op)))
+        with pytest.raises(pb.PullbackError, match=cause):
+            edited.save(saved)
+    assert pb.load_graph(saved) == program
 
 
 def test_file_errors_name_the_path_and_lose_nothing(saved, monkeypatch):

@@ -53,7 +53,7 @@ def save(tensors: Any, path: str | os.PathLike[str]) -> None:
     save_file(path, [contents], "save")
 
 
-def load(path: str | os.PathLike[str], device: str | None = None) -> Any:
+def load(path: str | os.PathLike[str], device: str = "cpu") -> Any:
     """What `save` wrote, or the dict of tensors in any safetensors file. It executes nothing."""
     destination = get_device(device).name
     with reading(path, "load") as (file, size):

@@ -101,13 +101,18 @@ def _common_device(op: Op, layouts: Sequence[Layout]) -> Device:
 @functools.lru_cache(_CACHED_PLANS)
 def _runner(op: Op, *layouts: Layout) -> Runner:
     device = _common_device(op, layouts)
+    return indirect_runner(op, layouts) or make_runner(device, op, layouts)
+
+
+def indirect_runner(op: Op, layouts: Sequence[Layout]) -> Runner | None:
+    """How to run `op`, if it has no plan of its own."""
     if isinstance(op, Transfer):
         destination = get_device(op.destination)
         return lambda arrays: [host.upload(host.download(arrays[0]), destination)]
     if isinstance(op, Composite) and find_planner(op) is None:
         op.output_types(*layouts)
         return functools.partial(run_decomposed, op)
-    return make_runner(device, op, layouts)
+    return None
 
 
 @functools.lru_cache(_CACHED_PLANS)
@@ -135,6 +140,13 @@ def check_tensor(where: str, *values: object) -> None:
     for value in values:
         if not isinstance(value, core.Tensor):
             raise not_a_tensor(where, value)
+
+
+def check_callable(where: str, fn: object) -> None:
+    if not callable(fn):
+        raise DTypeError(
+            f"{where}: takes a function, a module or a program; got {type(fn).__name__}"
+        )
 
 
 def type_of(x: Tensor) -> tuple[Shape, DType, str]:

@@ -55,6 +55,7 @@ def jvp(
     func: Callable[..., Any], primals: Sequence[Tensor], tangents: Sequence[Tensor]
 ) -> tuple[Any, Any]:
     """`func(*primals)`, and its derivative along `tangents`, as `torch.func.jvp` gives them."""
+    dispatch.check_callable("jvp", func)
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
         raise DTypeError("jvp: primals and tangents must be tuples of tensors, such as (x,)")
     if len(primals) != len(tangents):

@@ -27,15 +27,10 @@ class Program(Graph):
     """A graph on a device. Calling it applies its nodes in turn, so it can be differentiated."""
 
     device: str = field(default="cpu", compare=False)
-
-    @staticmethod
-    def of(graph: Graph, device: str) -> Program:
-        name = get_device(device).name
-        return Program(
-            graph.nodes, graph.inputs, graph.outputs, graph.constants, graph.result, name
-        )
+    """Where its constants are, and where its inputs must be."""
 
     def __call__(self, *inputs: Tensor) -> Any:
+        """The outputs, nested as `result` says, for inputs of the traced shapes and dtypes."""
         self._check(inputs)
         values = {key: dispatch.wrap(array) for key, array in self._arrays.items()}
         values.update((leaf.id, x) for leaf, x in zip(self.inputs, inputs, strict=True))
@@ -51,7 +46,7 @@ class Program(Graph):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the graph and its constants. An existing file is replaced whole or not at all."""
-        write_graph(self, path)
+        write_graph(self, path, OPS)
 
     def __repr__(self) -> str:
         return str(self)
@@ -79,6 +74,11 @@ class Program(Graph):
             dispatch.check_type(f"input {position} of this program", x, expected)
 
 
+def as_program(graph: Graph, device: str) -> Program:
+    name = get_device(device).name
+    return Program(graph.nodes, graph.inputs, graph.outputs, graph.constants, graph.result, name)
+
+
 def load_graph(path: str | os.PathLike[str], device: str = "cpu") -> Program:
     """Reads what `program.save` wrote. It checks the file, and executes nothing from it."""
-    return Program.of(read_graph(path, OPS), device)
+    return as_program(read_graph(path, OPS), device)

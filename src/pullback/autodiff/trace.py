@@ -7,7 +7,7 @@ from typing import Any
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import Observer, mode, observed_by, restores_mode
-from pullback.autodiff.program import Program
+from pullback.autodiff.program import Program, as_program
 from pullback.backends import Array
 from pullback.compiler import prune
 from pullback.errors import AutodiffError, DTypeError
@@ -87,6 +87,7 @@ def trace(fn: Callable[..., Any], *inputs: Tensor) -> Program:
     and its random numbers, become constants. Ops that lead neither to its result nor to a
     `.grad` are left out.
     """
+    dispatch.check_callable("trace", fn)
     dispatch.check_tensor("trace", *inputs)
     tracer = _Tracer()
     # Leaves of their own keep the inputs' `.grad` as it is, and tell apart one that is given twice.
@@ -102,7 +103,7 @@ def trace(fn: Callable[..., Any], *inputs: Tensor) -> Program:
         raise AutodiffError(f"trace: a graph runs on one device; got {', '.join(tracer.devices)}")
     constants = {key: host.download(array).tobytes() for key, array in tracer.captured.items()}
     graph = Graph(tuple(tracer.nodes), leaves, tuple(outputs), constants, result)
-    return Program.of(prune(graph, keep=tracer.gradients), next(iter(tracer.devices), "cpu"))
+    return as_program(prune(graph, keep=tracer.gradients), next(iter(tracer.devices), "cpu"))
 
 
 def _number_outputs(returned: object, tracer: _Tracer, outputs: list[TensorIr]) -> Result:

@@ -110,6 +110,7 @@ class Deferred:
 @restores_mode
 def checkpoint(fn: Callable[_P, _R], /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
     """`fn(*args, **kwargs)`, keeping only its inputs. The backward pass computes the rest again."""
+    dispatch.check_callable("checkpoint", fn)
     if not mode.grad_enabled:
         return fn(*args, **kwargs)
     with observed_by((*mode.observers, Segment())):

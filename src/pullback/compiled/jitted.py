@@ -13,12 +13,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from pullback.autodiff.dispatch import check_callable
 from pullback.autodiff.mode import executed_by, is_staging, mode, restores_mode
 from pullback.compiled.script import Log
 from pullback.compiled.signature import Arguments, Signature, differences
 from pullback.compiled.tracing import Tracer
 from pullback.compiled.variant import Variant, number_outputs
-from pullback.errors import DTypeError
 from pullback.graph import Graph
 
 _P = ParamSpec("_P")
@@ -29,7 +29,7 @@ _TRACES_BEFORE_WARNING = 8
 
 
 class Jitted(Generic[_P, _R]):
-    """What `jit` returns."""
+    """What `jit` returns. It is called as its function is, and is a method if that was one."""
 
     def __init__(self, fn: Callable[_P, _R], *, warns: bool = True) -> None:
         functools.update_wrapper(self, fn, updated=())
@@ -42,7 +42,7 @@ class Jitted(Generic[_P, _R]):
 
     @property
     def graphs(self) -> tuple[Graph, ...]:
-        """What each trace was compiled to, the oldest first."""
+        """What each trace was compiled to, the oldest first. Their ops are the compiler's own."""
         return tuple(variant.graph for _, variant in self._kept)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -135,6 +135,5 @@ def jit(fn: Callable[_P, _R]) -> Jitted[_P, _R]:
     `fn` captures, their `.grad`, the random stream and optimisers' hyperparameters, and writes
     assignments and gradients back. Any other Python value is frozen as the trace found it.
     """
-    if not callable(fn):
-        raise DTypeError(f"jit: takes a function, a module or a program; got {type(fn).__name__}")
+    check_callable("jit", fn)
     return Jitted(fn)

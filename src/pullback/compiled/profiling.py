@@ -9,24 +9,22 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import prod
-from pathlib import Path
 from typing import NamedTuple
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import Executor, executed_by, is_staging
-from pullback.backends import Array, Device, Layout, get_device
+from pullback.backends import Array, Device
 from pullback.backends.device import Timing
-from pullback.errors import AutodiffError, FileError
-from pullback.files import write_atomically
+from pullback.errors import AutodiffError
+from pullback.files import save_file
 from pullback.graph import Op
 from pullback.kernels.plan import Plan, Runner
-from pullback.kernels.planning import PlannedLaunch, find_planner
-from pullback.ops.movement import Transfer
-from pullback.ops.rules import Composite
-from pullback.tensors import host
+from pullback.kernels.planning import PlannedLaunch
 
 
 class KernelRun(NamedTuple):
+    """One launch of a kernel."""
+
     name: str
     device: str
     start: float
@@ -36,13 +34,31 @@ class KernelRun(NamedTuple):
     """The size of the tensors that it was given."""
 
 
-class Profile(Executor):
-    """What `profile` gives. Its text is a table of the kernels, the slowest first."""
+class Profiler(Executor):
+    """Runs ops on plans of its own, which report each launch to `watch`."""
 
     def __init__(self) -> None:
         self._began = time.perf_counter()
-        self._launched: list[tuple[PlannedLaunch, Device, float, Timing]] = []
+        self.launched: list[tuple[PlannedLaunch, Device, float, Timing]] = []
         self._runners: dict[object, Runner] = {}
+
+    def run(self, op: Op, arrays: list[Array], device: Device) -> list[Array]:
+        layouts = tuple(array.layout for array in arrays)
+        if (key := (op, device, layouts)) not in self._runners:
+            indirect = dispatch.indirect_runner(op, layouts)
+            self._runners[key] = indirect or Plan(device, op, layouts).watched(self.watch)
+        return self._runners[key](arrays)
+
+    def watch(self, device: Device, launch: PlannedLaunch, work: Callable[[], None]) -> None:
+        start = time.perf_counter() - self._began
+        self.launched.append((launch, device, start, device.timed(work)))
+
+
+class Profile:
+    """What `profile` gives. Its text is a table of the kernels, the slowest first."""
+
+    def __init__(self, profiler: Profiler) -> None:
+        self._launched = profiler.launched
 
     @property
     def kernels(self) -> list[KernelRun]:
@@ -51,24 +67,6 @@ class Profile(Executor):
             KernelRun(launch.name, device.name, start, timing(), _bytes_given(launch))
             for launch, device, start, timing in self._launched
         ]
-
-    def run(self, op: Op, arrays: list[Array], device: Device) -> list[Array]:
-        layouts = tuple(array.layout for array in arrays)
-        if isinstance(op, Transfer):
-            return [host.upload(host.download(arrays[0]), get_device(op.destination))]
-        if isinstance(op, Composite) and find_planner(op) is None:
-            op.output_types(*layouts)
-            return dispatch.run_decomposed(op, arrays)
-        return self._runner(op, device, layouts)(arrays)
-
-    def _runner(self, op: Op, device: Device, layouts: tuple[Layout, ...]) -> Runner:
-        if (key := (op, device, layouts)) not in self._runners:
-            self._runners[key] = Plan(device, op, layouts).watched(self.watch)
-        return self._runners[key]
-
-    def watch(self, device: Device, launch: PlannedLaunch, work: Callable[[], None]) -> None:
-        start = time.perf_counter() - self._began
-        self._launched.append((launch, device, start, device.timed(work)))
 
     def __str__(self) -> str:
         groups = collections.defaultdict(list)
@@ -103,11 +101,7 @@ class Profile(Executor):
         for name, row in rows.items():
             place = {"name": "thread_name", "ph": "M", "pid": 0, "tid": row}
             events.append(place | {"args": {"name": name}})
-        try:
-            write_atomically(Path(path), [json.dumps({"traceEvents": events}).encode()])
-        except OSError as error:
-            message = f"cannot write a profile: {error.strerror}"
-            raise FileError(error.errno, message, str(path)) from None
+        save_file(path, [json.dumps({"traceEvents": events}).encode()], "write a profile")
 
 
 def _bytes_given(launch: PlannedLaunch) -> int:
@@ -127,7 +121,8 @@ def profile(
     """
     if is_staging():
         raise AutodiffError("profile: put it around the call of a jitted function, not inside")
-    with executed_by(found := Profile()):
+    found = Profile(profiler := Profiler())
+    with executed_by(profiler):
         yield found
     if not quiet:
         print(found)

@@ -11,7 +11,7 @@ from pullback.autodiff.mode import mode
 from pullback.autodiff.trees import map_leaves
 from pullback.backends import Array, Device, Layout, get_device
 from pullback.compiled.derivatives import Pullback
-from pullback.compiled.profiling import Profile
+from pullback.compiled.profiling import Profiler
 from pullback.compiled.recording import decompose
 from pullback.compiled.script import Log, Numbers
 from pullback.compiled.sources import Sources, Writes
@@ -121,7 +121,7 @@ class Variant:
         inputs = [tensors[at]._array for at in self._program.sources]
         inputs += [numbers.upload(log) for numbers in self._program.numbers]
         self._writes.prepare(tensors)
-        watch = mode.executor.watch if isinstance(mode.executor, Profile) else None
+        watch = mode.executor.watch if isinstance(mode.executor, Profiler) else None
         arrays = self._executable(*[array.layout for array in inputs]).run(inputs, watch)
         returned = arrays[: self._returned]
         if self.pullback:

@@ -16,7 +16,11 @@ from pullback.ops.reduction import Reduction
 from pullback.ops.sampling import Sampling
 
 VIEWS = (Expand, Permute, Reshape, Slice)
-_STREAMED = (((Reduction, Moments), ("x",)), (Projections, ("x", "grad")), (Sampling, ("grid",)))
+_STREAMED = (
+    ((Reduction, Moments), ("x",)),
+    (Projections, ("x", "output_grad")),
+    (Sampling, ("grid",)),
+)
 """The inputs of which an op reads each element once, or nearly: a prologue can compute them."""
 
 

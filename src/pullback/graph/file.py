@@ -49,7 +49,12 @@ class _Description(msgspec.Struct, forbid_unknown_fields=True):
     result: Any
 
 
-def write_graph(graph: Graph, path: PathLike) -> None:
+def write_graph(graph: Graph, path: PathLike, ops: OpTable) -> None:
+    """Refuses a graph that `read_graph` would, such as one that has been edited wrongly."""
+    for op in (node.op for node in graph.nodes):
+        if ops.get(op.name) is not type(op):
+            raise FormatError(f"cannot write the graph: {op.name} is not an op of pullback.ir")
+    graph.validate()
     description = msgspec.msgpack.encode(_describe(graph))
     _check_description_size(len(description))
     chunks = [_PREFIX.pack(MAGIC, VERSION, len(description)), description]
@@ -177,9 +182,15 @@ def _tuples(item: Any, depth: int = 0) -> Any:
 
 def _load_op(stored: _StoredOp, ops: OpTable) -> Op:
     if stored.name not in ops:
-        raise FormatError(f"it uses the op {stored.name!r}, which this pullback does not have")
+        raise _unknown(f"the op {stored.name!r}")
+    if unknown := stored.options.keys() - ops[stored.name].__struct_fields__:
+        raise _unknown(f"the option {min(unknown)!r} of {stored.name}")
     options = {
         name: _load_op(msgspec.convert(value, _StoredOp), ops) if isinstance(value, dict) else value
         for name, value in stored.options.items()
     }
     return ops[stored.name].from_options(options)
+
+
+def _unknown(what: str) -> FormatError:
+    return FormatError(f"it uses {what}, which this pullback does not have; a newer one may")

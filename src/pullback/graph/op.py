@@ -17,11 +17,14 @@ from pullback.graph.tensor_ir import TensorId, TensorIr, TensorType, Typed, chec
 class Op(msgspec.Struct, frozen=True):
     """An operation with its options. The fields drive equality, hashing, printing and saving.
 
-    A subclass names its inputs and outputs, and gives its shape rule as `infer`.
+    A subclass names its inputs and outputs, and gives its shape rule as `infer`. Public are the
+    fields, `name`, `options`, `input_names`, `output_names` and `create`; all else may change.
     """
 
     input_names: ClassVar[tuple[str, ...]] = ("x",)
+    """Of every input that it can take, in order."""
     output_names: ClassVar[tuple[str, ...]] = ("out",)
+    """Of every output that it can give, in order."""
     optional_inputs: ClassVar[int] = 0
     """How many of the last inputs may be left out."""
     variadic: ClassVar[bool] = False
@@ -34,10 +37,12 @@ class Op(msgspec.Struct, frozen=True):
 
     @property
     def name(self) -> str:
+        """That of its class, under which a file stores it."""
         return type(self).__name__
 
     @property
     def options(self) -> dict[str, Any]:
+        """Each field's value, by name."""
         return {field: getattr(self, field) for field in self.__struct_fields__}
 
     @property
@@ -147,18 +152,21 @@ def _encode(op: object) -> bytes:
 class Node:
     """An op with its inputs and outputs, which it also gives by name: `node.x`, `node.out`.
 
-    An optional input or output that is absent reads as None.
+    An optional input or output that is absent reads as None, and an input that repeats as a tuple.
     """
 
     op: Op
     inputs: tuple[TensorIr, ...]
     outputs: tuple[TensorIr, ...]
 
-    def __getattr__(self, name: str) -> TensorIr | None:
+    def __getattr__(self, name: str) -> Any:
         # Unpickling looks attributes up before `op` is set.
         if name == "op" or name not in self.op.input_names + self.op.output_names:
             raise AttributeError(f"this node has no input or output named {name!r}")
-        named = dict(zip(self.op.input_names, self.inputs, strict=False))
+        names = self.op.input_names
+        if self.op.variadic and name == names[-1]:
+            return self.inputs[len(names) - 1 :]
+        named = dict(zip(names, self.inputs, strict=False))
         named.update(zip(self.op.present_outputs, self.outputs, strict=True))
         return named.get(name)
 

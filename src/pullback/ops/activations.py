@@ -21,7 +21,7 @@ class _Activation(Smooth, frozen=True):
 
 
 class LeakyRelu(NumericOp, _Activation, frozen=True, eq=False):
-    """The slope keeps signs, so the rule can read the result, which the next layer saves anyway."""
+    """`x` above 0, and x · slope elsewhere, for a slope of at least 0."""
 
     slope: float
 
@@ -33,10 +33,13 @@ class LeakyRelu(NumericOp, _Activation, frozen=True, eq=False):
         return lang.where(x > 0, x, x * self.slope)
 
     def grad_x(self, e: Emitter, g: Term, out: Term) -> Term:
+        # The slope keeps signs, so this can read the result, which the next layer saves anyway.
         return e(Where(), out > 0.0, g, g * self.slope)
 
 
 class Prelu(_Activation, frozen=True):
+    """`x` above 0, and x · slope elsewhere."""
+
     input_names = ("x", "slope")
 
     def formula(self, x: Value, slope: Value) -> Value:
@@ -66,6 +69,8 @@ class Elu(NumericOp, _Activation, frozen=True, eq=False):
 
 
 class Gelu(_Activation, frozen=True):
+    """`x` times the standard normal distribution function at `x`."""
+
     def formula(self, x: Value) -> Value:
         return x * 0.5 * (1.0 + lang.erf(x * math.sqrt(0.5)))
 
@@ -105,6 +110,8 @@ class Softplus(NumericOp, _Activation, frozen=True, eq=False):
 
 
 class Mish(_Activation, frozen=True):
+    """x · tanh(softplus(x))."""
+
     def formula(self, x: Value) -> Value:
         return x * lang.tanh(Softplus().formula(x))
 
@@ -114,7 +121,7 @@ class Mish(_Activation, frozen=True):
 
 
 class Hardtanh(NumericOp, _Activation, frozen=True, eq=False):
-    """Unlike `Clamp`, it has a gradient of 0 on its bounds."""
+    """`x` held between `low` and `high`. Unlike `Clamp`, it has a gradient of 0 on its bounds."""
 
     low: float
     high: float
@@ -127,6 +134,8 @@ class Hardtanh(NumericOp, _Activation, frozen=True, eq=False):
 
 
 class Hardsigmoid(_Activation, frozen=True):
+    """(x + 3) / 6, held between 0 and 1."""
+
     def formula(self, x: Value) -> Value:
         return lang.clamp(x + 3.0, 0.0, 6.0) / 6.0
 
@@ -135,6 +144,8 @@ class Hardsigmoid(_Activation, frozen=True):
 
 
 class Hardswish(_Activation, frozen=True):
+    """x · hardsigmoid(x)."""
+
     def formula(self, x: Value) -> Value:
         return x * Hardsigmoid().formula(x)
 

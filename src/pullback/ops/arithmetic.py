@@ -19,6 +19,8 @@ class _Binary(Smooth, frozen=True):
 
 
 class Add(_Binary, frozen=True):
+    """a + b, which for bool is their or."""
+
     fuses_rules = False
 
     def formula(self, a: Value, b: Value) -> Value:
@@ -31,6 +33,8 @@ class Add(_Binary, frozen=True):
 
 
 class Sub(_Binary, frozen=True):
+    """a - b."""
+
     takes_bool = False
     fuses_rules = False
 
@@ -45,6 +49,8 @@ class Sub(_Binary, frozen=True):
 
 
 class Mul(_Binary, frozen=True):
+    """a · b, which for bool is their and."""
+
     fuses_rules = False
 
     def formula(self, a: Value, b: Value) -> Value:
@@ -71,6 +77,8 @@ class Scale(NumericOp, Linear, frozen=True, eq=False):
 
 
 class Div(_Binary, frozen=True):
+    """a / b, in floats."""
+
     always_float = True
 
     def formula(self, a: Value, b: Value) -> Value:
@@ -101,6 +109,8 @@ def _floored_division(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 class TruncDiv(_Binary, frozen=True):
+    """a / b, rounded towards zero. An integer over 0 gives 0."""
+
     takes_bool = False
 
     def formula(self, a: Value, b: Value) -> Value:
@@ -108,6 +118,8 @@ class TruncDiv(_Binary, frozen=True):
 
 
 class FloorDiv(_Binary, frozen=True):
+    """a / b, rounded down. An integer over 0 gives 0."""
+
     takes_bool = False
 
     def formula(self, a: Value, b: Value) -> Value:
@@ -115,7 +127,7 @@ class FloorDiv(_Binary, frozen=True):
 
 
 class Remainder(_Binary, frozen=True):
-    """Has the sign of `b`, as in Python."""
+    """What `FloorDiv` leaves over. It has the sign of `b`, as in Python."""
 
     takes_bool = False
 
@@ -130,6 +142,8 @@ class Remainder(_Binary, frozen=True):
 
 
 class Pow(_Binary, frozen=True):
+    """`a` to the power `b`."""
+
     takes_bool = False
 
     def formula(self, a: Value, b: Value) -> Value:
@@ -155,6 +169,8 @@ class Pow(_Binary, frozen=True):
 
 
 class Atan2(_Binary, frozen=True):
+    """The angle of the point (b, a), from -π to π."""
+
     always_float = True
 
     def formula(self, a: Value, b: Value) -> Value:
@@ -179,6 +195,8 @@ def _share(e: Emitter, g: Term, loses: Term, a: Term, b: Term) -> Term:
 
 
 class Maximum(_Binary, frozen=True):
+    """The larger of `a` and `b`. NaN wins, and a tie shares the derivative."""
+
     def formula(self, a: Value, b: Value) -> Value:
         return lang.where(lang.isnan(a), a, lang.maximum(a, b))
 
@@ -190,6 +208,8 @@ class Maximum(_Binary, frozen=True):
 
 
 class Minimum(_Binary, frozen=True):
+    """The smaller of `a` and `b`. NaN wins, and a tie shares the derivative."""
+
     def formula(self, a: Value, b: Value) -> Value:
         return lang.where(lang.isnan(a), a, lang.minimum(a, b))
 

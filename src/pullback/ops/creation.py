@@ -17,6 +17,8 @@ def check_fits(op: Op, dtype: DType, *numbers: Number) -> None:
 
 
 class Full(NumericOp, frozen=True, eq=False):
+    """`value` at each element of `shape`."""
+
     shape: Shape
     value: Number
     dtype: DType

@@ -3,6 +3,7 @@
 An op gives its `formula` over kernel values, and for each input `a` a rule `grad_a(e, g, ...)`
 that multiplies `g` by the partial derivative. The Jacobian is diagonal, so that rule serves both
 modes. Its further parameters are named after the inputs, or `out`, and are what the tape saves.
+They are also the inputs of its `Derivative` node, and so part of the graph file format.
 """
 
 import functools
@@ -145,17 +146,19 @@ class Fused(Elementwise, Composite, frozen=True):
 
 
 class Derivative(Fused, frozen=True):
-    """`grad` times the partial derivative of the op `of` by its input number `wrt`."""
+    """`output_grad` times the partial derivative of the op `of` by its input number `wrt`.
+
+    Its other inputs are those of `of` that the derivative reads, and perhaps its `result`.
+    """
 
     of: Smooth
     wrt: int
 
-    output_names = ("product",)  # Its inputs may include the `out` of `of`.
     always_float = True
 
     @property
     def input_names(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("grad", *self._rule.reads)
+        return ("output_grad", *("result" if x == "out" else x for x in self._rule.reads))
 
     @property
     def _rule(self) -> _Rule:

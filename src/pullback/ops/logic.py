@@ -23,31 +23,43 @@ class _Comparison(_Predicate, frozen=True):
 
 
 class Equal(_Comparison, frozen=True):
+    """Whether a == b."""
+
     def formula(self, a: Value, b: Value) -> Value:
         return a == b
 
 
 class NotEqual(_Comparison, frozen=True):
+    """Whether a != b."""
+
     def formula(self, a: Value, b: Value) -> Value:
         return a != b
 
 
 class Less(_Comparison, frozen=True):
+    """Whether a < b."""
+
     def formula(self, a: Value, b: Value) -> Value:
         return a < b
 
 
 class LessEqual(_Comparison, frozen=True):
+    """Whether a <= b."""
+
     def formula(self, a: Value, b: Value) -> Value:
         return a <= b
 
 
 class IsNan(_Predicate, frozen=True):
+    """Whether `x` is NaN."""
+
     def formula(self, x: Value) -> Value:
         return lang.isnan(x)
 
 
 class IsFinite(_Predicate, frozen=True):
+    """Whether `x` is neither infinite nor NaN."""
+
     def formula(self, x: Value) -> Value:
         return lang.isfinite(x)
 
@@ -62,21 +74,29 @@ class _Bitwise(Elementwise, frozen=True):
 
 
 class BitwiseAnd(_Bitwise, frozen=True):
+    """a & b, of integers or bool."""
+
     def formula(self, a: Value, b: Value) -> Value:
         return a & b
 
 
 class BitwiseOr(_Bitwise, frozen=True):
+    """a | b, of integers or bool."""
+
     def formula(self, a: Value, b: Value) -> Value:
         return a | b
 
 
 class BitwiseXor(_Bitwise, frozen=True):
+    """a ^ b, of integers or bool."""
+
     def formula(self, a: Value, b: Value) -> Value:
         return a ^ b
 
 
 class Where(Smooth, frozen=True):
+    """`a` where `condition` holds, and `b` elsewhere."""
+
     input_names = ("condition", "a", "b")
     fuses_rules = False
 
@@ -96,7 +116,7 @@ class Where(Smooth, frozen=True):
 
 
 class Cast(Smooth, frozen=True):
-    """Floats round towards zero to become integers, and integers wrap to become narrower."""
+    """`x` as `dtype`. Floats round towards zero to become integers, and integers wrap to fit."""
 
     dtype: DType
 

@@ -13,7 +13,10 @@ _LEAST_LOG, _LEAST_DIVISOR = -100.0, 1e-12
 
 
 class BinaryCrossEntropy(Smooth, frozen=True):
-    """As in PyTorch, both the loss and its slope stay finite at probabilities of 0 and 1."""
+    """-target · log(x) - (1 - target) · log(1 - x), at each element.
+
+    As in PyTorch, both the loss and its slope stay finite at probabilities of 0 and 1.
+    """
 
     input_names = ("x", "target")
     always_float = True

@@ -78,6 +78,8 @@ class Transfer(Linear, frozen=True):
 
 
 class Reshape(Linear, frozen=True):
+    """The same elements, in row-major order, as `shape`."""
+
     shape: Shape
 
     def infer(self, x: Typed) -> TensorType:
@@ -92,6 +94,8 @@ class Reshape(Linear, frozen=True):
 
 
 class Permute(Linear, frozen=True):
+    """Axis i of the result is axis `axes[i]` of `x`."""
+
     axes: Shape
 
     def infer(self, x: Typed) -> TensorType:
@@ -120,6 +124,8 @@ class Expand(Linear, frozen=True):
 
 
 class Flip(Linear, frozen=True):
+    """Reverses each of `axes`."""
+
     axes: Shape
 
     def infer(self, x: Typed) -> TensorType:
@@ -210,6 +216,8 @@ def _or_zeros(e: Emitter, terms: MaybeTerms, types: Sequence[Typed]) -> list[Ter
 
 
 class Cat(Differentiable, frozen=True):
+    """Joins any number of `parts` along `axis`, promoted to one dtype."""
+
     axis: int
 
     input_names = ("parts",)

@@ -69,17 +69,19 @@ class Moments(NumericOp, Composite, frozen=True, eq=False):
 
 
 class Projections(Composite, frozen=True):
-    """The sums over `axes` of grad · weight, and of that times (x - mean) · inverse_std."""
+    """The sums over `axes` of output_grad · weight, and of that times (x - mean) · inverse_std."""
 
     axes: Shape
 
-    input_names = ("x", "grad", "mean", "inverse_std", "weight")
+    input_names = ("x", "output_grad", "mean", "inverse_std", "weight")
     output_names = ("total", "product")
     optional_inputs = 3
 
     def infer(self, *inputs: Typed) -> tuple[TensorType, ...]:
         shapes = [x.shape for x in inputs[:2]]
-        self.require_shape(shapes[0] == shapes[1], f"x and grad must have one shape; got {shapes}")
+        self.require_shape(
+            shapes[0] == shapes[1], f"x and output_grad must have one shape; got {shapes}"
+        )
         return (statistic_type(self, self.axes, *inputs),) * 2
 
     def decompose(self, e: Emitter, *inputs: Term) -> tuple[Term, ...]:
@@ -136,7 +138,7 @@ class NormBackward(LikeFirst, frozen=True):
     sums_are_weighted: bool
     """If not, the weight is constant over the sums and has been left out of them."""
 
-    input_names = ("x", "grad", "mean", "inverse_std", "weight", "total", "product", "share")
+    input_names = ("x", "output_grad", "mean", "inverse_std", "weight", "total", "product", "share")
 
     def decompose(self, e: Emitter, *inputs: Term) -> Term:
         x, grad, mean, inverse_std, weight, total, product, share = inputs
@@ -207,7 +209,7 @@ class RunningMoments(Fused, frozen=True):
     """Moves running statistics towards a batch's. `unbias` is the factor for its variance."""
 
     input_names = ("running_mean", "running_var", "mean", "variance", "momentum", "unbias")
-    output_names = ("new_mean", "new_var")
+    output_names = ("new_running_mean", "new_running_var")
     always_float = True
 
     def infer(self, *inputs: Typed) -> tuple[TensorType, ...]:

@@ -54,7 +54,7 @@ def _check_gradient(op: Op, output_grad: Typed, pooled: Shape) -> None:
 class Sliding(Op, frozen=True):
     """Windows of one size, which slide over each axis."""
 
-    kernel: Shape
+    kernel_size: Shape
     stride: Shape
     padding: Shape
     ceil_mode: bool
@@ -62,23 +62,24 @@ class Sliding(Op, frozen=True):
 
     def slid(self, shape: Shape, dilation: Shape) -> Shape:
         """The shape that pooling gives to `shape`."""
-        _check_spatial(self, shape, len(self.kernel))
-        positive = {"kernel_size": self.kernel, "stride": self.stride, "dilation": dilation}
+        kernel, rank = self.kernel_size, len(self.kernel_size)
+        _check_spatial(self, shape, rank)
+        positive = {"kernel_size": kernel, "stride": self.stride, "dilation": dilation}
         for name, values in positive.items():
             self.require_option(
-                len(values) == len(self.kernel) and all(0 < n <= LONGEST_AXIS for n in values),
+                len(values) == rank and all(0 < n <= LONGEST_AXIS for n in values),
                 f"{name} must be from 1 to {LONGEST_AXIS:,} on each spatial axis; got {values}",
             )
-        pairs = zip(self.padding, self.kernel, strict=False)
+        pairs = zip(self.padding, kernel, strict=False)
         self.require_option(
-            len(self.padding) == len(self.kernel) and all(0 <= 2 * pad <= n for pad, n in pairs),
-            f"padding must be from 0 to half of kernel_size {self.kernel}; got {self.padding}",
+            len(self.padding) == rank and all(0 <= 2 * pad <= n for pad, n in pairs),
+            f"padding must be from 0 to half of kernel_size {kernel}; got {self.padding}",
         )
-        axes = zip(shape[2:], self.kernel, self.stride, self.padding, dilation, strict=True)
+        axes = zip(shape[2:], kernel, self.stride, self.padding, dilation, strict=True)
         counts = tuple(self._count(*axis) for axis in axes)
         self.require_shape(
             min(counts) > 0,
-            f"a window of kernel_size {self.kernel} and dilation {dilation} must fit size "
+            f"a window of kernel_size {kernel} and dilation {dilation} must fit size "
             f"{shape[2:]} with padding {self.padding}, and hold more than padding",
         )
         return shape[:2] + counts
@@ -96,15 +97,16 @@ class Averaging(Sliding, Linear, frozen=True):
     """The options of `AvgPool` and its transpose."""
 
     count_include_pad: bool
-    divisor: int | None
+    divisor_override: int | None
     """What each window's sum is divided by, in place of its number of elements."""
 
     def pooled(self, shape: Shape) -> Shape:
+        divisor = self.divisor_override
         self.require_option(
-            self.divisor is None or 0 < abs(self.divisor) < 2**63,
-            f"divisor_override must be a 64-bit integer other than 0; got {self.divisor}",
+            divisor is None or 0 < abs(divisor) < 2**63,
+            f"divisor_override must be a 64-bit integer other than 0; got {divisor}",
         )
-        return self.slid(shape, (1,) * len(self.kernel))
+        return self.slid(shape, (1,) * len(self.kernel_size))
 
 
 class AvgPool(Averaging, frozen=True):
@@ -221,7 +223,7 @@ class MaxPool(Sliding, Maximising, frozen=True):
         return self.slid(shape, self.dilation)
 
     def backward(self, size: Shape) -> Op:
-        window = self.kernel, self.stride, self.padding, self.ceil_mode, self.dilation
+        window = self.kernel_size, self.stride, self.padding, self.ceil_mode, self.dilation
         return MaxPoolBackward(*window, size)
 
 

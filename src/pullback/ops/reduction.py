@@ -40,7 +40,7 @@ class Reduction(Op, frozen=True):
 
 
 class Sum(Reduction, Linear, frozen=True):
-    """Integers and bool sum to int64."""
+    """The sum over `axes`. Integers and bool sum to int64."""
 
     def output_dtype(self, x: Typed) -> DType:
         return x.dtype if x.dtype.is_floating_point else int64
@@ -50,6 +50,8 @@ class Sum(Reduction, Linear, frozen=True):
 
 
 class Mean(Reduction, Linear, frozen=True):
+    """The mean over `axes`, which is NaN if they are empty."""
+
     def output_dtype(self, x: Typed) -> DType:
         self.require_dtype(x.dtype.is_floating_point, f"takes floats; got {x.dtype}")
         return x.dtype
@@ -62,8 +64,6 @@ class Mean(Reduction, Linear, frozen=True):
 
 
 class _Extremum(Reduction, Differentiable, frozen=True):
-    """NaN wins. Elements that tie share the derivative equally."""
-
     def infer(self, x: Typed) -> TensorType:
         inferred = super().infer(x)
         self.require_shape(self.count(x) > 0, f"axes {self.axes} of shape {x.shape} are empty")
@@ -85,11 +85,11 @@ class _Extremum(Reduction, Differentiable, frozen=True):
 
 
 class Max(_Extremum, frozen=True):
-    pass
+    """The largest element over `axes`. NaN wins, and ties share the derivative."""
 
 
 class Min(_Extremum, frozen=True):
-    pass
+    """The smallest element over `axes`. NaN wins, and ties share the derivative."""
 
 
 def sum_to_shape(e: Emitter, x: Term, shape: Shape) -> Term:

@@ -28,7 +28,7 @@ class Pooling(NumericOp, Differentiable, frozen=True, eq=False):
     output_size: Shape
     spatial_scale: float
 
-    def pooled_type(self, input: Typed, boxes: Typed) -> TensorType:
+    def pooled_type(self, x: Typed, boxes: Typed) -> TensorType:
         """Checks the options and these inputs, and returns the type of the bins."""
         self.require_option(
             len(self.output_size) == 2 and all(0 < n <= _MOST_BINS for n in self.output_size),
@@ -39,16 +39,16 @@ class Pooling(NumericOp, Differentiable, frozen=True, eq=False):
             f"spatial_scale must be a finite float32; got {self.spatial_scale}",
         )
         self.require_dtype(
-            input.dtype.is_floating_point and boxes.dtype in (input.dtype, widened(input.dtype)),
+            x.dtype.is_floating_point and boxes.dtype in (x.dtype, widened(x.dtype)),
             "takes a float input, and boxes of its dtype or of float32 beside a half type; "
-            f"got a {input.dtype} input and {boxes.dtype} boxes",
+            f"got a {x.dtype} input and {boxes.dtype} boxes",
         )
         self.require_shape(
-            len(input.shape) == 4 and all(0 < size <= FARTHEST for size in input.shape[2:]),
-            f"input must be (N, C, H, W) with sides from 1 to {FARTHEST:,}; got {input.shape}",
+            len(x.shape) == 4 and all(0 < size <= FARTHEST for size in x.shape[2:]),
+            f"input must be (N, C, H, W) with sides from 1 to {FARTHEST:,}; got {x.shape}",
         )
         self.require_shape(boxes.shape[1:] == (5,), f"boxes must be (K, 5); got {boxes.shape}")
-        return TensorType((boxes.shape[0], input.shape[1], *self.output_size), input.dtype)
+        return TensorType((boxes.shape[0], x.shape[1], *self.output_size), x.dtype)
 
     def check_like(self, name: str, x: Typed, model: str, like: Typed) -> None:
         rule = f"{name} must be like the {model}"
@@ -62,12 +62,12 @@ class Alignment(Pooling, frozen=True, eq=False):
     sampling_ratio: int
     aligned: bool
 
-    def pooled_type(self, input: Typed, boxes: Typed) -> TensorType:
+    def pooled_type(self, x: Typed, boxes: Typed) -> TensorType:
         self.require_option(
             self.sampling_ratio <= _MOST_SAMPLES,
             f"sampling_ratio must be at most {_MOST_SAMPLES:,}; got {self.sampling_ratio}",
         )
-        return super().pooled_type(input, boxes)
+        return super().pooled_type(x, boxes)
 
     def transposed(self, x: Typed) -> "Alignment":
         """The transpose of this op on a first input `x`."""
@@ -88,10 +88,10 @@ class Alignment(Pooling, frozen=True, eq=False):
 class RoiAlign(Alignment, frozen=True, eq=False):
     """The mean of a regular grid of bilinear samples in each bin."""
 
-    input_names = ("input", "boxes")
+    input_names = ("x", "boxes")
 
-    def infer(self, input: Typed, boxes: Typed) -> TensorType:
-        return self.pooled_type(input, boxes)
+    def infer(self, x: Typed, boxes: Typed) -> TensorType:
+        return self.pooled_type(x, boxes)
 
     def transposed(self, x: Typed) -> Alignment:
         options = (self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
@@ -99,47 +99,47 @@ class RoiAlign(Alignment, frozen=True, eq=False):
 
 
 class RoiAlignBackward(Alignment, frozen=True, eq=False):
-    """The transpose of `RoiAlign` on an input of `input_shape`."""
+    """The transpose of `RoiAlign` on an input of `shape`."""
 
-    input_shape: Shape
+    shape: Shape
 
     input_names = ("output_grad", "boxes")
 
     def infer(self, output_grad: Typed, boxes: Typed) -> TensorType:
-        input = TensorType(self.input_shape, output_grad.dtype)
-        self.check_like("output_grad", output_grad, "bins", self.pooled_type(input, boxes))
-        return input
+        x = TensorType(self.shape, output_grad.dtype)
+        self.check_like("output_grad", output_grad, "bins", self.pooled_type(x, boxes))
+        return x
 
     def transposed(self, x: Typed) -> Alignment:
         return RoiAlign(self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
 
 
 class _Maxima(Pooling, frozen=True, eq=False):
-    """Both ops move their third input, or else `input` itself, to or from the maxima of `input`."""
+    """Both ops move their third input, or else `x` itself, to or from the maxima of `x`."""
 
-    def pooled_type(self, input: Typed, boxes: Typed) -> TensorType:
-        pooled = super().pooled_type(input, boxes)
+    def pooled_type(self, x: Typed, boxes: Typed) -> TensorType:
+        pooled = super().pooled_type(x, boxes)
         self.require_shape(
-            input.shape[2] * input.shape[3] <= _MOST_PIXELS,
-            f"an image may have at most {_MOST_PIXELS:,} pixels; got {input.shape}",
+            x.shape[2] * x.shape[3] <= _MOST_PIXELS,
+            f"an image may have at most {_MOST_PIXELS:,} pixels; got {x.shape}",
         )
         return pooled
 
     def reads(self, needs: Needs) -> Iterable[str]:
-        return ("input", "boxes")
+        return ("x", "boxes")
 
     def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
         results: list[Term | None] = [None] * len(needs)
         if needs[at := _moved_input(len(needs))]:
             kind = RoiPoolBackward if isinstance(self, RoiPool) else RoiPool
             op = kind(self.output_size, self.spatial_scale)
-            results[at] = e(op, call.values["input"], call.values["boxes"], only(grads))
+            results[at] = e(op, call.values["x"], call.values["boxes"], only(grads))
         return results
 
     def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
         if (tangent := tangents[_moved_input(len(tangents))]) is None:
             return (None,)
-        return (e(self, call.values["input"], call.values["boxes"], tangent),)
+        return (e(self, call.values["x"], call.values["boxes"], tangent),)
 
 
 def _moved_input(count: int) -> int:
@@ -149,23 +149,23 @@ def _moved_input(count: int) -> int:
 class RoiPool(_Maxima, frozen=True, eq=False):
     """The maximum of each bin. Given `values` like the input, it is theirs at that pixel."""
 
-    input_names = ("input", "boxes", "values")
+    input_names = ("x", "boxes", "values")
     optional_inputs = 1
 
-    def infer(self, input: Typed, boxes: Typed, values: Typed | None = None) -> TensorType:
+    def infer(self, x: Typed, boxes: Typed, values: Typed | None = None) -> TensorType:
         if values is not None:
-            self.check_like("values", values, "input", input)
-        return self.pooled_type(input, boxes)
+            self.check_like("values", values, "input", x)
+        return self.pooled_type(x, boxes)
 
 
 class RoiPoolBackward(_Maxima, frozen=True, eq=False):
     """The transpose of `RoiPool` in its values."""
 
-    input_names = ("input", "boxes", "output_grad")
+    input_names = ("x", "boxes", "output_grad")
 
-    def infer(self, input: Typed, boxes: Typed, output_grad: Typed) -> TensorType:
-        self.check_like("output_grad", output_grad, "bins", self.pooled_type(input, boxes))
-        return TensorType(input.shape, input.dtype)
+    def infer(self, x: Typed, boxes: Typed, output_grad: Typed) -> TensorType:
+        self.check_like("output_grad", output_grad, "bins", self.pooled_type(x, boxes))
+        return TensorType(x.shape, x.dtype)
 
 
 class Nms(NumericOp, frozen=True, eq=False):

@@ -9,7 +9,7 @@ from pullback.ops.reduction import Max, Sum
 from pullback.ops.rules import Call, Composite, Emitter, MaybeTerms, Needs, Term, only
 from pullback.ops.unary import Exp, Log
 
-__all__ = ["Softmax", "SoftmaxBackward", "SoftmaxShare", "SumExp"]
+__all__ = ["Softmax", "SoftmaxBackward"]  # Only their kernels and the compiler see the others.
 
 
 class SumExp(Composite, frozen=True):
@@ -38,17 +38,19 @@ class SoftmaxShare(LikeFirst, frozen=True):
 
 
 class SoftmaxBackward(LikeFirst, frozen=True):
-    """The gradient of `Softmax`, given the sum of grad · result, or of grad if `log`."""
+    """The gradient of `Softmax`, given the sum of output_grad, times `result` unless `log`."""
 
     log: bool
 
-    input_names = ("result", "grad", "total")
+    input_names = ("result", "output_grad", "total")
 
     def decompose(self, e: Emitter, result: Term, grad: Term, total: Term) -> Term:
         return grad - e(Exp(), result) * total if self.log else (grad - total) * result
 
 
 class Softmax(Composite, frozen=True):
+    """exp(x) over its sum along `axes`, or if `log` the logarithm of that."""
+
     axes: Shape
     log: bool = False
 

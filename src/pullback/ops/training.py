@@ -16,6 +16,8 @@ __all__ = ["AdamCount", "AdamUpdate", "MomentumCount", "MomentumUpdate", "MseLos
 
 
 class MseLoss(Composite, frozen=True):
+    """(x - target)², or its mean or sum over all elements."""
+
     reduction: Literal["mean", "sum", "none"] = "mean"
 
     input_names = ("x", "target")
@@ -91,6 +93,8 @@ class _Update(Fused, frozen=True):
 
 
 class SgdUpdate(_Update, frozen=True):
+    """A step of gradient descent without momentum."""
+
     maximize: bool = False
 
     input_names = ("parameter", "grad", "lr", "weight_decay")
@@ -101,6 +105,8 @@ class SgdUpdate(_Update, frozen=True):
 
 
 class MomentumUpdate(_Update, frozen=True):
+    """A step of gradient descent, in which the buffer takes in `intake` of the gradient."""
+
     maximize: bool = False
     nesterov: bool = False
 
@@ -116,8 +122,9 @@ class MomentumUpdate(_Update, frozen=True):
 
 
 class AdamUpdate(_Update, frozen=True):
-    """If `decoupled`, `weight_decay` is the share of the parameter that this step takes away.
+    """A step of Adam, given the corrections from `AdamCount`.
 
+    If `decoupled`, `weight_decay` is the share of the parameter that this step takes away.
     With `amsgrad` it reads `max_exp_avg_sq` but leaves raising it to the caller, since a ninth
     buffer is more than WebGPU binds.
     """

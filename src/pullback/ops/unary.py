@@ -16,6 +16,8 @@ __all__ = [
 
 
 class Neg(Smooth, frozen=True):
+    """-x."""
+
     takes_bool = False
     fuses_rules = False
 
@@ -27,6 +29,8 @@ class Neg(Smooth, frozen=True):
 
 
 class Abs(Smooth, frozen=True):
+    """|x|, whose derivative at 0 is 0."""
+
     def formula(self, x: Value) -> Value:
         return abs(x)
 
@@ -35,6 +39,8 @@ class Abs(Smooth, frozen=True):
 
 
 class Square(Smooth, frozen=True):
+    """x²."""
+
     def formula(self, x: Value) -> Value:
         return x * x
 
@@ -43,6 +49,8 @@ class Square(Smooth, frozen=True):
 
 
 class Relu(Smooth, frozen=True):
+    """max(x, 0), whose derivative at 0 is 0."""
+
     def formula(self, x: Value) -> Value:
         return lang.maximum(0, x)
 
@@ -54,27 +62,35 @@ class Relu(Smooth, frozen=True):
 
 
 class Sign(Smooth, frozen=True):
+    """-1, 0 or 1. NaN gives 0."""
+
     def formula(self, x: Value) -> Value:
         return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
 class Floor(Smooth, frozen=True):
+    """Rounds down."""
+
     def formula(self, x: Value) -> Value:
         return lang.floor(x) if x.dtype.is_floating_point else x
 
 
 class Ceil(Smooth, frozen=True):
+    """Rounds up."""
+
     def formula(self, x: Value) -> Value:
         return lang.ceil(x) if x.dtype.is_floating_point else x
 
 
 class Trunc(Smooth, frozen=True):
+    """Rounds towards zero."""
+
     def formula(self, x: Value) -> Value:
         return lang.trunc(x) if x.dtype.is_floating_point else x
 
 
 class Round(Smooth, frozen=True):
-    """Ties go to the even integer."""
+    """Rounds to the nearest integer, and ties to the even one."""
 
     def formula(self, x: Value) -> Value:
         return lang.rint(x) if x.dtype.is_floating_point else x
@@ -88,6 +104,8 @@ class _Real(Smooth, frozen=True):
 
 
 class Reciprocal(_Real, frozen=True):
+    """1 / x."""
+
     def formula(self, x: Value) -> Value:
         return 1.0 / x
 
@@ -96,6 +114,8 @@ class Reciprocal(_Real, frozen=True):
 
 
 class Sqrt(_Real, frozen=True):
+    """√x."""
+
     def formula(self, x: Value) -> Value:
         return lang.sqrt(x)
 
@@ -104,6 +124,8 @@ class Sqrt(_Real, frozen=True):
 
 
 class Rsqrt(_Real, frozen=True):
+    """1 / √x."""
+
     def formula(self, x: Value) -> Value:
         return 1.0 / lang.sqrt(x)
 
@@ -112,6 +134,8 @@ class Rsqrt(_Real, frozen=True):
 
 
 class Exp(_Real, frozen=True):
+    """e to the power `x`."""
+
     def formula(self, x: Value) -> Value:
         return lang.exp(x)
 
@@ -120,6 +144,8 @@ class Exp(_Real, frozen=True):
 
 
 class Expm1(_Real, frozen=True):
+    """exp(x) - 1, precise near 0."""
+
     def formula(self, x: Value) -> Value:
         return lang.expm1(x)
 
@@ -128,6 +154,8 @@ class Expm1(_Real, frozen=True):
 
 
 class Log(_Real, frozen=True):
+    """The natural logarithm."""
+
     def formula(self, x: Value) -> Value:
         return lang.log(x)
 
@@ -136,6 +164,8 @@ class Log(_Real, frozen=True):
 
 
 class Log1p(_Real, frozen=True):
+    """log(1 + x), precise near 0."""
+
     def formula(self, x: Value) -> Value:
         return lang.log1p(x)
 
@@ -144,6 +174,8 @@ class Log1p(_Real, frozen=True):
 
 
 class Sin(_Real, frozen=True):
+    """The sine, of radians."""
+
     def formula(self, x: Value) -> Value:
         return lang.sin(x)
 
@@ -152,6 +184,8 @@ class Sin(_Real, frozen=True):
 
 
 class Cos(_Real, frozen=True):
+    """The cosine, of radians."""
+
     def formula(self, x: Value) -> Value:
         return lang.cos(x)
 
@@ -160,6 +194,8 @@ class Cos(_Real, frozen=True):
 
 
 class Tan(_Real, frozen=True):
+    """The tangent, of radians."""
+
     def formula(self, x: Value) -> Value:
         return lang.sin(x) / lang.cos(x)
 
@@ -168,6 +204,8 @@ class Tan(_Real, frozen=True):
 
 
 class Asin(_Real, frozen=True):
+    """The inverse sine."""
+
     def formula(self, x: Value) -> Value:
         return lang.call("asin", x)
 
@@ -176,6 +214,8 @@ class Asin(_Real, frozen=True):
 
 
 class Acos(_Real, frozen=True):
+    """The inverse cosine."""
+
     def formula(self, x: Value) -> Value:
         return lang.call("acos", x)
 
@@ -184,6 +224,8 @@ class Acos(_Real, frozen=True):
 
 
 class Atan(_Real, frozen=True):
+    """The inverse tangent."""
+
     def formula(self, x: Value) -> Value:
         return lang.call("atan", x)
 
@@ -192,6 +234,8 @@ class Atan(_Real, frozen=True):
 
 
 class Sinh(_Real, frozen=True):
+    """The hyperbolic sine."""
+
     def formula(self, x: Value) -> Value:
         return lang.call("sinh", x)
 
@@ -200,6 +244,8 @@ class Sinh(_Real, frozen=True):
 
 
 class Cosh(_Real, frozen=True):
+    """The hyperbolic cosine."""
+
     def formula(self, x: Value) -> Value:
         return lang.call("cosh", x)
 
@@ -208,6 +254,8 @@ class Cosh(_Real, frozen=True):
 
 
 class Tanh(_Real, frozen=True):
+    """The hyperbolic tangent."""
+
     def formula(self, x: Value) -> Value:
         return lang.tanh(x)
 
@@ -216,6 +264,8 @@ class Tanh(_Real, frozen=True):
 
 
 class Erf(_Real, frozen=True):
+    """The error function."""
+
     def formula(self, x: Value) -> Value:
         return lang.erf(x)
 
@@ -224,6 +274,8 @@ class Erf(_Real, frozen=True):
 
 
 class Sigmoid(_Real, frozen=True):
+    """1 / (1 + exp(-x))."""
+
     def formula(self, x: Value) -> Value:
         return 1.0 / (1.0 + lang.exp(-x))
 

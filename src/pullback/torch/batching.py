@@ -100,6 +100,6 @@ def _map_regions(op: Alignment, inputs: list[Tensor], mapped: list[bool]) -> Seq
     if mapped[1]:  # Shifting the batch indices would turn one that is out of range into a good one.
         return [torch.stack([apply(op, x[at], boxes[at])[0] for at in range(count)])]
     if isinstance(op, RoiAlignBackward):
-        batch, channels, *spatial = op.input_shape
-        op = replace(op, input_shape=(batch, count * channels, *spatial))
+        batch, channels, *spatial = op.shape
+        op = replace(op, shape=(batch, count * channels, *spatial))
     return _unfold(apply(op, _fold(x, 1), boxes[0]), 1, count)

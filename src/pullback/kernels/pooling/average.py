@@ -12,8 +12,8 @@ from pullback.ops.pooling import Averaging, AvgPoolBackward
 @planner(Averaging)
 def plan_average(p: PlanBuilder, op: Averaging, x: Operand) -> Operand:
     shape = x.shape[:2] + op.size if isinstance(op, AvgPoolBackward) else x.shape
-    axes = zip(shape[2:], op.pooled(shape)[2:], op.kernel, op.stride, op.padding, strict=True)
-    maps, divisor = {}, op.divisor
+    axes = zip(shape[2:], op.pooled(shape)[2:], op.kernel_size, op.stride, op.padding, strict=True)
+    maps, divisor = {}, op.divisor_override
     for axis, (inputs, outputs, kernel, stride, padding) in enumerate(axes, 2):
         if kernel == stride == 1 and divisor in (None, 1):
             continue

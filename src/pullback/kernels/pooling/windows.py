@@ -67,7 +67,9 @@ Axis = Slide | Share
 def plan_axes(op: Maximising | Routing, read: Shape, written: Shape) -> list[Axis]:
     """The windows of a kernel that reads and writes these spatial sizes."""
     if isinstance(op, MaxPool | MaxPoolBackward):
-        axes = zip(map(Scalar, read), op.kernel, op.stride, op.padding, op.dilation, strict=True)
+        axes = zip(
+            map(Scalar, read), op.kernel_size, op.stride, op.padding, op.dilation, strict=True
+        )
         return [Slide(*axis, isinstance(op, Routing)) for axis in axes]
     return [Share(area_map(*sizes).windows(float32)) for sizes in zip(read, written, strict=True)]
 

@@ -86,8 +86,10 @@ def interpolate(w: Writer, op: ir.Interpolate, x: Tensor) -> Tensor | Ref:
 
 
 def _windows(op: Sliding, x: Tensor) -> Windows:
-    dilation = getattr(op, "dilation", (1,) * len(op.kernel))
-    return Windows(x.shape[2:], op.kernel, op.stride, dilation, tuple((n, n) for n in op.padding))
+    dilation = getattr(op, "dilation", (1,) * len(op.kernel_size))
+    return Windows(
+        x.shape[2:], op.kernel_size, op.stride, dilation, tuple((n, n) for n in op.padding)
+    )
 
 
 def _overhang(op: Sliding, x: Tensor) -> list[int]:
@@ -98,8 +100,9 @@ def _overhang(op: Sliding, x: Tensor) -> list[int]:
 @writes(ir.AvgPool)
 def average_pool(w: Writer, op: ir.AvgPool, x: Tensor) -> Tensor | Ref:
     extras, padding, shape = _overhang(op, x), list(op.padding), op.infer(x).shape
-    counts_padding = op.count_include_pad or op.divisor is not None
-    if any(extras) and op.count_include_pad and op.divisor is None:  # The overhang never counts.
+    counts_padding = op.count_include_pad or op.divisor_override is not None
+    # The overhang never counts.
+    if any(extras) and op.count_include_pad and op.divisor_override is None:
         x, padding, counts_padding = (
             pad_axes(x, [(n, n) for n in padding]),
             [0] * len(extras),
@@ -108,22 +111,22 @@ def average_pool(w: Writer, op: ir.AvgPool, x: Tensor) -> Tensor | Ref:
     means = w.node(
         "AveragePool",
         x,
-        kernel_shape=op.kernel,
+        kernel_shape=op.kernel_size,
         strides=op.stride,
         pads=padding + [a + b for a, b in zip(padding, extras, strict=True)],
         count_include_pad=int(counts_padding),
     )
-    if op.divisor is None:
+    if op.divisor_override is None:
         return means
-    return w.typed(means, shape, x) * (math.prod(op.kernel) / op.divisor)
+    return w.typed(means, shape, x) * (math.prod(op.kernel_size) / op.divisor_override)
 
 
 @writes(ir.MaxPool)
 def max_pool(w: Writer, op: ir.MaxPool, x: Tensor) -> Any:
     ends = [a + b for a, b in zip(op.padding, _overhang(op, x), strict=True)]
-    if not x.is_floating_point() or any(a >= b for a, b in zip(ends, op.kernel, strict=True)):
+    if not x.is_floating_point() or any(a >= b for a, b in zip(ends, op.kernel_size, strict=True)):
         return _by_gathers(w, op, x, _sliding_positions(_windows(op, x), op.pooled(x.shape)[2:]))
-    window = {"kernel_shape": op.kernel, "strides": op.stride, "dilations": op.dilation}
+    window = {"kernel_shape": op.kernel_size, "strides": op.stride, "dilations": op.dilation}
     values = w.node("MaxPool", x, pads=[*op.padding, *ends], outputs=2, **window)
     if op.index_dtype is None:
         return values
