@@ -9,5 +9,10 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def even_share(a: int, most: int) -> int:
+    """The size of a part, if `a` is cut evenly into the fewest parts of at most `most`."""
+    return ceil_div(a, ceil_div(a, most))
+
+
 def next_power_of_two(a: int) -> int:
     return 1 << max(a - 1, 0).bit_length()

@@ -15,7 +15,7 @@ from typing import Any
 
 from pullback import lang
 from pullback.backends.array import reach
-from pullback.dtypes import DType, Number
+from pullback.dtypes import DType, Number, bool_, float32, widened
 from pullback.kernels.operand import Operand
 from pullback.lang import Buffer, Builder, Term, Value
 
@@ -26,6 +26,11 @@ class Scalar:
 
     value: Number
     dtype: DType | None = None
+
+
+def element(value: Number, dtype: DType) -> Scalar:
+    """A value for a tensor of `dtype`. A launch takes no bool, so that travels as a float."""
+    return Scalar(value, float32 if dtype is bool_ else widened(dtype))
 
 
 def scalars(sizes: Iterable[int]) -> tuple[Scalar, ...]:

@@ -6,17 +6,13 @@ from pullback import lang
 from pullback.dtypes import DType, bfloat16, float16, float32, float64, int64, uint32, widened
 from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.elementwise import fill
-from pullback.kernels.mapping import Position, launch_map
+from pullback.kernels.mapping import Position, cpu_lanes, launch_map
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.lang import Builder, Value
 from pullback.ops.creation import Full, Ramp, Random
 
 _SIGNIFICANT_BITS = {bfloat16: 8, float16: 11, float32: 24, float64: 53}
-
-
-def _lanes(p: PlanBuilder) -> int:
-    return 1 if p.target.is_gpu else p.target.lanes(float32)
 
 
 @planner(Full)
@@ -35,7 +31,7 @@ def plan_ramp(p: PlanBuilder, op: Ramp) -> Operand:
     else:
         dtype, step = int64, span // gaps
     numbers = [Scalar(number, dtype) for number in (op.first, op.last, step)]
-    launch_map(p, _ramp, out.shape, out, *numbers, lanes=_lanes(p))
+    launch_map(p, _ramp, out.shape, out, *numbers, lanes=cpu_lanes(p.target, float32))
     return out
 
 
@@ -49,7 +45,16 @@ def _ramp(k: Builder, at: Position, out: TensorRef, first: Value, last: Value, s
 @planner(Random)
 def plan_random(p: PlanBuilder, op: Random, key: Operand) -> Operand:
     out = p.empty((math.prod(op.shape),), op.dtype)
-    launch_map(p, _random, out.shape, key, out, op.distribution, lanes=_lanes(p), cost=16)
+    launch_map(
+        p,
+        _random,
+        out.shape,
+        key,
+        out,
+        op.distribution,
+        lanes=cpu_lanes(p.target, float32),
+        cost=16,
+    )
     return p.reshape(out, op.shape)
 
 

@@ -3,9 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pullback.dtypes import DType, Number, float32, widened
-from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.mapping import SHORT_ROW, Position, launch_map, with_long_rows
+from pullback.dtypes import DType, Number, widened
+from pullback.kernels.arguments import Scalar, TensorRef, element
+from pullback.kernels.mapping import (
+    SHORT_ROW,
+    Position,
+    gpu_lanes,
+    launch_map,
+    with_long_rows,
+)
 from pullback.kernels.operand import Operand, collapse, shared_order
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.lang import Builder, Value
@@ -32,9 +38,9 @@ def plan_scale(p: PlanBuilder, op: Scale, x: Operand) -> Operand:
 
 def fill(p: PlanBuilder, out: Operand, value: Number) -> None:
     """Writes `value` to every element of `out`."""
-    dtype = widened(out.dtype)
-    carrier = dtype if dtype.itemsize >= 4 else float32  # A launch takes no bool.
-    launch_elementwise(p, Cast(out.dtype), carrier, [Scalar(value, carrier)], [out], "fill")
+    given = element(value, out.dtype)
+    assert given.dtype is not None
+    launch_elementwise(p, Cast(out.dtype), given.dtype, [given], [out], "fill")
 
 
 def launch_elementwise(
@@ -90,7 +96,7 @@ def _lanes(p: PlanBuilder, dtype: DType, views: Sequence[Operand]) -> int:
     streams = [x for x in views if x.strides[-1] != 0]
     if not streams or streams[0].shape[-1] < SHORT_ROW:
         return 1
-    lanes = min(p.target.lanes(max((x.dtype for x in streams), key=lambda d: d.itemsize)), 8)
+    lanes = min(gpu_lanes(p.target, x.dtype) for x in streams)
     return lanes if all(x.has_aligned_vectors(lanes) for x in streams) else 1
 
 

@@ -1,16 +1,17 @@
 """The schedule for kernels that compute each element of a shape on its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import Any, NamedTuple
 
 from pullback import lang
-from pullback.dtypes import int32
+from pullback.dtypes import DType, int32
 from pullback.graph import Shape
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
-from pullback.lang import Builder, Value
+from pullback.lang import Builder, Target, Value
 from pullback.rounding import ceil_div, round_up
 
 TASK_ELEMENTS = 1 << 14
@@ -25,7 +26,7 @@ class Position:
     """A run of `lanes` elements along the last axis. `mask` is set where a row ends within it."""
 
     coordinates: tuple[Value, ...]
-    """Of the first lane, which is always inside the shape."""
+    """Of the first lane. `launch_map` keeps that one inside the shape."""
     lanes: int
     mask: Value | None
 
@@ -43,6 +44,29 @@ class Position:
     def store(self, x: TensorRef, value: Value, *, aligned: bool = False) -> None:
         x.store(self.coordinates, value.splat(self.lanes), self.mask, aligned=aligned)
 
+    def within(
+        self, starts: Sequence[Value], sizes: Sequence[Value], has_whole_rows: bool = False
+    ) -> "Position":
+        """The same run, counted from the corner of a box, with the lanes outside it masked off."""
+        moved = tuple(c - start for c, start in zip(self.coordinates, starts, strict=True))
+        tests = [(c >= 0) & (c < size) for c, size in zip(moved[:-1], sizes, strict=False)]
+        if not has_whole_rows:
+            # Clamped to the lanes, the bounds fit the narrow integers that compare fastest.
+            ends = (lang.clamp(n - moved[-1], 0, self.lanes).to(int32) for n in (0, sizes[-1]))
+            (first, end), lane = ends, lang.iota(self.lanes)
+            tests.append((lane >= first) & (lane < end))
+        return Position(moved, self.lanes, lang.all_of([*tests, self.mask]))
+
+
+def cpu_lanes(target: Target, dtype: DType) -> int:
+    """A vector of `dtype` on a CPU, and 1 on a GPU, whose threads take the place of lanes."""
+    return 1 if target.is_gpu else target.lanes(dtype)
+
+
+def gpu_lanes(target: Target, dtype: DType) -> int:
+    """The elements in a GPU thread's widest access. Each takes a register, so bytes stop at 8."""
+    return min(target.lanes(dtype), 8)
+
 
 def with_long_rows(p: PlanBuilder, views: list[Operand]) -> list[Operand]:
     """Views of one shape, with a long axis last on a CPU: strided vectors beat empty ones."""
@@ -51,6 +75,34 @@ def with_long_rows(p: PlanBuilder, views: list[Operand]) -> list[Operand]:
         return views
     long = [axis for axis, size in enumerate(shape) if size >= SHORT_ROW]
     return [x.move_axis(long[-1] if long else -2, -1) for x in views]
+
+
+class RowTasks(NamedTuple):
+    """CPU tasks that each take one piece of each of a few rows. In a kernel these are values."""
+
+    rows: Any
+    task_rows: Any
+    pieces: Any
+    """In a row."""
+    piece: Any
+    """Columns."""
+
+    @property
+    def tasks(self) -> int:
+        return int(ceil_div(self.rows, self.task_rows) * self.pieces)
+
+    def for_launch(self) -> "RowTasks":
+        return RowTasks._make(scalars(self))
+
+    def own_columns(self, k: Builder, width: Value) -> tuple[Value, Value]:
+        """This task's first column, and the one after its last."""
+        first = k.group % self.pieces * self.piece
+        return first, lang.minimum(first + self.piece, width)
+
+    def own_rows(self, k: Builder, step: int = 1) -> Iterator[Value]:
+        block = k.group // self.pieces
+        first = block * self.task_rows
+        return k.range(first, lang.minimum((block + 1) * self.task_rows, self.rows), step)
 
 
 Body = Callable[..., None]
@@ -82,16 +134,12 @@ def launch_map(
     elements = round_up(ceil_div(TASK_ELEMENTS, cost), lanes)
     pieces = ceil_div(width, max(elements // min(rows, 4), lanes))
     piece = round_up(ceil_div(width, pieces), lanes)
-    task_rows = max(elements // piece, 1)
-    pieces = ceil_div(width, piece)
-    tiling = scalars((rows, task_rows, pieces, piece))
-    tasks = ceil_div(rows, task_rows) * pieces
-    p.launch(_map_tasks, tasks, body, lanes, scalars(shape), tiling, *args, name=name)
+    cut = RowTasks(rows, max(elements // piece, 1), ceil_div(width, piece), piece)
+    p.launch(_map_tasks, cut.tasks, body, lanes, scalars(shape), cut.for_launch(), *args, name=name)
 
 
 def _tail(coordinates: tuple[Value, ...], lanes: int, width: Value) -> Position:
-    left = (width - coordinates[-1]).to(int32)
-    return Position(coordinates, lanes, lang.iota(lanes) < left)
+    return Position(coordinates, lanes, lang.first_lanes(lanes, width - coordinates[-1]))
 
 
 def _map_threads(
@@ -122,16 +170,13 @@ def _map_tasks(
     body: Body,
     lanes: int,
     shape: tuple[Value, ...],
-    tiling: tuple[Value, ...],
+    cut: RowTasks,
     *args: object,
 ) -> None:
     """A CPU task takes one piece of each of a few rows: whole vectors, and then a masked one."""
-    rows, task_rows, pieces, piece = tiling
-    row_block, piece_number = divmod(k.group, pieces)
-    first = piece_number * piece
-    end = lang.minimum(first + piece, shape[-1])
+    first, end = cut.own_columns(k, shape[-1])
     whole_end = first + (end - first) // lanes * lanes
-    for row in k.range(row_block * task_rows, lang.minimum((row_block + 1) * task_rows, rows)):
+    for row in cut.own_rows(k):
         outer = lang.unravel(row, shape[:-1])
         for column in k.range(first, whole_end, lanes):
             body(k, Position((*outer, column), lanes, None), *args)

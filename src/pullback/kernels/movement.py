@@ -3,11 +3,10 @@
 import itertools
 from collections.abc import Sequence
 
-from pullback import lang
-from pullback.dtypes import float32, int32, widened
+from pullback.dtypes import float32, widened
 from pullback.kernels.arguments import TensorRef, scalars
 from pullback.kernels.elementwise import fill, launch_elementwise
-from pullback.kernels.mapping import Position, launch_map
+from pullback.kernels.mapping import SHORT_ROW, Position, cpu_lanes, launch_map
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.kernels.transpose import try_transpose
@@ -91,14 +90,14 @@ def plan_slice(p: PlanBuilder, op: Slice, x: Operand) -> Operand:
 @planner(Unslice)
 def plan_unslice(p: PlanBuilder, op: Unslice, x: Operand) -> Operand:
     out = p.empty(op.shape, x.dtype, x.order)
-    short_rows = x.rank == 0 or (not p.target.is_gpu and x.shape[x.order[-1]] < 4)
+    short_rows = x.rank == 0 or (not p.target.is_gpu and x.shape[x.order[-1]] < SHORT_ROW)
     if set(op.steps) != {1} or x.size == 0 or short_rows:
         fill(p, out, 0)
         copy(p, x, _window(out, op, x.shape))
         return out
     source, view = x.permute(x.order), out.permute(x.order)
     starts = scalars(op.starts[axis] for axis in x.order)
-    lanes = 1 if p.target.is_gpu else p.target.lanes(float32)
+    lanes = cpu_lanes(p.target, float32)
     launch_map(p, _unslice, view.shape, source, starts, view, lanes=lanes)
     return out
 
@@ -107,12 +106,8 @@ def _unslice(
     k: Builder, at: Position, x: TensorRef, starts: Sequence[Value], out: TensorRef
 ) -> None:
     """One pass over the output, with a masked load that reads zeros outside the input."""
-    source = [coordinate - start for coordinate, start in zip(at.coordinates, starts, strict=True)]
-    in_rows = lang.all_of((c >= 0) & (c < n) for c, n in zip(source[:-1], x.shape, strict=False))
-    # Clamped to the lanes, the bounds fit the narrow integers that compare fastest.
-    first, end = (lang.clamp(n - source[-1], 0, at.lanes).to(int32) for n in (0, x.shape[-1]))
-    lane = lang.iota(at.lanes)
-    at.store(out, x.load(source, at.lanes, in_rows & (lane >= first) & (lane < end)))
+    inside = at.within(starts, x.shape)
+    at.store(out, x.load(inside.coordinates, at.lanes, inside.mask))
 
 
 @planner(Split)

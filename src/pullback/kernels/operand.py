@@ -37,7 +37,7 @@ class Operand:
 
     @property
     def order(self) -> Shape:
-        """The axes from slowest to fastest. Those of size or stride 0 or 1 keep their places."""
+        """The axes from slowest to fastest. Those of size 1 or stride 0 keep their places."""
         telling = [a for a in range(self.rank) if self.shape[a] > 1 and self.strides[a] != 0]
         ranked = iter(sorted(telling, key=lambda axis: -abs(self.strides[axis])))
         return tuple(next(ranked) if axis in telling else axis for axis in range(self.rank))
@@ -79,6 +79,17 @@ class Operand:
         order.insert(destination % self.rank, order.pop(source))
         return self.permute(order)
 
+    def unsqueeze(self, axis: int) -> Operand:
+        """With a new axis of size 1, which becomes number `axis`."""
+        axes = self.axes()
+        return self.with_axes([*axes[:axis], (1, 0), *axes[axis:]])
+
+    def split(self, axis: int, parts: int) -> Operand:
+        """With `axis` as two: the parts, and the elements of each."""
+        axes, (size, stride) = self.axes(), self.axes()[axis]
+        axes[axis : axis + 1] = (parts, size // parts * stride), (size // parts, stride)
+        return self.with_axes(axes)
+
     def expand(self, shape: Shape) -> Operand:
         axes = [(1, 0)] * (len(shape) - self.rank) + self.axes()
         pairs = zip(shape, axes, strict=True)
@@ -107,6 +118,15 @@ class Operand:
             strides.append(stride)
             left, stride = left // size, stride * size
         return replace(self, shape=shape, strides=tuple(reversed(strides)))
+
+
+def size_in_bytes(*operands: Operand) -> int:
+    return sum(x.nbytes for x in operands)
+
+
+def has_wide_access(lanes: int, *views: Operand) -> bool:
+    """Whether a GPU thread can take `lanes` of the last axis in each view with one access."""
+    return all(x.shape[-1] % lanes == 0 and x.has_aligned_vectors(lanes) for x in views)
 
 
 def collapse(operands: Sequence[Operand]) -> list[Operand]:

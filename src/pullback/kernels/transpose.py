@@ -4,48 +4,61 @@ from collections.abc import Sequence
 from math import prod
 
 from pullback import lang
-from pullback.dtypes import int32, widened
-from pullback.kernels.arguments import Scalar, TensorRef, scalars
-from pullback.kernels.mapping import TASK_ELEMENTS
+from pullback.dtypes import DType, int32, widened
+from pullback.kernels.arguments import TensorRef, scalars
+from pullback.kernels.mapping import GROUP_THREADS, SHORT_ROW, TASK_ELEMENTS
 from pullback.kernels.operand import Operand, collapse
 from pullback.kernels.planning import PlanBuilder
-from pullback.lang import Builder, Value
+from pullback.lang import Builder, Target, Value
 from pullback.rounding import ceil_div, next_power_of_two
 
+_LEAST_AREA = 256
+"""Of a matrix that is worth cutting into tiles."""
 _TILE_ELEMENTS = 2048
-_THREADS = 256
+_NARROW_SIDE = 32
+"""The most that a GPU's tile has on its shorter side: one element for each thread of a warp."""
 _TASK_SIDE = 128
+"""A CPU task's rows and columns are multiples of this."""
 
 
 def try_transpose(p: PlanBuilder, source: Operand, out: Operand) -> bool:
     """Plans the copy, if it is a transposition that is large enough to gain from tiles.
 
-    The kernels see (batch..., rows, columns), with the source contiguous along rows and the
-    destination along columns.
+    The kernels see the destination as (batch..., rows, columns), and the source as (batch...,
+    columns, rows), so that each is contiguous along its last axis.
     """
     x, y = collapse([source.permute(out.order), out.permute(out.order)])
     if y.strides[-1] != 1 or 1 not in x.strides[:-1] or x.strides[-1] in (0, 1):
         return False
     x, y = (view.move_axis(x.strides.index(1), -2) for view in (x, y))
-    *batch, rows, columns = y.shape
-    if min(rows, columns) < (2 if p.target.is_gpu else 4) or rows * columns < 256:
+    rows, columns = y.shape[-2:]
+    if min(rows, columns) < (2 if p.target.is_gpu else SHORT_ROW) or rows * columns < _LEAST_AREA:
         return False
-    if p.target.is_gpu:
-        narrow = min(next_power_of_two(min(rows, columns)), 32)
-        elements = min(_TILE_ELEMENTS, p.target.shared_bytes // (2 * max(x.dtype.itemsize, 4)))
-        tile = (narrow, elements // narrow)[:: 1 if rows < columns else -1]
-        counts = (*batch, ceil_div(rows, tile[0]), ceil_div(columns, tile[1]))
-        arguments = (x.move_axis(-2, -1), y, scalars(counts), tile)
-        p.launch(_transpose_tiles, prod(counts), *arguments, threads=_THREADS, name="transpose")
-        return True
-    side = min(p.target.register_lanes(x.dtype), 8)
-    task_rows = _TASK_SIDE * max(TASK_ELEMENTS // (_TASK_SIDE * columns), 1)
-    task_columns = _TASK_SIDE * max(TASK_ELEMENTS // (_TASK_SIDE * rows), 1)
-    counts = (*batch, ceil_div(rows, task_rows), ceil_div(columns, task_columns))
-    task = (Scalar(task_rows), Scalar(task_columns))
-    arguments_cpu = (x.move_axis(-2, -1), y, scalars(counts), task, side)
-    p.launch(_transpose_vectors, prod(counts), *arguments_cpu, name="transpose")
+    (_launch_tiles if p.target.is_gpu else _launch_vectors)(p, x.move_axis(-2, -1), y)
     return True
+
+
+def _launch_tiles(p: PlanBuilder, x: Operand, out: Operand) -> None:
+    *batch, rows, columns = out.shape
+    narrow = min(next_power_of_two(min(rows, columns)), _NARROW_SIDE)
+    elements = min(_TILE_ELEMENTS, p.target.shared_bytes // (2 * max(x.dtype.itemsize, 4)))
+    tile = (narrow, elements // narrow) if rows < columns else (elements // narrow, narrow)
+    counts = (*batch, ceil_div(rows, tile[0]), ceil_div(columns, tile[1]))
+    arguments = (x, out, scalars(counts), tile)
+    p.launch(_transpose_tiles, prod(counts), *arguments, threads=GROUP_THREADS, name="transpose")
+
+
+def _launch_vectors(p: PlanBuilder, x: Operand, out: Operand) -> None:
+    *batch, rows, columns = out.shape
+    task = [_TASK_SIDE * max(TASK_ELEMENTS // (_TASK_SIDE * other), 1) for other in (columns, rows)]
+    counts = (*batch, ceil_div(rows, task[0]), ceil_div(columns, task[1]))
+    arguments = (x, out, scalars(counts), scalars(task), square_side(p.target, x.dtype))
+    p.launch(_transpose_vectors, prod(counts), *arguments, name="transpose")
+
+
+def square_side(target: Target, dtype: DType) -> int:
+    """Of the blocks that a CPU turns over. A round of `transposed` holds two in registers."""
+    return min(target.register_lanes(dtype), 8)
 
 
 def _transpose_tiles(
@@ -96,11 +109,10 @@ def _transpose_vectors(
     top, left = task_row * task[0], task_column * task[1]
     bottom = lang.minimum(top + task[0], out.shape[-2])
     right = lang.minimum(left + task[1], out.shape[-1])
-    lane = lang.iota(side)
 
     def square(row: Value, column: Value, *, whole: bool) -> None:
         def mask(line_inside: Value, lanes_left: Value) -> Value | None:
-            return None if whole else line_inside & (lane < lanes_left.to(int32))
+            return None if whole else line_inside & lang.first_lanes(side, lanes_left)
 
         loaded = [
             x.load((*batch, column + i, row), side, mask(column + i < right, bottom - row))

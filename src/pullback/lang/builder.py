@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from pullback.dtypes import DType, Number, bool_, int32, uint32
 from pullback.lang.functions import mul_high, where
@@ -145,6 +145,12 @@ class Builder:
         with self._scope(loop.blocks[0]) as scope:
             scope.defined.append(counter.id)
             yield counter
+
+    def repeat(self, count: Term) -> Iterator[Any]:
+        """As `range(count)`, but with no loop for a Python 0 or 1: the counter is then an int."""
+        if isinstance(count, int) and count <= 1:
+            return iter(range(count))
+        return self.range(count)
 
     @contextmanager
     def loop(self) -> Iterator[None]:

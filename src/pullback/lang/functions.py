@@ -51,6 +51,14 @@ def ceil_div(a: Value, b: Term) -> Value:
     return (a + (b - 1)) // b
 
 
+def is_inside(index: Value, size: Term) -> Value:
+    """Whether 0 <= index < size, in one comparison: a negative index wraps past any size."""
+    if index.dtype is int32:
+        return index.to(uint32) < lift(size, uint32)
+    sign = 1 << 63  # There is no uint64, but flipping the sign bits gives its order.
+    return (index ^ sign) < (lift(size, index.dtype) ^ sign)
+
+
 sqrt: Callable[[Value], Value] = functools.partial(unary, Opcode.SQRT)
 floor: Callable[[Value], Value] = functools.partial(unary, Opcode.FLOOR)
 ceil: Callable[[Value], Value] = functools.partial(unary, Opcode.CEIL)
@@ -103,6 +111,16 @@ def pack(scalars: Sequence[Term]) -> Value:
 def iota(lanes: int, dtype: DType = int32) -> Value:
     """The vector 0, 1, 2, ..."""
     return pack([lift(lane, dtype) for lane in range(lanes)])
+
+
+def first_lanes(lanes: int, count: Value) -> Value:
+    """The mask of the first `count` lanes. `count` must fit an int32, which compares fastest."""
+    return iota(lanes) < count.to(int32)
+
+
+def lanes_of(*vectors: Value) -> list[Value]:
+    """The scalars that these vectors hold, in order."""
+    return [vector[lane] for vector in vectors for lane in range(vector.lanes)]
 
 
 def shuffle(a: Value, b: Value, lanes: Iterable[int]) -> Value:

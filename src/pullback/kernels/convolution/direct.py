@@ -1,7 +1,7 @@
 """Direct correlation, for depthwise and thin layers. One body serves CPUs and GPUs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import gcd, prod
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ from pullback.kernels.convolution.stencil import (
     Tile,
     arranged,
     choose_tile,
-    is_inside,
     lane_axis,
     launch_windows,
     source_coordinate,
@@ -24,7 +23,7 @@ from pullback.kernels.convolution.stencil import (
 from pullback.kernels.mapping import Position, launch_map
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Term, Value, Variable
-from pullback.rounding import ceil_div
+from pullback.rounding import ceil_div, even_share
 
 _GPU_REGISTERS = 32
 _RUN_TILES = 128
@@ -100,7 +99,7 @@ def _launch(p: PlanBuilder, c: Correlation, *, folds: bool) -> None:
     counts[CHANNEL] //= channels
     counts[tile.slide_axis] = ceil_div(counts[tile.slide_axis], tile.length)
     tiles = ceil_div(counts.pop(tile.lane_axis), tile.lanes)
-    run = 1 if p.target.is_gpu else ceil_div(tiles, ceil_div(tiles, _RUN_TILES))
+    run = 1 if p.target.is_gpu else even_share(tiles, _RUN_TILES)
     depth = 1 if c.in_channels == 1 else Scalar(c.in_channels)
     work = run * channels * tile.length * tile.lanes * (c.in_channels * prod(c.taps) + 8)
     launch_map(
@@ -109,15 +108,6 @@ def _launch(p: PlanBuilder, c: Correlation, *, folds: bool) -> None:
         lanes=1,
         cost=ceil_div(work, 16),
     )
-
-
-def _repeat(k: Builder, count: Term, body: Callable[[Any], None]) -> None:
-    if isinstance(count, int) and count <= 1:
-        for index in range(count):
-            body(index)
-    else:
-        for counter in k.range(count):
-            body(counter)
 
 
 def _correlate(
@@ -239,14 +229,11 @@ class _Sweep:
         if axis == len(self.taps) + self.tile.slide_axis:
             self.add_slide_taps(at, weights)
             return
-
-        def visit(tap: Any) -> None:
+        for tap in self.k.repeat(self.taps[axis]):
             coordinate = self.first[SPATIAL + axis] + tap * self.windows[axis].dilation
-            with self.k.when(is_inside(coordinate, self.x.shape[SPATIAL + axis])):
+            with self.k.when(lang.is_inside(coordinate, self.x.shape[SPATIAL + axis])):
                 moved = at._replace(offset=at.offset + tap * self.source_steps[axis])
                 self.add_outer_taps(axis + 1, moved, weights + tap * self.weight_steps[axis])
-
-        _repeat(self.k, self.taps[axis], visit)
 
     def add_slide_taps(self, at: Place, weights: Value) -> None:
         slide, chunk = self.tile.slide_axis, self.tile.chunk
@@ -257,17 +244,16 @@ class _Sweep:
             self.add_channels(moved, weights + tap * self.weight_steps[slide], count)
 
         whole, rest = divmod(self.taps[slide], chunk)
-        _repeat(self.k, whole, lambda number: visit(number * chunk, chunk))
+        for number in self.k.repeat(whole):
+            visit(number * chunk, chunk)
         if rest:
             visit(whole * chunk, rest)
 
     def add_channels(self, at: Place, weights: Value, count: int) -> None:
-        def visit(channel: Any) -> None:
+        for channel in self.k.repeat(self.depth):
             moved = at._replace(offset=at.offset + channel * self.x.strides[CHANNEL])
             add = self.add_chunk if self.tile.across_groups else self.add_lane_taps
             add(moved, weights + channel * self.weight.strides[1], count)
-
-        _repeat(self.k, self.depth, visit)
 
     def add_lane_taps(self, at: Place, weights: Value, count: int) -> None:
         def visit(tap: Any) -> None:
@@ -276,7 +262,8 @@ class _Sweep:
             self.add_chunk(moved, weights + tap * self.weight_steps[-1], count)
 
         if not self.block.shifts or self.lanes_left is not None:
-            _repeat(self.k, self.taps[-1], visit)
+            for tap in self.k.repeat(self.taps[-1]):
+                visit(tap)
             return
         in_quads = (self.taps[-1] - 1) // _QUAD * _QUAD
         for tap in self.k.range(0, in_quads, _QUAD):

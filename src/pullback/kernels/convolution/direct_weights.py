@@ -16,7 +16,6 @@ from pullback.kernels.convolution.stencil import (
     Tile,
     arranged,
     choose_tile,
-    is_inside,
     lane_axis,
     launch_windows,
     source_coordinate,
@@ -26,7 +25,7 @@ from pullback.kernels.odometer import Odometer
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.reduction import fold_team, sum_into
 from pullback.lang import Builder, Value, Variable
-from pullback.rounding import ceil_div
+from pullback.rounding import ceil_div, even_share
 
 _GPU_THREADS = 128
 _GPU_TEAM = 32
@@ -42,7 +41,7 @@ def weight_gradient_directly(p: PlanBuilder, c: Correlation) -> None:
     team = _GPU_TEAM if p.target.is_gpu and not tile.across_groups else 1
     tile_width = tile.length if tile.across_groups else tile.lanes * team
     tiles = ceil_div(c.out.shape[-1], tile_width)
-    strip = ceil_div(tiles, ceil_div(tiles, _STRIP_TILES))
+    strip = even_share(tiles, _STRIP_TILES)
     strips = [c.out.shape[0], *c.out.shape[SPATIAL:-1], ceil_div(tiles, strip)]
     chunks = list(c.taps)
     chunks[tile.slide_axis] = ceil_div(chunks[tile.slide_axis], tile.chunk)
@@ -54,8 +53,7 @@ def weight_gradient_directly(p: PlanBuilder, c: Correlation) -> None:
     total = prod(strips)
     run = ceil_div(total, _count_runs(p, c, tile, total, prod(jobs) * team))
     runs = ceil_div(total, run)
-    weight = c.weight.move_axis(0, -1)
-    weight = weight.with_axes([(1, 0), *weight.axes()])
+    weight = c.weight.move_axis(0, -1).unsqueeze(0)
     partial = weight if runs == 1 else p.empty((runs, *weight.shape[1:]), widened(weight.dtype))
     count, threads = runs * prod(jobs), _GPU_THREADS if p.target.is_gpu else 1
     p.launch(
@@ -118,7 +116,7 @@ def _correlate_weights(
         if not tile.across_groups:
             position[-2] *= tile.length
         spatial = list(map(source_coordinate, windows, position, first_taps))
-        with k.when(lang.all_of(map(is_inside, spatial[:slide], x.shape[SPATIAL:]))):
+        with k.when(lang.all_of(map(lang.is_inside, spatial[:slide], x.shape[SPATIAL:]))):
             corners = [sample, group, channel, *spatial], [sample, group, out_channel, *position]
             _add_strip(k, tile, team, sums, windows, x, grad, corners, length)
         odometer.advance()

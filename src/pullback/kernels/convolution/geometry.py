@@ -5,7 +5,7 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from pullback.kernels.operand import Operand
-from pullback.ops.convolution import Convolution
+from pullback.ops.convolution import Convolution, ConvTranspose, Layer
 from pullback.rounding import ceil_div
 
 GROUP, CHANNEL, SPATIAL = 1, 2, 3
@@ -63,23 +63,16 @@ class Correlation(NamedTuple):
         ]
 
 
-def _split(x: Operand, axis: int, groups: int) -> Operand:
-    axes = x.axes()
-    size, stride = axes[axis]
-    axes[axis : axis + 1] = [(groups, size // groups * stride), (size // groups, stride)]
-    return x.with_axes(axes)
-
-
 def correlation(
     op: Convolution, x: Operand, weight: Operand, bias: Operand | None, out: Operand
 ) -> Correlation:
     """A convolution, with its channels split into groups."""
     axes = zip(op.padding, op.stride, op.dilation, strict=True)
     return Correlation(
-        _split(x, 1, op.groups),
-        _split(weight, 0, op.groups),
-        bias and _split(bias, 0, op.groups),
-        _split(out, 1, op.groups),
+        x.split(1, op.groups),
+        weight.split(0, op.groups),
+        bias and bias.split(0, op.groups),
+        out.split(1, op.groups),
         tuple(Window(-before, stride, dilation) for (before, _), stride, dilation in axes),
     )
 
@@ -127,15 +120,18 @@ def _take(x: Operand, ranges: list[range]) -> Operand:
     return x
 
 
-def transposed_correlations(
-    op: Convolution, x: Operand, weight: Operand, bias: Operand | None, out: Operand
+def layer_phases(
+    op: Layer, x: Operand, weight: Operand, bias: Operand | None, out: Operand
 ) -> list[Correlation]:
-    """A transposed convolution, as correlations of stride 1 that never multiply by a gap.
+    """A layer as correlations: one, or for a transpose several that never multiply by a gap.
 
-    Outputs that lie a whole number of strides apart meet the same taps, so each such phase is a
-    correlation with those taps reversed. Outputs that no tap reaches are in no phase.
+    A transpose's outputs that lie a whole number of strides apart meet the same taps, so each such
+    phase is a correlation of stride 1 with those taps reversed. Outputs that no tap reaches are in
+    no phase.
     """
     whole = correlation(op, x, weight, bias, out)
+    if not isinstance(op, ConvTranspose):
+        return [whole]
     swapped = whole.weight.move_axis(1, 2)
     return [
         whole._replace(

@@ -1,16 +1,11 @@
 """Chooses among halo tiles, matrix products and the general kernel for each convolution."""
 
-from collections.abc import Sequence
 from math import prod
 
 from pullback.graph import Shape
 from pullback.kernels.convolution.direct import correlate_directly
 from pullback.kernels.convolution.direct_weights import weight_gradient_directly
-from pullback.kernels.convolution.geometry import (
-    Correlation,
-    correlation,
-    transposed_correlations,
-)
+from pullback.kernels.convolution.geometry import Correlation, correlation, layer_phases
 from pullback.kernels.convolution.halo.planners import (
     try_layer_from_halos,
     weight_gradient_from_halos,
@@ -51,11 +46,7 @@ def plan_layer(
     out = p.empty(*op.infer(x, weight, bias), _result_order(x, weight))
     if x.size and try_layer_from_halos(p, op, x, weight, bias, out):
         return out
-    phases: Sequence[Correlation] = []
-    if x.size and isinstance(op, ConvTranspose):
-        phases = transposed_correlations(op, x, weight, bias, out)
-    elif x.size:
-        phases = [correlation(op, x, weight, bias, out)]
+    phases = layer_phases(op, x, weight, bias, out) if x.size else []
     if sum(phase.out.size for phase in phases) < out.size:
         if bias is None:
             fill(p, out, 0)

@@ -13,9 +13,9 @@ from pullback.graph import Shape
 from pullback.kernels.convolution.geometry import SPATIAL, Correlation
 from pullback.kernels.elementwise import fill
 from pullback.kernels.matmul.contraction import Axis, Bound, Contraction, Factor
-from pullback.kernels.matmul.planners import ROWS_WORTH_PACKING, contract, size_in_bytes
+from pullback.kernels.matmul.planners import ROWS_WORTH_PACKING, contract
 from pullback.kernels.movement import copy
-from pullback.kernels.operand import Operand
+from pullback.kernels.operand import Operand, size_in_bytes
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.reduction import sum_into
 from pullback.rounding import ceil_div
@@ -97,7 +97,7 @@ def try_weight_gradient(p: PlanBuilder, c: Correlation) -> bool:
     slabs = _slabs(p, [c], room, c.weight.size * dtype.itemsize)
     if slabs is None:
         return False
-    partial = whole = c.weight.with_axes([(1, 0), *c.weight.axes()])
+    partial = whole = c.weight.unsqueeze(0)
     if len(slabs) > 1:
         partial = p.empty((len(slabs), *c.weight.shape), dtype)
         room -= size_in_bytes(partial)

@@ -12,15 +12,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pullback import lang
-from pullback.dtypes import int32, uint32, widened
+from pullback.dtypes import int32, widened
 from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.convolution.geometry import GROUP, SPATIAL, Correlation, Window
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Target, Term, Value
-from pullback.rounding import ceil_div, next_power_of_two
-
-_SIGN_BIT = 1 << 63
+from pullback.rounding import even_share, next_power_of_two
 
 
 class Tile(NamedTuple):
@@ -52,7 +50,7 @@ class Tile(NamedTuple):
         """The lanes that have an output."""
         if self.lanes == 1 or self.has_whole_vectors:
             return None
-        return lang.iota(self.lanes) < lang.minimum(lanes_left, self.lanes).to(int32)
+        return lang.first_lanes(self.lanes, lang.minimum(lanes_left, self.lanes))
 
     def offsets(self, step: Value) -> Value:
         return lang.iota(self.lanes, step.dtype) * step
@@ -87,9 +85,7 @@ def arranged(c: Correlation) -> Correlation:
     source, weight, out = (x.permute([*range(SPATIAL), *axes]) for x in (c.source, c.weight, c.out))
     if len(windows) == 1:
         windows = (Window(0, 1, 1), *windows)
-        source, weight, out = (
-            x.with_axes([*x.axes()[:SPATIAL], (1, 0), x.axes()[-1]]) for x in (source, weight, out)
-        )
+        source, weight, out = (x.unsqueeze(SPATIAL) for x in (source, weight, out))
     return Correlation(source, weight, c.bias, out, windows)
 
 
@@ -98,7 +94,7 @@ def choose_tile(target: Target, c: Correlation, length: int, most_taps: int) -> 
     across_groups = runs_across_groups(c)
     slide, lane = (-1, GROUP) if across_groups else (-2, -1)
     length = 1 if c.out.shape[slide] == 1 else length
-    chunk = ceil_div(c.taps[slide], ceil_div(c.taps[slide], most_taps))
+    chunk = even_share(c.taps[slide], most_taps)
     if target.is_gpu:
         return Tile(across_groups, 1, length, chunk, 1, True, across_groups, None)
     lanes, step, pitch = target.lanes(widened(c.out.dtype)), c.windows[-1].stride, None
@@ -127,13 +123,6 @@ def launch_windows(tile: Tile, c: Correlation) -> tuple[list[Any], list[Any]]:
 def source_coordinate(window: Window, output: Term, tap: Term) -> Value:
     coordinate: Value = window.start + output * window.stride + tap * window.dilation
     return coordinate
-
-
-def is_inside(at: Value, size: Value) -> Value:
-    """Whether 0 <= at < size, in one comparison: a negative `at` wraps past any size."""
-    if at.dtype is int32:
-        return at.to(uint32) < size.to(uint32)
-    return (at ^ _SIGN_BIT) < (size ^ _SIGN_BIT)
 
 
 class Place(NamedTuple):
@@ -175,7 +164,7 @@ class Source:
         word = self._lanes_word(at.column, lanes_left)
 
         def read(row: int) -> Value:
-            offset, inside = at.offset + self.pitch * row, is_inside(at.row + row, self.rows)
+            offset, inside = at.offset + self.pitch * row, lang.is_inside(at.row + row, self.rows)
             if self.tile.lanes == 1:
                 in_row = None if word is None else word < 0
                 return self._load(offset, lang.all_of([inside, in_row]))

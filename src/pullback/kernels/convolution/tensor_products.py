@@ -8,20 +8,14 @@ from math import prod
 
 from pullback.backends.array import dense_strides
 from pullback.dtypes import bfloat16, float16, float32
-from pullback.kernels.convolution.geometry import (
-    CHANNEL,
-    Correlation,
-    correlation,
-    transposed_correlations,
-)
+from pullback.kernels.convolution.geometry import CHANNEL, Correlation, correlation, layer_phases
 from pullback.kernels.convolution.products import contractions, weight_contraction
 from pullback.kernels.matmul.contraction import Factor
-from pullback.kernels.matmul.planners import size_in_bytes
 from pullback.kernels.matmul.tensor_cores.packing import Packing
 from pullback.kernels.matmul.tensor_cores.schedule import multiply
 from pullback.kernels.matmul.tensor_cores.walks import Matrices, product_of
 from pullback.kernels.movement import copy
-from pullback.kernels.operand import Operand, channels_last
+from pullback.kernels.operand import Operand, channels_last, size_in_bytes
 from pullback.kernels.planning import PlanBuilder
 from pullback.ops.convolution import Convolution, ConvTranspose, ConvWeightBackward, Layer
 from pullback.rounding import ceil_div, round_up
@@ -45,14 +39,6 @@ def _suits(p: PlanBuilder, op: Convolution, x: Operand, out: Operand) -> bool:
     )
 
 
-def _phases(
-    op: Layer, x: Operand, weight: Operand, bias: Operand | None, out: Operand
-) -> Sequence[Correlation]:
-    if isinstance(op, ConvTranspose):
-        return transposed_correlations(op, x, weight, bias, out)
-    return [correlation(op, x, weight, bias, out)]
-
-
 def _is_source_quick(a: Matrices, phases: Sequence[Correlation]) -> bool:
     has_runs = phases[0].source.strides[CHANNEL] == 1 or all(max(c.taps) == 1 for c in phases)
     return has_runs and a.is_quick
@@ -64,7 +50,7 @@ def try_layer_on_tensor_cores(
     """Plans the outputs that some tap reaches, if the layer suits and its copies fit."""
     if not _suits(p, op, x, out):
         return False
-    room, phases = size_in_bytes(x, weight, out), _phases(op, x, weight, bias, out)
+    room, phases = size_in_bytes(x, weight, out), layer_phases(op, x, weight, bias, out)
     reads = sum(prod(c.taps) * c.out.size for c in phases) * phases[0].in_channels // x.size
     # Warpgroups are twice as quick as warps, but need float32 rounded for them.
     rounds = x.dtype is float32 and p.target.has_warpgroups
@@ -79,10 +65,10 @@ def try_layer_on_tensor_cores(
             return False
         x = source.plan(p)
     is_rounded = rounds and packs_source
-    is_weight_quick = product_of(contractions(_phases(op, x, weight, None, out))).b.is_quick
+    is_weight_quick = product_of(contractions(layer_phases(op, x, weight, None, out))).b.is_quick
     if is_rounded or taps.padded_length > taps.length or not is_weight_quick:
         weight, room = taps.plan(p), room - taps.nbytes
-    phases = _phases(op, x, weight, bias, out)
+    phases = layer_phases(op, x, weight, bias, out)
     for start in range(0, len(phases), _MOST_PHASES):
         product = product_of(contractions(phases[start : start + _MOST_PHASES]))
         multiply(p, product._replace(is_rounded=is_rounded), room)

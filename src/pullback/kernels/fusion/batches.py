@@ -6,7 +6,6 @@ from math import prod
 from typing import Any, NamedTuple
 
 from pullback import lang
-from pullback.dtypes import int32
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
 from pullback.kernels.fusion.maps import constants_of, result_order, run_map, widest_dtype
 from pullback.kernels.mapping import GROUP_THREADS, TASK_ELEMENTS
@@ -14,7 +13,7 @@ from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.lang import Builder, Value
 from pullback.ops.fusion import Formula, Map, Maps
-from pullback.rounding import ceil_div
+from pullback.rounding import ceil_div, even_share
 
 _MOST_BUFFERS = 256
 """Their addresses must fit the 4 KiB of a CUDA launch's arguments, beside the sizes."""
@@ -56,7 +55,7 @@ def plan_maps(p: PlanBuilder, op: Maps, *inputs: Operand) -> list[Operand]:
     if len(flat) >= 2:
         apart = sum(len(set(column)) > 1 for column in zip(*(x.inputs for x in flat), strict=True))
         most = min(_MOST_MEMBERS, _MOST_BUFFERS // (apart + len(flat[0].outputs)))
-        count = ceil_div(len(flat), ceil_div(len(flat), max(most, 1)))
+        count = even_share(len(flat), max(most, 1))
         for start in range(0, len(flat), count):
             _launch(p, flat[start : start + count])
     return [out for member in members for out in member.outputs]
@@ -129,4 +128,4 @@ def _batch(
         with k.when(index + lanes <= end):
             apply(index, None)
         with k.otherwise():
-            apply(index, lang.iota(lanes) < (end - index).to(int32))
+            apply(index, lang.first_lanes(lanes, end - index))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pullback import lang
-from pullback.dtypes import DType, float32, int32
+from pullback.dtypes import DType, float32
 from pullback.graph import Shape
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
 from pullback.kernels.elementwise import launch_formula
@@ -93,7 +93,7 @@ def _windowed(
     outputs: Sequence[TensorRef],
 ) -> None:
     """An input in a window is read with a mask. Whole rows keep one test for all their lanes."""
-    places = [_within(at, *box) for box in boxes]
+    places = [at.within(*box) for box in boxes]
     loaded = []
     for x, window, aligned in inputs:
         place = at if window is None else places[window]
@@ -102,13 +102,3 @@ def _windowed(
     results = formula(*loaded, *constants, *(lang.all_of([place.mask]) for place in places))
     for out, value in zip(outputs, results, strict=True):
         at.store(out, value, aligned=k.target.is_gpu)
-
-
-def _within(at: Position, starts: Sequence[Value], sizes: Sequence[Value], whole: bool) -> Position:
-    moved = tuple(c - start for c, start in zip(at.coordinates, starts, strict=True))
-    tests = [(c >= 0) & (c < size) for c, size in zip(moved[:-1], sizes, strict=False)]
-    if not whole:
-        # Clamped to the lanes, the bounds fit the narrow integers that compare fastest.
-        first, end = (lang.clamp(n - moved[-1], 0, at.lanes).to(int32) for n in (0, sizes[-1]))
-        tests.append((lang.iota(at.lanes) >= first) & (lang.iota(at.lanes) < end))
-    return Position(moved, at.lanes, lang.all_of([*tests, at.mask]))

@@ -8,10 +8,9 @@ from pullback.dtypes import Number
 from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.elementwise import fill
 from pullback.kernels.gathering.indices import is_good, spread
-from pullback.kernels.mapping import Position, launch_map, with_long_rows
-from pullback.kernels.operand import Operand, collapse, shared_order
+from pullback.kernels.mapping import Position, gpu_lanes, launch_map, with_long_rows
+from pullback.kernels.operand import Operand, collapse, has_wide_access, shared_order
 from pullback.kernels.planning import PlanBuilder, planner
-from pullback.kernels.resampling.axes import has_wide_access
 from pullback.lang import Builder, Value
 from pullback.ops.gathering import Gather
 
@@ -42,7 +41,7 @@ def plan_gather(p: PlanBuilder, op: Gather, x: Operand, index: Operand) -> Opera
 def _lanes(p: PlanBuilder, stride: int, lines: Operand, index: Operand, out: Operand) -> int:
     copies_rows = index.strides[-1] == 0
     if p.target.is_gpu:
-        lanes = min(p.target.lanes(out.dtype), 8)
+        lanes = gpu_lanes(p.target, out.dtype)
         is_wide = copies_rows and stride % lanes == 0 and has_wide_access(lanes, lines, out)
         return lanes if is_wide else 1
     lanes = p.target.register_lanes(out.dtype)

@@ -6,23 +6,23 @@ a large or non-finite term costs no other element any accuracy.
 """
 
 from collections.abc import Callable, Sequence
-from math import inf, nan
+from math import nan
 
 from pullback import lang
 from pullback.dtypes import DType, float32, int32, int64, uint32, widened
+from pullback.kernels import fixed_point
 from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.elementwise import fill
+from pullback.kernels.fixed_point import MINUS_INFINITY, NOT_A_NUMBER, PLUS_INFINITY
 from pullback.kernels.gathering.indices import is_good
 from pullback.kernels.mapping import Position, launch_map
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
-from pullback.kernels.sampling import fixed_point
 from pullback.lang import Builder, Value
 from pullback.rounding import ceil_div
 
 _NOT_FINITE = 1 << 12
-"""In place of an exponent. The element's first word then holds these flags; NaN sets both."""
-_POSITIVE, _NEGATIVE = 1, 2
+"""In place of an exponent. The element's first word then holds the flags of `fixed_point`."""
 _SHORTEST_RUN, _LONGEST_RUN = 4, 32
 _BUSY_THREADS = 1 << 18
 _WIDE_ROW = 8
@@ -132,10 +132,8 @@ def _scatter_words(
         if not dtype.is_floating_point:
             return [term.to(uint32)]
         with k.when(~lang.isfinite(term)):
-            sign = lang.where(_is_negative(term), _NEGATIVE, _POSITIVE)
-            sums.buffer.atomic(
-                "or", cell, lang.where(lang.isnan(term), _POSITIVE | _NEGATIVE, sign)
-            )
+            sign = lang.where(_is_negative(term), MINUS_INFINITY, PLUS_INFINITY)
+            sums.buffer.atomic("or", cell, lang.where(lang.isnan(term), NOT_A_NUMBER, sign))
         largest = sums.buffer[_exponent_cell(sums, cell, dtype)]
         first, second = fixed_point.powers_of_two(_shift(largest, source.shape[1], dtype), dtype)
         finite = lang.where(largest == _NOT_FINITE, 0, term)
@@ -170,8 +168,8 @@ def _scatter_finish(
     largest = sums.load((len(words), *at.coordinates))
     first, second = fixed_point.powers_of_two(-_shift(largest, count, dtype), dtype)
     finite = fixed_point.scaled(fixed_point.from_words(words, dtype), first, second)
-    infinite = lang.where(words[0] == _POSITIVE, lang.constant(inf, dtype), -inf)
-    special = lang.where(words[0] == _POSITIVE | _NEGATIVE, nan, infinite)
+    infinite = fixed_point.infinity(words[0], dtype)
+    special = lang.where(words[0] == NOT_A_NUMBER, nan, infinite)
     total = lang.where(largest == _NOT_FINITE, special, finite)
     is_untouched = lang.all_of(word == 0 for word in words)  # Adding 0 would lose the sign of -0.
     at.store(out, lang.where(is_untouched, base, base + total))

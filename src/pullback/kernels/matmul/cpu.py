@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from pullback import lang
-from pullback.dtypes import DType, int32, widened
+from pullback.dtypes import DType, widened
 from pullback.kernels.arguments import Scalar, scalars
 from pullback.kernels.matmul.contraction import (
     Axes,
@@ -20,7 +20,7 @@ from pullback.kernels.matmul.contraction import (
 )
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Buffer, Builder, Target, Term, Value, Variable
-from pullback.rounding import ceil_div, next_power_of_two, round_up
+from pullback.rounding import ceil_div, even_share, next_power_of_two, round_up
 
 _PANEL_BYTES = 16 << 10
 _BLOCK_BYTES = 192 << 10
@@ -102,7 +102,7 @@ def contract_on_cpu(p: PlanBuilder, c: Contraction, room: int) -> None:
     blocks = (ceil_div(rows, height), ceil_div(columns, width), batch)
 
     def launch(c: Contraction, splits: int, stretch: int) -> None:
-        chunk = ceil_div(stretch, ceil_div(stretch, tile.depth))
+        chunk = even_share(stretch, tile.depth)
         dense = (c.columns[0].b == 1, c.columns[0].out == 1)
         arguments = (scalars((splits, *blocks)), scalars((height, width, stretch, chunk)))
         split_stride = Scalar(batch * rows * columns)
@@ -119,7 +119,7 @@ def _choose_block(tile: Tile, c: Contraction, tasks: int) -> tuple[int, int]:
     """The rows and columns of a task: the most that fit its cache and still make `tasks`."""
 
     def evened(size: int, most: int, multiple: int) -> int:
-        return round_up(ceil_div(size, ceil_div(size, most // multiple * multiple)), multiple)
+        return round_up(even_share(size, most // multiple * multiple), multiple)
 
     rows, columns, depth = map(count, (c.rows, c.columns, c.depth))
     itemsize = widened(c.out.dtype).itemsize
@@ -235,7 +235,7 @@ class _Block:
         for step in self.k.range(steps):
             offset = self.b_steps[step]
             for column in range(0, tile.columns, tile.lanes):
-                mask = None if width is None else lang.iota(tile.lanes) < (width - column).to(int32)
+                mask = None if width is None else lang.first_lanes(tile.lanes, width - column)
                 if is_dense:
                     vector = source.load(offset + column, tile.lanes, mask)
                 else:

@@ -8,7 +8,7 @@ from pullback.kernels.matmul.gpu import contract_on_gpu
 from pullback.kernels.matmul.tensor_cores.packing import Packing
 from pullback.kernels.matmul.tensor_cores.schedule import multiply
 from pullback.kernels.matmul.tensor_cores.walks import product_of
-from pullback.kernels.operand import Operand
+from pullback.kernels.operand import Operand, size_in_bytes
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.ops.matmul import Matmul
 
@@ -17,10 +17,6 @@ ROWS_WORTH_PACKING = 512
 _LEAST_TENSOR_RESULTS = 256
 """In each matrix of a batch. Fewer leave nearly all of a tensor-core tile idle."""
 _LARGEST_TILE = 256
-
-
-def size_in_bytes(*operands: Operand) -> int:
-    return sum(x.size * x.dtype.itemsize for x in operands)
 
 
 def contract(p: PlanBuilder, c: Contraction, room: int) -> None:

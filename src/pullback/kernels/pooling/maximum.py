@@ -14,10 +14,10 @@ from pullback.dtypes import DType, Number, int32, integer_range, widened
 from pullback.graph import Shape
 from pullback.kernels.arguments import TensorRef
 from pullback.kernels.mapping import Body, Position, launch_map
-from pullback.kernels.operand import Operand, channels_last
+from pullback.kernels.operand import Operand, channels_last, has_wide_access
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.kernels.pooling.windows import Axis, Slide, plan_axes, visit
-from pullback.kernels.resampling.axes import has_wide_access, result_order
+from pullback.kernels.resampling.axes import result_order
 from pullback.lang import Builder, Term, Value
 from pullback.ops.pooling import Maximising, Routing, narrowest_indices
 from pullback.rounding import ceil_div

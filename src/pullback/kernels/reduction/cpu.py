@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pullback import lang
-from pullback.dtypes import float32, int32
+from pullback.dtypes import float32
 from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.mapping import TASK_ELEMENTS, Position, launch_map
 from pullback.kernels.operand import Operand
@@ -11,7 +11,7 @@ from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.reduction.reducers import Reducer
 from pullback.kernels.reduction.sweep import Axes, Run, Sink, Source, write
 from pullback.lang import Builder, Value
-from pullback.rounding import ceil_div, round_up
+from pullback.rounding import ceil_div, even_share, round_up
 
 _LEAST_ROWS = 64
 """Of a chunk of columns, so that its states are small beside what it reads."""
@@ -34,12 +34,12 @@ class CpuPass:
         self._p, self._reducer, self._axes, self._inputs = p, reducer, axes, inputs
         self._steps, width = axes.counts(inputs[0].shape)[1], inputs[0].shape[-1]
         if axes.along_rows:
-            self._piece = round_up(ceil_div(width, ceil_div(width, TASK_ELEMENTS)), 64)
+            self._piece = round_up(even_share(width, TASK_ELEMENTS), 64)
             self._steps = self._steps // width * ceil_div(width, self._piece)
             most = TASK_ELEMENTS // self._piece
         else:
             most = max(4 * TASK_ELEMENTS // width, _LEAST_ROWS)
-        self._chunk = ceil_div(self._steps, ceil_div(self._steps, most))
+        self._chunk = even_share(self._steps, most)
         self.splits = ceil_div(self._steps, self._chunk)
         self.splits_go_last = axes.along_rows
 
@@ -55,7 +55,7 @@ class CpuPass:
         else:
             full = p.target.lanes(float32)
             lanes = next((n for n in (4, full) if shape[-1] <= n), 2 * full)
-            panel = round_up(ceil_div(shape[-1], ceil_div(shape[-1], _PANEL)), lanes)
+            panel = round_up(even_share(shape[-1], _PANEL), lanes)
             panels = (*results[:-1], ceil_div(shape[-1], panel))
             band = _BAND if shape[-1] > lanes else self._chunk
             arguments += [lanes, Scalar(panel), Scalar(band)]
@@ -109,7 +109,7 @@ def _columns(
         for column in k.range(0, whole_end, lanes):
             add_band(top, column, None)
         with k.when(whole_end < width):
-            add_band(top, whole_end, lang.iota(lanes) < (width - whole_end).to(int32))
+            add_band(top, whole_end, lang.first_lanes(lanes, width - whole_end))
 
 
 def _rows(
@@ -143,7 +143,7 @@ def _rows(
         for column in k.range(start, whole_end, lanes):
             run.add(Position((*row, column), lanes, None))
         with k.when(length % lanes > 0):
-            inside = lang.iota(lanes) < (length % lanes).to(int32)
+            inside = lang.first_lanes(lanes, length % lanes)
             run.add(Position((*row, whole_end), lanes, inside))
         count.value += length
     write(reducer, sink, at, run.close(count.value))

@@ -128,7 +128,7 @@ def _arrange(
 ) -> tuple[Axes, list[Operand], list[Operand]]:
     """The inputs with their axes sorted, and the outputs as one split of the kept axes."""
     # A leading axis of size 1 stands in if none is kept, or none is reduced.
-    inputs, outputs = ([x.with_axes([(1, 0), *x.axes()]) for x in xs] for xs in (inputs, outputs))
+    inputs, outputs = ([x.unsqueeze(0) for x in xs] for xs in (inputs, outputs))
     strides, last = outputs[0].strides, outputs[0].rank - 1
     kept = [axis for axis in range(1, last + 1) if strides[axis]] or [0]
     reduced = [axis for axis in range(1, last + 1) if not strides[axis]] or [0]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pullback import lang
-from pullback.dtypes import int32, widened
+from pullback.dtypes import widened
 from pullback.graph import TensorType
 from pullback.kernels.arguments import TensorRef
 from pullback.kernels.mapping import Position, launch_map
@@ -86,7 +86,7 @@ def _store_run(
     *args: object,
 ) -> None:
     first = at.coordinates[-1] * form.lanes
-    left = lang.minimum(out.shape[-1] - first, form.lanes).to(int32)
-    mask = lang.iota(form.lanes) < left if form.is_ragged else None
+    left = lang.minimum(out.shape[-1] - first, form.lanes)
+    mask = lang.first_lanes(form.lanes, left) if form.is_ragged else None
     run = Run(at.coordinates[:-1], first, form.lanes, mask, form.is_aligned)
     out.store((*run.place, first), function(k, run, *args), mask, aligned=run.is_aligned)

@@ -12,7 +12,7 @@ from pullback import lang
 from pullback.dtypes import int32, uint32, widened
 from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.elementwise import fill
-from pullback.kernels.mapping import Position, launch_map
+from pullback.kernels.mapping import Position, cpu_lanes, launch_map
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.kernels.regions.boxes import WORD
@@ -83,10 +83,6 @@ def _overlaps(a: Sequence[Value], b: Sequence[Value], threshold: Value) -> Value
     return ~lang.isnan(ratio) & (ratio > threshold)
 
 
-def _lanes(k: Builder, corners: TensorRef) -> int:
-    return 1 if k.target.is_gpu else k.target.lanes(corners.dtype)
-
-
 def _arrange_boxes(k: Builder, at: Position, boxes: TensorRef, state: _State) -> None:
     (rank,), count = at.coordinates, boxes.shape[0]
     index = state.order.load((lang.minimum(rank, count - 1),))
@@ -98,7 +94,7 @@ def _arrange_boxes(k: Builder, at: Position, boxes: TensorRef, state: _State) ->
 
 
 def _find_rivals(k: Builder, at: Position, state: _State, threshold: Value) -> None:
-    (rank, word), lanes = at.coordinates, _lanes(k, state.corners)
+    (rank, word), lanes = at.coordinates, cpu_lanes(k.target, state.corners.dtype)
     box, first = _load(state.corners, rank), rank // _CHUNK * _CHUNK + word * WORD
     bits, before = k.variable(0, uint32, lanes), (rank - first).to(int32)
     for start in k.range(lang.constant(0, int32), lang.minimum(before, WORD), lanes):
@@ -144,7 +140,7 @@ def _place_winners(k: Builder, rivals: lang.Buffer, places: lang.Buffer) -> Valu
 
 
 def _strike_out(k: Builder, at: Position, state: _State, chunk: Value, threshold: Value) -> None:
-    rank, lanes = (chunk + 1) * _CHUNK + at.coordinates[0], _lanes(k, state.corners)
+    rank, lanes = (chunk + 1) * _CHUNK + at.coordinates[0], cpu_lanes(k.target, state.corners.dtype)
     with k.when(state.standing.load((rank,)) != 0):
         box, is_beaten = _load(state.corners, rank), k.variable(0, int32, lanes)
         count = state.counts.load((chunk + 1,)) - state.counts.load((chunk,))

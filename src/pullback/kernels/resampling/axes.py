@@ -69,8 +69,3 @@ class Row:
 
     def store(self, column: Value, value: Value, mask: Value | None = None) -> None:
         self.matrix.store((1, column), value, mask)
-
-
-def has_wide_access(lanes: int, *views: Operand) -> bool:
-    """Whether a GPU thread can take `lanes` of the last axis in each view with one access."""
-    return all(x.shape[-1] % lanes == 0 and x.has_aligned_vectors(lanes) for x in views)

@@ -7,9 +7,10 @@ from math import prod
 from pullback import lang
 from pullback.dtypes import widened
 from pullback.kernels.arguments import TensorRef
-from pullback.kernels.mapping import Position, launch_map
+from pullback.kernels.mapping import Position, gpu_lanes, launch_map
+from pullback.kernels.operand import has_wide_access
 from pullback.kernels.planning import PlanBuilder
-from pullback.kernels.resampling.axes import Row, Views, has_wide_access
+from pullback.kernels.resampling.axes import Row, Views
 from pullback.kernels.resampling.tables import Table, taps
 from pullback.lang import Builder
 from pullback.rounding import ceil_div, round_up
@@ -25,7 +26,7 @@ def launch_pick(p: PlanBuilder, views: Views[Table]) -> None:
     """For tables in which each result copies one element. It takes every dtype."""
     x, out, tables = views
     if p.target.is_gpu:
-        lanes = min(p.target.lanes(x.dtype), 8)
+        lanes = gpu_lanes(p.target, x.dtype)
         lanes = lanes if has_wide_access(lanes, *([out] if tables[-1] else [x, out])) else 1
     else:
         lanes = p.target.register_lanes(x.dtype)
@@ -52,7 +53,7 @@ def launch_direct(p: PlanBuilder, views: Views[Table]) -> None:
     launch = functools.partial(launch_map, p, cost=cost, name="resample")
     if p.target.is_gpu:
         tables = _unroll(tables)
-        lanes = min(p.target.lanes(x.dtype), 8)
+        lanes = gpu_lanes(p.target, x.dtype)
         has_runs = has_wide_access(lanes, x, out)
         planes = _GPU_PLANES if out.shape[0] > 2 else out.shape[0]
     else:

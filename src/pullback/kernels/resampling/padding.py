@@ -9,18 +9,24 @@ from math import prod
 from typing import Any, NamedTuple
 
 from pullback import lang
-from pullback.dtypes import float32, widened
-from pullback.kernels.arguments import Scalar, TensorRef, scalars
+from pullback.dtypes import widened
+from pullback.kernels.arguments import TensorRef, element, scalars
 from pullback.kernels.elementwise import fill
-from pullback.kernels.mapping import TASK_ELEMENTS, Position, launch_map
-from pullback.kernels.operand import Operand
+from pullback.kernels.mapping import (
+    SHORT_ROW,
+    TASK_ELEMENTS,
+    Position,
+    RowTasks,
+    gpu_lanes,
+    launch_map,
+)
+from pullback.kernels.operand import Operand, has_wide_access
 from pullback.kernels.planning import PlanBuilder, planner
-from pullback.kernels.resampling.axes import Row, Views, has_wide_access, in_order, result_order
+from pullback.kernels.resampling.axes import Row, Views, in_order, result_order
 from pullback.lang import Builder, Value
 from pullback.ops.resampling import Pad, PadBackward
 from pullback.rounding import ceil_div
 
-_SHORT_ROW = 4
 _VECTORS = 4
 _ROW_COST = 16  # What finding a row costs a CPU, in elements.
 
@@ -112,8 +118,7 @@ def plan_padding(p: PlanBuilder, op: Pad | PadBackward, x: Operand) -> Operand:
         pieces = _pieces(op.mode, unpadded.shape[axis], *pair)
         plain = pieces[0] if isinstance(op, Pad) else _read_once(*pieces)
         axes[axis] = Axis(tuple(map(at_launch, pieces)), at_launch(plain))
-    carrier = widened(x.dtype) if widened(x.dtype).itemsize >= 4 else float32  # Not bool.
-    reader = (_read_source, Scalar(value, carrier)) if isinstance(op, Pad) else (_sum_copies,)
+    reader = (_read_source, element(value, x.dtype)) if isinstance(op, Pad) else (_sum_copies,)
     name = "pad" if isinstance(op, Pad) else "pad_backward"
     _launch(p, in_order(x, out, order, axes), reader, name)
     return out
@@ -121,7 +126,7 @@ def plan_padding(p: PlanBuilder, op: Pad | PadBackward, x: Operand) -> Operand:
 
 def _launch(p: PlanBuilder, views: Views[Axis], reader: tuple[object, ...], name: str) -> None:
     if p.target.is_gpu:
-        lanes = min(p.target.lanes(views.x.dtype), 8)
+        lanes = gpu_lanes(p.target, views.x.dtype)
         if views.maps[-1] is not None or not has_wide_access(lanes, views.x, views.out):
             lanes = 1
         launch_map(p, _pad_run, views.out.shape, *views, *reader, lanes=lanes, name=name)
@@ -130,19 +135,17 @@ def _launch(p: PlanBuilder, views: Views[Axis], reader: tuple[object, ...], name
     rows, width = prod(views.out.shape[:-1]), views.out.shape[-1]
     lanes = p.target.register_lanes(views.x.dtype)
     if views.maps[-1] is None and width < lanes:
-        lanes = _SHORT_ROW
+        lanes = SHORT_ROW
     pieces = ceil_div(width, TASK_ELEMENTS)
     piece = ceil_div(width, pieces)
-    task_rows = ceil_div(TASK_ELEMENTS, piece + _ROW_COST)
-    tiling = scalars((rows, task_rows, pieces, piece))
-    tasks = ceil_div(rows, task_rows) * pieces
-    p.launch(_pad_rows, tasks, tiling, lanes, channels, *views, *reader, name=name)
+    cut = RowTasks(rows, ceil_div(TASK_ELEMENTS, piece + _ROW_COST), pieces, piece)
+    p.launch(_pad_rows, cut.tasks, cut.for_launch(), lanes, channels, *views, *reader, name=name)
 
 
 def _interleave(views: Views[Axis]) -> tuple[Views[Axis], int]:
     """Makes pixels of a few packed channels part of their row. Also returns how many there are."""
     channels = views.out.shape[-1]
-    if views.maps[-1] or channels >= _SHORT_ROW or views.x.strides[-2:] != (channels, 1):
+    if views.maps[-1] or channels >= SHORT_ROW or views.x.strides[-2:] != (channels, 1):
         return views, 1
     x, out = (view.with_axes([*view.axes()[:-2], (prod(view.shape[-2:]), 1)]) for view in views[:2])
     return Views(x, out, views.maps[:-1]), channels
@@ -212,7 +215,7 @@ def _pad_run(
 
 def _pad_rows(
     k: Builder,
-    tiling: Sequence[Value],
+    cut: RowTasks,
     lanes: int,
     channels: int,
     x: TensorRef,
@@ -225,10 +228,7 @@ def _pad_rows(
 
     The last vector of the interior overlaps the one before it, so that none needs a mask.
     """
-    rows, task_rows, pieces, piece = tiling
-    block, number = divmod(k.group, pieces)
-    left = number * piece
-    right = lang.minimum(left + piece, out.shape[-1])
+    left, right = cut.own_columns(k, out.shape[-1])
     plain = axes[-1].plain if axes[-1] else Piece(left, right, left)
     start, stop = (lang.clamp(bound * channels, left, right) for bound in plain[:2])
     stop = lang.where(stop - start < lanes, start, stop)
@@ -247,7 +247,7 @@ def _pad_rows(
             at = (*outer, *divmod(column, channels))
             result.store(column, read(k, pixels, (*outer_axes, axes[-1], None), at, 1, *args))
 
-    for row in k.range(block * task_rows, lang.minimum((block + 1) * task_rows, rows)):
+    for row in cut.own_rows(k):
         outer = lang.unravel(row, out.shape[:-1])
         result = Row(out, out.offset(outer))
         is_plain, source = _plain_source(axes[:-1], outer)

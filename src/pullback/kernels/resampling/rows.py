@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from math import prod
 
 from pullback import lang
-from pullback.dtypes import int32, widened
+from pullback.dtypes import int32
 from pullback.kernels import transpose
-from pullback.kernels.arguments import TensorRef, scalars
-from pullback.kernels.mapping import TASK_ELEMENTS
+from pullback.kernels.arguments import TensorRef
+from pullback.kernels.mapping import TASK_ELEMENTS, RowTasks
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.resampling.axes import Row, Views
 from pullback.kernels.resampling.direct import Tables
@@ -32,43 +32,39 @@ def try_rows(p: PlanBuilder, views: Views[Table], last: AxisMap, *, transposed: 
     """Plans the pass, unless the windows of `last`, its fastest axis's map, are too long."""
     views = views.move_axis(max(axis for axis, table in enumerate(views.maps) if table), -1)
     reach = functools.partial(last.reach, transposed=transposed)
-    side = min(p.target.lanes(widened(views.x.dtype)), 8)
+    side = transpose.square_side(p.target, views.x.dtype)
     if reach(side) > _SPAN:
         return False
     rows, width = prod(views.out.shape[:-1]), views.out.shape[-1]
     pieces = ceil_div(max(width // 2, reach(width)), _SPAN)
     while reach(piece := round_up(ceil_div(width, pieces), side)) > _SPAN:
         pieces += ceil_div(pieces, 8)
-    pieces = ceil_div(width, piece)
     task_rows = round_up(ceil_div(TASK_ELEMENTS, max(piece, reach(piece))), side)
-    tiling = scalars((rows, task_rows, pieces, piece))
-    p.launch(_resample_rows, ceil_div(rows, task_rows) * pieces, *views, tiling, side)
+    cut = RowTasks(rows, task_rows, ceil_div(width, piece), piece)
+    p.launch(_resample_rows, cut.tasks, *views, cut.for_launch(), side)
     return True
 
 
 def _resample_rows(
-    k: Builder, x: TensorRef, out: TensorRef, tables: Tables, tiling: Sequence[Value], side: int
+    k: Builder, x: TensorRef, out: TensorRef, tables: Tables, cut: RowTasks, side: int
 ) -> None:
     """A task takes a piece of some rows of the result, `side` rows at a time.
 
     It resamples the other axes into `lines`, turns those into `columns`, resamples the columns
     and turns them back. A block that passes the last row repeats it.
     """
-    rows, task_rows, pieces, piece = tiling
     *outer_tables, table = tables
     assert table is not None
-    block, number = divmod(k.group, pieces)
-    left = number * piece
-    right = lang.minimum(left + piece, out.shape[-1])
+    left, right = cut.own_columns(k, out.shape[-1])
     base = table.first(left)
     span = table.first(right - 1) + table.length(right - 1) - base
     lines = k.local(table.dtype, side * _PITCH)
     columns = k.local(table.dtype, side * (_SPAN + 1))
     row_offsets = k.local(k.index, side)
     columns.store(side * _SPAN, lang.constant(0, table.dtype, side))
-    for top in k.range(block * task_rows, lang.minimum((block + 1) * task_rows, rows), side):
+    for top in cut.own_rows(k, side):
         for line in k.range(side):
-            outer = lang.unravel(lang.minimum(top + line, rows - 1), out.shape[:-1])
+            outer = lang.unravel(lang.minimum(top + line, cut.rows - 1), out.shape[:-1])
             row_offsets[line] = out.offset(outer)
             _blend_line(k, x, outer_tables, outer, base, span, lines, line, side * _VECTORS)
         for column in k.range(0, span, side):
@@ -80,7 +76,7 @@ def _resample_rows(
             with k.when(column + side <= right):
                 _store_square(out, row_offsets, column, square, None)
             with k.otherwise():
-                mask = lang.iota(side) < (right - column).to(int32)
+                mask = lang.first_lanes(side, right - column)
                 _store_square(out, row_offsets, column, square, mask)
 
 
@@ -108,7 +104,7 @@ def _blend_line(
     for column in k.range(0, whole, lanes):
         blend(column, None)
     with k.when(whole < span):
-        blend(whole, lang.iota(lanes) < (span - whole).to(int32))
+        blend(whole, lang.first_lanes(lanes, span - whole))
 
 
 def _blend_columns(

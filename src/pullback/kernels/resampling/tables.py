@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pullback import lang
 from pullback.dtypes import DType, float32, float64, int32, int64
 from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.mapping import Body, Position, launch_map
+from pullback.kernels.mapping import Body, Position, cpu_lanes, launch_map
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.resampling.maps import AxisMap, Readers, Windows
@@ -133,7 +133,7 @@ def plan_tables(
 
     def launch(body: Body, tables: Sequence[Operand], *args: object) -> None:
         rows, columns = map(max, zip(*(table.shape for table in tables), strict=True))
-        lanes = 1 if p.target.is_gpu else p.target.lanes(dtype)
+        lanes = cpu_lanes(p.target, dtype)
         launch_map(p, body, (columns,), tables, *args, lanes=lanes, cost=_ENTRY_COST * rows)
 
     tables = [allocate(axis, transposed=False) for axis in maps]

@@ -22,7 +22,6 @@ from pullback.kernels.sampling.points import (
     Points,
     T,
     footprint_of,
-    lanes_of,
     load_field,
     load_point,
 )
@@ -140,7 +139,7 @@ def _buckets(k: Builder, runs: _Runs[TensorRef, Value], sample: Value, first: Va
     else:
         start = grid.offset((0, *at.coordinates))
         vectors = (grid.buffer.load(start + c * RUN, RUN, aligned=True) for c in range(rank))
-        numbers = lanes_of(*vectors)
+        numbers = lang.lanes_of(*vectors)
         components = [lang.pack(numbers[c::rank]) for c in range(rank)]
     return located(at, components, None)
 
@@ -227,7 +226,7 @@ class _Tally:
         if lists_runs:
             yield from entry(0, key)
         with k.when(key == _SCATTERED):
-            for lane, own in enumerate(lanes_of(self._singles.value)):
+            for lane, own in enumerate(lang.lanes_of(self._singles.value)):
                 yield from entry(lane, own)
 
 

@@ -12,10 +12,10 @@ from enum import Enum, auto
 from typing import Generic, NamedTuple
 
 from pullback import lang
-from pullback.dtypes import int32, widened
+from pullback.dtypes import widened
 from pullback.graph import Shape
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
-from pullback.kernels.mapping import GROUP_THREADS, Position, launch_map
+from pullback.kernels.mapping import GROUP_THREADS, Position, cpu_lanes, gpu_lanes, launch_map
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.reduction import fold_team
@@ -72,7 +72,7 @@ def launch_gather(
     """`rows` is the shape of a sample's points before their axes were merged."""
     rule, (count, *shape) = points.rule, job.values.shape
     name = "grid_sample" if job.dgrid is None else "grid_gradient"
-    lanes = 1 if p.target.is_gpu else p.target.lanes(rule.dtype)
+    lanes = cpu_lanes(p.target, rule.dtype)
     cost = 2 + count * rule.width ** len(points.sizes) // 4
     if not has_channel_vectors(job.image):
         channels = Channels(unrolled=count if count <= _FEW_CHANNELS and p.target.is_gpu else 0)
@@ -88,7 +88,7 @@ def launch_gather(
         cost = 2 + cost // 4
         launch_map(p, _along_channels, tuple(shape), *arguments, lanes=lanes, cost=cost, name=name)
         return
-    lanes = min(p.target.lanes(job.image.dtype), 8)
+    lanes = gpu_lanes(p.target, job.image.dtype)
     streams = [x for x in (job.image, job.values) if x.strides[-1]]
     if count % lanes or not all(x.has_aligned_vectors(lanes) for x in streams):
         lanes = 1
@@ -272,7 +272,7 @@ class _Taps:
         for channel in turns or k.range(first, whole, step, unroll=unroll):
             yield channel, None
         if walk.has_tail:
-            yield whole, lang.iota(walk.lanes) < (count - whole).to(int32)
+            yield whole, lang.first_lanes(walk.lanes, count - whole)
 
     def read(self, channel: Term, mask: Value | None) -> list[Value]:
         """The pixel of each tap, or one near it where the tap is outside."""

@@ -8,9 +8,8 @@ from pullback.dtypes import bool_, int32, int64, widened
 from pullback.graph import Shape
 from pullback.kernels.arguments import Scalar, scalars
 from pullback.kernels.elementwise import fill
-from pullback.kernels.matmul.planners import size_in_bytes
 from pullback.kernels.movement import copy
-from pullback.kernels.operand import Operand, channels_last
+from pullback.kernels.operand import Operand, channels_last, size_in_bytes
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.kernels.sampling import splat_cpu, splat_gpu
 from pullback.kernels.sampling.gather import Gather, launch_gather
@@ -100,7 +99,7 @@ def _splat(
 ) -> None:
     views = [*fields, _by_channel(dout)]
     if dinput.shape[0] != dout.shape[0]:  # One image takes the points of the whole batch.
-        views = [x.with_axes([x.axes()[0], (1, 0), *x.axes()[1:]]) for x in views]
+        views = [x.unsqueeze(1) for x in views]
     points, (values,) = _points(p, op, dinput, views[:-1], views[-1:])
     steps = 0 if points.directions is None else points.directions.components
     rank = len(points.sizes)

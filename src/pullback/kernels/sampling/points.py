@@ -63,10 +63,6 @@ def store_field(x: Field[TensorRef], at: Position, values: Sequence[Value]) -> N
     tensor.buffer.store(tensor.offset((0, *at.coordinates)), run, aligned=is_gpu)
 
 
-def lanes_of(*vectors: Value) -> list[Value]:
-    return [vector[lane] for vector in vectors for lane in range(vector.lanes)]
-
-
 def joined(vectors: Sequence[Value]) -> Value:
     """A power-of-two number of vectors, laid end to end."""
     if len(vectors) == 1:

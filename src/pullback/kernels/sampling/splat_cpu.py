@@ -35,7 +35,6 @@ from pullback.kernels.sampling.tiles import (
     Tiles,
     Tiling,
     choose_tiling,
-    is_below,
     source_bucket,
     sources,
     tap_places,
@@ -196,9 +195,9 @@ def _cells(
         places = tap_places(axis, start)
         side = lang.minimum((1 << shift).to(rule.index), axis.size - start)
         if rule.drops_taps:
-            touches.append(is_below(places[-1], side + (rule.width - 1)))
+            touches.append(lang.is_inside(places[-1], side + (rule.width - 1)))
         else:
-            places = [lang.where(is_below(place, side), place, -1) for place in places]
+            places = [lang.where(lang.is_inside(place, side), place, -1) for place in places]
         axes.append([place * stride.to(rule.index) for place in places])
     taps = [sum(tap[1:], tap[0]) for tap in itertools.product(*axes)]
     cells: list[tuple[Value, lang.Term]] = [(tap, 0) for tap in taps]
@@ -331,8 +330,8 @@ def _own_bins(
 
 
 def _channel_mask(count: Value, channel: Value, shape: _Shape) -> Value | None:
-    left = lang.minimum(count - channel, shape.group).to(int32)
-    return lang.iota(shape.group) < left if shape.has_tail else None
+    left = lang.minimum(count - channel, shape.group)
+    return lang.first_lanes(shape.group, left) if shape.has_tail else None
 
 
 def _write_tile(
@@ -375,4 +374,4 @@ def _write_tile(
             for x in k.range(0, width, lanes):
                 write_vectors(row, cell, lang.minimum(x, width - lanes), None)
         with k.otherwise():
-            write_vectors(row, cell, lang.constant(0, k.index), lang.iota(lanes) < width.to(int32))
+            write_vectors(row, cell, lang.constant(0, k.index), lang.first_lanes(lanes, width))

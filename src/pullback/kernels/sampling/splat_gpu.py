@@ -15,8 +15,7 @@ from pullback.errors import ShapeError
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
 from pullback.kernels.elementwise import fill
 from pullback.kernels.mapping import GROUP_THREADS
-from pullback.kernels.matmul.planners import size_in_bytes
-from pullback.kernels.operand import Operand
+from pullback.kernels.operand import Operand, size_in_bytes
 from pullback.kernels.planning import NARROW_INDEX_LIMIT, PlanBuilder
 from pullback.kernels.reduction import fold_team
 from pullback.kernels.sampling.bins_gpu import RUN, Lists, read_bin, sort_points, source_bins

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pullback.graph import Shape
+from pullback.kernels.fixed_point import word_count
 from pullback.kernels.mapping import GROUP_THREADS
-from pullback.kernels.operand import Operand
-from pullback.kernels.sampling.fixed_point import word_count
+from pullback.kernels.operand import Operand, has_wide_access
 from pullback.kernels.sampling.points import PlannedPoints, has_channel_vectors, merge_point_axes
 from pullback.kernels.sampling.taps import Rule
 from pullback.kernels.sampling.tiles import LEAST_SIDE, Tiling, choose_tiling
 from pullback.lang import Target
-from pullback.rounding import ceil_div, next_power_of_two, round_up
+from pullback.rounding import ceil_div, even_share, next_power_of_two, round_up
 
 BANKS = 32
 FLAGS_IN_A_WORD = 16
@@ -113,21 +113,17 @@ def choose_layout(
 ) -> SumLayout:
     channels, sizes = dinput.shape[1], dinput.shape[2:]
     if not has_channel_vectors(dinput):
-        lanes = ceil_div(channels, ceil_div(channels, 4))
+        lanes = even_share(channels, 4)
         layout = _largest(target, points.rule, sizes, [1], lanes)
         (flat,) = merge_point_axes([dout])
-        dense = flat.rank == 3 and _has_runs(flat, 4) and points.directions is None
+        dense = flat.rank == 3 and has_wide_access(4, flat) and points.directions is None
         runs = (n for n in (4, 2) if n <= min(layout.width, shared_lanes(target)))
-        stored = next((n for n in runs if _has_runs(dinput, n)), 1)
+        stored = next((n for n in runs if has_wide_access(n, dinput)), 1)
         return layout._replace(dense=dense, stored=stored)
     teams = [team for team in (8, 4, 2) if team * 4 <= next_power_of_two(channels)]
     views = (dout.move_axis(0, -1), dinput.move_axis(1, -1))
     layout = _largest(target, points.rule, sizes, teams, 4)
-    return layout._replace(wide=all(_has_runs(x, 4) for x in views))
-
-
-def _has_runs(x: Operand, length: int) -> bool:
-    return x.shape[-1] % length == 0 and x.has_aligned_vectors(length)
+    return layout._replace(wide=has_wide_access(4, *views))
 
 
 def shared_lanes(target: Target) -> int:

@@ -11,7 +11,7 @@ from pullback import lang
 from pullback.dtypes import int32
 from pullback.kernels.sampling.sum_layout import BANKS, SumLayout
 from pullback.kernels.sampling.taps import Axis, Footprint
-from pullback.kernels.sampling.tiles import is_below, tap_places
+from pullback.kernels.sampling.tiles import tap_places
 from pullback.lang import Term, Value
 
 
@@ -63,9 +63,9 @@ class Frame(NamedTuple):
         places, pitch = tap_places(axis, self.corner[-1]), self.layout.column_pitch
         width = lang.constant(self.layout.width, places[0].dtype)
         if axis.rule.drops_taps:
-            touches = is_below(places[-1], width + (len(places) - 1))
+            touches = lang.is_inside(places[-1], width + (len(places) - 1))
             return places[0].to(int32), range(0, len(places) * pitch, pitch), touches
-        inside = [is_below(place, width) for place in places]
+        inside = [lang.is_inside(place, width) for place in places]
         columns = [lang.where(*pair, width).to(int32) for pair in zip(inside, places, strict=True)]
         gaps = [(column - columns[0]) * pitch for column in columns]
         return columns[0], gaps, functools.reduce(operator.or_, inside)
@@ -80,7 +80,7 @@ class Frame(NamedTuple):
         ):
             places = tap_places(axis, at)
             starts = [start + (place * pitch).to(int32) for start in starts for place in places]
-            owned = [own & is_below(place, 1 << shift) for own in owned for place in places]
+            owned = [own & lang.is_inside(place, 1 << shift) for own in owned for place in places]
         return starts, owned
 
     def _in_turn(self, values: list[Value], starts: Sequence[Value]) -> list[Value]:

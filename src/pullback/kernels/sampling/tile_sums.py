@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from pullback import lang
 from pullback.dtypes import float32, int32, uint32
+from pullback.kernels import fixed_point
 from pullback.kernels.arguments import TensorRef
+from pullback.kernels.fixed_point import MINUS_INFINITY, NOT_A_NUMBER, PLUS_INFINITY
 from pullback.kernels.mapping import Position
-from pullback.kernels.sampling import fixed_point
 from pullback.kernels.sampling.points import (
     KernelPoints,
-    lanes_of,
     load_directions,
     load_field,
     load_footprint,
@@ -25,8 +25,6 @@ from pullback.kernels.sampling.tiles import Tiles
 from pullback.kernels.sampling.visitors import Batch
 from pullback.lang import Buffer, Builder, Term, Value
 
-# What has been added to a sum besides finite terms. Both together mean NaN.
-_PLUS_INFINITY, _MINUS_INFINITY = 1, 2
 _LOADS_IN_FLIGHT = 4
 
 
@@ -121,13 +119,14 @@ class TileSums:
         """The teams of a subgroup start on different channels, and so in different banks."""
         if self.layout.team == 1:
             return channels
-        return lang.pack(turned(lanes_of(channels), self._team))
+        return lang.pack(turned(lang.lanes_of(channels), self._team))
 
     def _add_terms(self, indices: Sequence[Value], terms: Sequence[Value]) -> None:
         """Two taps at a time, so that their atomics wait together."""
         for start in range(0, len(terms), 2):
             places, values = (
-                lang.pack(lanes_of(*vectors[start : start + 2])) for vectors in (indices, terms)
+                lang.pack(lang.lanes_of(*vectors[start : start + 2]))
+                for vectors in (indices, terms)
             )
             words = fixed_point.to_words(values)
             fixed_point.add_words(self.array, places, self.layout.sums, words)
@@ -192,11 +191,9 @@ class TileSums:
         with self.k.when(any_flag):
             word, shift = self._flag_bits(index)
             kinds = (self.array[word] >> (shift + lang.iota(lanes, uint32) * 2)) & 3
-            spoilt = lang.where(
-                kinds == _PLUS_INFINITY, lang.lift(math.inf, total.dtype), -math.inf
-            )
+            infinite = fixed_point.infinity(kinds, total.dtype)
             values.value = lang.where(
-                kinds == 0, values.value, lang.where(kinds == 3, math.nan, spoilt)
+                kinds == 0, values.value, lang.where(kinds == NOT_A_NUMBER, math.nan, infinite)
             )
         return values.value
 
@@ -265,16 +262,22 @@ class TileSums:
             channel = lang.minimum(self._channel + lane, self.dout.shape[0] - 1)
             dout = self.dout.load((channel, *at.coordinates))
             is_bad = ~lang.isfinite(dout * self._steepness(at))
-            same, opposite = (
-                lang.where(lang.isinf(dout), lang.where(sign, _PLUS_INFINITY, _MINUS_INFINITY), 3)
-                for sign in (dout > 0.0, dout < 0.0)
-            )
+            same, opposite = (_flags(dout, sign) for sign in (dout > 0.0, dout < 0.0))
             for row in rows:
                 with k.when(row.owned & is_bad):
                     for index, weight in zip(row.indices, row.weights, strict=True):
-                        bits = lang.where(weight > 0.0, same, lang.where(weight < 0.0, opposite, 3))
+                        is_positive, is_negative = weight > 0.0, weight < 0.0
+                        others = lang.where(is_negative, opposite, NOT_A_NUMBER)
+                        bits = lang.where(is_positive, same, others)
                         word, shift = self._flag_bits(index + lane * self.layout.lane_pitch)
                         self.array.atomic("or", word, bits.to(uint32) << shift)
+
+
+def _flags(dout: Value, is_positive: Value) -> Value:
+    """For a term that is not finite, and that has this sign if `dout` is infinite."""
+    is_infinite = lang.isinf(dout)
+    infinity = lang.where(is_positive, PLUS_INFINITY, MINUS_INFINITY)
+    return lang.where(is_infinite, infinity, NOT_A_NUMBER)
 
 
 def _finite(x: Value) -> Value:

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
 from pullback import lang
-from pullback.dtypes import int32, uint32
 from pullback.graph import Shape
 from pullback.kernels.arguments import Scalar, scalars
 from pullback.kernels.sampling.points import N
@@ -120,13 +119,6 @@ def source_bucket(
         buckets.append(lang.where(choice == 3, seam, near))
         exists.append(((choice == 3) & by_seam) | ((choice < 3) & (near >= 0) & (near < seam)))
     return flat_bucket(buckets, tiles), lang.all_of(exists)
-
-
-def is_below(index: Value, end: Value) -> Value:
-    """0 <= index < end."""
-    if index.dtype is int32:
-        return index.to(uint32) < end.to(uint32)
-    return (index >= 0) & (index < end)
 
 
 def tap_places(axis: Axis, start: Value) -> list[Value]:

@@ -9,7 +9,6 @@ from pullback import lang
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
 from pullback.kernels.convolution.geometry import GROUP, SPATIAL
 from pullback.kernels.convolution.halo.tiles import given_at_launch, has_channels_last, unravel
-from pullback.kernels.convolution.stencil import is_inside
 from pullback.kernels.operand import Operand
 from pullback.lang import Builder, Term, Value, warp
 from pullback.rounding import ceil_div, round_up
@@ -52,9 +51,9 @@ class Run(NamedTuple):
             coordinate = lang.lift(at[axis], index)
             if axis == self.axis and not self.is_aligned:
                 lanes = [coordinate + lane for lane in range(self.lanes)]
-                tests.append(lang.pack([is_inside(lane, x.shape[axis]) for lane in lanes]))
+                tests.append(lang.pack([lang.is_inside(lane, x.shape[axis]) for lane in lanes]))
             elif coordinate.constant != 0:
-                tests.insert(0, is_inside(coordinate, x.shape[axis]))
+                tests.insert(0, lang.is_inside(coordinate, x.shape[axis]))
         return lang.all_of(tests)
 
     def load(self, x: TensorRef, at: Sequence[Term], wanted: Value | None = None) -> Value:
@@ -150,7 +149,9 @@ class Box(NamedTuple):
         *outer, rows, columns = self.runs
         counts = [*outer, self.walkers, columns]
         own, threads = k.thread - self.threads[0], self.threads[1]
-        for number in k.range(own, lang.where(is_inside(own, threads), prod(counts), own), threads):
+        for number in k.range(
+            own, lang.where(lang.is_inside(own, threads), prod(counts), own), threads
+        ):
             at = unravel(number, counts, memory_order(len(counts), self.run.channels_last))
             at[self.run.axis - 1] *= self.run.lanes
             for first in k.range(at[-2], rows, self.walkers * self.batch):

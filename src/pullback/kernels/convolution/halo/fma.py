@@ -28,16 +28,14 @@ from pullback.kernels.convolution.halo.tiles import (
     cheapest_tile,
     has_channels_last,
     is_cramped,
-    lanes_of,
     outer_taps,
-    repeat,
     shared_bytes,
     spatial_axes,
     unravel,
 )
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Target, Term, Value
-from pullback.rounding import ceil_div, round_up
+from pullback.rounding import ceil_div, even_share, round_up
 
 _MOST_SUMS = 96
 _MOST_WEIGHTS = 81
@@ -66,7 +64,7 @@ def choose_patch(target: Target, c: Problem) -> Patch:
         if taps > 25 or c.is_deep:
             return patch(1, height, length, width, 256, 72)
         return patch(4 // c.out.dtype.itemsize, height, length, width, 128, 40)
-    channels = ceil_div(outputs, ceil_div(outputs, max(8 // spread, 4)))
+    channels = even_share(outputs, max(8 // spread, 4))
     if channels == 1 and taps > _MOST_WEIGHTS and rows.spread == 1:
         return patch(1, 1, 16 * columns.spread, 0, 256, 54)
     is_broad = c.is_deep or inputs > 1 or has_channels_last(c.source)
@@ -164,14 +162,14 @@ def _correlate(
 
     sweep = _Sweep(k, patch, stencils, box, x.dtype, depth, tile, own)
     origin = list(map(Stencil.origin, stencils, corner[SPATIAL:]))
-    for stage in repeat(k, ceil_div(inputs, depth)):
+    for stage in k.repeat(ceil_div(inputs, depth)):
         if inputs > depth:
             k.barrier()
         sweep.halo.fill(k, x, [sample, corner[GROUP], stage * depth, *origin])
         sweep.stage_weights(weight, [corner[GROUP], corner[CHANNEL], stage * depth])
         await_boxes(k)
         with k.when(is_active):
-            for channel in repeat(k, depth):
+            for channel in k.repeat(depth):
                 sweep.add_channel(channel)
     with k.when(is_active):
         sweep.store(store, bias, out, moved(corner, own))
@@ -217,7 +215,7 @@ class _Sweep:
             exists = lang.all_of(weight.shape[i] > where[i] for i in range(SPATIAL))
             taps = weight.load([*where, 0], width, exists)
             start = self.weights_at(at[0], at[1], number % prod(rows))
-            padded = pack_padded(lanes_of(taps))
+            padded = pack_padded(lang.lanes_of(taps))
             for first in range(0, width, QUAD):
                 quad = lang.shuffle(padded, padded, range(first, first + QUAD))
                 self.shared.store(start + first, quad, aligned=True)
@@ -230,7 +228,7 @@ class _Sweep:
         for number, coordinates in outer_taps(self.k, outer, position[:-2]):
             source = self.halo.index(group, channel, *coordinates, *corner)
             first_row = (channel * prod(axis.taps for axis in outer) + number) * rows.taps
-            for tap in repeat(self.k, rows.taps // chunk):
+            for tap in self.k.repeat(rows.taps // chunk):
                 below = source + self.halo.box.pitches[-1] * (tap * rows.dilation)
                 self.add_rows(below, self.weights_at(group, output, first_row + tap), chunk)
 
@@ -239,7 +237,7 @@ class _Sweep:
         patch, (rows, columns) = self.patch, self.stencils[-2:]
         across = columns.meetings(patch.columns, columns.taps)
         pairs = sorted((tap, out, at) for at, met in across.items() for out, tap in met)
-        sums = [[lanes_of(row.value) for row in channel] for channel in self.sums]
+        sums = [[lang.lanes_of(row.value) for row in channel] for channel in self.sums]
         held: dict[tuple[int, int], dict[int, Value]] = {}
         for row, met in rows.meetings(patch.rows, chunk).items():
             values = self.halo.read(source, row, across)
@@ -284,4 +282,4 @@ class _Sweep:
                 continue
             for m, lines in enumerate(sums):
                 for first in range(0, self.patch.columns, run.lanes):
-                    yield (m, row, first), lanes_of(lines[row])[first : first + run.lanes]
+                    yield (m, row, first), lang.lanes_of(lines[row])[first : first + run.lanes]

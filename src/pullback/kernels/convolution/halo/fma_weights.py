@@ -19,7 +19,6 @@ from pullback.kernels.convolution.halo.tiles import (
     Stencil,
     Tile,
     has_channels_last,
-    lanes_of,
     shared_bytes,
     spatial_axes,
     unravel,
@@ -27,7 +26,7 @@ from pullback.kernels.convolution.halo.tiles import (
 from pullback.kernels.convolution.halo.weights import Crew, Share, try_shares
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Buffer, Builder, Target, Term, Value
-from pullback.rounding import ceil_div
+from pullback.rounding import even_share
 
 _MOST_SUMS = 81
 
@@ -46,7 +45,7 @@ def choose_patch(target: Target, c: Problem) -> Patch:
         height = 1 if c.is_flat else 2 if rows.stride > 1 else 4
         threads, kibibytes, resident = (256, 110, 2) if taps > 25 or c.is_deep else (128, 54, 4)
         return Patch(lanes, height, PIXEL_COLUMNS, True, width, threads, room(kibibytes), resident)
-    channels = ceil_div(outputs, ceil_div(outputs, max(min(64 // columns.taps, 8), 1)))
+    channels = even_share(outputs, max(min(64 // columns.taps, 8), 1))
     if taps * channels > _MOST_SUMS:
         return Patch(channels, 1, 8, False, 0, 256, room(54), 4 if channels == 1 else 2)
     height = 1 if c.is_flat else 4 if channels <= 2 else 2
@@ -212,7 +211,7 @@ class _Sums:
         k, pitch = self.k, self.k.threads + 1
         shape = (self.patch.channels, self.chunk, self.stencils[-1].taps)
         rows = [row.value for channel in self.variables for row in channel]
-        values = [value for row in rows for value in lanes_of(row)]
+        values = [value for row in rows for value in lang.lanes_of(row)]
         for start in range(0, len(values), most := self.patch.room // pitch):
             for number, value in enumerate(taken := values[start : start + most]):
                 shared[k.thread + number * pitch] = value

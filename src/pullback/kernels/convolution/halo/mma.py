@@ -36,7 +36,6 @@ from pullback.kernels.convolution.halo.tiles import (
     cheapest_tile,
     has_channels_last,
     outer_taps,
-    repeat,
     shared_bytes,
     spatial_axes,
     unravel,
@@ -44,7 +43,7 @@ from pullback.kernels.convolution.halo.tiles import (
 from pullback.kernels.mapping import Position, launch_map
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Target, Term, Value, warp
-from pullback.rounding import ceil_div, round_up
+from pullback.rounding import ceil_div, even_share, round_up
 
 PRODUCT_COST = 200
 """The instructions of a thread that take as long as one of a warp's products."""
@@ -93,7 +92,7 @@ def choose_patch(target: Target, c: Problem) -> Patch:
     eighths, cells = ceil_div(outputs, 8), ceil_div(inputs, cell_channels(c.out.dtype))
     # Tall patches read less, but a stride makes their halos too large.
     most = 4 if rows.taps <= 3 and rows.stride > 1 else 2
-    eighths = ceil_div(eighths, ceil_div(eighths, most))
+    eighths = even_share(eighths, most)
     height = 8 if eighths <= 2 and (rows.stride * columns.stride == 1 or cells == 1) else 4
     height = round_up(1 if c.is_flat else height, rows.spread)
     is_paired = not has_channels_last(c.out) and columns.spread == 1
@@ -249,7 +248,7 @@ def _correlate(
     cells = Cells(shared, 0, box, columns.stride * (1 + patch.is_paired))
     sweep = _Sweep(k, patch, stencils, cells, packed, own, phase)
     origin = list(map(Stencil.origin, stencils, corner[SPATIAL:]))
-    for stage in repeat(k, stages):
+    for stage in k.repeat(stages):
         if stages > 1:
             k.barrier()
         cells.fill(k, x, [sample, corner[GROUP], stage * patch.depth * cells.lanes, *origin])
@@ -301,7 +300,7 @@ class _Sweep:
             self.add_chunks(self.cells.index(group, cell, *where), start, count)
 
         for number, planes in outer_taps(k, outer, position[:-2]):
-            for step in repeat(k, chunks // 2):
+            for step in k.repeat(chunks // 2):
                 add(number, planes, step, 2)
             if self.patch.depth % 2 and (isinstance(chunks, Value) or chunks % 2):
                 with k.when(lang.lift(chunks % 2, k.index) == 1):

@@ -24,7 +24,7 @@ from pullback.kernels.convolution.halo.tiles import (
 from pullback.kernels.convolution.halo.weights import Crew, Share, try_shares
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Target, Term, Value, warp
-from pullback.rounding import ceil_div, round_up
+from pullback.rounding import ceil_div, even_share, round_up
 
 _MOST_PRODUCTS = 18
 """Whose sums a warp keeps, unless a single pair of chunks needs more."""
@@ -58,7 +58,7 @@ def choose_patch(target: Target, c: Problem) -> Patch:
     _, outputs, inputs = c.channels
     eighths, depth = min(ceil_div(outputs, 8), 2), min(ceil_div(inputs, 8), 2)
     pairs = ceil_div(columns.taps * depth, 2)
-    pairs = ceil_div(pairs, ceil_div(pairs, max(_MOST_PRODUCTS // (rows.taps * eighths), 1)))
+    pairs = even_share(pairs, max(_MOST_PRODUCTS // (rows.taps * eighths), 1))
     height = 1 if c.is_flat else 8 if rows.stride == 1 or depth == 1 else 4
     patch = Patch(eighths, depth, pairs, height, 0, shared_bytes(target, 72) // CELL_BYTES, 2)
     looped = prod(patch.looped_taps(c.stencils))

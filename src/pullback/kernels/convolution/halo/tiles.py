@@ -108,11 +108,8 @@ def problem(c: Correlation, spreads: Shape | None = None) -> Problem:
     source, weight, out = c.source, c.weight, c.out
     if len(stencils) == 1:  # The samples serve as rows.
         stencils.insert(0, Stencil(1, 0, 1, 1, 1))
-        source, out = (
-            x.with_axes([(1, 0), *x.axes()[1:SPATIAL], x.axes()[0], x.axes()[-1]])
-            for x in (source, out)
-        )
-        weight = weight.with_axes([*weight.axes()[:SPATIAL], (1, 0), weight.axes()[-1]])
+        source, out = (x.move_axis(0, -2).unsqueeze(0) for x in (source, out))
+        weight = weight.unsqueeze(SPATIAL)
     *others, columns = sorted(range(len(stencils)), key=lambda i: out.shape[SPATIAL + i] > 1)
     order = [*sorted(others, key=lambda i: stencils[i].taps), columns]
     axes = [*range(SPATIAL), *(SPATIAL + i for i in order)]
@@ -243,15 +240,6 @@ def unravel(index: Value, counts: Sequence[Term], order: Sequence[int]) -> list[
     return [found.get(axis, 0) for axis in range(len(counts))]
 
 
-def lanes_of(x: Value) -> list[Value]:
-    return [x[lane] for lane in range(x.lanes)]
-
-
-def repeat(k: Builder, count: Term) -> Iterator[Any]:
-    """A loop in the kernel, unless it is known to run once."""
-    return iter([0]) if isinstance(count, int) and count == 1 else k.range(count)
-
-
 def outer_taps(
     k: Builder, stencils: Sequence[Stencil], outputs: Sequence[Term]
 ) -> Iterator[tuple[Term, tuple[Term, ...]]]:
@@ -261,7 +249,7 @@ def outer_taps(
         return
     axis = stencils[-1]
     for number, coordinates in outer_taps(k, stencils[:-1], outputs[:-1]):
-        for tap in repeat(k, axis.taps):
+        for tap in k.repeat(axis.taps):
             position = axis.position(outputs[-1], tap)
             if axis.spread == 1:
                 yield number * axis.taps + tap, (*coordinates, position)

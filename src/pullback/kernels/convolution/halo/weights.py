@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from pullback import lang
 from pullback.dtypes import float32
-from pullback.kernels.arguments import Scalar, TensorRef, scalars
+from pullback.kernels.arguments import TensorRef, scalars
 from pullback.kernels.convolution.geometry import SPATIAL
 from pullback.kernels.convolution.halo.boxes import Box, Staging, await_boxes
 from pullback.kernels.convolution.halo.tiles import (
@@ -23,14 +23,13 @@ from pullback.kernels.convolution.halo.tiles import (
     cheapest_tile,
     unravel,
 )
-from pullback.kernels.operand import Operand
 from pullback.kernels.planning import KernelFunction, PlanBuilder
+from pullback.kernels.reduction import add_parts
 from pullback.lang import Builder, Term, Value
-from pullback.rounding import ceil_div
+from pullback.rounding import ceil_div, even_share
 
 _MOST_TILES = 128
 """In one running sum, for the sake of its accuracy."""
-_SUM_THREADS = 256
 
 
 class Staged(Protocol):
@@ -152,7 +151,7 @@ def try_shares(
     copies = workers if are_apart else 1
     wave = crew.resident * p.target.multiprocessors
     wanted = max(wave * ceil_div(blocks * tiles, wave * _MOST_TILES) // blocks, 1)
-    parts = ceil_div(tiles, ceil_div(tiles, min(wanted, most_sums // copies)))
+    parts = even_share(tiles, min(wanted, most_sums // copies))
     source, grad = boxes(extents(tile))
     one_group, few_outputs, few_inputs = (axis.size <= axis.step for axis in axes[:3])
     share = Share(
@@ -162,39 +161,11 @@ def try_shares(
     )
     # A warp holds runs of output channels, and a thread runs of taps.
     order = (*range(SPATIAL, c.weight.rank), 0, 2, 1) if are_apart else c.weight.order
-    partial = c.weight.with_axes([(1, 0), *c.weight.axes()])
+    partial = c.weight.unsqueeze(0)
     if parts * copies > 1:
         shape = (parts * copies, *c.weight.shape)
         partial = p.empty(shape, float32, (0, *(1 + axis for axis in order)))
     p.launch(kernel, parts * blocks, *args, share, c.source, c.out, partial, threads=threads)
     if parts * copies > 1:
-        _add_parts(p, partial, c.weight.permute(order))
+        add_parts(p, partial, c.weight.permute(order))
     return True
-
-
-def _add_parts(p: PlanBuilder, partial: Operand, out: Operand) -> None:
-    """`partial` is dense, with its parts outermost and then the axes of `out`."""
-    flat = partial.with_axes([(partial.shape[0], out.size), (out.size, 1)])
-    width = 32 if out.size > 32 * p.target.multiprocessors else 8
-    arguments = width, flat, out, Scalar(out.size)
-    p.launch(_sum_parts, ceil_div(out.size, width), *arguments, threads=_SUM_THREADS)
-
-
-def _sum_parts(k: Builder, width: int, partial: TensorRef, out: TensorRef, size: Value) -> None:
-    """A workgroup takes `width` sums, and deals their parts out to its rows of threads.
-
-    The general reduction would take two launches, each of them a long chain of loads.
-    """
-    row, column = divmod(k.thread, width)
-    index, rows = k.group * width + column, k.threads // width
-    total, shared = k.variable(0.0, float32), k.shared(float32, k.threads)
-    for first in k.range(row, partial.shape[0], 8 * rows):
-        parts = [first + rows * i for i in range(8)]
-        masks = [(part < partial.shape[0]) & (index < size) for part in parts]
-        loaded = [partial.load((part, index), 1, m) for part, m in zip(parts, masks, strict=True)]
-        total.value += lang.fold_lanes(lang.pack(loaded))
-    shared[k.thread] = total.value
-    k.barrier()
-    with k.when((row == 0) & (index < size)):
-        totals = lang.pack([shared[column + width * i] for i in range(rows)])
-        out.store(lang.unravel(index, out.shape), lang.fold_lanes(totals))

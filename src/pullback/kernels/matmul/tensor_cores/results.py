@@ -1,21 +1,15 @@
-"""How sums begin and end: the bias, the way out through shared memory, and adding up splits."""
+"""How sums begin and end: the bias, and the way out through shared memory."""
 
 from collections.abc import Iterable, Sequence
 from math import gcd
 
 from pullback import lang
 from pullback.dtypes import DType, float32
-from pullback.kernels.arguments import TensorRef
 from pullback.kernels.matmul.contraction import count, locate_flat
 from pullback.kernels.matmul.tensor_cores.multipliers import Block, Initial, pairs_of_block
 from pullback.kernels.matmul.tensor_cores.tiles import Tile
 from pullback.kernels.matmul.tensor_cores.walks import Matrices, Walk
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Buffer, Builder, Term, Value, warp, warpgroup
-from pullback.rounding import ceil_div
-
-_SUM_THREADS = 256
 
 
 def initial_sums(
@@ -89,31 +83,3 @@ def store_results(
             values = staged.load(line * pitch + element, run, aligned=True)
             with k.when(left + element < count(fast)):
                 out.data.buffer.store(line_start + offset, values, aligned=True)
-
-
-def add_splits(p: PlanBuilder, partial: Operand, out: Operand) -> None:
-    """Sums the rows of `partial` into the one axis of `out`, in an order that their shape fixes."""
-    lanes = 4 if out.aligned and out.size % 4 == 0 else 1
-    helpers = 8 if partial.shape[0] > 12 else 1
-    groups = ceil_div(out.size, lanes * _SUM_THREADS // helpers)
-    p.launch(_add_splits, groups, partial, out, lanes, helpers, threads=_SUM_THREADS)
-
-
-def _add_splits(k: Builder, partial: TensorRef, out: TensorRef, lanes: int, helpers: int) -> None:
-    """Each of `helpers` threads adds up some of the splits of a run, and the first adds theirs."""
-    width = k.threads // helpers
-    helper, own = divmod(k.thread, width)
-    index = (k.group * width + own) * lanes
-    is_inside = index < out.shape[0]
-    total = k.variable(0.0, float32, lanes)
-    for split in k.range(helper, lang.where(is_inside, partial.shape[0], 0), helpers, unroll=4):
-        total.value += partial.load((split, index), lanes, aligned=True)
-    result = total.value
-    if helpers > 1:
-        shared = k.shared(float32, k.threads * lanes)
-        shared.store(k.thread * lanes, result, aligned=True)
-        k.barrier()
-    with k.when(is_inside & (helper == 0)):
-        for other in range(1, helpers):
-            result += shared.load((other * width + own) * lanes, lanes, aligned=True)
-        out.store((index,), result, aligned=True)

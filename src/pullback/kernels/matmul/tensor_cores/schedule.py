@@ -14,6 +14,7 @@ from pullback.kernels.matmul.tensor_cores.staging import Loader, Slab
 from pullback.kernels.matmul.tensor_cores.tiles import LINE_BYTES, Tile
 from pullback.kernels.matmul.tensor_cores.walks import Product
 from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.reduction import add_splits
 from pullback.lang import Builder, Value, warp
 from pullback.rounding import ceil_div, round_up
 
@@ -47,7 +48,7 @@ def multiply(p: PlanBuilder, product: Product, room: int) -> None:
         threads=tile.threads,
     )
     if splits > 1:
-        results.add_splits(p, partial, out)
+        add_splits(p, partial, out)
 
 
 def _tensor_product(

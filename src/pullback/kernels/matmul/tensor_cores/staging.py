@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pullback import lang
-from pullback.dtypes import float32, int32, uint32
+from pullback.dtypes import float32
 from pullback.kernels.matmul.contraction import Axis, count, locate, locate_flat, sizes
 from pullback.kernels.matmul.tensor_cores.tiles import LINE_BYTES
 from pullback.kernels.matmul.tensor_cores.walks import CHUNK_BYTES, Matrices, Walk
 from pullback.kernels.odometer import Odometer
-from pullback.lang import Buffer, Builder, Term, Value, warp
+from pullback.lang import Buffer, Builder, Value, warp
 
 
 class Slab(NamedTuple):
@@ -101,7 +101,7 @@ class Loader:
     def _is_inside(self, place: Axis, step: Axis) -> Value:
         moves = step.moves or (0,) * len(place.moves)
         axes = zip(place.moves, moves, self.walk.bounds, strict=True)
-        return lang.all_of(_is_within(at + move, bound.size) for at, move, bound in axes)
+        return lang.all_of(lang.is_inside(at + move, bound.size) for at, move, bound in axes)
 
     def _copy(self, copies: Sequence[tuple[Value, Value, Value]]) -> None:
         shared, nbytes = self.slab.shared, self.run * self.source.dtype.itemsize
@@ -115,9 +115,3 @@ class Loader:
         values = [self.source.load(start, mask=mask) for _, start, mask in copies]
         for (index, _, _), value in zip(copies, values, strict=True):
             shared.store(index, value)
-
-
-def _is_within(at: Value, size: Term) -> Value:
-    if at.dtype is int32:
-        return at.to(uint32) < lang.lift(size, uint32)
-    return (at >= 0) & (at < size)

@@ -4,6 +4,7 @@ A sum is a two's complement integer in several 32-bit words, lowest first, so th
 every GPU can add to it: 64 bits for float32 terms and 128 for float64.
 """
 
+import math
 from collections.abc import Sequence
 
 from pullback import lang
@@ -12,6 +13,14 @@ from pullback.lang import Buffer, Term, Value
 
 # The integer of the same width, the bits of the fraction, and the exponent's bias.
 _FORMATS = {float32: (int32, 23, 127), float64: (int64, 52, 1023)}
+
+PLUS_INFINITY, MINUS_INFINITY, NOT_A_NUMBER = 1, 2, 3
+"""Flags, kept beside a sum, for its terms that are not finite. Both infinities make a NaN."""
+
+
+def infinity(flags: Value, dtype: DType) -> Value:
+    """The value of a sum that has just one of those flags set."""
+    return lang.where(flags == PLUS_INFINITY, lang.constant(math.inf, dtype), -math.inf)
 
 
 def word_count(dtype: DType) -> int:
