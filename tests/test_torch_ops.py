@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import subprocess
 import sys
 from typing import NamedTuple
@@ -289,6 +290,21 @@ def test_a_repeated_call_notices_every_change(place):
     assert [*calls.first] == [torch.ops.pullback.pad.default]
     assert torch.func.grad(lambda k: (k * pbt.pad(x, (4, 4))).sum())(x.new_ones(())) != 0
     assert "pullback.pad" in make_fx(lambda: pbt.pad(x, (4, 4)), pre_dispatch=True)().code
+
+
+def test_an_option_that_is_a_tensor_is_read_to_its_last_digit():
+    for value in torch.tensor([0.12341, 0.12344]):
+        assert pbt.pad(torch.zeros(1, 2), (1, 0), value=value)[0, 0] == value
+
+
+def test_functions_take_the_arguments_of_their_namesakes():
+    def arguments(function):
+        return [
+            (x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()
+        ]
+
+    for name in set(pbt.__all__) - {"Patch", "patch"}:
+        assert arguments(getattr(pbt, name)) == arguments(getattr(pb, name)), name
 
 
 def test_a_result_never_aliases_its_input():

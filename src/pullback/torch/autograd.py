@@ -42,7 +42,10 @@ def apply(op: Op, *inputs: Tensor) -> Sequence[Tensor]:
 
 def call(read: Callable[..., Op], inputs: Sequence[Tensor], *options: Any) -> Tensor:
     """The output of the op `read(inputs, *options)`, which must depend on nothing else."""
-    key = read, repr(options)  # As text, lists can be hashed, and 1 differs from 1.0 and True.
+    text = repr(options)  # As text, lists can be hashed, and 1 differs from 1.0 and True.
+    if "tensor(" in text:  # A tensor's text is rounded, so it cannot stand for the value.
+        return apply(read(inputs, *options), *inputs)[0]
+    key = read, text
     plan = shortcuts.find(key, inputs)
     return (_run(plan, inputs) if plan else _apply_anew(key, read(inputs, *options), inputs))[0]
 
