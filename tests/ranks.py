@@ -169,6 +169,7 @@ def alone():
     raises("a rank below 1", dist.broadcast, x, 1)
     raises("takes floats", dist.all_reduce, pb.tensor(1), "mean")
     raises("'sum', 'mean'", dist.all_reduce, x, "max")
+    raises("such as a state_dict", dist.broadcast, {"x": x})
     raises("pullback tensor", dist.average_gradients, 3)
     print(dist.all_reduce(x, "mean").tolist())
 

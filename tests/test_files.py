@@ -81,7 +81,7 @@ def test_no_name_reaches_kernel_source(tmp_path, monkeypatch):
     typed = [[onnx.helper.make_tensor_value_info(MARK + end, 1, [2])] for end in "xy"]
     node = onnx.helper.make_node("Tanh", [MARK + "x"], [MARK + "y"], MARK, doc_string=MARK)
     proto = onnx.helper.make_model(onnx.helper.make_graph([node], MARK, *typed))
-    model = pb.onnx.load(proto, "spy")
+    model = pb.onnx.load(proto, device="spy")
 
     def marked_text(x):
         return model(x) * weight

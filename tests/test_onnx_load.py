@@ -93,7 +93,7 @@ def test_a_model_from_pytorch_has_its_values_and_gradients(hybrid, device, is_so
     if is_software:
         pytest.skip("a whole ONNX model takes too long on a software adapter")
     reference, data = hybrid
-    model, x = pb.onnx.load(data, device), floats(2, 3, 5, 6)
+    model, x = pb.onnx.load(data, device=device), floats(2, 3, 5, 6)
     ours, theirs = (
         pb.tensor(x, device=device).requires_grad_(),
         torch.tensor(x).double().requires_grad_(),

@@ -48,7 +48,7 @@ def check(case, device):
         with pytest.raises(pb.PullbackError, match=r"lacks: .*(tensors|values)"):
             pb.onnx.load(case.model)
         return
-    model = pb.onnx.load(case.model, device)
+    model = pb.onnx.load(case.model, device=device)
     for inputs, outputs in case.data_sets:
         results = model(*(pb.tensor(as_array(x), device=device) for x in inputs))
         results = results if isinstance(results, tuple) else (results,)

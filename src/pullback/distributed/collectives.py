@@ -1,6 +1,6 @@
 """The calls that all ranks make together."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -18,7 +18,7 @@ from pullback.tensors.core import Tensor
 Tensors = Module | Tensor | Iterable[Tensor]
 
 
-def init(timeout: float = TIMEOUT, join_timeout: float = JOIN_TIMEOUT) -> None:
+def init(*, timeout: float = TIMEOUT, join_timeout: float = JOIN_TIMEOUT) -> None:
     """Joins the job, as the first of any other call here also would. Call it first in a script.
 
     The job ends with an error if a rank waits `join_timeout` seconds for the others to join, or
@@ -88,7 +88,10 @@ def average_gradients(parameters: Tensors) -> None:
 
 
 def all_reduce(tensor: Tensor, op: Literal["sum", "mean"] = "sum") -> Tensor:
-    """The sum or mean of `tensor` over the ranks, with no history. Integers sum to int64."""
+    """The sum or mean of `tensor` over the ranks, with no history. Integers sum to int64.
+
+    Unlike PyTorch's, it returns the result, and leaves `tensor` as it was.
+    """
     dispatch.check_tensor("all_reduce", tensor)
     is_mean = read_choice("all_reduce", "op", op, ("sum", "mean")) == "mean"
     if is_mean and not tensor.dtype.is_floating_point:
@@ -102,6 +105,10 @@ def all_reduce(tensor: Tensor, op: Literal["sum", "mean"] = "sum") -> Tensor:
 def _named(where: str, given: Tensors) -> list[tuple[str, Tensor]]:
     if isinstance(given, Module):
         return list(given.named_parameters())
+    if isinstance(given, Mapping):
+        raise DTypeError(
+            f"{where}: takes a module or its tensors; got a dict, such as a state_dict"
+        )
     if isinstance(given, set | frozenset):
         raise DTypeError(f"{where}: tensors must be in one order on all ranks, so not in a set")
     listed = [given] if isinstance(given, Tensor) or not isinstance(given, Iterable) else [*given]

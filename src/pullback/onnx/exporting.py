@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -11,8 +10,8 @@ import onnx
 import pullback as pb
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import executed_by, observed_by
-from pullback.errors import AutodiffError, DTypeError, FileError, OptionError
-from pullback.files import write_atomically
+from pullback.errors import AutodiffError, DTypeError, OptionError
+from pullback.files import save_file
 from pullback.nn.module import Module
 from pullback.onnx.batching import TRIAL_FACTORS, free_the_batch
 from pullback.onnx.draft import Draft
@@ -63,11 +62,7 @@ def export(
         producer_name="pullback",
         producer_version=pb.__version__,
     )
-    try:
-        write_atomically(Path(f), [proto.SerializeToString()], durable=True)
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise FileError(f"onnx.export: cannot write {f}: {reason}") from None
+    save_file(f, [proto.SerializeToString()], "write the ONNX model")
 
 
 @contextmanager

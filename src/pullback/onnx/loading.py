@@ -23,12 +23,12 @@ _PYTORCH_LITERAL = re.compile(r"val_\d+|scalar_tensor_default(_\d+)?")
 """What PyTorch calls the initialisers that it makes of literals, such as a mask's -inf."""
 
 
-def load(path: str | os.PathLike[str] | bytes | Proto, device: str = "cpu") -> Module:
+def load(path: str | os.PathLike[str] | bytes | Proto, *, device: str = "cpu") -> Module:
     """Reads a file, its bytes or an `onnx.ModelProto` as a differentiable module.
 
     The module takes the graph's inputs in order, or by name, and returns a tensor, or a tuple of
-    several. Float initialisers are its parameters, under their own names. One error names all
-    the ops and types that are unsupported.
+    several; its `input_names` and `output_names` list them. Float initialisers are its parameters,
+    under their own names. One error names all the ops and types that are unsupported.
     """
     model, source = read_model(path)
     if model.functions:

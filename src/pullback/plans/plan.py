@@ -18,14 +18,17 @@ from pullback.tensors.core import Tensor
 
 
 class Plan:
-    """The kernels for one op, on buffers of given shapes, strides, dtypes and device."""
+    """The kernels for one op, on buffers of given shapes, strides, dtypes and device.
+
+    `select` makes one.
+    """
 
     name: str
     """The kernels that it launches."""
     workspace_size: int
     """The bytes of scratch memory that it needs."""
     precision: str
-    """ "highest", or "tf32" if float32 inputs are rounded for tensor cores."""
+    """Either "highest", or "tf32" if float32 inputs are rounded for tensor cores."""
 
     def __init__(self, args: Args) -> None:
         self._layouts = {name: array.layout for name, array in _arrays(args, 0).items()}

@@ -1,8 +1,4 @@
-"""pullback's kernels on PyTorch's tensors: as functions, or through `patch` in an unchanged model.
-
-import pullback.torch
-pullback.torch.patch()
-"""
+"""pullback's kernels on PyTorch's tensors: as functions, or through `patch` in any model."""
 
 import pullback.torch.requirement  # noqa: F401
 from pullback.torch.functions import (

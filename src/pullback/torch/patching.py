@@ -40,7 +40,7 @@ _retired: collections.deque[object] = collections.deque(maxlen=1024)
 
 
 class Patch:
-    """A patch that is in force until `undo`, or until the end of its `with` block."""
+    """What `patch` returns. It is in force until `undo`, or until the end of its `with` block."""
 
     taken: collections.Counter[str]
     """For each function, the calls that went to pullback."""
