@@ -12,7 +12,7 @@ import numpy as np
 
 from pullback.align.formats import pictures
 from pullback.align.formats.limits import check_size
-from pullback.align.geometry import Array, Matrix, reversal, transform
+from pullback.align.geometry import Array, Matrix, Shape, reversal, transform
 from pullback.align.images import Image
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -139,7 +139,6 @@ def _calibration(file: Any, page: Any, rank: int, *, is_turned: bool) -> Matrix 
 
 
 def write(image: Image, path: Path) -> None:
-    """Calibration and channels go in ImageJ's form where it has the dtype, or else in OME's."""
     import tifffile
 
     pixels, axes = image.channels, "ZYX"[-image.rank :]
@@ -153,23 +152,31 @@ def write(image: Image, path: Path) -> None:
         pixels, axes = np.moveaxis(pixels, -1, -3), f"{axes[:-2]}CYX"
     else:
         pixels = pixels[..., 0]
-    metadata: dict[str, object] = {"axes": axes}
     if image.palette is not None:
         colours = np.zeros((3, 256**pixels.itemsize), np.uint16)
         colours[:, : len(image.palette)] = image.palette.T[:3].astype(np.uint16) * 257
         options |= {"photometric": "palette", "colormap": colours}
+    options |= _description(image, axes, pixels.shape)
+    tifffile.imwrite(path, pixels, iccprofile=image.profile, **options)
+
+
+def _description(image: Image, axes: str, shape: Shape) -> dict[str, Any]:
+    """Calibration and channels go in ImageJ's form where it has the dtype, or else in OME's."""
+    metadata: dict[str, object] = {"axes": axes}
+    options: dict[str, Any] = {"metadata": metadata}
+    dtype = image.pixels.dtype
     microns = [] if image.affine is None else (image.grid().spacing[::-1] * 1e3).tolist()
-    suits_imagej = image.palette is None and not image.has_alpha and pixels.shape[-3:-2] != (1,)
-    suits_imagej &= pixels.dtype.char in ("B" if image.is_rgb else "BHf")
+    suits_imagej = image.palette is None and not image.has_alpha and shape[-3:-2] != (1,)
+    suits_imagej &= dtype.char in ("B" if image.is_rgb else "BHf")
     suits_imagej &= image.channels.shape[-1] <= (3 if image.is_rgb else _MOST_IMAGEJ_CHANNELS)
     if suits_imagej and (microns or "C" in axes):
         options["imagej"] = True
         if microns:
             options["resolution"] = 1 / microns[0], 1 / microns[1]
             metadata |= {"unit": "um"} | ({"spacing": microns[2]} if image.rank == 3 else {})
-    elif microns and pixels.dtype.name not in ("int64", "uint64", "float16"):
+    elif microns and dtype.name not in ("int64", "uint64", "float16"):
         options["ome"] = True
         metadata |= {
             f"PhysicalSize{axis}": size for axis, size in zip("XYZ", microns, strict=False)
         }
-    tifffile.imwrite(path, pixels, metadata=metadata, iccprofile=image.profile, **options)
+    return options
