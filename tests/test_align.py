@@ -10,7 +10,8 @@ from skimage import transform
 import pullback as pb
 from benchmarks import torch_align
 from benchmarks.align_pairs import brain, moved, moved_brain, picture
-from pullback.align import Field, align, dense, descent, images, layers, load_field
+from pullback.align import align, dense, descent, images, layers
+from pullback.align.options import MOST_SMOOTHNESS
 
 
 @pytest.fixture(scope="module")
@@ -293,12 +294,22 @@ def test_the_pytorch_benchmark_runs_the_same_recipe(small):
         assert np.abs(torch_align.displacement(*theirs, variant) - ours).mean() <= 0.05
 
 
+def test_the_most_smoothness_gives_a_finite_field(small):
+    result = align(small.fixed, small.moving, smoothness=MOST_SMOOTHNESS, steps=3)
+    assert np.isfinite(result.displacement).all()
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"model": "rigid"}, "model must be one of"),
         ({"metric": "mi"}, "metric must be one of"),
         ({"smoothness": float("nan")}, "smoothness must be"),
+        ({"smoothness": 1e30}, "smoothness must be"),
+        ({"progress": True}, "progress must be"),
+        ({"moving": "moving.png"}, "must be an array; got the path 'moving.png'"),
+        ({"moving": [[1, 2], [3]]}, "the moving image cannot be made an array"),
+        ({"fixed_affine": [[1, 2], [3]]}, "the affine of the fixed image cannot be made"),
         ({"steps": 0}, "steps must be"),
         ({"steps": 2.5}, "steps must be"),
         ({"moving": np.ones((9, 9, 9))}, "both must be 2-D, or both 3-D"),
@@ -315,39 +326,3 @@ def test_the_pytorch_benchmark_runs_the_same_recipe(small):
 def test_bad_arguments_are_explained(small, changes, message):
     with pytest.raises(pb.PullbackError, match=message):
         align(**{"fixed": small.fixed, "moving": small.moving} | changes)
-
-
-def test_a_field_warps_other_images_and_labels():
-    shift = np.broadcast_to(np.float32([1.25, -1])[:, None, None], (2, 3, 4))
-    field, ramp = Field(shift, (3, 4)), np.arange(12).reshape(3, 4)
-    expected = [[0, 0, 0, 0], [1.25, 2.25, 3, 0], [5.25, 6.25, 7, 0]]
-    np.testing.assert_array_equal(field.apply(ramp * 1.0), expected)
-    np.testing.assert_array_equal(
-        field.apply(np.dstack([ramp * 4] * 6))[..., 5], np.multiply(expected, 4)
-    )
-    labels = field.apply(ramp + 2**60, labels=True)
-    np.testing.assert_array_equal(labels[1:, :3] - 2**60, [[1, 2, 3], [5, 6, 7]])
-    with pytest.raises(pb.PullbackError, match=r"warps those of shape \(3, 4\)"):
-        field.apply(ramp.T)
-
-
-def test_version_1_of_the_field_file_opens(tmp_path):
-    """These entries are what every later release must go on reading."""
-    entries = {
-        "format": "pullback field",
-        "version": 1,
-        "displacement": np.float32([[[1, 1]], [[0, 0]]]),
-        "moving_shape": [1, 3],
-        "fixed_affine": np.eye(3),
-        "moving_affine": np.diag([1.0, 2, 1]),
-    }
-    np.savez(tmp_path / "old.npz", **entries)
-    field = load_field(tmp_path / "old.npz")
-    np.testing.assert_array_equal(field.apply([[5, 6, 7]]), [[6, 7]])
-    np.testing.assert_array_equal(field.apply([[0, 1, 2, 3, 4]], affine=np.eye(3)), [[2, 4]])
-    field.save(tmp_path / "new")
-    with np.load(tmp_path / "new") as saved:
-        np.testing.assert_equal(dict(saved), entries)
-    np.savez(tmp_path / "later.npz", **entries | {"version": 2})
-    with pytest.raises(pb.PullbackError, match=r"later\.npz: its format is version 2"):
-        load_field(tmp_path / "later.npz")

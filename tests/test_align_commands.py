@@ -145,6 +145,7 @@ def test_options_and_masks_reach_the_alignment(command, files, tmp_path, no_repo
     summary = json.loads((tmp_path / "summary.json").read_text())
     chosen = [summary[name] for name in ("model", "metric", "smoothness", "steps")]
     assert chosen == ["affine", "squares", 2, 20]
+    assert (summary["fixed_mask"], summary["moving_mask"]) == (str(tmp_path / "mask.png"), None)
 
 
 def test_a_poor_result_is_reported(command, tmp_path):
@@ -294,6 +295,20 @@ def test_apply_explains_what_does_not_fit(command, files, tmp_path):
     assert "must end in" in command("apply", field, floats, "--out", tmp_path / "a.jpg")[0]
     field.write_bytes(field.read_bytes()[:-40])
     assert "cut short" in command("apply", field, floats)[0]
+
+
+def test_a_path_that_cannot_be_looked_at_ends_with_a_message(command, files, tmp_path):
+    """As in a folder that is not ours, which a test that runs as root cannot make."""
+    pb.align.Field(np.zeros((2, 9, 9)), (64, 90)).save(field := tmp_path / "field.npz")
+    long = tmp_path / f"{'x' * 300}.png"
+    assert "too long" in command("align", *files, "--out", long)[0]
+    assert "too long" in command("apply", long, files[1])[0]
+    assert "too long" in command("apply", field, files[1], "--out", long)[0]
+
+
+def test_version(command):
+    status, printed = command("--version")
+    assert (status, printed.out) == (0, f"pullback {pb.__version__}\n")
 
 
 def test_devices_lists_each_one_or_why_it_is_missing(command):

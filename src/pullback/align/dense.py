@@ -89,8 +89,8 @@ def _flow(velocity: pb.Tensor) -> pb.Tensor:
     return field
 
 
-def grown(field: pb.Tensor, shape: Shape) -> pb.Tensor:
-    """The field at a finer level, in that level's pixels."""
+def rescaled(field: pb.Tensor, shape: Shape) -> pb.Tensor:
+    """The field at another level, in that level's pixels."""
     stretch = np.divide(shape, field.shape[2:])[::-1].reshape(1, -1, *(1,) * len(shape))
     return resized(field, shape) * pb.tensor(stretch, dtype=pb.float32, device=field.device)
 

@@ -1,14 +1,40 @@
 """What can be wrong with the images, the options or the folder that a user gives."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 import pullback as pb
 
 
 class InputError(pb.PullbackError, ValueError):
-    """An image cannot be read or aligned, or the results cannot be written."""
+    """An image, a field or an option cannot be used."""
+
+
+class FileError(pb.PullbackError, OSError):
+    """The system would not read or write a file."""
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise InputError(f"a path must be text or a Path, with no null character; got {path!r}")
+    return Path(path)
+
+
+def as_array(data: ArrayLike, name: str) -> NDArray[np.generic]:
+    if isinstance(data, str | os.PathLike):
+        raise InputError(
+            f"{name} must be an array; got the path {str(data)!r}. "
+            "Load the file first, or use the `pullback` command"
+        )
+    try:
+        return np.asarray(data)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{name} cannot be made an array: {error}") from None
 
 
 @contextlib.contextmanager
@@ -19,9 +45,9 @@ def reading(path: Path) -> Iterator[None]:
     except (pb.PullbackError, ImportError, MemoryError):
         raise
     except Exception as error:
-        cause = " ".join(str(error).split()) or repr(error)
         if isinstance(error, OSError) and error.strerror:
-            cause = error.strerror
-        elif type(error) is not ValueError:
+            raise FileError(f"cannot read {path}: {error.strerror}") from None
+        cause = " ".join(str(error).split()) or repr(error)
+        if type(error) is not ValueError:
             cause = f"it is damaged or cut short ({cause})"
         raise InputError(f"cannot read {path}: {cause}") from None

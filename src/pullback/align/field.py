@@ -1,7 +1,7 @@
 """What alignment finds: for each fixed pixel, a position in the moving image."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +9,22 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import pullback as pb
-from pullback.align.errors import InputError, reading
+from pullback.align.errors import InputError, as_array, as_path, reading
 from pullback.align.geometry import Array, Grid, Matrix, Shape, check_affine, inverse, reversal
 from pullback.align.images import Image, from_array
-from pullback.align.layers import sample
+from pullback.align.resampling import mapped, resample
 from pullback.align.staging import staged
 
 FORMAT = "pullback field"
 VERSION = 1
 FILE_NAME = "field.npz"
+CONVENTIONS = (
+    "warped[p] = moving[p + displacement[:, p]]. The displacement is in pixels, and its components "
+    "run from the last array axis to the first. Pixel centres lie at whole positions. The world is "
+    "in mm for a file that has a geometry, and is RAS for NIfTI; for images with none, it is their "
+    "positions, last array axis first."
+)
+"""Results carry this, for someone who has them but not the manual. Nothing reads it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +34,33 @@ class Field:
     displacement: NDArray[np.float32]
     """(rank, *fixed shape) in pixels, x first: warped[p] = moving[p + displacement[p]]."""
     moving_shape: Shape
+    """The moving image's spatial shape."""
+    _: KW_ONLY
     fixed_affine: Matrix | None = None
     """From the fixed image's indices to the world, or None if neither image had one."""
     moving_affine: Matrix | None = None
+    """The same for the moving image."""
     _fixed_header: bytes | None = None
+
+    def __post_init__(self) -> None:
+        displacement = as_array(self.displacement, "the displacement")
+        shape = as_array(self.moving_shape, "moving_shape")
+        if shape.shape not in ((2,), (3,)) or shape.dtype.kind not in "iu" or min(shape) < 1:
+            raise InputError(f"moving_shape must be 2 or 3 sizes above 0; got {self.moving_shape}")
+        rank = len(shape)
+        is_shaped = displacement.ndim == rank + 1 and len(displacement) == rank
+        if not (is_shaped and displacement.size and displacement.dtype.kind in "iuf"):
+            raise InputError(
+                f"the displacement must be real numbers of shape ({rank}, *fixed shape), with "
+                f"{rank} spatial axes; got {displacement.dtype} of shape {displacement.shape}"
+            )
+        object.__setattr__(self, "displacement", displacement.astype(np.float32, copy=False))
+        object.__setattr__(self, "moving_shape", tuple(shape.tolist()))
+        if (self.fixed_affine is None) != (self.moving_affine is None):
+            raise InputError("a field needs both fixed_affine and moving_affine, or neither")
+        for side in ("fixed", "moving") if self.fixed_affine is not None else ():
+            affine = check_affine(getattr(self, f"{side}_affine"), rank, f"the {side} image")
+            object.__setattr__(self, f"{side}_affine", affine)
 
     def apply(
         self, image: ArrayLike, *, affine: ArrayLike | None = None, labels: bool = False
@@ -40,54 +70,71 @@ class Field:
         It has the moving image's shape, and perhaps a last axis of channels; or it has any shape,
         and an `affine` into the moving image's world. With `labels`, values are never blended.
         """
+        if affine is not None and self.moving_affine is None:
+            raise InputError(
+                "the image cannot be placed by an affine, since the field has no world; "
+                "give align a fixed_affine and a moving_affine"
+            )
         source = from_array(image, "the image", affine, rank=len(self.moving_shape))
         return warp_image(self, source, labels=labels).pixels
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a NumPy `.npz` file, whole or not at all."""
-        entries: dict[str, Any] = {
-            "format": FORMAT,
-            "version": VERSION,
-            "displacement": self.displacement,
-            "moving_shape": self.moving_shape,
-            "fixed_affine": self.fixed_affine,
-            "moving_affine": self.moving_affine,
-            "fixed_header": self._fixed_header and np.frombuffer(self._fixed_header, np.uint8),
-        }
-        path = Path(path)
-        with staged(path.parent, force=True) as aside, (aside / path.name).open("wb") as file:
-            arrays = {name: value for name, value in entries.items() if value is not None}
-            np.savez(file, **arrays)
+        """Writes a NumPy `.npz` file for `load_field`, whole or not at all."""
+        path = as_path(path)
+        with staged(path.parent, force=True) as aside:
+            write_field(self, aside / path.name)
+
+
+def write_field(field: Field, path: Path) -> None:
+    entries: dict[str, Any] = {
+        "format": FORMAT,
+        "version": VERSION,
+        "pullback_version": pb.__version__,
+        "conventions": f"{CONVENTIONS} An affine maps indices, in the array's order, to the world.",
+        "displacement": field.displacement,
+        "moving_shape": field.moving_shape,
+        "fixed_affine": field.fixed_affine,
+        "moving_affine": field.moving_affine,
+        "fixed_header": field._fixed_header and np.frombuffer(field._fixed_header, np.uint8),
+    }
+    with path.open("wb") as file:  # Given a name, NumPy would add ".npz" to it.
+        np.savez(file, **{name: value for name, value in entries.items() if value is not None})
 
 
 def load_field(path: str | os.PathLike[str]) -> Field:
-    """Reads what `Field.save` wrote, in this release or any before it."""
-    path = Path(path)
+    """Reads what `Field.save` wrote, in this release or any before it.
+
+    Given a folder of the `align` command's results, it reads the field there.
+    """
+    path = as_path(path)
+    path = path / FILE_NAME if os.path.isdir(path) else path
     with reading(path):
-        with path.open("rb") as file:
-            if file.read(2) != b"PK":
-                raise ValueError("it is not a field; use the field.npz that align wrote")
-        with np.load(path) as saved:
-            if str(saved.get("format")) != FORMAT:
-                raise ValueError("it is not a field; use the field.npz that align wrote")
-            if (version := int(saved["version"])) > VERSION:
-                raise ValueError(
-                    f"its format is version {version}, and this release reads up to {VERSION}; "
-                    "upgrade pullback"
-                )
-            displacement, shape = saved["displacement"], tuple(map(int, saved["moving_shape"]))
-            rank, header = len(shape), saved.get("fixed_header")
-            if rank not in (2, 3) or (len(displacement), displacement.ndim) != (rank, rank + 1):
-                raise ValueError(
-                    f"a displacement of shape {displacement.shape} cannot point into an image of "
-                    f"shape {shape}"
-                )
-            fixed, moving = (
-                check_affine(saved[name], rank, str(path)) if "fixed_affine" in saved else None
-                for name in ("fixed_affine", "moving_affine")
+        entries = _read_entries(path)
+        try:
+            return Field(
+                entries["displacement"],
+                entries["moving_shape"],
+                fixed_affine=entries.get("fixed_affine"),
+                moving_affine=entries.get("moving_affine"),
+                _fixed_header=bytes(entries.get("fixed_header", b"")) or None,
             )
-    displacement = displacement.astype(np.float32, copy=False)
-    return Field(displacement, shape, fixed, moving, None if header is None else header.tobytes())
+        except InputError as error:
+            raise ValueError(error) from None  # So that the message names the file.
+
+
+def _read_entries(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        is_archive = file.read(2) == b"PK"
+        file.seek(0)
+        saved = np.load(file) if is_archive else {}
+        if str(saved.get("format")) != FORMAT:
+            raise ValueError(f"it is not a field; use the {FILE_NAME} that align wrote")
+        if (version := saved["version"].tolist()) not in range(1, VERSION + 1):
+            raise ValueError(
+                f"its format is version {version}, and this release reads up to {VERSION}; "
+                "upgrade pullback"
+            )
+        return dict(saved)
 
 
 def grids_of(field: Field) -> tuple[Grid, Grid]:
@@ -97,19 +144,6 @@ def grids_of(field: Field) -> tuple[Grid, Grid]:
         for affine in (field.fixed_affine, field.moving_affine)
     )
     return Grid(field.displacement.shape[1:], fixed), Grid(field.moving_shape, moving)
-
-
-def mapped(vectors: Array, linear: Matrix, offset: Matrix) -> NDArray[np.float32]:
-    """linear · vectors[p] + offset · (p, 1), for `vectors` (rank, *shape) and positions p."""
-    axes = [*np.indices(vectors.shape[1:], np.float64, sparse=True)[::-1], 1.0]
-    result = np.empty(vectors.shape, np.float32)
-    for row, (gains, slopes) in enumerate(zip(linear, offset, strict=True)):
-        total = np.zeros(vectors.shape[1:])
-        for weight, term in zip((*gains, *slopes), (*vectors, *axes), strict=True):
-            if weight:
-                total += weight * term
-        result[row] = total
-    return result
 
 
 def world_displacement(field: Field) -> NDArray[np.float32]:
@@ -147,26 +181,3 @@ def _onto(field: Field, image: Image) -> Matrix:
             f"{field.moving_shape}, as its moving image was"
         )
     return np.eye(rank + 1)
-
-
-def resample(channels: Array, positions: Array, *, labels: bool = False) -> Array:
-    """(*spatial, channels) at `positions` (rank, *points), on the CPU.
-
-    As in ITK, an image ends half a pixel past its outer centres, and beyond that is 0.
-    """
-    sides = np.reshape(channels.shape[-2::-1], (-1, *(1,) * (positions.ndim - 1)))
-    outside = ~((positions >= -0.5) & (positions < sides - 0.5)).all(0)
-    if labels:
-        nearest = np.where(outside, 0, np.floor(positions + 0.5)).astype(np.int32)
-        result = channels[tuple(np.minimum(nearest, sides - 1)[::-1])]
-    else:
-        result = np.empty((*positions.shape[1:], channels.shape[-1]), channels.dtype)
-        is_wide = np.result_type(channels.dtype, np.float32) != np.float32
-        dtype = np.float64 if is_wide else np.float32
-        points = pb.tensor(positions[None].astype(dtype, copy=False))
-        for index in range(channels.shape[-1]):
-            plane = pb.tensor(np.ascontiguousarray(channels[None, None, ..., index], dtype))
-            values = sample(plane, points, "border")[0, 0].numpy()
-            result[..., index] = values if channels.dtype.kind == "f" else values.round()
-    result[outside] = 0
-    return np.asarray(result)

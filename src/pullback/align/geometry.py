@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pullback.align.errors import InputError
+from pullback.align.errors import InputError, as_array
 
 THINNEST = 8
 """Shrinking leaves at least this many pixels on an axis."""
@@ -42,7 +42,7 @@ def reversal(rank: int) -> Matrix:
 
 def check_affine(data: ArrayLike, rank: int, name: str) -> Matrix:
     """`data` as a matrix, if it can place an image of `rank` axes."""
-    affine = np.asarray(data)
+    affine = as_array(data, f"the affine of {name}")
     if affine.shape != (rank + 1, rank + 1) or affine.dtype.kind not in "iuf":
         raise InputError(
             f"the affine of {name} must be {rank + 1}×{rank + 1} numbers; "
@@ -140,6 +140,7 @@ class Orientation:
         self.places = range(-grid.rank, 0)
         turned = np.zeros((grid.rank + 1, grid.rank + 1))
         turned[-1, -1] = 1
+        # The world axis and the array axis that are most nearly parallel pair off, then the next.
         for _ in range(grid.rank):
             world, axis = divmod(int(free.argmax()), grid.rank)
             free[world, :] = free[:, axis] = -1

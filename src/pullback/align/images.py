@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pullback.align.errors import InputError
+from pullback.align.errors import InputError, as_array
 from pullback.align.geometry import Array, Grid, Matrix, Shape, check_affine, reversal
 
 MOST_ARRAY_CHANNELS = 4
@@ -83,13 +83,14 @@ def from_array(
     data: ArrayLike, name: str, affine: ArrayLike | None = None, rank: int | None = None
 ) -> Image:
     """An image from a bare array. Unless `rank` is known, its affine or else its shape tells."""
-    pixels = data.data if isinstance(data, np.ma.MaskedArray) else np.asarray(data)
+    pixels = data.data if isinstance(data, np.ma.MaskedArray) else as_array(data, name)
     if isinstance(data, np.ma.MaskedArray) and data.mask.any():
         pixels = np.where(data.mask, np.float32("nan"), pixels)
+    matrix: Array | None = None if affine is None else as_array(affine, f"the affine of {name}")
     has_channels = pixels.ndim > 2 and pixels.shape[-1] <= MOST_ARRAY_CHANNELS
     if rank is None:
         rank = pixels.ndim - has_channels
-        if affine is not None and np.shape(affine) == (4, 4) and pixels.ndim >= 3:
+        if matrix is not None and matrix.shape == (4, 4) and pixels.ndim >= 3:
             rank = 3
     if rank not in (2, 3) or pixels.ndim - rank not in (0, 1):
         raise InputError(
@@ -101,7 +102,7 @@ def from_array(
         name,
         np.asarray(pixels, pixels.dtype.newbyteorder("=")),
         rank,
-        None if affine is None else np.asarray(affine),
+        matrix,
         is_rgb=channels in (3, 4),
         has_alpha=channels in (2, 4),
     )

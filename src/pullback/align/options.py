@@ -1,6 +1,5 @@
 """The choices that a user has."""
 
-import math
 import numbers
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -9,6 +8,8 @@ from pullback.align.errors import InputError
 
 Model = Literal["dense", "fold-free", "affine"]
 MetricName = Literal["correlation", "squares", "information"]
+MOST_SMOOTHNESS = 1e6
+"""Far past the point at which a field is flat, and short of that at which float32 overflows."""
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,12 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, choices in ("model", get_args(Model)), ("metric", get_args(MetricName)):
-            if (value := getattr(self, name)) not in choices:
+            if not isinstance(value := getattr(self, name), str) or value not in choices:
                 raise InputError(f"align: {name} must be one of {choices}; got {value!r}")
-        if not (isinstance(self.smoothness, numbers.Real) and 0 <= self.smoothness < math.inf):
+        smoothness = self.smoothness
+        if not (isinstance(smoothness, numbers.Real) and 0 <= smoothness <= MOST_SMOOTHNESS):
             raise InputError(
-                f"align: smoothness must be a finite number, at least 0; got {self.smoothness!r}"
+                f"align: smoothness must be from 0 to {MOST_SMOOTHNESS:,.0f}; got {smoothness!r}"
             )
         if not (isinstance(self.steps, numbers.Integral) and self.steps >= 1):
             raise InputError(f"align: steps must be an integer, at least 1; got {self.steps!r}")

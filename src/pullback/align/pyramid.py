@@ -66,7 +66,7 @@ def solve(
         # Sampling blurs the moving image anyway, so the last level keeps more of its detail.
         sharpness = math.sqrt(2) if cell == cells[-1] else 1.0
         pair = fixed.coarsened(cell), moving.coarsened(cell * zoom / sharpness)
-        field = dense.grown(field, grid.shape)
+        field = dense.rescaled(field, grid.shape)
         if options.model == "affine":
             metric = METRICS[options.metric]
             (motion,), values = affine.refine(*pair, [motion], metric, options.steps, after_step)

@@ -64,7 +64,7 @@ def judge(fixed: Layer, moving: Layer, solution: Solution) -> Quality:
     small = fixed.coarsened(cell), moving.coarsened(cell * zoom)
     knots = fixed.grid.coarsened(cell * JUDGED_FIELD_CELLS[rank]).shape
     agreement, _ = _match(
-        *small, motion, dense.grown(dense.grown(field, knots), small[0].grid.shape)
+        *small, motion, dense.rescaled(dense.rescaled(field, knots), small[0].grid.shape)
     )
     areas = (
         _area(fixed, shared),

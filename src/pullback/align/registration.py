@@ -7,19 +7,21 @@ from numpy.typing import ArrayLike, NDArray
 
 from pullback.align import pyramid, quality
 from pullback.align.errors import InputError
-from pullback.align.field import Field, mapped, resample, warp_image
+from pullback.align.field import Field, warp_image
 from pullback.align.geometry import Array, Grid, Matrix, Orientation
 from pullback.align.images import Image, from_array
 from pullback.align.layers import Layer, prepare
 from pullback.align.options import MetricName, Model, Options
 from pullback.align.pyramid import Progress
+from pullback.align.resampling import mapped, resample
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Alignment:
     """The result of `align`."""
 
     field: Field
+    """What warps other images, and can be saved."""
     warped: Array
     """The moving image on the fixed one's pixels, with its own dtype and channels."""
     matrix: Matrix
@@ -27,12 +29,13 @@ class Alignment:
     similarity_before: float
     """The mean squared local correlation where the images overlap, from 0 to 1."""
     similarity_after: float
+    """The same, once they are aligned."""
     folded_share: float
     """The share of pixels at which the displacement turns the image over."""
     warnings: tuple[str, ...]
     """Why the result should not be trusted. It is empty if all looks well."""
     losses: NDArray[np.float32]
-    """(levels, steps), the coarsest level first."""
+    """The loss before each step, as (levels, steps) with the coarsest level first."""
 
     @property
     def displacement(self) -> NDArray[np.float32]:
@@ -62,10 +65,13 @@ def align(
     affine maps array indices to the world, as nibabel's does.
 
     `model` is "dense", "fold-free" or "affine", and `metric` is "correlation" (local), "squares"
-    or "information" (mutual). `steps` are taken at each level of the pyramid. `progress(done,
-    total)` is called after each, with the steps weighed by their pixels.
+    or "information" (mutual). More `smoothness` makes the field stiffer. `steps` are taken at
+    each level of the pyramid. `progress(done, total)` is called after each, with the steps weighed
+    by their pixels.
     """
     options = Options(model, metric, smoothness, steps)
+    if not (progress is None or callable(progress)):
+        raise InputError(f"align: progress must be a function of (done, total); got {progress!r}")
     images = (
         from_array(fixed, "the fixed image", fixed_affine),
         from_array(moving, "the moving image", moving_affine),
@@ -95,7 +101,13 @@ class Pair:
                 "both must be 2-D, or both 3-D"
             )
         self.fixed, self.moving = fixed.without_palette(), moving.without_palette()
-        self.names = [image.name for image in (fixed, moving, fixed_mask, moving_mask) if image]
+        inputs = {
+            "fixed": fixed,
+            "moving": moving,
+            "fixed_mask": fixed_mask,
+            "moving_mask": moving_mask,
+        }
+        self.names = {role: image.name if image else None for role, image in inputs.items()}
         self.grids = fixed.grid(moving.affine), moving.grid(fixed.affine)
         self.layers = (
             _layer(self.fixed, self.grids[0], fixed_mask, device),
@@ -109,7 +121,11 @@ class Pair:
         verdict = quality.judge(*self.layers, solution)
         fixed, moving = (grid.affine if any(placed) else None for grid in self.grids)
         field = Field(
-            self._displacement(solution), self.moving.shape, fixed, moving, self.fixed.header
+            self._displacement(solution),
+            self.moving.shape,
+            fixed_affine=fixed,
+            moving_affine=moving,
+            _fixed_header=self.fixed.header,
         )
         warped = warp_image(field, self.moving)
         return Alignment(

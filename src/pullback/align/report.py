@@ -15,7 +15,7 @@ from matplotlib.image import AxesImage
 
 import pullback as pb
 from pullback.align.field import world_displacement
-from pullback.align.geometry import Array, Orientation
+from pullback.align.geometry import Array, Orientation, inverse
 from pullback.align.layers import Layer
 from pullback.align.registration import Alignment, Pair
 
@@ -126,7 +126,7 @@ def _views(pair: Pair, result: Alignment) -> list[_View]:
 
 def _seen(layer: Layer, points: Array) -> Array:
     """The layer at homogeneous `points` of the world, with NaN where it is hidden."""
-    positions = np.tensordot(np.linalg.inv(layer.grid.to_world)[:-1], points, 1)
+    positions = np.tensordot(inverse(layer.grid.to_world)[:-1], points, 1)
     at = pb.tensor(np.ascontiguousarray(positions[None], np.float32), device=layer.values.device)
     values, valid = layer.values_at(at)[0, 0].numpy(), layer.valid_at(at)[0, 0].numpy()
     return np.where(valid > 0.4, values, np.nan)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pullback.align.field import FILE_NAME
+import pullback as pb
+from pullback.align.field import CONVENTIONS, FILE_NAME, write_field
 from pullback.align.formats import SUFFIXES, nifti, write_image
 from pullback.align.images import Image
 from pullback.align.registration import Alignment, Pair
@@ -15,6 +16,8 @@ from pullback.align.report import draw_report
 from pullback.align.staging import staged
 
 ITK_FIELD, SUMMARY = "field_itk.nii", "summary.json"
+SUMMARY_FORMAT = "pullback summary"
+SUMMARY_VERSION = 1
 _WARPED = {format: f"warped{suffixes[0]}" for format, suffixes in SUFFIXES.items()}
 
 
@@ -34,30 +37,38 @@ def write_results(
 ) -> None:
     """Writes all the files, or none. `facts` join the summary."""
     names = result_names(pair)
-    summary = {
-        "fixed": pair.fixed.name,
-        "moving": pair.moving.name,
+    outdated = _earlier_results(folder, pair) - set(names)
+    with staged(folder, force=force) as aside:
+        write_image(warped, aside / names[0])
+        write_field(result.field, aside / FILE_NAME)
+        if ITK_FIELD in names:
+            nifti.write_itk_field(result.field, warped, aside / ITK_FIELD)
+        np.save(aside / "displacement.npy", result.displacement)
+        (aside / SUMMARY).write_text(json.dumps(_summary(pair, result, facts), indent=2) + "\n")
+        draw_report(pair, result, aside / "report.png")
+    for name in outdated:
+        with contextlib.suppress(OSError):
+            (folder / name).unlink()
+
+
+def _summary(pair: Pair, result: Alignment, facts: Mapping[str, object]) -> dict[str, object]:
+    names = result_names(pair)
+    return {
+        "format": SUMMARY_FORMAT,
+        "version": SUMMARY_VERSION,
+        "pullback_version": pb.__version__,
+        **pair.names,
         **facts,
         "similarity_before": result.similarity_before,
         "similarity_after": result.similarity_after,
         "folded_share": result.folded_share,
         "warnings": result.warnings,
         "matrix": result.matrix.tolist(),
+        "world_unit": "pixel" if result.field.fixed_affine is None else "mm",
+        "conventions": f"{CONVENTIONS} The matrix maps the fixed world to the moving one.",
         "warped": names[0],
         "files": names,
     }
-    outdated = _earlier_results(folder, pair) - set(names)
-    with staged(folder, force=force) as aside:
-        write_image(warped, aside / names[0])
-        result.field.save(aside / FILE_NAME)
-        if ITK_FIELD in names:
-            nifti.write_itk_field(result.field, warped, aside / ITK_FIELD)
-        np.save(aside / "displacement.npy", result.displacement)
-        (aside / SUMMARY).write_text(json.dumps(summary, indent=2) + "\n")
-        draw_report(pair, result, aside / "report.png")
-    for name in outdated:
-        with contextlib.suppress(OSError):
-            (folder / name).unlink()
 
 
 def _earlier_results(folder: Path, pair: Pair) -> set[str]:
@@ -66,7 +77,7 @@ def _earlier_results(folder: Path, pair: Pair) -> set[str]:
         listed = set(json.loads((folder / SUMMARY).read_bytes())["files"])
     except (OSError, ValueError, KeyError, TypeError):
         return set()
-    inputs = {Path(name).resolve() for name in pair.names}
+    inputs = {Path(name).resolve() for name in pair.names.values() if name}
     return {
         name
         for name in listed & {*_WARPED.values(), ITK_FIELD}

@@ -1,18 +1,19 @@
 """Writing files so that none is replaced by mistake, or left half written."""
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from pullback.align.errors import InputError
+from pullback.align.errors import FileError, InputError
 
 
-def check_free(folder: Path, names: Iterable[str], *, force: bool) -> None:
+def _check_free(folder: Path, names: Iterable[str], *, force: bool) -> None:
     """Fails if files of these names must not, or cannot, be put in `folder`."""
     taken = [name for name in names if (folder / name).exists()]
     if folders := [name for name in taken if (folder / name).is_dir()]:
-        raise InputError(f"cannot write {folder / folders[0]}: it is a folder")
+        raise IsADirectoryError(f"{folders[0]} is a folder")
     if taken and not force:
         raise InputError(f"{folder} already has {', '.join(taken)}; pass --force to replace")
 
@@ -22,7 +23,7 @@ def prepare_folder(folder: Path, names: Iterable[str], *, force: bool) -> None:
     with _writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-        check_free(folder, names, force=force)
+        _check_free(folder, names, force=force)
 
 
 @contextlib.contextmanager
@@ -31,7 +32,7 @@ def staged(folder: Path, *, force: bool) -> Iterator[Path]:
     with _writing(folder), tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as aside:
         yield Path(aside)
         files = sorted(Path(aside).iterdir())
-        check_free(folder, (file.name for file in files), force=force)
+        _check_free(folder, (file.name for file in files), force=force)
         for file in files:
             file.replace(folder / file.name)
 
@@ -41,5 +42,5 @@ def _writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        cause = "it is a file" if folder.is_file() else error.strerror or error
-        raise InputError(f"cannot write to the folder {folder}: {cause}") from None
+        cause = "it is a file" if os.path.isfile(folder) else error.strerror or error
+        raise FileError(f"cannot write to the folder {folder}: {cause}") from None

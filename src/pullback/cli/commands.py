@@ -1,6 +1,7 @@
 """The subcommands."""
 
 import dataclasses
+import os
 import time
 from pathlib import Path
 from typing import Annotated
@@ -11,9 +12,9 @@ from rich.progress import Progress
 
 import pullback as pb
 from pullback.align import formats, staging
-from pullback.align.field import FILE_NAME, load_field, warp_image
+from pullback.align.field import load_field, warp_image
 from pullback.align.images import Image, example_pair
-from pullback.align.options import MetricName, Model, Options
+from pullback.align.options import MOST_SMOOTHNESS, MetricName, Model, Options
 from pullback.align.registration import Pair
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -21,11 +22,23 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="CPU threads.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace earlier results.")]
 Limit = Annotated[float, typer.Option(min=0, metavar="N", help="Refuse any larger image.")]
-Mask = Annotated[Path | None, typer.Option(metavar="FILE", help="0 where it is to be ignored.")]
+Mask = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Pixels at which it is 0 are ignored.")
+]
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"pullback {pb.__version__}")
+        raise typer.Exit
 
 
 @app.callback()
-def pullback() -> None:
+def pullback(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
     """Fast, reproducible derivatives through images and volumes."""
 
 
@@ -45,14 +58,17 @@ def align(
         ),
     ] = Options.metric,
     smoothness: Annotated[
-        float, typer.Option(min=0, metavar="X", help="Higher makes the field stiffer.")
+        float,
+        typer.Option(
+            min=0, max=MOST_SMOOTHNESS, metavar="X", help="Higher makes the field stiffer."
+        ),
     ] = Options.smoothness,
     steps: Annotated[
         int, typer.Option(min=1, metavar="N", help="At each level of the pyramid.")
     ] = Options.steps,
     fixed_mask: Mask = None,
     moving_mask: Mask = None,
-    device: Annotated[str, typer.Option(help="One of `pullback devices`.")] = "cpu",
+    device: Annotated[str, typer.Option(metavar="NAME", help="One of `pullback devices`.")] = "cpu",
     threads: Threads = None,
     max_megapixels: Limit = formats.MEGAPIXELS,
     force: Force = False,
@@ -113,12 +129,12 @@ def apply(
 ) -> None:
     """Warp another image or a label map with a field that align found."""
     _use_threads(threads)
-    field = field / FILE_NAME if field.is_dir() else field
     found = load_field(field)
     source = formats.read_image(image, max_megapixels, rank=len(found.moving_shape))
-    if out is None or out.is_dir():
+    if out is None or os.path.isdir(out):  # Unlike Path's, it does not raise if it may not look.
+        folder = out or (field if os.path.isdir(field) else field.parent)
         stem = Path(image.stem).stem if image.suffix.lower() == ".gz" else image.stem
-        out = (out or field.parent) / f"{stem}_warped{formats.SUFFIXES[source.format][0]}"
+        out = folder / f"{stem}_warped{formats.SUFFIXES[source.format][0]}"
     formats.check_fits(source, out)
     warped = warp_image(found, source, labels=labels)
     staging.prepare_folder(out.parent, [out.name], force=force)
