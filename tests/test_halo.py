@@ -230,7 +230,7 @@ def test_a_stride_that_leaves_inputs_unused(family, machine):
 def test_everything_at_once_to_second_order(name, weight, groups, dtype):
     channels = weight[0] if "transpose" in name else weight[1] * groups
     x, function = In((2, channels, 512, 700), -0.1, 0.1), conv(name, groups=groups, **EVERYTHING)
-    with mock.patch.object(weights, "_add_parts", wraps=weights._add_parts) as spy:
+    with mock.patch.object(weights, "add_parts", wraps=weights.add_parts) as spy:
         row = case(name, function, x, In(weight, -0.1, 0.1), dtypes=(dtype,))
         table.check(row, dtype, open_machine("cuda"))
     assert spy.called
