@@ -140,6 +140,10 @@ def _inputs(row, dtype):
     return [(spec, _draw(rng, spec, dtype)) for spec in row.inputs]
 
 
+def reference(row, *inputs):
+    return row.reference(*inputs) if row.reference else row.function(_Torch(), *inputs)
+
+
 def run_reference(row, dtype, higher):
     inputs = [
         torch.tensor(x.astype(np.float64), requires_grad=not spec.constant)
@@ -147,7 +151,7 @@ def run_reference(row, dtype, higher):
         else torch.tensor(x)
         for spec, x in _inputs(row, dtype)
     ]
-    outputs = as_list(row.reference(*inputs) if row.reference else row.function(_Torch(), *inputs))
+    outputs = as_list(reference(row, *inputs))
     first, second, tangents = _derivatives(
         row, torch.autograd.grad, lambda values, _: torch.tensor(values), inputs, outputs, higher
     )
