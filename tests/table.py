@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +59,11 @@ class Case:
 def case(name, function, *inputs, **options):
     """A row. An input may be just a shape."""
     return Case(name, function, tuple(x if isinstance(x, In) else In(x) for x in inputs), **options)
+
+
+def with_channels_last_gradient(row):
+    """The row with its result's channels moved last, which is then how its seed lies in memory."""
+    return replace(row, function=lambda m, *inputs: row.function(m, *inputs).movedim(1, -1))
 
 
 class _Torch:

@@ -26,11 +26,12 @@ def exact(x):
     return torch.tensor(x.detach().numpy(), dtype=torch.float64, requires_grad=True)
 
 
-def drawn_layer(seed):
+def drawn_layer(seed, channels=None):
     """A layer with every option drawn at once."""
     draw = random.Random(seed)
     rank, transposed = draw.choice([1, 2, 2, 3]), seed % 2 == 1
     groups, inputs, outputs = draw.choice([(1, 8, 20), (2, 5, 9), (3, 2, 1), (5, 1, 1), (1, 8, 3)])
+    groups, inputs, outputs = channels or (groups, inputs, outputs)
 
     def per_axis(*choices):
         return [draw.choice(choices) for _ in range(rank)]
@@ -42,9 +43,8 @@ def drawn_layer(seed):
     sizes = [
         taps * gap + draw.randint(4, 27 // rank) for taps, gap in zip(kernel, dilation, strict=True)
     ]
-    x = draw.choice([lambda *shape: In(shape), channels_last])(
-        draw.randint(1, 3), groups * inputs, *sizes
-    )
+    layout = draw.choice([lambda *shape: In(shape), channels_last])
+    x = (channels_last if channels else layout)(draw.randint(1, 3), groups * inputs, *sizes)
     weight = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
     function = conv(f"conv{'_transpose' * transposed}{rank}d", groups=groups, **options)
     bias = [(groups * outputs,)] * draw.randint(0, 1)
@@ -56,6 +56,40 @@ def test_drawn_options_match_pytorch(seed, device, is_software):
     if seed >= 3 and is_software:
         pytest.skip("a software adapter compiles too slowly for more draws")
     table.check(drawn_layer(seed), pb.float32, device)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_narrow_groups_match_pytorch(seed, threads):
+    dtype = {6: pb.bfloat16, 7: pb.float16}.get(seed, pb.float32)
+    size = min(2 << seed // 2 % 3, get_device("cpu").target.lanes(pb.float32) // 2)
+    row = table.with_channels_last_gradient(drawn_layer(seed, (9 + seed % 3, size, size)))
+    table.check(row, dtype, "cpu")
+    runs = []
+    with pb.profile(quiet=True) as profile:
+        for count in (1, 3):
+            threads(count)
+            runs.append(table.bits(table.run(row, dtype, "cpu", higher=False)))
+    assert "contract" not in str(profile)
+    assert runs[0] == runs[1]
+
+
+@pytest.mark.parametrize("is_broadcast", [False, True])
+def test_narrow_groups_keep_an_infinite_value_to_its_own_group(is_broadcast):
+    values = np.ones((1, 6, 6, 16), np.float32)
+    values[0, 2, 2, 5] = np.inf
+    x = pb.tensor(values).permute(0, 3, 1, 2)
+    dout = x[..., :1, :1].expand(x.shape) if is_broadcast else pb.ones(values.shape).movedim(3, 1)
+    w = pb.ones(16, 2, 3, 3)
+    y, grads = (
+        pb.conv2d(x, w, padding=1, groups=8),
+        pb.conv2d_backward(x, w, None, dout, padding=1, groups=8),
+    )
+    assert np.isinf(y.numpy()).sum((0, 2, 3)).tolist() == [0] * 4 + [9, 9] + [0] * 10
+    assert np.argwhere(np.isinf(grads.weights_grad.numpy()).all((2, 3))).tolist() == [
+        [4, 1],
+        [5, 1],
+    ]
+    assert grads.weights_grad[0, 0].tolist() == [[25, 30, 25], [30, 36, 30], [25, 30, 25]]
 
 
 def fixed(*shape):

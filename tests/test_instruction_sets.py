@@ -21,12 +21,17 @@ def layer(name, x, weight, **options):
     return case(name, conv("conv2d", **options), x, weight, second_order=False)
 
 
+NARROW_GROUPS = [
+    layer("groups-of-2", channels_last(2, 18, 5, 19), (18, 2, 3, 3), padding=1, groups=9),
+    layer("groups-of-4", channels_last(1, 20, 9, 21), (20, 4, 2, 5), stride=2, groups=5),
+]
 NAMES = "conv-separable", "conv-depthwise", "matmul", "-volume", "-channels-last"
 ROWS = [
     *(r for r in (*convolution.CASES, *matmul.CASES, *sampling.CASES) if r.name.endswith(NAMES)),
     layer("wide", channels_last(2, 32, 7, 5), (70, 32, 3, 3), padding=1),
     layer("paired-rows", channels_last(3, 16, 11, 6), (8, 16, 3, 3), padding=1),
     layer("groups", channels_last(2, 16, 24, 26), (16, 8, 3, 3), groups=2),
+    *map(table.with_channels_last_gradient, NARROW_GROUPS),
 ]
 
 

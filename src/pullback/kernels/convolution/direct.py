@@ -1,7 +1,8 @@
 """Direct correlation, for depthwise and thin layers. One body serves CPUs and GPUs."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import gcd, prod
 from typing import Any, NamedTuple
 
@@ -57,7 +58,7 @@ def correlate_directly(p: PlanBuilder, phases: Sequence[Correlation]) -> None:
     source = with_dense_axis(p, first.source, CHANNEL if folds else lane_axis(first))
     for phase in phases:
         c = arranged(phase._replace(source=source))
-        _launch(p, _with_channels_as_groups(c, lanes) if folds else c, folds=folds)
+        launch_correlation(p, _with_channels_as_groups(c, lanes) if folds else c, folds=folds)
 
 
 def _with_channels_as_groups(c: Correlation, lanes: int) -> Correlation:
@@ -86,7 +87,8 @@ def _choose(p: PlanBuilder, c: Correlation, channels: int) -> Tile:
     return tile
 
 
-def _launch(p: PlanBuilder, c: Correlation, *, folds: bool) -> None:
+def launch_correlation(p: PlanBuilder, c: Correlation, *, folds: bool = False) -> None:
+    """`c` has been `arranged`."""
     channels = max(count for count in (1, 2, 3, 4) if c.out_channels % count == 0)
     tile = _choose(p, c, channels)
     weight, bias = c.weight.move_axis(0, -1), c.bias and c.bias.move_axis(0, -1)
@@ -100,7 +102,7 @@ def _launch(p: PlanBuilder, c: Correlation, *, folds: bool) -> None:
     counts[tile.slide_axis] = ceil_div(counts[tile.slide_axis], tile.length)
     tiles = ceil_div(counts.pop(tile.lane_axis), tile.lanes)
     run = 1 if p.target.is_gpu else even_share(tiles, _RUN_TILES)
-    depth = 1 if c.in_channels == 1 else Scalar(c.in_channels)
+    depth = 1 if c.source.shape[CHANNEL] == 1 else Scalar(c.in_channels)
     work = run * channels * tile.length * tile.lanes * (c.in_channels * prod(c.taps) + 8)
     launch_map(
         *(p, _correlate, (*counts, ceil_div(tiles, run)), tile, block, Scalar(run * tile.lanes)),
@@ -290,9 +292,18 @@ class _Sweep:
                 )
 
     def add_chunk(self, at: Place, weights: Value, count: int) -> None:
+        """Narrow groups load a line of inputs once, and take each of their channels from it."""
+        read = functools.cache(self.source.line(at, self.lanes_left))
+        self.add_line(read, 0, weights, count)
+        for member in range(1, self.tile.mixed):
+            self.add_line(read, member, weights + self.weight.strides[1] * member, count)
+
+    def add_line(
+        self, read: Callable[[int], Value], member: int, weights: Value, count: int
+    ) -> None:
         """Holds `count` weights for each channel, and streams past them each input they meet."""
         tile, window = self.tile, self.windows[self.tile.slide_axis]
-        step, read = self.weight_steps[tile.slide_axis], self.source.line(at, self.lanes_left)
+        step = self.weight_steps[tile.slide_axis]
         lanes, mask = (tile.lanes, self.mask) if tile.across_groups else (1, None)
         starts = [weights + self.weight.strides[0] * m for m in range(self.block.channels)]
         held = [
@@ -304,7 +315,7 @@ class _Sweep:
             for tap in range(count):
                 meetings[output * window.stride + tap * window.dilation].append((output, tap))
         for row in sorted(meetings):
-            value = read(row)
+            value = tile.member(read(row), member)
             for output, tap in meetings[row]:
                 for line, factor in zip(self.sums, held[tap], strict=True):
                     line[output].value = lang.fma(value, factor, line[output].value)

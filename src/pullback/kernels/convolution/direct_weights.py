@@ -1,7 +1,8 @@
 """The direct weight gradient, for depthwise and thin layers."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from math import prod
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from pullback import lang
 from pullback.dtypes import widened
 from pullback.kernels.arguments import TensorRef, scalars
-from pullback.kernels.convolution.geometry import GROUP, SPATIAL, Correlation, Window
+from pullback.kernels.convolution.geometry import CHANNEL, GROUP, SPATIAL, Correlation, Window
 from pullback.kernels.convolution.stencil import (
     Place,
     Source,
@@ -18,6 +19,7 @@ from pullback.kernels.convolution.stencil import (
     choose_tile,
     lane_axis,
     launch_windows,
+    mixed_lanes,
     source_coordinate,
     with_dense_axis,
 )
@@ -37,6 +39,8 @@ def weight_gradient_directly(p: PlanBuilder, c: Correlation) -> None:
     """Cuts `c.out` into strips of tiles along its last axis, sums runs of those, and adds up."""
     c = arranged(c._replace(source=with_dense_axis(p, c.source, lane_axis(c))))
     most_taps = 16 if p.target.is_gpu else (p.target.vector_registers - 1) // 2
+    if (mixed := mixed_lanes(c)) > 1:
+        most_taps = min(most_taps, p.target.vector_registers * 3 // 4 // mixed)
     tile = choose_tile(p.target, c, 8, most_taps)
     team = _GPU_TEAM if p.target.is_gpu and not tile.across_groups else 1
     tile_width = tile.length if tile.across_groups else tile.lanes * team
@@ -46,7 +50,7 @@ def weight_gradient_directly(p: PlanBuilder, c: Correlation) -> None:
     chunks = list(c.taps)
     chunks[tile.slide_axis] = ceil_div(chunks[tile.slide_axis], tile.chunk)
     if tile.across_groups:
-        jobs = [c.out_channels, c.in_channels, *chunks, ceil_div(c.groups, tile.lanes)]
+        jobs = [c.out_channels // mixed, c.in_channels, *chunks, ceil_div(c.groups, tile.lanes)]
     else:
         jobs = [c.groups, c.out_channels, c.in_channels, *chunks]
         strips[-2] = ceil_div(strips[-2], tile.length)
@@ -70,7 +74,7 @@ def weight_gradient_directly(p: PlanBuilder, c: Correlation) -> None:
 
 def _count_runs(p: PlanBuilder, c: Correlation, tile: Tile, strips: int, threads: int) -> int:
     """Enough to fill a GPU or to fit a CPU's cache, and to sum accurately, as workspace allows."""
-    positions = c.out.size // (c.groups * c.out_channels)
+    positions = c.out.size // (c.groups * c.out.shape[CHANNEL])
     if p.target.is_gpu:
         wanted = max(4096 * p.target.multiprocessors // threads, positions // 8192)
     else:
@@ -95,7 +99,8 @@ def _correlate_weights(
     """A job keeps the sums for one chunk of taps in registers, over one run of strips.
 
     Where lanes lie along the width they are folded at the end; on a GPU those lanes are a team of
-    threads. `partial` is (run, out channel, in channel, taps, group).
+    threads. For narrow groups, it has those sums for each output channel of a group.
+    `partial` is (run, out channel, in channel, taps, group).
     """
     count, total, run_strips, width = sizes
     job, member = divmod(k.group * k.threads + k.thread, team)
@@ -106,7 +111,8 @@ def _correlate_weights(
     # The last chunk steps back to stay whole, and leaves what it repeats to the one before.
     own_tap = first_taps[slide] * tile.chunk
     first_taps[slide] = lang.minimum(own_tap, taps[slide] - tile.chunk)
-    sums = [k.variable(0.0, widened(grad.dtype), tile.lanes) for _ in range(tile.chunk)]
+    places = itertools.product(range(tile.mixed), range(tile.chunk))
+    sums = {place: k.variable(0.0, widened(grad.dtype), tile.lanes) for place in places}
 
     odometer = Odometer(k, strips, run * run_strips)
     for _ in k.range(lang.minimum(run_strips, total - run * run_strips)):
@@ -122,21 +128,21 @@ def _correlate_weights(
         odometer.advance()
 
     mask = tile.mask(grad.shape[GROUP] - group) if tile.across_groups else None
-    for tap, variable in enumerate(sums):
+    for (other, tap), variable in sums.items():
         value = variable.value
         if not tile.across_groups:
             value = fold_team(k, value, team) if team > 1 else lang.fold_lanes(value)
         where = first_taps.copy()
         where[slide] += tap
         with k.when((job < count) & (member == 0) & (where[slide] >= own_tap)):
-            partial.store((run, out_channel, channel, *where, group), value, mask)
+            partial.store((run, out_channel + other, channel, *where, group), value, mask)
 
 
 def _add_strip(
     k: Builder,
     tile: Tile,
     team: int,
-    sums: Sequence[Variable],
+    sums: Mapping[tuple[int, int], Variable],
     windows: Sequence[Window],
     x: TensorRef,
     grad: TensorRef,
@@ -169,9 +175,9 @@ def _add_strip(
                     factor = grad.buffer.load(offset, tile.lanes, mask)
                 else:
                     factor = grad.buffer.gather(offset, tile.offsets(grad.strides[lane]), mask)
-                for tap, total in enumerate(sums):
+                for (other, tap), total in sums.items():
                     value = read(output * window.stride + tap * window.dilation)
-                    total.value = lang.fma(value, factor, total.value)
+                    total.value = lang.fma(value, tile.member(factor, other), total.value)
 
     for done in k.range(0, length, tile.length if tile.across_groups else tile.lanes * team):
         down, along = (done, 0) if tile.across_groups else (0, done)

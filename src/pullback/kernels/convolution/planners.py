@@ -10,6 +10,11 @@ from pullback.kernels.convolution.halo.planners import (
     try_layer_from_halos,
     weight_gradient_from_halos,
 )
+from pullback.kernels.convolution.narrow_groups import (
+    correlate_narrow_groups,
+    has_narrow_groups,
+    weight_gradient_of_narrow_groups,
+)
 from pullback.kernels.convolution.products import try_correlate, try_weight_gradient
 from pullback.kernels.convolution.tensor_products import (
     try_layer_on_tensor_cores,
@@ -54,7 +59,9 @@ def plan_layer(
             copy(p, bias, out.move_axis(1, -1))
     if phases and try_layer_on_tensor_cores(p, op, x, weight, bias, out):
         return out
-    if phases and not (_suits_products(p, phases[0]) and try_correlate(p, phases)):
+    if phases and all(has_narrow_groups(p, phase) for phase in phases):
+        correlate_narrow_groups(p, phases)
+    elif phases and not (_suits_products(p, phases[0]) and try_correlate(p, phases)):
         correlate_directly(p, phases)
     return out
 
@@ -73,7 +80,9 @@ def plan_weight_backward(
     c = correlation(op, x, out, None, output_grad)
     # With one or two columns a product pays only if the direct kernel has no taps to share loads.
     is_dense = c.in_channels * c.out_channels >= 16 and (c.out_channels > 2 or max(c.taps) == 1)
-    if not (is_dense and try_weight_gradient(p, c)):
+    if has_narrow_groups(p, c):
+        weight_gradient_of_narrow_groups(p, c)
+    elif not (is_dense and try_weight_gradient(p, c)):
         weight_gradient_directly(p, c)
     return out
 

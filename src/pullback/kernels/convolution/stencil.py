@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from pullback import lang
 from pullback.dtypes import int32, widened
 from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.convolution.geometry import GROUP, SPATIAL, Correlation, Window
+from pullback.kernels.convolution.geometry import CHANNEL, GROUP, SPATIAL, Correlation, Window
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Target, Term, Value
@@ -37,6 +37,8 @@ class Tile(NamedTuple):
     """Whether the lanes never need a mask."""
     source_pitch: int | None
     """The source's stride along the slide axis, if that is just its number of channels."""
+    mixed: int = 1
+    """Neighbouring lanes that are really the channels of one of `narrow_groups`."""
 
     @property
     def slide_axis(self) -> int:
@@ -52,6 +54,13 @@ class Tile(NamedTuple):
             return None
         return lang.first_lanes(self.lanes, lang.minimum(lanes_left, self.lanes))
 
+    def member(self, vector: Value, number: int) -> Value:
+        """In each lane, channel `number` of that lane's group."""
+        if self.mixed == 1:
+            return vector
+        picks = (lane - lane % self.mixed + number for lane in range(self.lanes))
+        return lang.shuffle(vector, vector, picks)
+
     def offsets(self, step: Value) -> Value:
         return lang.iota(self.lanes, step.dtype) * step
 
@@ -60,6 +69,11 @@ def runs_across_groups(c: Correlation) -> bool:
     """Whether the groups lie side by side in memory, and are enough to fill vectors."""
     strides = [abs(stride) for size, stride in c.out.axes()[SPATIAL:] if size > 1]
     return c.groups >= 4 and abs(c.out.strides[GROUP]) < min(strides, default=c.out.size + 1)
+
+
+def mixed_lanes(c: Correlation) -> int:
+    """1, unless `narrow_groups` has left the weight an axis of channels that the tensors lack."""
+    return c.in_channels * c.out_channels // (c.source.shape[CHANNEL] * c.out.shape[CHANNEL])
 
 
 def _spatial_order(c: Correlation) -> list[int]:
@@ -100,13 +114,14 @@ def choose_tile(target: Target, c: Correlation, length: int, most_taps: int) -> 
     lanes, step, pitch = target.lanes(widened(c.out.dtype)), c.windows[-1].stride, None
     if across_groups:
         lanes, step = min(lanes, next_power_of_two(c.groups)), 1
-        pitch = c.groups * c.in_channels
+        pitch = c.groups * c.source.shape[CHANNEL]
     return Tile(
         *(across_groups, lanes, length, chunk),
         source_step=step if c.source.strides[lane] == 1 and step <= 2 else None,
         out_is_dense=c.out.strides[lane] == 1,
         has_whole_vectors=across_groups and c.groups % lanes == 0,
         source_pitch=pitch if c.source.strides[slide] == pitch else None,
+        mixed=mixed_lanes(c),
     )
 
 
