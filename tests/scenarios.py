@@ -2,6 +2,8 @@
 
 import faulthandler
 import functools
+import gc
+import itertools
 import multiprocessing
 import random
 import resource
@@ -41,8 +43,9 @@ class Training:
 
 
 def interrupt(action, seconds):
-    """Repeats `action` until a timer calls the handler of Ctrl-C. False if its error is lost."""
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    """Repeats `action` until a timer presses Ctrl-C. False if its error is lost."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job may ignore it.
+    signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         signal.setitimer(signal.ITIMER_REAL, seconds)
         while signal.getitimer(signal.ITIMER_REAL)[0]:
@@ -101,11 +104,47 @@ def interrupt_compiling(device, times):
     def compile_another():
         new_kernels(device, next(numbers))
 
-    # Python drops the few that land in a finaliser of llvmlite's, or of its own.
-    sys.unraisablehook = lambda _: None
-    seen = sum(interrupt(compile_another, rng.uniform(1e-4, 0.03)) for _ in range(times))
-    assert seen > 0.8 * times
+    for _ in range(times):
+        assert interrupt(compile_another, rng.uniform(1e-4, 0.03))
     compile_another()
+
+
+def interrupt_finalisers():
+    """Presses Ctrl-C as each finaliser that is written in Python begins, in each place in turn."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    numbers, pressed = itertools.count(2), set()
+
+    def work():
+        number = next(numbers)
+        new_kernels("cpu", number)
+        x = pb.ones(number, requires_grad=True)
+        pb.leaky_relu(x, 1 / number)  # Each slope has a kernel of its own.
+        pb.jvp(lambda x: x.sin().sum(), (x,), (x,))
+        pb.trace(lambda x: x.sin().sum(), x)
+        pb.checkpoint(lambda x: x.sin().sin().sum(), x).backward()
+
+    def press(frame, event, _):
+        name = frame.f_code.co_name
+        if event == "call" and name in ("__del__", "remove", "_remove", "weakref_cb"):
+            place = frame.f_code, frame.f_back.f_code
+            # A jitted function that is dropped takes its layouts along.
+            if place not in pressed and frame.f_back.f_code is not new_kernels.__code__:
+                pressed.add(place)
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+
+    work()
+    gc.disable()
+    for count in itertools.count():
+        try:
+            sys.setprofile(press)
+            work()
+            sys.setprofile(None)
+        except KeyboardInterrupt:
+            continue
+        assert len(pressed) == count > 0, f"Ctrl-C was lost, in one of {pressed}"
+        break
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def fork_while_threads_compile(times):

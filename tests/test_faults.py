@@ -57,6 +57,11 @@ def test_ctrl_c_while_tracing_and_compiling(tmp_path):
 
 
 @needs_posix
+def test_ctrl_c_in_a_finaliser_is_not_lost(tmp_path):
+    run("interrupt_finalisers", PULLBACK_CACHE_DIR=str(tmp_path))
+
+
+@needs_posix
 def test_forked_workers_use_and_compile_jitted_functions():
     run("use_workers", "fork", "cpu")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +9,7 @@ from pullback.autodiff import dispatch, emitter
 from pullback.autodiff.mode import Observer, mode, observed_by, restores_mode
 from pullback.autodiff.record import value_names
 from pullback.autodiff.trees import map_leaves
+from pullback.autodiff.weak import WeakMap
 from pullback.backends import Array
 from pullback.errors import DTypeError, ShapeError
 from pullback.graph import Op
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 class _Tangents(Observer):
     def __init__(self) -> None:
-        self.known: weakref.WeakKeyDictionary[Array, Tensor] = weakref.WeakKeyDictionary()
+        self.known: WeakMap[Array, Tensor] = WeakMap()
 
     def observe(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         tangents: Any = [self.known.get(x._array) for x in inputs]

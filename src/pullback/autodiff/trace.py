@@ -1,13 +1,13 @@
 """Tracing: writing down the ops that a function runs, as a graph."""
 
 import itertools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import Observer, mode, observed_by, restores_mode
 from pullback.autodiff.program import Program, as_program
+from pullback.autodiff.weak import WeakMap
 from pullback.backends import Array
 from pullback.compiler import prune
 from pullback.errors import AutodiffError, DTypeError
@@ -24,21 +24,21 @@ class _Tracer(Observer):
         self.gradients: list[TensorIr] = []
         self.devices: dict[str, None] = {}
         self._ids = itertools.count()
-        self._known: weakref.WeakKeyDictionary[Array, TensorIr] = weakref.WeakKeyDictionary()
+        self._known: WeakMap[Array, TensorIr] = WeakMap()
         self._began_with_grad = mode.grad_enabled
         # What was computed under no_grad, and the Detach that hides it from later derivatives.
         self._untracked: dict[TensorIr, TensorIr | None] = {}
 
     def leaf(self, x: Tensor) -> TensorIr:
-        (self._known[x._array],) = self._add(Leaf(x.shape, x.dtype), ())
-        self.devices[x.device] = None
-        return self._known[x._array]
+        (leaf,) = self._add(Leaf(x.shape, x.dtype), ())
+        self._known[x._array], self.devices[x.device] = leaf, None
+        return leaf
 
     def value(self, x: Tensor) -> TensorIr:
         """`x` in the graph. What the function took from outside becomes a constant."""
-        if x._array not in self._known:
-            self.captured[self.leaf(x).id] = x._array
-        known = self._known[x._array]
+        if (known := self._known.get(x._array)) is None:
+            known = self.leaf(x)
+            self.captured[known.id] = x._array
         if not (mode.grad_enabled and known in self._untracked):
             return known
         detached = self._untracked[known] or self._add(Detach(), (known,))[0]
@@ -47,7 +47,7 @@ class _Tracer(Observer):
 
     def observe(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         if isinstance(op, Transfer):
-            if inputs[0]._array in self._known and not self._is_captured(inputs[0]):
+            if self._is_traced(inputs[0]):
                 raise AutodiffError(
                     f"trace: a graph runs on one device, but the function moves a tensor from "
                     f"{op.source} to {op.destination}"
@@ -61,18 +61,20 @@ class _Tracer(Observer):
                 self._untracked[value] = None
 
     def check_readable(self, x: Tensor) -> None:
-        if x._array in self._known and not self._is_captured(x):
+        if self._is_traced(x):
             raise AutodiffError(
                 "trace: item, numpy, bool and the like cannot read a traced tensor, since the "
                 "graph would keep today's value; use pb.where in place of a branch"
             )
 
     def note_gradient(self, grad: Tensor) -> None:
-        if grad._array in self._known:
-            self.gradients.append(self._known[grad._array])
+        if (known := self._known.get(grad._array)) is not None:
+            self.gradients.append(known)
 
-    def _is_captured(self, x: Tensor) -> bool:
-        return self._known[x._array].id in self.captured
+    def _is_traced(self, x: Tensor) -> bool:
+        """Whether it is a value of the graph other than a constant."""
+        known = self._known.get(x._array)
+        return known is not None and known.id not in self.captured
 
     def _add(self, op: Op, inputs: Sequence[TensorIr]) -> tuple[TensorIr, ...]:
         self.nodes.append(op.create(*inputs, new_id=lambda: TensorId(next(self._ids))))

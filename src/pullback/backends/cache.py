@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from pullback.backends.interrupts import delays_interrupts
 from pullback.files import write_atomically
 
 LOADED_KERNELS = 4096
@@ -26,6 +27,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("PULLBACK_CACHE_DIR") or platformdirs.user_cache_dir("pullback"))
 
 
+@delays_interrupts
 def compile_cached(source: str, compiler: str, compile_source: Callable[[str], bytes]) -> bytes:
     """`compile_source(source)`, from disk if it is there.
 

@@ -9,6 +9,7 @@ from typing import NamedTuple, ParamSpec, TypeVar
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import Observer, mode, observed_by, restores_mode
 from pullback.autodiff.record import Edge, Record, Saved
+from pullback.autodiff.weak import WeakMap
 from pullback.backends import Array, Device
 from pullback.graph import Op
 from pullback.ops.movement import Barrier
@@ -37,32 +38,33 @@ class Segment(Observer):
     def __init__(self) -> None:
         self.outside: dict[tuple[Array, Edge | None], int] = {}
         self._steps: list[_Step] = []
-        self._made: weakref.WeakKeyDictionary[Array, int] = weakref.WeakKeyDictionary()
+        self._made: WeakMap[Array, int] = WeakMap()
         self._count = 0
-        self._deferred: weakref.WeakSet[Deferred] = weakref.WeakSet()
+        self._deferred: list[weakref.ref[Deferred]] = []
 
     def observe(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         numbers = list(map(self._number, inputs))
         made = range(self._count, self._count + len(outputs))
         self._count = made.stop
-        self._made.update(zip((x._array for x in outputs), made, strict=True))
+        for output, number in zip(outputs, made, strict=True):
+            self._made[output._array] = number
         tracked = [mode.grad_enabled and x._edge is not None for x in inputs]
         self._steps.append(_Step(op, outputs[0]._array.layout.device, numbers, tracked, made))
         record = next((x._edge[0] for x in outputs if x._edge), None)
         if isinstance(record, Record) and isinstance(record.saved, list):
             numbers = [*numbers, *made]
             record.saved = Deferred(self, [(name, at, numbers[at]) for name, at, _ in record.saved])
-            self._deferred.add(record.saved)
+            self._deferred.append(weakref.ref(record.saved))
 
     def _number(self, x: Tensor) -> int:
-        if x._array in self._made:
-            return self._made[x._array]
+        if (number := self._made.get(x._array)) is not None:
+            return number
         self._count += 1
         return self.outside.setdefault((x._array, x._edge), self._count - 1)
 
     def recompute(self, restore: Callable[[Array, Edge | None], Tensor]) -> dict[int, Tensor]:
         """The values that records still wait for, from the tensors that `restore` makes."""
-        needed = {n for x in self._deferred if x.values is None for _, _, n in x.numbers}
+        needed = {n for x in self._waiting() for _, _, n in x.numbers}
         steps = []
         for step in reversed(self._steps):
             if not needed.isdisjoint(step.outputs):
@@ -83,8 +85,12 @@ class Segment(Observer):
         """Gives the records their values."""
         with observed_by(tuple(x for x in mode.observers if x is not self)):
             values = self.recompute(lambda array, _: dispatch.wrap(array))
-        for x in self._deferred:
-            x.values = x.values or [(name, at, values[n]._array) for name, at, n in x.numbers]
+        for x in self._waiting():
+            x.values = [(name, at, values[n]._array) for name, at, n in x.numbers]
+
+    def _waiting(self) -> list[Deferred]:
+        alive = (reference() for reference in self._deferred)
+        return [x for x in alive if x is not None and x.values is None]
 
 
 def _run(step: _Step, values: dict[int, Tensor]) -> list[Tensor]:

@@ -10,11 +10,13 @@ import sys
 import threading
 import types
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from pullback.autodiff.dispatch import check_callable
 from pullback.autodiff.mode import executed_by, is_staging, mode, restores_mode
+from pullback.compiled.recording import Placeholder
 from pullback.compiled.script import Log
 from pullback.compiled.signature import Arguments, Signature, differences
 from pullback.compiled.tracing import Tracer
@@ -80,11 +82,11 @@ class Jitted(Generic[_P, _R]):
         with executed_by(None):
             quiet_jit = functools.partial(Jitted, warns=False)
             variant = Variant(tracer, len(arguments.tensors), result, outputs, quiet_jit)
-        alive = tracer.alive
+        placeholders = tracer.placeholders
         del tracer, args, kwargs, outputs
-        if len(alive) > len(set(variant.pullback.saved)):
-            gc.collect()
-            self._warn_of_escapes(len(alive) - len(set(variant.pullback.saved)))
+        if _count_escapes(placeholders, variant):
+            gc.collect()  # Some may only be in cycles.
+            self._warn_of_escapes(_count_escapes(placeholders, variant))
         self._keep(arguments.signature, variant)
         return variant
 
@@ -125,6 +127,12 @@ class Jitted(Generic[_P, _R]):
                 RuntimeWarning,
                 stacklevel=5,
             )
+
+
+def _count_escapes(placeholders: list[weakref.ref[Placeholder]], variant: Variant) -> int:
+    """How many of a finished trace's tensors something holds, other than its own tape."""
+    alive = {reference() for reference in placeholders}
+    return len(alive - {None, *variant.pullback.saved})
 
 
 def jit(fn: Callable[_P, _R]) -> Jitted[_P, _R]:

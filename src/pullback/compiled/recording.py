@@ -1,5 +1,6 @@
 """Writing ops down as nodes without running them."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Iterator
@@ -10,11 +11,17 @@ from pullback.autodiff.mode import Stage, executed_by
 from pullback.backends import Array, Device, Layout
 from pullback.backends.array import dense_strides
 from pullback.compiler.rewriting import Rewriter
+from pullback.dtypes import DType
 from pullback.errors import AutodiffError
-from pullback.graph import Graph, Leaf, Node, Op, TensorId, TensorIr, Typed
+from pullback.graph import Graph, Leaf, Node, Op, Shape, TensorId, TensorIr, Typed
 from pullback.kernels.planning import find_planner
 from pullback.ops.convolution import BiasBackward
 from pullback.ops.rules import Composite
+
+
+@functools.lru_cache(4096)  # A layout that dies runs a callback, which could swallow Ctrl-C.
+def _row_major(device: Device, dtype: DType, shape: Shape) -> Layout:
+    return Layout.of(device, dtype, shape, dense_strides(shape), True)
 
 
 class Placeholder(Array):
@@ -23,7 +30,7 @@ class Placeholder(Array):
     __slots__ = ("value",)
 
     def __init__(self, value: TensorIr, device: Device, owner: object) -> None:
-        self.layout = Layout.of(device, value.dtype, value.shape, dense_strides(value.shape), True)
+        self.layout = _row_major(device, value.dtype, value.shape)
         self.value, self.owner = value, owner
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -45,7 +52,7 @@ class Recorder(Stage):
     def __init__(self, ids: Iterator[int] | None = None) -> None:
         self.nodes: list[Node] = []
         self.devices: dict[TensorId, Device] = {}
-        self.alive: weakref.WeakSet[Placeholder] = weakref.WeakSet()
+        self.placeholders: list[weakref.ref[Placeholder]] = []
         self._ids = ids or itertools.count()
         self._token = object()
 
@@ -65,7 +72,7 @@ class Recorder(Stage):
         device.check_dtype(value.dtype)
         self.devices[value.id] = device
         array = Placeholder(value, device, self._token)
-        self.alive.add(array)
+        self.placeholders.append(weakref.ref(array))
         return array
 
     def owns(self, array: Array) -> bool:

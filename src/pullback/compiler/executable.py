@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from pullback.backends import Array, Binding, Command, Device, Layout
+from pullback.backends.interrupts import delays_interrupts, raise_if_interrupted
 from pullback.compiler.memory import Lifetime, plan_arena, plan_buffers
 from pullback.dtypes import uint8
 from pullback.graph import Graph, Leaf, TensorId
@@ -78,6 +79,7 @@ def _plan_nodes(p: PlanBuilder, graph: Graph, values: dict[TensorId, Operand]) -
     return [values[out.id] for out in graph.outputs]
 
 
+@delays_interrupts
 def compile_in_parallel(device: Device, launches: Iterable[PlannedLaunch]) -> None:
     """This thread builds the kernels, which takes the GIL, while others compile them."""
     try:
@@ -87,10 +89,12 @@ def compile_in_parallel(device: Device, launches: Iterable[PlannedLaunch]) -> No
     pool, started = ThreadPoolExecutor(min(os.cpu_count() or 1, 16)), {}
     try:
         for launch in launches:
+            raise_if_interrupted()
             if (kernel := launch.kernel) not in started:
                 with contextlib.suppress(RuntimeError):  # As above.
                     started[kernel] = pool.submit(device.prepare, kernel)
         for future in started.values():
+            raise_if_interrupted()
             future.result()
     finally:
         pool.shutdown(cancel_futures=True)  # After Ctrl-C, it waits only for those under way.

@@ -13,6 +13,7 @@ from llvmlite.binding import ffi
 
 from pullback.backends.cache import compile_cached
 from pullback.backends.forking import delaying_forks, hold_during_fork
+from pullback.backends.interrupts import delays_interrupts
 from pullback.errors import DeviceError
 from pullback.lang import Target
 
@@ -30,6 +31,7 @@ class Machine:
     features: str
 
     @staticmethod
+    @delays_interrupts
     def host() -> "Machine":
         try:
             features = llvm.get_host_cpu_features().flatten()
@@ -125,6 +127,7 @@ def _linker() -> Any:
 _library_numbers = itertools.count()
 
 
+@delays_interrupts
 def link(binary: bytes, exports: list[str], imports: Mapping[str, int] | None = None) -> Any:
     """Loads an object file. The result maps `exports` to addresses, and unloads when dropped."""
     builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
