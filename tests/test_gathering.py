@@ -192,7 +192,7 @@ X, ROW, FULL = pb.ones(2, 3), pb.tensor([0, 1]), pb.tensor([[0, 1]])
         (lambda: X.scatter_add(0, FULL, X.double()), "must be float32"),
         (lambda: X.index_add(1, ROW, X), r"source of shape \(2, 2\); got \(2, 3\)"),
         (lambda: X.int().index_add(0, ROW, X.int(), alpha=0.5), "alpha"),
-        (lambda: X[ROW, ROW], "only one tensor or list"),
+        (lambda: X[ROW, [0, 1, 2]], "must broadcast"),
         (lambda: X[[True, False]], "pb.where"),
         (lambda: X[ROW.byte()], "pb.where"),
         (lambda: X[[0.5]], "got float64"),

@@ -36,6 +36,9 @@ LAYERS = [
     ("AdaptiveMaxPool1d", (4,), LINE),
     ("Upsample", (None, 2, "bilinear", True), IMAGE),
     ("PixelShuffle", (2,), IMAGE),
+    ("ReflectionPad2d", (2,), IMAGE),
+    ("ReplicationPad3d", ((1, 0, 2, 1, 0, 3),), VOLUME),
+    ("ZeroPad1d", ((1, 2),), LINE),
     ("Flatten", (), IMAGE),
     ("Unflatten", (2, (3, 3)), LINE),
     ("Identity", (1, 2), LINE),
@@ -71,16 +74,15 @@ def test_layers_take_pytorchs_arguments_with_its_defaults():
                    "sparse", "_freeze", "min_value", "max_value", "args", "kwargs"}  # fmt: skip
     for name in set(nn.__all__) - {"init", "utils"}:
         layer = getattr(nn, name)
-        if name.startswith(("Module", "Parameter", "Sequential", "Identity")):
+        if name in ("Parameter", "Sequential", "Identity"):
             continue
         ours = inspect.signature(layer).parameters
-        ours = layer._options.parameters if "args" in ours else ours
         theirs = inspect.signature(getattr(torch.nn, name)).parameters
         theirs = {key: p for key, p in theirs.items() if key not in unsupported}
         assert {key: ours[key].default for key in theirs} == {
             key: p.default for key, p in theirs.items()
         }, name
-        in_order = [key for key, p in ours.items() if p.kind != p.KEYWORD_ONLY and key in theirs]
+        in_order = [key for key, p in ours.items() if p.kind != p.KEYWORD_ONLY]
         assert in_order == list(theirs)[: len(in_order)], name
 
 

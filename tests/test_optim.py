@@ -186,6 +186,9 @@ def warm_cosine(s, o):
 SCHEDULES = {
     "cosine": lambda s, o: s.CosineAnnealingLR(o, T_max=7, eta_min=0.01),
     "linear": lambda s, o: s.LinearLR(o),
+    "exponential": lambda s, o: s.ExponentialLR(o, 0.9),
+    "step": lambda s, o: s.StepLR(o, 4),
+    "multi-step": lambda s, o: s.MultiStepLR(o, [7, 0, 3, 3], 0.5),
     "to-zero": lambda s, o: s.LinearLR(o, 1.0, 0.0, 6),
     "lambda": lambda s, o: s.LambdaLR(o, [lambda i: 0.9**i, lambda i: min(1, i / 5)]),
     "sequential": warm_cosine,

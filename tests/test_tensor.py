@@ -1,6 +1,7 @@
 """Making tensors and reading them."""
 
 import copy
+import functools
 import math
 import pickle
 
@@ -39,6 +40,8 @@ def test_tensor_and_numpy_copy(dtype, device):
         (True, pb.bool),
         (np.float64(1.5), pb.float64),
         (np.ones(2, ">f4"), pb.float32),
+        ([np.full(2, 0.1)], pb.float64),
+        ([[1.5, np.float64(0.1)]], pb.float64),
     ],
 )
 def test_dtype_follows_the_data(data, dtype):
@@ -90,10 +93,16 @@ def test_integer_division_never_traps(device):
         lambda m, **on: m.arange(2**40, 2**40 - 20, -3, **on),
         lambda m, **on: m.arange(0.5, 4, 0.3, **on),
         lambda m, **on: m.arange(3, 3, **on),
+        lambda m, **on: m.arange(end=3, **on),
+        lambda m, **on: m.arange(3, **on).new_ones(size=(2,)),
+        lambda m, **on: m.ones(1, **on).new_tensor([1, 2]),
+        lambda m, **on: m.as_tensor([1, 2], dtype=m.int32, **on),
+        lambda m, **on: m.from_numpy(np.arange(3)).to(on.get("device"), non_blocking=True),
         lambda m, **on: m.arange(5, dtype=m.float32, **on),
         lambda m, **on: m.linspace(-1, 1, 129, **on),
         lambda m, **on: m.linspace(2, 5, 1, **on),
         lambda m, **on: m.linspace(0, 10, 4, dtype=m.int32, **on),
+        lambda m, **on: m.linspace(0, 2**25 + 1, 3, dtype=m.int64, **on),
         lambda m, **on: m.eye(3, 4, **on),
         lambda m, **on: m.zeros(2, 3, **on),
         lambda m, **on: m.zeros(size=[4], **on),
@@ -137,6 +146,52 @@ def test_views_share_memory_and_layouts_carry_through():
         assert np.shares_memory(np.from_dlpack(view), np.from_dlpack(x))
 
 
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda x, rows, columns: x[rows, columns],
+        lambda x, rows, columns: x[:, rows, columns, 1:],
+        lambda x, rows, columns: x[..., rows, None, columns],
+        lambda x, rows, columns: x[:, rows, 1, columns],
+        lambda x, rows, columns: x[rows[0, 0], :, rows, columns],
+        lambda x, rows, columns: x[[0, -1, 1], rows, :, columns],
+    ],
+)
+def test_indexing_by_several_tensors_is_pytorch_s(pick):
+    given = np.arange(360.0).reshape(3, 4, 5, 6), [[1], [-2]], [0, 3, -1]
+    ours, theirs = (pick(*map(m.tensor, given)).numpy() for m in (pb, torch))
+    np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def test_a_position_past_its_axis_does_not_read_the_next_row():
+    x = pb.arange(6.0).reshape(2, 3)
+    picked = x[pb.tensor([0, 1, 1]), pb.tensor([3, -4, 2])]
+    np.testing.assert_array_equal(picked.numpy(), [np.nan, np.nan, 5])
+
+
+@pytest.mark.parametrize("dtype", [pb.float32, pb.float64], ids=str)
+def test_logarithms_of_powers_and_the_ends_of_lerp_are_exact(dtype, device):
+    if dtype not in get_device(device).dtypes:
+        pytest.skip(f"{device} has no {dtype}")
+    make = functools.partial(pb.tensor, dtype=dtype, device=device)
+    assert make([2.0**n for n in range(-30, 31)]).log2().tolist() == list(range(-30, 31))
+    assert make([10.0**n for n in range(10)]).log10().tolist() == list(range(10))
+    assert make([0.0, math.inf]).log2().tolist() == [-math.inf, math.inf]
+    far, near = make([1e20, 1e20]), make([1.0, 1.0])
+    assert far.lerp(near, 1.0).tolist() == [1, 1]
+    assert far.lerp(near, make([0.0, 1.0])).tolist() == [far[0].item(), 1]
+
+
+def test_methods_take_integers_in_each_of_pytorch_s_forms():
+    def shapes(m):
+        x = m.ones(1, 2, 1)
+        results = [x.squeeze(0, 2), x.view(size=(2,)), x.permute(dims=(1, 0, 2)), x.flip(0, 1)]
+        results += [*x.split(split_size=1, dim=1), *x[:0].chunk(3), x.expand(size=(4, 2, 3))]
+        return [tuple(y.shape) for y in results]
+
+    assert shapes(pb) == shapes(torch)
+
+
 def test_python_protocols():
     x = pb.tensor([[1.0, 2.0], [3.0, 4.0]], requires_grad=True)
     assert (len(x), x.ndim, x.numel(), x.size(-1)) == (2, 2, 4, 2)
@@ -144,6 +199,7 @@ def test_python_protocols():
     assert (float(x[0, 1]), int(x[1, 0]), bool(x[0, 0]), f"{x.sum():.1f}") == (2, 3, True, "10.0")
     assert "abc"[pb.tensor(1)] == "b"
     assert x not in (None, "x")
+    assert (3.0 in x, 5.0 in x, f"{x.sum()}", f"{x[0]}") == (True, False, "10.0", repr(x[0]))
     for twin in (copy.deepcopy(x), pickle.loads(pickle.dumps(x))):
         assert (twin.tolist(), twin.requires_grad) == (x.tolist(), True)
 

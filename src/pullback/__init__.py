@@ -1,521 +1,94 @@
 """pullback: reproducible, fast derivatives through images and volumes."""
+# ruff: noqa: F403 - Each module of `functional` lists its public names in its own `__all__`.
 
 import importlib as _importlib
+import inspect as _inspect
 import typing as _typing
 
 # The tensor comes first. It and the functions that are its methods import each other.
-from pullback.tensors.core import Tensor  # isort: skip
+from pullback.tensors.core import Tensor as Tensor  # isort: skip
 
-from pullback import ir
-from pullback.autodiff.forward import jvp
-from pullback.autodiff.mode import enable_grad, is_grad_enabled, no_grad
-from pullback.autodiff.reverse import grad
-from pullback.dtypes import DType as dtype  # noqa: N813
-from pullback.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8
-from pullback.dtypes import bool_ as bool
-from pullback.errors import PullbackError
-from pullback.functional.activations import (
-    celu,
-    elu,
-    gelu,
-    glu,
-    hardsigmoid,
-    hardswish,
-    hardtanh,
-    leaky_relu,
-    log_softmax,
-    logsigmoid,
-    mish,
-    prelu,
-    relu6,
-    selu,
-    softmax,
-    softplus,
-)
-from pullback.functional.arithmetic import (
-    add,
-    atan2,
-    clamp,
-    div,
-    floor_divide,
-    lerp,
-    maximum,
-    minimum,
-    mul,
-    pow,
-    remainder,
-    sub,
-)
-from pullback.functional.arithmetic import clamp as clip
-from pullback.functional.attention import scaled_dot_product_attention
-from pullback.functional.autocast import autocast
-from pullback.functional.conversion import channels_last, clone, contiguous_format
-from pullback.functional.convolution import (
-    Conv1dBackward,
-    Conv2dBackward,
-    Conv3dBackward,
-    conv1d,
-    conv1d_backward,
-    conv2d,
-    conv2d_backward,
-    conv3d,
-    conv3d_backward,
-    conv_transpose1d,
-    conv_transpose1d_backward,
-    conv_transpose2d,
-    conv_transpose2d_backward,
-    conv_transpose3d,
-    conv_transpose3d_backward,
-)
-from pullback.functional.creation import (
-    arange,
-    empty,
-    empty_like,
-    eye,
-    from_dlpack,
-    full,
-    full_like,
-    linspace,
-    meshgrid,
-    ones,
-    ones_like,
-    tensor,
-    zeros,
-    zeros_like,
-)
-from pullback.functional.deformable import deform_conv2d
-from pullback.functional.dropout import dropout, dropout1d, dropout2d, dropout3d
-from pullback.functional.embedding import embedding, one_hot
-from pullback.functional.gathering import gather, index_add, index_select, scatter_add
-from pullback.functional.indexing import chunk, diff, narrow, select, split, unbind
-from pullback.functional.linear import linear, matmul
-from pullback.functional.logic import (
-    allclose,
-    bitwise_and,
-    bitwise_not,
-    bitwise_or,
-    bitwise_xor,
-    eq,
-    equal,
-    ge,
-    gt,
-    isclose,
-    isfinite,
-    isinf,
-    isnan,
-    le,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    lt,
-    masked_fill,
-    nan_to_num,
-    ne,
-    where,
-)
-from pullback.functional.losses import (
-    binary_cross_entropy,
-    binary_cross_entropy_with_logits,
-    cross_entropy,
-    huber_loss,
-    l1_loss,
-    mse_loss,
-    nll_loss,
-    smooth_l1_loss,
-)
-from pullback.functional.normalization import (
-    batch_norm,
-    group_norm,
-    instance_norm,
-    layer_norm,
-    normalize,
-)
-from pullback.functional.pooling import (
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    adaptive_avg_pool3d,
-    adaptive_max_pool1d,
-    adaptive_max_pool2d,
-    adaptive_max_pool3d,
-    avg_pool1d,
-    avg_pool2d,
-    avg_pool3d,
-    max_pool1d,
-    max_pool2d,
-    max_pool3d,
-    pixel_shuffle,
-    pixel_unshuffle,
-)
-from pullback.functional.random import (
-    get_rng_state,
-    manual_seed,
-    rand,
-    rand_like,
-    randint,
-    randn,
-    randn_like,
-    set_rng_state,
-)
-from pullback.functional.reduction import (
-    all,
-    amax,
-    amin,
-    any,
-    argmax,
-    argmin,
-    logsumexp,
-    max,
-    mean,
-    min,
-    norm,
-    prod,
-    std,
-    sum,
-    var,
-)
-from pullback.functional.regions import nms, roi_align, roi_pool
-from pullback.functional.resampling import interpolate, pad
-from pullback.functional.runtime import (
-    device_info,
-    devices,
-    get_num_threads,
-    set_num_threads,
-    synchronize,
-)
-from pullback.functional.sampling import (
-    GridSampleBackward,
-    affine_grid,
-    grid_sample,
-    grid_sample_backward,
-    warp,
-)
-from pullback.functional.shaping import (
-    cat,
-    flatten,
-    flip,
-    movedim,
-    permute,
-    reshape,
-    roll,
-    squeeze,
-    stack,
-    t,
-    transpose,
-    unflatten,
-    unsqueeze,
-)
-from pullback.functional.shaping import expand as broadcast_to
-from pullback.functional.unary import (
-    abs,
-    acos,
-    asin,
-    atan,
-    ceil,
-    cos,
-    cosh,
-    erf,
-    exp,
-    exp2,
-    expm1,
-    floor,
-    log,
-    log1p,
-    log2,
-    log10,
-    neg,
-    reciprocal,
-    relu,
-    round,
-    rsqrt,
-    sigmoid,
-    sign,
-    silu,
-    sin,
-    sinh,
-    sqrt,
-    square,
-    tan,
-    tanh,
-    trunc,
-)
-
-if _typing.TYPE_CHECKING:
-    from pullback import optim, plans
-    from pullback.autodiff.program import load_graph
-    from pullback.autodiff.trace import trace
-    from pullback.compiled import checkpoint, jit, profile
-    from pullback.storage import load, save
+from pullback import dtypes as _dtypes
+from pullback import ir as ir
+from pullback.autodiff.forward import jvp as jvp
+from pullback.autodiff.mode import enable_grad as enable_grad
+from pullback.autodiff.mode import is_grad_enabled as is_grad_enabled
+from pullback.autodiff.mode import no_grad as no_grad
+from pullback.autodiff.reverse import grad as grad
+from pullback.errors import PullbackError as PullbackError
+from pullback.functional.activations import *
+from pullback.functional.arithmetic import *
+from pullback.functional.attention import *
+from pullback.functional.autocast import *
+from pullback.functional.conversion import *
+from pullback.functional.convolution import *
+from pullback.functional.creation import *
+from pullback.functional.deformable import *
+from pullback.functional.dropout import *
+from pullback.functional.embedding import *
+from pullback.functional.gathering import *
+from pullback.functional.indexing import *
+from pullback.functional.linear import *
+from pullback.functional.logic import *
+from pullback.functional.losses import *
+from pullback.functional.normalization import *
+from pullback.functional.patches import *
+from pullback.functional.pooling import *
+from pullback.functional.random import *
+from pullback.functional.reduction import *
+from pullback.functional.regions import *
+from pullback.functional.resampling import *
+from pullback.functional.runtime import *
+from pullback.functional.sampling import *
+from pullback.functional.shaping import *
+from pullback.functional.unary import *
+from pullback.tensors import advice as _advice
 
 __version__ = "0.1.0"
 
-_LAZY_MODULES = ("align", "distributed", "nn", "onnx", "optim", "plans", "torch")
-_LAZY_FUNCTIONS = {
-    "checkpoint": "compiled",
-    "jit": "compiled",
-    "load": "storage",
-    "load_graph": "autodiff.program",
-    "profile": "compiled",
-    "save": "storage",
-    "trace": "autodiff.trace",
-}
+dtype: _typing.TypeAlias = _dtypes.DType
+bool, uint8, int32, int64 = _dtypes.bool_, _dtypes.uint8, _dtypes.int32, _dtypes.int64
+float16, bfloat16 = _dtypes.float16, _dtypes.bfloat16
+float32, float64 = _dtypes.float32, _dtypes.float64
 
+# The rest is imported on first use, so that `import pullback` stays quick.
+if _typing.TYPE_CHECKING:
+    from pullback import align as align
+    from pullback import distributed as distributed
+    from pullback import nn as nn
+    from pullback import onnx as onnx
+    from pullback import optim as optim
+    from pullback import plans as plans
+    from pullback import torch as torch
+    from pullback.autodiff.program import load_graph as load_graph
+    from pullback.autodiff.trace import trace as trace
+    from pullback.compiled import checkpoint as checkpoint
+    from pullback.compiled import jit as jit
+    from pullback.compiled import profile as profile
+    from pullback.storage import load as load
+    from pullback.storage import save as save
+else:
+    _MODULES = ("ir", "nn", "optim", "plans")
+    _EXTRAS = ("align", "distributed", "onnx", "torch")  # Not in `__all__`, as they may be missing.
+    _FUNCTIONS = {
+        "checkpoint": "compiled",
+        "jit": "compiled",
+        "load": "storage",
+        "load_graph": "autodiff.program",
+        "profile": "compiled",
+        "save": "storage",
+        "trace": "autodiff.trace",
+    }
+    _imported = [k for k, v in globals().items() if k[0] != "_" and not _inspect.ismodule(v)]
+    __all__ = sorted([*_imported, *_MODULES, *_FUNCTIONS])
 
-def __getattr__(name: str) -> _typing.Any:
-    """Imports a large or optional module on first use, so that `import pullback` stays quick."""
-    if name in _LAZY_FUNCTIONS:
-        module = _importlib.import_module(f"{__name__}.{_LAZY_FUNCTIONS[name]}")
-        return globals().setdefault(name, getattr(module, name))
-    if name not in _LAZY_MODULES:
-        raise AttributeError(f"module 'pullback' has no attribute {name!r}")
-    return _importlib.import_module(f"{__name__}.{name}")
+    def __getattr__(name):
+        if name in _FUNCTIONS:
+            module = _importlib.import_module(f"{__name__}.{_FUNCTIONS[name]}")
+            return globals().setdefault(name, getattr(module, name))
+        if name in _MODULES + _EXTRAS:
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise _advice.missing("pullback", name, _advice.PACKAGE)
 
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
-
-
-__all__ = [
-    "Conv1dBackward",
-    "Conv2dBackward",
-    "Conv3dBackward",
-    "GridSampleBackward",
-    "PullbackError",
-    "Tensor",
-    "abs",
-    "acos",
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d",
-    "adaptive_max_pool1d",
-    "adaptive_max_pool2d",
-    "adaptive_max_pool3d",
-    "add",
-    "affine_grid",
-    "all",
-    "allclose",
-    "amax",
-    "amin",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "asin",
-    "atan",
-    "atan2",
-    "autocast",
-    "avg_pool1d",
-    "avg_pool2d",
-    "avg_pool3d",
-    "batch_norm",
-    "bfloat16",
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "bitwise_and",
-    "bitwise_not",
-    "bitwise_or",
-    "bitwise_xor",
-    "bool",
-    "broadcast_to",
-    "cat",
-    "ceil",
-    "celu",
-    "channels_last",
-    "checkpoint",
-    "chunk",
-    "clamp",
-    "clip",
-    "clone",
-    "contiguous_format",
-    "conv1d",
-    "conv1d_backward",
-    "conv2d",
-    "conv2d_backward",
-    "conv3d",
-    "conv3d_backward",
-    "conv_transpose1d",
-    "conv_transpose1d_backward",
-    "conv_transpose2d",
-    "conv_transpose2d_backward",
-    "conv_transpose3d",
-    "conv_transpose3d_backward",
-    "cos",
-    "cosh",
-    "cross_entropy",
-    "deform_conv2d",
-    "device_info",
-    "devices",
-    "diff",
-    "div",
-    "dropout",
-    "dropout1d",
-    "dropout2d",
-    "dropout3d",
-    "dtype",
-    "elu",
-    "embedding",
-    "empty",
-    "empty_like",
-    "enable_grad",
-    "eq",
-    "equal",
-    "erf",
-    "exp",
-    "exp2",
-    "expm1",
-    "eye",
-    "flatten",
-    "flip",
-    "float16",
-    "float32",
-    "float64",
-    "floor",
-    "floor_divide",
-    "from_dlpack",
-    "full",
-    "full_like",
-    "gather",
-    "ge",
-    "gelu",
-    "get_num_threads",
-    "get_rng_state",
-    "glu",
-    "grad",
-    "grid_sample",
-    "grid_sample_backward",
-    "group_norm",
-    "gt",
-    "hardsigmoid",
-    "hardswish",
-    "hardtanh",
-    "huber_loss",
-    "index_add",
-    "index_select",
-    "instance_norm",
-    "int32",
-    "int64",
-    "interpolate",
-    "ir",
-    "is_grad_enabled",
-    "isclose",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "jit",
-    "jvp",
-    "l1_loss",
-    "layer_norm",
-    "le",
-    "leaky_relu",
-    "lerp",
-    "linear",
-    "linspace",
-    "load",
-    "load_graph",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "log_softmax",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "logsigmoid",
-    "logsumexp",
-    "lt",
-    "manual_seed",
-    "masked_fill",
-    "matmul",
-    "max",
-    "max_pool1d",
-    "max_pool2d",
-    "max_pool3d",
-    "maximum",
-    "mean",
-    "meshgrid",
-    "min",
-    "minimum",
-    "mish",
-    "movedim",
-    "mse_loss",
-    "mul",
-    "nan_to_num",
-    "narrow",
-    "ne",
-    "neg",
-    "nll_loss",
-    "nms",
-    "nn",
-    "no_grad",
-    "norm",
-    "normalize",
-    "one_hot",
-    "ones",
-    "ones_like",
-    "optim",
-    "pad",
-    "permute",
-    "pixel_shuffle",
-    "pixel_unshuffle",
-    "plans",
-    "pow",
-    "prelu",
-    "prod",
-    "profile",
-    "rand",
-    "rand_like",
-    "randint",
-    "randn",
-    "randn_like",
-    "reciprocal",
-    "relu",
-    "relu6",
-    "remainder",
-    "reshape",
-    "roi_align",
-    "roi_pool",
-    "roll",
-    "round",
-    "rsqrt",
-    "save",
-    "scaled_dot_product_attention",
-    "scatter_add",
-    "select",
-    "selu",
-    "set_num_threads",
-    "set_rng_state",
-    "sigmoid",
-    "sign",
-    "silu",
-    "sin",
-    "sinh",
-    "smooth_l1_loss",
-    "softmax",
-    "softplus",
-    "split",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "sub",
-    "sum",
-    "synchronize",
-    "t",
-    "tan",
-    "tanh",
-    "tensor",
-    "trace",
-    "transpose",
-    "trunc",
-    "uint8",
-    "unbind",
-    "unflatten",
-    "unsqueeze",
-    "var",
-    "warp",
-    "where",
-    "zeros",
-    "zeros_like",
-]
+    def __dir__():
+        return [*__all__, "__version__"]

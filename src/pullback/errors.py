@@ -55,3 +55,7 @@ class MissingExtraError(PullbackError, ImportError):
             f"{purpose} needs the extra 'pullback[{extra}]' ({cause}). "
             f"In a clone of pullback, run: pip install '.[{extra}]'"
         )
+
+
+class UnsupportedError(PullbackError, AttributeError):
+    """PyTorch has this name and pullback does not."""

@@ -41,4 +41,10 @@ CASES = [
         *((2, 3, 600), index((4,), 3), (2, 4, 600)),
     ),
     case("index-by-tensor", lambda m, x, at: x[1:, at], (3, 5, 4), index((2, 3), 5, low=-5)),
+    case(
+        "index-by-tensors",
+        lambda m, x, rows, columns: x[rows, :, columns],
+        *((3, 5, 4), index((2, 1), 3, low=-3), index((6,), 4)),
+        second_order=False,
+    ),
 ]

@@ -28,6 +28,14 @@ CASES = [
     case("l1_loss", reduced("l1_loss"), SHAPE, SHAPE),
     case("huber_loss", reduced("huber_loss", delta=0.7), SHAPE, SHAPE),
     case("smooth_l1_loss", reduced("smooth_l1_loss", beta=0.7), SHAPE, SHAPE),
+    case(
+        "weighted-differences",
+        lambda m, x, target, weight: [
+            getattr(m, f"{kind}_loss")(x, target, weight=weight) for kind in ("mse", "l1", "huber")
+        ],
+        *(SHAPE, SHAPE, CHANCES),
+        second_order=False,
+    ),
     case("binary_cross_entropy", reduced("binary_cross_entropy"), CHANCES, CHANCES),
     case(
         "binary_cross_entropy-certain",

@@ -13,6 +13,12 @@ CASES = [
     case("matmul", matmul, (36, 40), (40, 44), dtypes=FLOATS),
     case("matmul-broadcast", matmul, (2, 1, 5, 7), In((3, 7, 9), order=(0, 2, 1))),
     case("matmul-vectors", with_vectors, (2, 5, 7), (7,), second_order=False),
+    case(
+        "products-of-one-rank",
+        lambda m, a, v: (m.bmm(a, a.mT), m.mm(a[0], a[1].T), m.dot(v, v), m.outer(v, a[0, 0])),
+        *((2, 5, 7), (7,)),
+        second_order=False,
+    ),
     case("matmul-of-nothing", matmul, (3, 0), (0, 4), second_order=False),
     case(
         "linear",

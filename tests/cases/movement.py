@@ -43,5 +43,20 @@ CASES = [
         (5,),
         (2,),
     ),
+    case(
+        "repeat-interleave",
+        lambda m, x: (x.repeat_interleave(3, -1), m.repeat_interleave(x, 2)),
+        (4, 5),
+    ),
+    case("diff-with-ends", lambda m, x: x.diff(1, 0, x[-1:], x[:2]), (4, 5)),
+    case(
+        "triangles", lambda m, x: (m.tril(x), x.triu(-1)), (2, 4, 5), dtypes=(pb.float32, pb.bool)
+    ),
+    case(
+        "unfold",
+        lambda m, x: m.unfold(x, (3, 2), dilation=(1, 2), padding=(1, 0), stride=(2, 1)),
+        (2, 3, 6, 5),
+        second_order=False,
+    ),
     case("detach", lambda m, x: x * x.detach(), SHAPE),
 ]

@@ -49,8 +49,11 @@ CASES = [
     case("max-with-indices", lambda m, x: (*x.max(1), *x.min(2, keepdim=True), x.max()), TIES),
     case("argmax", over("argmax", None, 1), TIES, dtypes=(pb.float32, pb.int32)),
     case("prod", lambda m, x: (x.prod(0), x.prod(1, keepdim=True), x[:2].prod()), WITH_ZEROS),
-    case("any-and-all", lambda m, x: (x.any(0), x.all(0), x.any(), x.all()), TIES),
+    case("cumsum", over("cumsum", 1), In((3, 6), 0.0, 2.0), dtypes=(pb.float32, pb.uint8)),
+    case("any-and-all", lambda m, x: (x.any(0), x.all(0), x.any(), x.all(), x.all(())), TIES),
+    case("cosine-similarity", lambda m, a, b: m.cosine_similarity(a, b), (4, 5, 3), (5, 1)),
     case("var", lambda m, x: (x.var(), x.var(1, keepdim=True), x.std(2, correction=0)), SHAPE),
     case("norm", lambda m, x: [x.norm(p, dim=1) for p in (2, 1, 3, np.inf)] + [x.norm()], SHAPE),
+    case("norm-with-zeros", lambda m, x: x.norm(0.5, dim=1), WITH_ZEROS, second_order=False),
     case("logsumexp", over("logsumexp", 0, (1, 2)), In(SHAPE, 95.0, 105.0)),
 ]

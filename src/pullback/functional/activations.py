@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pullback.autodiff import dispatch
 from pullback.dtypes import DType
 from pullback.errors import OptionError, ShapeError
-from pullback.functional.arguments import read_axes, read_axis, read_choice, read_int
+from pullback.functional.arguments import read_axes, read_axis, read_choice, read_float, read_int
 from pullback.functional.autocast import lowered, raised
 from pullback.ops import activations as ops
 from pullback.ops.softmax import Softmax
@@ -16,22 +16,23 @@ from pullback.ops.softmax import Softmax
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
 
+__all__ = [
+    "celu", "elu", "gelu", "glu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu",
+    "log_softmax", "logsigmoid", "mish", "prelu", "relu6", "selu", "softmax", "softplus",
+]  # fmt: skip
+
 _SELU = ops.Elu(1.6732632423543772848170429916717, 1.0507009873554804934193349852946)
 
 
-def _real(where: str, name: str, value: object) -> float:
-    return float(dispatch.as_number(f"{where}: {name}", value))
-
-
 def _nonzero(where: str, name: str, value: object) -> float:
-    if (number := _real(where, name, value)) == 0:
+    if (number := read_float(where, name, value)) == 0:
         raise OptionError(f"{where}: {name} must not be 0")
     return number
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """x above 0, and negative_slope · x below."""
-    slope = _real("leaky_relu", "negative_slope", negative_slope)
+    slope = read_float("leaky_relu", "negative_slope", negative_slope)
     if slope >= 0:
         return dispatch.apply(ops.LeakyRelu(slope), input)
     return dispatch.apply_elementwise(ops.Prelu(), input, slope)
@@ -52,7 +53,7 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x above 0, and alpha · (exp(x) - 1) below."""
-    return dispatch.apply(ops.Elu(_real("elu", "alpha", alpha)), input)
+    return dispatch.apply(ops.Elu(read_float("elu", "alpha", alpha)), input)
 
 
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -74,7 +75,9 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """log(1 + exp(beta · x)) / beta, or x where beta · x is past `threshold`."""
-    op = ops.Softplus(_nonzero("softplus", "beta", beta), _real("softplus", "threshold", threshold))
+    op = ops.Softplus(
+        _nonzero("softplus", "beta", beta), read_float("softplus", "threshold", threshold)
+    )
     return dispatch.apply(op, raised(input))
 
 
@@ -92,7 +95,10 @@ def hardtanh(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
     """x held between two bounds, with a gradient of 0 on them."""
-    low, high = _real("hardtanh", "min_val", min_val), _real("hardtanh", "max_val", max_val)
+    low, high = (
+        read_float("hardtanh", "min_val", min_val),
+        read_float("hardtanh", "max_val", max_val),
+    )
     if not low <= high:
         raise OptionError(f"hardtanh: min_val must not exceed max_val; got {low} and {high}")
     return dispatch.apply(ops.Hardtanh(low, high), input)

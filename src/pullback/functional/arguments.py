@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from pullback.autodiff import dispatch
 from pullback.errors import DTypeError, IndexingError, OptionError
 from pullback.graph import Shape
 
@@ -29,6 +30,20 @@ def read_int(where: str, name: str, value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise DTypeError(f"{where}: {name} must be an integer; got {value!r}") from None
+
+
+def read_float(where: str, name: str, value: object) -> float:
+    try:
+        return float(dispatch.as_number(f"{where}: {name}", value))
+    except OverflowError:
+        raise OptionError(f"{where}: {name} is too large for a float") from None
+
+
+def read_flag(where: str, name: str, value: object) -> bool:
+    """None counts as False, as it does for PyTorch's `align_corners`."""
+    if not (value is None or isinstance(value, int)):
+        raise OptionError(f"{where}: {name} must be True or False; got {value!r}")
+    return bool(value)
 
 
 def read_ints(where: str, name: str, value: Any) -> Shape:

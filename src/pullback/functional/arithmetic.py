@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 
     Operator = Callable[[Any, Any], Tensor]
 
+__all__ = [
+    "add", "atan2", "clamp", "clip", "div", "floor_divide", "lerp", "maximum", "minimum", "mul",
+    "pow", "remainder", "sub",
+]  # fmt: skip
+
 _ADD, _SUB, _MUL, _DIV = ops.Add(), ops.Sub(), ops.Mul(), ops.Div()
 _POWERS = {2: unary.Square(), 0.5: unary.Sqrt(), -0.5: unary.Rsqrt(), -1: unary.Reciprocal()}
 
@@ -86,8 +91,15 @@ def minimum(input: Tensor, other: Tensor | Number) -> Tensor:
 
 
 def lerp(input: Tensor, end: Tensor, weight: Tensor | Number) -> Tensor:
-    """input + weight · (end - input)."""
-    return add(input, mul(sub(end, input), weight))
+    """input + weight · (end - input), measured from the nearer end so that both are exact."""
+    dispatch.check_tensor("lerp", input, end)
+    span = end - input
+    if isinstance(weight, core.Tensor):
+        is_far = weight >= 0.5
+        return end.where(is_far, input) + span * (weight - is_far.to(weight.dtype))
+    if dispatch.as_number("lerp", weight) < 0.5:
+        return add(input, span * weight)
+    return add(end, span * (weight - 1))
 
 
 def clamp(
@@ -103,11 +115,16 @@ def clamp(
     return dispatch.apply_elementwise(ops.Clamp(), input, *bounds)
 
 
+clip = clamp
+
+
 def clamp_min(input: Tensor, min: Tensor | Number) -> Tensor:
+    """`input`, raised to `min` where it is below."""
     return clamp(input, min=min)
 
 
 def clamp_max(input: Tensor, max: Tensor | Number) -> Tensor:
+    """`input`, lowered to `max` where it is above."""
     return clamp(input, max=max)
 
 
@@ -124,9 +141,10 @@ def augmented(function: Operator) -> Operator:
     """`x += y`, which makes a new tensor. On a parameter that would silently train nothing."""
 
     def operator(tensor: Tensor, other: Any) -> Tensor:
-        if tensor.requires_grad and tensor.is_leaf:
+        is_parameter = type(tensor) is not core.Tensor  # Perhaps a frozen one.
+        if is_parameter or (tensor.requires_grad and tensor.is_leaf):
             raise AutodiffError(
-                "+=, -=, *= and /= make a new tensor and would leave this leaf as it is; "
+                "+=, -= and the like make a new tensor and would leave this leaf as it is; "
                 "update it with x.assign(x - step)"
             )
         return function(tensor, other)

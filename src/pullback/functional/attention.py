@@ -12,6 +12,8 @@ from pullback.functional.logic import where
 from pullback.ops.softmax import Softmax
 from pullback.tensors.core import Tensor
 
+__all__ = ["scaled_dot_product_attention"]
+
 _WHERE = "scaled_dot_product_attention"
 
 
@@ -50,10 +52,10 @@ def _check_shapes(query: Tensor, key: Tensor, value: Tensor, least_rank: int) ->
 
 
 def _repeat_heads(x: Tensor, heads: int) -> Tensor:
-    *batch, own, length, width = x.shape
+    own = x.shape[-3]
     if own == 0 or heads % own:
         raise ShapeError(f"{_WHERE}: {own} heads of keys cannot serve {heads} heads of queries")
-    return x.unsqueeze(-3).expand(*batch, own, heads // own, length, width).flatten(-4, -3)
+    return x.repeat_interleave(heads // own, -3)
 
 
 def _weights(

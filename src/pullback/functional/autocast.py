@@ -18,6 +18,8 @@ from pullback.tensors import core
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
 
+__all__ = ["autocast"]
+
 _Setting = tuple[tuple[str, DType], ...]
 """The half type of each back end on which autocast is on."""
 

@@ -10,6 +10,7 @@ from pullback.autodiff import dispatch
 from pullback.backends import get_device
 from pullback.dtypes import DType, check_dtype
 from pullback.errors import OptionError, ShapeError
+from pullback.functional.arguments import named
 from pullback.graph import Shape
 from pullback.kernels import operand
 from pullback.ops.logic import Cast
@@ -19,12 +20,24 @@ from pullback.tensors import core
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
 
+    Target = str | DType | Tensor | None
+
+__all__ = ["channels_last", "clone", "contiguous_format"]
+
 
 class MemoryFormat(Enum):
     """The order of a tensor's axes in memory. Its shape is (N, C, spatial) in either."""
 
     contiguous_format = "row-major"
     channels_last = "channels fastest, for any number of spatial axes"
+
+    def __dir__(self) -> list[str]:
+        return []  # That it is an enum is not part of the API.
+
+    def __repr__(self) -> str:
+        return f"pullback.{self.name}"
+
+    __str__ = __repr__
 
 
 contiguous_format = MemoryFormat.contiguous_format
@@ -49,12 +62,19 @@ def contiguous(input: Tensor, memory_format: MemoryFormat = contiguous_format) -
 
 
 def is_contiguous(input: Tensor, memory_format: MemoryFormat = contiguous_format) -> bool:
+    """Whether it lies in memory in this format, with no gaps."""
     view = operand.Operand(0, input.dtype, input.shape, input.stride())
     return view.is_dense(_order(input, memory_format))
 
 
+def ordered_like(value: Tensor, like: Tensor) -> Tensor:
+    """`value`, with its axes in memory in the order of those of `like`."""
+    order = operand.Operand(0, like.dtype, like.shape, like.stride()).order
+    return dispatch.apply(Copy(order), value)
+
+
 def read_targets(
-    targets: tuple[str | DType | Tensor, ...], device: str | None, dtype: DType | None
+    targets: tuple[Target, ...], device: str | None, dtype: DType | None
 ) -> tuple[str | None, DType | None]:
     """The device and the dtype that the arguments of `to` ask for."""
     for target in targets:
@@ -62,19 +82,23 @@ def read_targets(
             device, dtype = target.device, target.dtype
         elif isinstance(target, str):
             device = target
-        else:
+        elif target is not None:
             dtype = check_dtype(target)
     return device, dtype
 
 
 def to(
     input: Tensor,
-    *targets: str | DType | Tensor,
+    *targets: Target,
     device: str | None = None,
     dtype: DType | None = None,
+    non_blocking: bool = False,
     memory_format: MemoryFormat | None = None,
 ) -> Tensor:
-    """Converts to a dtype, a device, both, or those of another tensor. Gradients flow back."""
+    """Converts to a dtype, a device, both, or those of another tensor. Gradients flow back.
+
+    `non_blocking` changes nothing.
+    """
     device, dtype = read_targets(targets, device, dtype)
     dtype = input.dtype if dtype is None else check_dtype(dtype)
     if device is not None and (destination := get_device(device)).name != input.device:
@@ -86,9 +110,29 @@ def to(
     return input if memory_format is None else contiguous(input, memory_format)
 
 
-def shortcut(target: str | DType) -> Callable[[Tensor], Tensor]:
+def shortcut(name: str, target: str | DType) -> Callable[[Tensor], Tensor]:
     """A method such as `float` or `cpu`."""
-    return lambda input: to(input, target)
+
+    @named(name)
+    def convert(input: Tensor) -> Tensor:
+        return to(input, target)
+
+    convert.__doc__ = f"The same as `to({target!r})`."
+    return convert
+
+
+def cuda_device(device: int | str | None) -> str:
+    """The device that the argument of a `cuda` method names."""
+    if isinstance(device, int):
+        return f"cuda:{device}"
+    if not (device is None or str(device).startswith("cuda")):
+        raise OptionError(f"cuda: takes an index or a name such as 'cuda:1'; got {device!r}")
+    return device or "cuda"
+
+
+def cuda(input: Tensor, device: int | str | None = None, non_blocking: bool = False) -> Tensor:
+    """Moves to the first CUDA device, or to the one with this index or name."""
+    return to(input, cuda_device(device))
 
 
 def detach(input: Tensor) -> Tensor:
@@ -96,7 +140,7 @@ def detach(input: Tensor) -> Tensor:
     return dispatch.apply(Detach(), input)
 
 
-def clone(input: Tensor) -> Tensor:
+def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
     """A copy in memory of its own. Gradients flow back through it."""
     dispatch.check_tensor("clone", input)
-    return dispatch.apply(Cast(input.dtype), input)
+    return to(dispatch.apply(Cast(input.dtype), input), memory_format=memory_format)

@@ -20,6 +20,13 @@ from pullback.ops.convolution import PRECISIONS, Conv, ConvTranspose, Layer, Pre
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
 
+__all__ = [
+    "Conv1dBackward", "Conv2dBackward", "Conv3dBackward", "conv1d", "conv1d_backward", "conv2d",
+    "conv2d_backward", "conv3d", "conv3d_backward", "conv_transpose1d", "conv_transpose1d_backward",
+    "conv_transpose2d", "conv_transpose2d_backward", "conv_transpose3d",
+    "conv_transpose3d_backward",
+]  # fmt: skip
+
 
 class Conv2dBackward(NamedTuple):
     """The gradients of a convolution or a transposed one, of any rank."""

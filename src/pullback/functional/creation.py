@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, TypeGuard, Unpack
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pullback.autodiff import dispatch
 from pullback.backends import get_device
 from pullback.dtypes import (
     DType,
+    Kind,
     Number,
     bool_,
     check_dtype,
     default_dtype,
     float32,
     int64,
+    integer_range,
+    kind_of,
     to_numpy,
 )
 from pullback.errors import DTypeError, OptionError, ShapeError
@@ -27,7 +31,6 @@ from pullback.functional.arguments import (
     read_int,
     read_ints,
     read_size,
-    read_spread,
 )
 from pullback.graph import Op
 from pullback.ops.creation import Full, Ramp
@@ -35,6 +38,12 @@ from pullback.tensors import core, dlpack, host
 
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
+
+__all__ = [
+    "arange", "as_tensor", "empty", "empty_like", "eye", "from_dlpack", "from_numpy", "full",
+    "full_like", "is_tensor", "linspace", "meshgrid", "ones", "ones_like", "tensor", "zeros",
+    "zeros_like",
+]  # fmt: skip
 
 
 class Options(TypedDict, total=False):
@@ -73,12 +82,49 @@ def tensor(
         raise ShapeError(f"tensor: nested lists must be of equal lengths ({error})") from None
     if values.dtype.kind not in "biuf" and values.dtype.name != "bfloat16":
         raise DTypeError(f"tensor: data must be real numbers; got values of type {values.dtype}")
-    if dtype is None and values.dtype == np.float64 and not hasattr(data, "dtype"):
+    if dtype is None and values.dtype == np.float64 and not _holds_float64(data):
         dtype = float32
     if dtype is not None:
+        if not hasattr(data, "dtype"):
+            _check_range(values, check_dtype(dtype))
         with np.errstate(over="ignore", invalid="ignore"):
             values = values.astype(to_numpy(check_dtype(dtype)), copy=False)
     return dispatch.wrap(host.upload(values, get_device(device))).requires_grad_(requires_grad)
+
+
+def _holds_float64(data: Any) -> bool:
+    """Whether some part has that dtype itself, and is not a Python float."""
+    if isinstance(data, list | tuple):
+        return set(map(type, data)) != {float} and any(map(_holds_float64, data))
+    return str(getattr(data, "dtype", "")).endswith("float64")
+
+
+def _check_range(numbers: NDArray[Any], dtype: DType) -> None:
+    """An array wraps around as it is converted, but a number that was written out must fit."""
+    if kind_of(dtype) is Kind.INTEGER and numbers.size:
+        low, high = integer_range(dtype)
+        for extreme in (numbers.min().item(), numbers.max().item()):
+            if not low - 1 < extreme < high + 1:
+                raise OptionError(f"tensor: {extreme} is not a value of {dtype}")
+
+
+def as_tensor(data: Any, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
+    """A tensor converted by `to`, with its history; anything else copied by `tensor`."""
+    if isinstance(data, core.Tensor):
+        return data.to(device=device, dtype=dtype)
+    return tensor(data, dtype=dtype, device=device)
+
+
+def from_numpy(ndarray: NDArray[Any], /) -> Tensor:
+    """A copy of a NumPy array, on the CPU. To share its memory, use `from_dlpack`."""
+    if not isinstance(ndarray, np.ndarray):
+        raise DTypeError(f"from_numpy: takes a NumPy array; got {type(ndarray).__name__}")
+    return tensor(ndarray)
+
+
+def is_tensor(obj: object, /) -> TypeGuard[Tensor]:
+    """Whether this is a `pb.Tensor`."""
+    return isinstance(obj, core.Tensor)
 
 
 def from_dlpack(ext_tensor: Any) -> Tensor:
@@ -105,24 +151,33 @@ def full(size: Ints, fill_value: Number, **options: Unpack[Options]) -> Tensor:
 
 
 def zeros(*sizes: Ints, size: Ints | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of 0, for `zeros(2, 3)` or `zeros((2, 3))`. `empty` is the same."""
     return _filled("zeros", read_size("zeros", sizes, size), 0.0, options, None)
 
 
 def ones(*sizes: Ints, size: Ints | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of 1, for `ones(2, 3)` or `ones((2, 3))`."""
     return _filled("ones", read_size("ones", sizes, size), 1.0, options, None)
 
 
+def _filled_like(where: str, input: Tensor, value: object, options: Options) -> Tensor:
+    dispatch.check_tensor(where, input)
+    return _filled(where, input.shape, value, options, input)
+
+
 def full_like(input: Tensor, fill_value: Number, **options: Unpack[Options]) -> Tensor:
-    dispatch.check_tensor("full_like", input)
-    return new_full(input, input.shape, fill_value, **options)
+    """`full` with the shape, dtype and device of `input`."""
+    return _filled_like("full_like", input, fill_value, options)
 
 
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
-    return full_like(input, 0, **options)
+    """`zeros` with the shape, dtype and device of `input`. `empty_like` is the same."""
+    return _filled_like("zeros_like", input, 0, options)
 
 
 def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
-    return full_like(input, 1, **options)
+    """`ones` with the shape, dtype and device of `input`."""
+    return _filled_like("ones_like", input, 1, options)
 
 
 # Memory that was never written would make results differ between runs.
@@ -131,15 +186,27 @@ empty, empty_like = zeros, zeros_like
 
 def new_full(input: Tensor, size: Ints, fill_value: Number, **options: Unpack[Options]) -> Tensor:
     """`full` with this tensor's dtype and device."""
-    return _filled("full", size, fill_value, options, input)
+    return _filled("new_full", size, fill_value, options, input)
 
 
-def new_zeros(input: Tensor, *size: Ints, **options: Unpack[Options]) -> Tensor:
-    return new_full(input, read_spread("new_zeros", "size", size), 0, **options)
+def new_zeros(
+    input: Tensor, *sizes: Ints, size: Ints | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """`zeros` with this tensor's dtype and device."""
+    return _filled("new_zeros", read_size("new_zeros", sizes, size), 0, options, input)
 
 
-def new_ones(input: Tensor, *size: Ints, **options: Unpack[Options]) -> Tensor:
-    return new_full(input, read_spread("new_ones", "size", size), 1, **options)
+def new_ones(
+    input: Tensor, *sizes: Ints, size: Ints | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """`ones` with this tensor's dtype and device."""
+    return _filled("new_ones", read_size("new_ones", sizes, size), 1, options, input)
+
+
+def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
+    """`tensor` with this tensor's dtype and device."""
+    dtype, device, requires_grad = read_options("new_tensor", options, input.dtype, input)
+    return tensor(data, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
 def _ramp(
@@ -150,13 +217,13 @@ def _ramp(
         return _create(Ramp(size, float(first), float(last), dtype), device, requires_grad)
     if isinstance(first, int) and isinstance(last, int) and (last - first) % max(size - 1, 1) == 0:
         return _create(Ramp(size, int(first), int(last), dtype), device, requires_grad)
-    return (
-        _ramp(size, first, last, (float32, device, False)).to(dtype).requires_grad_(requires_grad)
-    )
+    # The steps are not whole, and a GPU may lack the float64 that would place them exactly.
+    values = np.linspace(first, last, size)
+    return tensor(values, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
 def arange(
-    start: Number, end: Number | None = None, step: Number = 1, **options: Unpack[Options]
+    start: Number = 0, end: Number | None = None, step: Number = 1, **options: Unpack[Options]
 ) -> Tensor:
     """The values from `start` in `step`s up to but not including `end`; `arange(n)` starts at 0."""
     bounds = (0, start, step) if end is None else (start, end, step)
@@ -172,7 +239,8 @@ def arange(
 def linspace(start: Number, end: Number, steps: int, **options: Unpack[Options]) -> Tensor:
     """`steps` evenly spaced values from `start` to `end`, both included."""
     first, last = dispatch.as_number("linspace", start), dispatch.as_number("linspace", end)
-    size = read_int("linspace", "steps", steps)
+    if (size := read_int("linspace", "steps", steps)) < 0:
+        raise OptionError(f"linspace: steps must not be negative; got {size}")
     return _ramp(
         size, first, last if size > 1 else first, read_options("linspace", options, float32)
     )
@@ -188,8 +256,10 @@ def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     return diagonal.to(dtype).requires_grad_(requires_grad)
 
 
-def meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: str = "ij") -> tuple[Tensor, ...]:
-    """Each 1-D tensor spread along its own axis of a grid. "xy" swaps the first two axes."""
+def meshgrid(
+    *tensors: Tensor | Sequence[Tensor], indexing: str | None = None
+) -> tuple[Tensor, ...]:
+    """Each 1-D tensor along its own axis of a grid: in order for "ij", and "xy" swaps two."""
     given: Any = (
         tensors[0] if len(tensors) == 1 and isinstance(tensors[0], list | tuple) else tensors
     )
@@ -197,7 +267,7 @@ def meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: str = "ij") -> tuple
     if any(x.ndim > 1 for x in given):
         raise ShapeError(f"meshgrid: takes 1-D tensors; got shapes {[x.shape for x in given]}")
     axes = list(range(len(given)))
-    if read_choice("meshgrid", "indexing", indexing, ("ij", "xy")) == "xy":
+    if read_choice("meshgrid", "indexing", indexing or "ij", ("ij", "xy")) == "xy":
         axes[:2] = reversed(axes[:2])
     shape = [given[axis].numel() for axis in axes]
     return tuple(

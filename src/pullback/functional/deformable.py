@@ -18,6 +18,8 @@ from pullback.ops.creation import Ramp
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
 
+__all__ = ["deform_conv2d"]
+
 _WHERE = "deform_conv2d"
 
 

@@ -8,6 +8,8 @@ from pullback.functional.arguments import named
 from pullback.functional.random import rand
 from pullback.tensors.core import Tensor
 
+__all__ = ["dropout", "dropout1d", "dropout2d", "dropout3d"]
+
 
 def read_probability(where: str, p: object) -> float:
     if not 0 <= (number := dispatch.as_number(f"{where}: p", p)) <= 1:

@@ -9,6 +9,8 @@ from pullback.functional.gathering import index_select
 from pullback.functional.logic import where
 from pullback.tensors.core import Tensor
 
+__all__ = ["embedding", "one_hot"]
+
 
 def read_padding_index(name: str, padding_idx: int, count: int) -> int:
     if not -count <= (index := read_int(name, "padding_idx", padding_idx)) < count:

@@ -18,6 +18,8 @@ from pullback.ops.movement import Slice
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
 
+__all__ = ["gather", "index_add", "index_select", "scatter_add"]
+
 
 def _with_an_axis(x: Tensor) -> Tensor:
     return x if x.shape else x.reshape(1)

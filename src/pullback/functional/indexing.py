@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pullback.autodiff import dispatch
-from pullback.dtypes import int32, int64
+from pullback.dtypes import bool_, int32, int64
 from pullback.errors import IndexingError, OptionError
 from pullback.functional import creation, logic
 from pullback.functional.arguments import read_axis, read_int, read_ints
-from pullback.functional.shaping import rank_of
+from pullback.functional.shaping import cat, rank_of
 from pullback.graph import Shape
 from pullback.ops.gathering import Gather
 from pullback.ops.movement import Flip, Reshape, Slice, Split, narrowing
@@ -23,12 +23,15 @@ from pullback.tensors import core
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
 
+__all__ = ["chunk", "diff", "narrow", "select", "split", "unbind"]
+
 
 def getitem(input: Tensor, index: Any) -> Tensor:
-    """Indexing by integers, slices, None and an ellipsis, and by one tensor or list of integers.
+    """Indexing by integers, slices, None and an ellipsis, and by tensors or lists of integers.
 
-    The axes of that tensor replace the one that it indexes. Negative positions count from the end.
-    A position out of range raises, unless a tensor holds it: that reads as it does in `gather`.
+    Those broadcast together, and their axes replace the ones that they index, or come first if
+    those are not neighbours. Negative positions count from the end. A position out of range
+    raises, unless a tensor holds it: that reads as it does in `gather`.
     """
     sizes = input.shape
     starts: list[int] = []
@@ -86,24 +89,47 @@ def _read_positions(item: Any, input: Tensor, axis: int) -> Tensor:
 def _not_positions(given: object) -> IndexingError:
     return IndexingError(
         f"a tensor or list in an index must hold int32 or int64 positions; got {given}. "
-        "To select by a mask, use pb.where"
+        "In place of x[mask] use pb.where(mask, x, 0), whose shape does not depend on the mask"
     )
 
 
 def _take(x: Tensor, arrays: dict[int, Tensor]) -> Tensor:
-    """Replaces each of these axes with those of its positions."""
-    if len(shapes := [positions.shape for positions in arrays.values() if positions.shape]) > 1:
-        raise IndexingError(
-            f"an index may have only one tensor or list with axes; got shapes {shapes}. "
-            "To pick by several, use pb.gather"
-        )
-    for axis, positions in reversed(arrays.items()):
-        if positions.ndim == 1:
-            x = dispatch.apply(Gather(axis), x, positions)
-        else:
-            picked = dispatch.apply(Gather(axis), x, positions.flatten())
-            x = picked.reshape((*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :]))
-    return x
+    """Replaces these axes with those of their positions."""
+    # As in PyTorch, a 0-d tensor is an integer, and has no say in where the new axes go.
+    for at in sorted((axis for axis in arrays if not arrays[axis].shape), reverse=True):
+        x = _take_along(x, at, arrays[at])
+        arrays = {axis - (axis > at): rest for axis, rest in arrays.items() if axis != at}
+    if not arrays:
+        return x
+    first, *others = axes = list(arrays)
+    if not others:
+        return _take_along(x, first, arrays[first])
+    positions = _flat_positions([(arrays[axis], x.shape[axis]) for axis in axes])
+    if others[-1] - first != len(others):
+        x, first = x.movedim(axes, range(len(axes))), 0
+    return _take_along(x.flatten(first, first + len(others)), first, positions)
+
+
+def _take_along(x: Tensor, axis: int, positions: Tensor) -> Tensor:
+    if positions.ndim == 1:
+        return dispatch.apply(Gather(axis), x, positions)
+    picked = dispatch.apply(Gather(axis), x, positions.flatten())
+    return picked.reshape((*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :]))
+
+
+def _flat_positions(axes: list[tuple[Tensor, int]]) -> Tensor:
+    """From the positions and size of each axis, those on all as one; -1 if any is out of range."""
+    shapes = [positions.shape for positions, _ in axes]
+    try:
+        np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise IndexingError(f"the tensors in an index must broadcast; got {shapes}") from None
+    flat: Any = 0
+    is_inside: Any = True
+    for positions, size in axes:
+        flat = flat * size + positions.to(int64)
+        is_inside = is_inside & (positions >= 0) & (positions < size)
+    return logic.where(is_inside, flat, -1)
 
 
 def _spell_out(items: tuple[Any, ...], sizes: Shape) -> list[Any]:
@@ -168,7 +194,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     size = input.shape[read_axis("chunk", dim, rank_of("chunk", input), 0)]
     if read_int("chunk", "chunks", chunks) <= 0:
         raise OptionError(f"chunk: chunks must be positive; got {chunks}")
-    return split(input, max(ceil_div(size, chunks), 1), dim)
+    return split(input, ceil_div(size, chunks) or [0] * chunks, dim)
 
 
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
@@ -177,13 +203,20 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     return tuple(part.squeeze(axis) for part in split(input, 1, axis)[: input.shape[axis]])
 
 
-def diff(input: Tensor, n: int = 1, dim: int = -1) -> Tensor:
-    """The differences between neighbours along an axis, taken `n` times."""
+def diff(
+    input: Tensor,
+    n: int = 1,
+    dim: int = -1,
+    prepend: Tensor | None = None,
+    append: Tensor | None = None,
+) -> Tensor:
+    """The differences between neighbours along an axis, `n` times, after joining on both ends."""
     axis = read_axis("diff", dim, rank_of("diff", input), 0)
     if read_int("diff", "n", n) < 0:
         raise OptionError(f"diff: n must not be negative; got {n}")
+    if n and (prepend is not None or append is not None):
+        input = cat([x for x in (prepend, input, append) if x is not None], axis)
     for _ in range(min(n, input.shape[axis])):
-        count = input.shape[axis] - 1
-        later, earlier = (narrowing(input.shape, axis, start, count) for start in (1, 0))
-        input = dispatch.apply(later, input) - dispatch.apply(earlier, input)
+        later, earlier = (narrow(input, axis, start, input.shape[axis] - 1) for start in (1, 0))
+        input = later ^ earlier if input.dtype is bool_ else later - earlier
     return input

@@ -14,6 +14,8 @@ from pullback.ops.movement import Permute
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
 
+__all__ = ["bmm", "dot", "linear", "matmul", "mm", "outer"]
+
 _MATMUL, _TRANSPOSE, _ADD = Matmul(), Permute((1, 0)), Add()
 
 
@@ -36,3 +38,36 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     input, weight, bias = lowered(input, weight, bias)
     product = matmul(input, dispatch.apply(_TRANSPOSE, weight) if weight.ndim == 2 else weight)
     return product if bias is None else dispatch.apply(_ADD, product, bias)
+
+
+def _check_ranks(where: str, rank: int, a: Tensor, b: Tensor) -> None:
+    dispatch.check_tensor(where, a, b)
+    if not a.ndim == b.ndim == rank or a.shape[:-2] != b.shape[:-2]:
+        raise ShapeError(
+            f"{where}: takes two {rank}-D tensors, and does not broadcast; "
+            f"got shapes {a.shape} and {b.shape}"
+        )
+
+
+def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    """`matmul` of two vectors."""
+    _check_ranks("dot", 1, input, tensor)
+    return matmul(input, tensor)
+
+
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    """`matmul` of two matrices."""
+    _check_ranks("mm", 2, input, mat2)
+    return matmul(input, mat2)
+
+
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    """`matmul` of two equally long batches of matrices."""
+    _check_ranks("bmm", 3, input, mat2)
+    return matmul(input, mat2)
+
+
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    """out[i, j] = input[i] · vec2[j]."""
+    _check_ranks("outer", 1, input, vec2)
+    return input.unsqueeze(1) * vec2

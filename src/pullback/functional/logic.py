@@ -9,33 +9,48 @@ import numpy as np
 
 from pullback.autodiff import dispatch
 from pullback.dtypes import Number, bfloat16, bool_, float32, promote, to_numpy, uint8
+from pullback.errors import ShapeError
+from pullback.functional import creation
+from pullback.functional.arguments import read_int
 from pullback.ops import logic as ops
 
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
 
+__all__ = [
+    "allclose", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "eq", "equal", "ge",
+    "gt", "isclose", "isfinite", "isinf", "isnan", "le", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "lt", "masked_fill", "nan_to_num", "ne", "tril", "triu", "where",
+]  # fmt: skip
+
 
 def eq(input: Tensor, other: Any) -> Tensor:
+    """input == other."""
     return dispatch.apply_elementwise(ops.Equal(), input, _rounded(other, input))
 
 
 def ne(input: Tensor, other: Any) -> Tensor:
+    """input != other."""
     return dispatch.apply_elementwise(ops.NotEqual(), input, _rounded(other, input))
 
 
 def lt(input: Tensor, other: Tensor | Number) -> Tensor:
+    """input < other."""
     return dispatch.apply_elementwise(ops.Less(), input, _rounded(other, input))
 
 
 def le(input: Tensor, other: Tensor | Number) -> Tensor:
+    """input <= other."""
     return dispatch.apply_elementwise(ops.LessEqual(), input, _rounded(other, input))
 
 
 def gt(input: Tensor, other: Tensor | Number) -> Tensor:
+    """input > other."""
     return dispatch.apply_elementwise(ops.Less(), _rounded(other, input), input)
 
 
 def ge(input: Tensor, other: Tensor | Number) -> Tensor:
+    """input >= other."""
     return dispatch.apply_elementwise(ops.LessEqual(), _rounded(other, input), input)
 
 
@@ -77,47 +92,58 @@ def equal(input: Tensor, other: Tensor) -> bool:
 
 
 def isnan(input: Tensor) -> Tensor:
+    """Whether each element is NaN."""
     return dispatch.apply(ops.IsNan(), input)
 
 
 def isfinite(input: Tensor) -> Tensor:
+    """Whether each element is neither NaN nor infinite."""
     return dispatch.apply(ops.IsFinite(), input)
 
 
 def isinf(input: Tensor) -> Tensor:
+    """Whether each element is infinite."""
     return eq(isfinite(input), isnan(input))  # Both are false only for an infinity.
 
 
 def bitwise_and(input: Tensor, other: Tensor | Number) -> Tensor:
+    """input & other, for integers or bool."""
     return dispatch.apply_elementwise(ops.BitwiseAnd(), input, other)
 
 
 def bitwise_or(input: Tensor, other: Tensor | Number) -> Tensor:
+    """input | other, for integers or bool."""
     return dispatch.apply_elementwise(ops.BitwiseOr(), input, other)
 
 
 def bitwise_xor(input: Tensor, other: Tensor | Number) -> Tensor:
+    """input ^ other, for integers or bool."""
     return dispatch.apply_elementwise(ops.BitwiseXor(), input, other)
 
 
 def bitwise_not(input: Tensor) -> Tensor:
+    """~input, for integers or bool."""
     dispatch.check_tensor("bitwise_not", input)
     return bitwise_xor(input, {bool_: True, uint8: 0xFF}.get(input.dtype, -1))
 
 
 def logical_and(input: Tensor, other: Tensor) -> Tensor:
+    """Whether both are not zero."""
     return bitwise_and(_truth(input), _truth(other))
 
 
 def logical_or(input: Tensor, other: Tensor) -> Tensor:
+    """Whether either is not zero."""
     return bitwise_or(_truth(input), _truth(other))
 
 
 def logical_xor(input: Tensor, other: Tensor) -> Tensor:
+    """Whether just one of the two is not zero."""
     return bitwise_xor(_truth(input), _truth(other))
 
 
 def logical_not(input: Tensor) -> Tensor:
+    """Whether each element is zero."""
     return eq(input, False)
 
 
@@ -138,8 +164,27 @@ def masked_fill(input: Tensor, mask: Tensor, value: Tensor | Number) -> Tensor:
     return where(mask, value, input).to(input.dtype)
 
 
+def _diagonals(where: str, input: Tensor) -> Tensor:
+    """The column less the row, for the last two axes."""
+    dispatch.check_tensor(where, input)
+    if input.ndim < 2:
+        raise ShapeError(f"{where}: takes matrices; got shape {input.shape}")
+    rows, columns = (creation.arange(size, device=input.device) for size in input.shape[-2:])
+    return columns - rows.unsqueeze(1)
+
+
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    """Each matrix with 0 above a diagonal, which counts upwards from the main one."""
+    return where(_diagonals("tril", input) <= read_int("tril", "diagonal", diagonal), input, False)
+
+
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    """Each matrix with 0 below a diagonal, which counts upwards from the main one."""
+    return where(_diagonals("triu", input) >= read_int("triu", "diagonal", diagonal), input, False)
+
+
 def nan_to_num(
-    input: Tensor, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+    input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
     """Replaces NaN and the infinities, the latter by the dtype's finite limits unless given."""
     dispatch.check_tensor("nan_to_num", input)
@@ -148,4 +193,5 @@ def nan_to_num(
     largest = math.ldexp(255, 120) if input.dtype is bfloat16 else np.finfo(str(input.dtype)).max
     high = float(largest if posinf is None else posinf)
     low = float(-largest if neginf is None else neginf)
-    return where(isnan(input), nan, where(input == math.inf, high, where(isinf(input), low, input)))
+    finite = where(input == math.inf, high, where(isinf(input), low, input))
+    return where(isnan(input), 0.0 if nan is None else nan, finite)

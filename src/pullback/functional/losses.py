@@ -7,12 +7,17 @@ from pullback.autodiff import dispatch
 from pullback.dtypes import DType, bool_, int64, promote, uint8, widened
 from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.activations import log_softmax, logsigmoid
-from pullback.functional.arguments import read_choice, read_int
+from pullback.functional.arguments import read_choice, read_float, read_int
 from pullback.functional.autocast import raised
 from pullback.functional.logic import where
 from pullback.ops.losses import BinaryCrossEntropy
 from pullback.ops.training import MseLoss
 from pullback.tensors.core import Tensor
+
+__all__ = [
+    "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "huber_loss",
+    "l1_loss", "mse_loss", "nll_loss", "smooth_l1_loss",
+]  # fmt: skip
 
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -38,21 +43,50 @@ def _difference(name: str, input: Tensor, target: Tensor) -> tuple[Tensor, DType
     return x - target, promote(dtype, target.dtype)
 
 
+def _matching(name: str, role: str, input: Tensor, other: Tensor) -> Tensor:
+    """`other`, which must have the input's shape, in its dtype."""
+    dispatch.check_tensor(name, other)
+    if input.shape != other.shape:
+        raise ShapeError(
+            f"{name}: the {role} must have the input's shape {input.shape}; got {other.shape}"
+        )
+    return other.to(input.dtype)
+
+
 def _positive(name: str, option: str, value: float) -> float:
-    if not dispatch.as_number(f"{name}: {option}", value) > 0:
+    if not (number := read_float(name, option, value)) > 0:
         raise OptionError(f"{name}: {option} must be above 0; got {value}")
-    return value
+    return number
 
 
-def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    """The squared differences."""
+def _weighted_mean(
+    name: str, losses: Tensor, weight: Tensor, reduction: str, dtype: DType
+) -> Tensor:
+    """`_reduced` of weighted losses, whose mean divides by the sum of the weights."""
+    weight = _matching(name, "weight", losses, weight)
+    if reduction == "mean":
+        return ((losses * weight).sum() / weight.sum()).to(dtype)
+    return _reduced(name, losses * weight, reduction, dtype)
+
+
+def mse_loss(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None
+) -> Tensor:
+    """The squared differences. With a `weight` for each, the mean divides by the weights' sum."""
+    if weight is not None:
+        difference, dtype = _difference("mse_loss", input, target)
+        return _weighted_mean("mse_loss", difference.square(), weight, reduction, dtype)
     choice = read_choice("mse_loss", "reduction", reduction, _REDUCTIONS)
     return dispatch.apply(MseLoss(choice), raised(input), target)
 
 
-def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    """The absolute differences."""
+def l1_loss(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None
+) -> Tensor:
+    """The absolute differences. With a `weight` for each, the mean divides by the weights' sum."""
     difference, dtype = _difference("l1_loss", input, target)
+    if weight is not None:
+        return _weighted_mean("l1_loss", difference.abs(), weight, reduction, dtype)
     return _reduced("l1_loss", difference.abs(), reduction, dtype)
 
 
@@ -62,11 +96,17 @@ def _huber(difference: Tensor, delta: float) -> Tensor:
 
 
 def huber_loss(
-    input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0
+    input: Tensor,
+    target: Tensor,
+    reduction: str = "mean",
+    delta: float = 1.0,
+    weight: Tensor | None = None,
 ) -> Tensor:
-    """Half the squared difference up to `delta`, and straight lines beyond."""
+    """Half the squared difference up to `delta`, and straight lines beyond; times `weight`."""
     difference, dtype = _difference("huber_loss", input, target)
     losses = _huber(difference, _positive("huber_loss", "delta", delta))
+    if weight is not None:
+        losses = losses * _matching("huber_loss", "weight", losses, weight)
     return _reduced("huber_loss", losses, reduction, dtype)
 
 
@@ -81,22 +121,13 @@ def smooth_l1_loss(
     return _reduced("smooth_l1_loss", losses, reduction, dtype)
 
 
-def _binary_target(name: str, input: Tensor, target: Tensor) -> Tensor:
-    dispatch.check_tensor(name, target)
-    if input.shape != target.shape:
-        raise ShapeError(
-            f"{name}: the target must have the input's shape {input.shape}; got {target.shape}"
-        )
-    return target.to(input.dtype)
-
-
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
     """The cross entropy of probabilities, with logarithms held above -100; NaN outside [0, 1]."""
     name = "binary_cross_entropy"
     x, dtype = _wide(name, input, weight)
-    losses = dispatch.apply(BinaryCrossEntropy(), x, _binary_target(name, x, target))
+    losses = dispatch.apply(BinaryCrossEntropy(), x, _matching(name, "target", x, target))
     return _reduced(name, losses if weight is None else losses * weight, reduction, dtype)
 
 
@@ -111,7 +142,7 @@ def binary_cross_entropy_with_logits(
     """`binary_cross_entropy` of sigmoid(input), accurate for any logits."""
     name = "binary_cross_entropy_with_logits"
     x, dtype = _wide(name, input, weight, pos_weight)
-    target = _binary_target(name, x, target)
+    target = _matching(name, "target", x, target)
     positive = target if pos_weight is None else target * pos_weight
     losses = (target - 1.0) * logsigmoid(-x) - positive * logsigmoid(x)
     return _reduced(name, losses if weight is None else losses * weight, reduction, dtype)

@@ -1,4 +1,4 @@
-"""Batch, group, instance and layer norm. They differ only in their axes.
+"""Normalisation. Batch, group, instance and layer norm differ only in their axes.
 
 A half-precision input may have float32 weights and running statistics, and gives a result of its
 own dtype, under autocast too.
@@ -8,13 +8,20 @@ import math
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import no_grad
-from pullback.dtypes import widened
+from pullback.dtypes import promote, widened
 from pullback.errors import DTypeError, OptionError, ShapeError
-from pullback.functional.arguments import Ints, read_int, read_ints
+from pullback.functional.arguments import Ints, read_float, read_int, read_ints
+from pullback.functional.autocast import raised
 from pullback.functional.reduction import norm
 from pullback.graph import Shape
+from pullback.ops.arithmetic import Mul
+from pullback.ops.elementwise import broadcast_shapes
 from pullback.ops.normalization import Norm, Normalize, RunningMoments
 from pullback.tensors.core import Tensor
+
+__all__ = [
+    "batch_norm", "cosine_similarity", "group_norm", "instance_norm", "layer_norm", "normalize",
+]  # fmt: skip
 
 Running = tuple[Tensor | None, Tensor | None]
 
@@ -50,9 +57,9 @@ def _read_channels(where: str, input: Tensor, least_rank: int = 2) -> int:
 
 
 def _read_eps(where: str, eps: float) -> float:
-    if not dispatch.as_number(f"{where}: eps", eps) >= 0:
+    if not (number := read_float(where, "eps", eps)) >= 0:
         raise OptionError(f"{where}: eps must be at least 0; got {eps}")
-    return float(eps)
+    return number
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape) -> list[Tensor]:
@@ -195,3 +202,12 @@ def layer_norm(
 def normalize(input: Tensor, p: float = 2.0, dim: Ints = 1, eps: float = 1e-12) -> Tensor:
     """Divides by the p-norm over `dim`, or by `eps` if that is larger."""
     return input / norm(input, p, dim, keepdim=True).clamp_min(eps)
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between vectors along `dim`. A length counts as at least `eps`."""
+    dispatch.check_tensor("cosine_similarity", x1, x2)
+    shape = broadcast_shapes(Mul(), (x1.shape, x2.shape))
+    pair = raised(x1), raised(x2)
+    a, b = (normalize(x.to(widened(x.dtype)).expand(shape), 2, dim, eps) for x in pair)
+    return (a * b).sum(dim).to(promote(pair[0].dtype, pair[1].dtype))

@@ -1,7 +1,4 @@
-"""Pooling, and moving pixels between channels and space.
-
-Pooling takes (N, C, spatial) or (C, spatial). Each function is written once for any rank.
-"""
+"""Pooling. It takes (N, C, spatial) or (C, spatial), and is written once for any rank."""
 
 from __future__ import annotations
 
@@ -13,14 +10,18 @@ from pullback.autodiff.mode import mode
 from pullback.dtypes import DType, int64
 from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.arguments import Ints, named, read_int, read_per_axis
-from pullback.functional.conversion import channels_last
 from pullback.graph import Shape
-from pullback.ops.movement import Copy, Permute, Reshape
 from pullback.ops.pooling import AdaptiveMaxPool, AvgPool, Maximising, MaxPool, narrowest_indices
 from pullback.ops.resampling import Interpolate
 
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
+
+__all__ = [
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
+    "adaptive_max_pool2d", "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d",
+    "max_pool1d", "max_pool2d", "max_pool3d",
+]  # fmt: skip
 
 OutputSize = int | Sequence[int | None]
 
@@ -151,52 +152,19 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
     return pool
 
 
-avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, (1, 2, 3))
+_avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, (1, 2, 3))
 max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = map(_adaptive_avg_pool, (1, 2, 3))
 adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = map(_adaptive_max_pool, (1, 2, 3))
 
 
-def _read_factor(where: str, name: str, input: Tensor, factor: int) -> int:
-    dispatch.check_tensor(where, input)
-    if input.ndim < 3:
-        raise ShapeError(f"{where}: needs shape (..., C, H, W); got {input.shape}")
-    if (number := read_int(where, name, factor)) < 1:
-        raise OptionError(f"{where}: {name} must be positive; got {factor}")
-    return number
-
-
-def _regroup(input: Tensor, split: Shape, axes: Shape, merged: Shape, channel_axes: int) -> Tensor:
-    """Splits the last three axes, permutes the parts and merges them, in the input's layout."""
-    batch = input.shape[:-3]
-    order = (*range(len(batch)), *(len(batch) + axis for axis in axes))
-    parts = dispatch.apply(Permute(order), dispatch.apply(Reshape(batch + split), input))
-    if len(batch) == 1 and input.is_contiguous(channels_last) and not input.is_contiguous():
-        first_spatial = 1 + channel_axes
-        layout = (0, *range(first_spatial, parts.ndim), *range(1, first_spatial))
-        parts = dispatch.apply(Copy(layout), parts)
-    return dispatch.apply(Reshape(batch + merged), parts)
-
-
-def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
-    """(..., C·r², H, W) to (..., C, H·r, W·r): each r² channels become a square of pixels."""
-    r = _read_factor("pixel_shuffle", "upscale_factor", input, upscale_factor)
-    channels, height, width = input.shape[-3:]
-    if channels % (r * r):
-        raise ShapeError(f"pixel_shuffle: channels must be a multiple of {r}²; got {input.shape}")
-    channels //= r * r
-    merged = (channels, height * r, width * r)
-    return _regroup(input, (channels, r, r, height, width), (0, 3, 1, 4, 2), merged, 1)
-
-
-def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
-    """(..., C, H·r, W·r) to (..., C·r², H, W): the inverse of `pixel_shuffle`."""
-    r = _read_factor("pixel_unshuffle", "downscale_factor", input, downscale_factor)
-    channels, height, width = input.shape[-3:]
-    if height % r or width % r:
-        raise ShapeError(
-            f"pixel_unshuffle: height and width must be multiples of {r}; got {input.shape}"
-        )
-    height, width = height // r, width // r
-    merged = (channels * r * r, height, width)
-    return _regroup(input, (channels, height, r, width, r), (0, 2, 4, 1, 3), merged, 3)
+def avg_pool1d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """`avg_pool2d` along one axis. As in PyTorch, it has no `divisor_override`."""
+    return _avg_pool1d(input, kernel_size, stride, padding, ceil_mode, count_include_pad)

@@ -9,13 +9,18 @@ import numpy as np
 from pullback.autodiff import dispatch, live
 from pullback.autodiff.mode import is_staging
 from pullback.backends import get_device
-from pullback.dtypes import DType, float32, int64
+from pullback.dtypes import DType, float32, int64, integer_range
 from pullback.errors import AutodiffError, DTypeError, OptionError
 from pullback.functional.arguments import Ints, read_int, read_ints, read_size
 from pullback.functional.creation import Options, read_options, tensor
 from pullback.graph import Shape
 from pullback.ops.creation import Random
 from pullback.tensors.core import Tensor
+
+__all__ = [
+    "get_rng_state", "manual_seed", "rand", "rand_like", "randint", "randn", "randn_like",
+    "set_rng_state",
+]  # fmt: skip
 
 Distribution = Literal["uniform", "normal", "bits"]
 
@@ -90,11 +95,13 @@ def randn(*sizes: Ints, size: Ints | None = None, **options: Unpack[Options]) ->
 
 
 def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """`rand` with the shape, dtype and device of `input`."""
     dispatch.check_tensor("rand_like", input)
     return _floats("rand_like", "uniform", input.shape, options, input)
 
 
 def randn_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """`randn` with the shape, dtype and device of `input`."""
     dispatch.check_tensor("randn_like", input)
     return _floats("randn_like", "normal", input.shape, options, input)
 
@@ -111,5 +118,10 @@ def randint(
     if end <= first:
         raise OptionError(f"randint: high must exceed low; got low {first} and high {end}")
     dtype, device, requires_grad = read_options("randint", options, int64)
+    lowest, highest = integer_range(int64 if dtype.is_floating_point else dtype)
+    if first < lowest or end - 1 > highest or end - first >= 2**63:
+        raise OptionError(
+            f"randint: needs fewer than 2⁶³ values, all of {dtype}; got low {first} and high {end}"
+        )
     bits = _draw(read_ints("randint", "size", size), "bits", int64, device)
     return (bits % (end - first) + first).to(dtype).requires_grad_(requires_grad)

@@ -1,4 +1,4 @@
-"""Reductions. `dim` is an axis, several, or None for all of them."""
+"""Reductions and running sums. `dim` is an axis, several, or None for all of them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pullback.autodiff import dispatch
 from pullback.dtypes import DType, bool_, float32, int64, widened
 from pullback.errors import DTypeError
 from pullback.functional import arithmetic, creation, logic, shaping
-from pullback.functional.arguments import Ints, read_axes, read_axis
+from pullback.functional.arguments import Ints, read_axes, read_axis, read_float
 from pullback.functional.autocast import raised
 from pullback.graph import Shape
 from pullback.ops.reduction import Max, Mean, Min, Reduction, Sum
@@ -19,8 +19,15 @@ from pullback.tensors import core
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
 
+__all__ = [
+    "all", "amax", "amin", "any", "argmax", "argmin", "cumsum", "logsumexp", "max", "mean", "min",
+    "norm", "prod", "std", "sum", "var",
+]  # fmt: skip
+
 
 class ValuesAndIndices(NamedTuple):
+    """What `max` and `min` give along an axis."""
+
     values: Tensor
     indices: Tensor
 
@@ -53,13 +60,18 @@ def mean(
     return _reduce(Mean, _as(input, dtype), dim, keepdim)
 
 
+def _accumulating(input: Tensor, dtype: DType | None) -> tuple[Tensor, DType]:
+    """The input in the dtype of a product or a sum that takes several steps, and the result's."""
+    x = _as(raised(input), dtype)
+    result = dtype or (x.dtype if x.dtype.is_floating_point else int64)
+    return x.to(widened(result)), result
+
+
 def prod(
     input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
     """The product. It multiplies in a tree, so its derivatives are right at zeros too."""
-    axes, x = _axes("prod", input, dim), _as(raised(input), dtype)
-    result = dtype or (x.dtype if x.dtype.is_floating_point else int64)
-    x = x.to(widened(result))
+    axes, (x, result) = _axes("prod", input, dim), _accumulating(input, dtype)
     for axis in axes:
         while x.shape[axis] != 1:
             if x.shape[axis] % 2 or x.shape[axis] == 0:
@@ -67,6 +79,17 @@ def prod(
             if x.shape[axis] > 1:
                 x = arithmetic.mul(*x.chunk(2, axis))
     return (x if keepdim else x.squeeze(axes)).to(result)
+
+
+def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    """The running sums along an axis. They are added in a tree, with a pass for each level."""
+    axis = read_axis("cumsum", dim, shaping.rank_of("cumsum", input))
+    x, result = _accumulating(input, dtype)
+    reach, size = 1, x.shape[axis] if x.ndim else 1
+    while reach < size:
+        done, rest = x.split((reach, size - reach), axis)
+        x, reach = shaping.cat([done, rest + x.narrow(axis, 0, size - reach)], axis), 2 * reach
+    return x.to(result)
 
 
 def amax(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
@@ -133,13 +156,14 @@ def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -
 
 def any(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
     """Whether some element is not zero."""
-    dispatch.check_tensor("any", input)
-    return sum(input.to(bool_), dim, keepdim).to(bool_)
+    axes, truths = read_axes("any", dim, shaping.rank_of("any", input)), input.to(bool_)
+    return sum(truths, axes, keepdim).to(bool_) if axes else truths
 
 
 def all(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
     """Whether no element is zero."""
-    return logic.logical_not(sum(logic.logical_not(input), dim, keepdim))
+    axes, zeros = read_axes("all", dim, shaping.rank_of("all", input)), logic.logical_not(input)
+    return logic.logical_not(sum(zeros, axes, keepdim) if axes else zeros)
 
 
 def _widened_floats(where: str, input: Tensor) -> Tensor:
@@ -177,33 +201,42 @@ def std(
 ) -> Tensor:
     """The square root of `var`."""
     variance = var(_widened_floats("std", input), dim, unbiased, keepdim, correction=correction)
-    return _root(variance, 2).to(input.dtype)
+    return _power(variance, 0.5).to(input.dtype)
 
 
-def _root(x: Tensor, degree: float) -> Tensor:
+def _power(x: Tensor, exponent: float) -> Tensor:
     """As in PyTorch's norms, the gradient at 0 is 0."""
     is_zero = x == 0
-    return logic.where(
-        is_zero, 0.0 if degree > 0 else math.inf, x.masked_fill(is_zero, 1.0) ** (1 / degree)
-    )
+    at_zero = 0.0 if exponent > 0 else math.inf
+    return logic.where(is_zero, at_zero, x.masked_fill(is_zero, 1.0) ** exponent)
 
 
 def norm(
-    input: Tensor, p: float | str = "fro", dim: Ints | None = None, keepdim: bool = False
+    input: Tensor,
+    p: float | str | None = "fro",
+    dim: Ints | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: DType | None = None,
 ) -> Tensor:
     """The vector p-norm over `dim`."""
-    input = raised(input)
-    x, order = _widened_floats("norm", input), 2 if p == "fro" else dispatch.as_number("norm", p)
+    dispatch.check_tensor("norm", input)
+    input = _as(raised(input), dtype)
+    x, order = (
+        _widened_floats("norm", input),
+        2 if p in ("fro", None) else read_float("norm", "p", p),
+    )
     if math.isinf(order):
         result = _reduce(Max if order > 0 else Min, x.abs(), dim, keepdim)
     elif order in (0, 1):
         result = sum(x.abs() if order else x != 0, dim, keepdim)
     else:
-        result = _root(sum(x.square() if order == 2 else x.abs() ** order, dim, keepdim), order)
+        powers = x.square() if order == 2 else _power(x.abs(), order)
+        result = _power(sum(powers, dim, keepdim), 1 / order)
     return result.to(input.dtype)
 
 
-def logsumexp(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
+def logsumexp(input: Tensor, dim: Ints | None, keepdim: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow."""
     input, axes = raised(input), _axes("logsumexp", input, dim)
     dtype = input.dtype if input.dtype.is_floating_point else float32

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from pullback.autodiff import dispatch
 from pullback.dtypes import DType, widened
-from pullback.errors import AutodiffError, DTypeError, OptionError, ShapeError
-from pullback.functional.arguments import Ints, read_int, read_per_axis
+from pullback.errors import AutodiffError, DTypeError, ShapeError
+from pullback.functional.arguments import Ints, read_flag, read_float, read_int, read_per_axis
 from pullback.functional.autocast import raised
 from pullback.functional.shaping import cat
 from pullback.graph import Typed
@@ -17,12 +17,7 @@ from pullback.ops.regions import Nms, RoiAlign, RoiPool
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
 
-
-def _read_float(where: str, name: str, value: object) -> float:
-    try:
-        return float(dispatch.as_number(f"{where}: {name}", value))
-    except OverflowError:
-        raise OptionError(f"{where}: {name} is too large for a float") from None
+__all__ = ["nms", "roi_align", "roi_pool"]
 
 
 def listed_boxes_dtype(where: str, input: Typed, boxes: Sequence[Typed]) -> DType:
@@ -82,13 +77,11 @@ def read_roi_align(
     output_size: Any, spatial_scale: Any, sampling_ratio: Any, aligned: Any
 ) -> RoiAlign:
     """The op for torchvision's arguments to `roi_align`."""
-    if not isinstance(aligned, int):
-        raise OptionError(f"roi_align: aligned must be True or False; got {aligned!r}")
     return RoiAlign(
         read_per_axis("roi_align", "output_size", output_size, 2),
-        _read_float("roi_align", "spatial_scale", spatial_scale),
+        read_float("roi_align", "spatial_scale", spatial_scale),
         max(read_int("roi_align", "sampling_ratio", sampling_ratio), -1),
-        bool(aligned),
+        read_flag("roi_align", "aligned", aligned),
     )
 
 
@@ -104,7 +97,7 @@ def roi_pool(
     """
     op = RoiPool(
         read_per_axis("roi_pool", "output_size", output_size, 2),
-        _read_float("roi_pool", "spatial_scale", spatial_scale),
+        read_float("roi_pool", "spatial_scale", spatial_scale),
     )
     return dispatch.apply(op, input, _read_boxes("roi_pool", input, boxes))
 
@@ -118,7 +111,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
 
     The size of the result is read from the device, so this waits for it and cannot be traced.
     """
-    op = Nms(_read_float("nms", "iou_threshold", iou_threshold))
+    op = Nms(read_float("nms", "iou_threshold", iou_threshold))
     indices, count = dispatch.apply_all(op, (boxes, scores))
     try:
         kept = count.item()

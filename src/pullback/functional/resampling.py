@@ -24,6 +24,8 @@ from pullback.ops.resampling import (
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
 
+__all__ = ["interpolate", "pad"]
+
 # For each name, the op's mode and the number of spatial axes that the name implies.
 _MODES: dict[str, tuple[InterpolateMode, int | None]] = {
     "nearest": ("nearest", None),

@@ -12,8 +12,12 @@ from pullback.functional.arguments import read_int
 if TYPE_CHECKING:
     from pullback.backends.cpu.device import CpuDevice
 
+__all__ = ["device_info", "devices", "get_num_threads", "set_num_threads", "synchronize"]
+
 
 class DeviceInfo(NamedTuple):
+    """One entry of `device_info`."""
+
     name: str
     backend: str
     model: str = ""
@@ -60,7 +64,7 @@ def synchronize(device: str | None = None) -> None:
         chosen.synchronize()
 
 
-def set_num_threads(count: int) -> None:
+def set_num_threads(count: int, /) -> None:
     """Sets how many threads CPU kernels use. No result depends on it."""
     if (threads := read_int("set_num_threads", "the count", count)) < 1:
         raise OptionError(f"set_num_threads: the count must be at least 1; got {count}")

@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from pullback.autodiff import dispatch
 from pullback.dtypes import Number, widened
-from pullback.errors import DTypeError, OptionError, ShapeError
-from pullback.functional.arguments import read_choice, read_ints
+from pullback.errors import DTypeError, ShapeError
+from pullback.functional.arguments import read_choice, read_flag, read_ints
 from pullback.functional.autocast import raised
 from pullback.ops import sampling as ops
 from pullback.ops.creation import Ramp
 
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
+
+__all__ = ["GridSampleBackward", "affine_grid", "grid_sample", "grid_sample_backward", "warp"]
 
 _MODES: dict[str, ops.Mode] = {"bilinear": "linear", "bicubic": "cubic", "nearest": "nearest",
                                "linear": "linear", "cubic": "cubic"}  # fmt: skip
@@ -24,25 +26,21 @@ _S = TypeVar("_S", bound=ops.Sampling)
 
 
 class GridSampleBackward(NamedTuple):
+    """The gradients of `grid_sample`'s input and grid."""
+
     dinput: Tensor
     dgrid: Tensor
-
-
-def _read_flag(where: str, name: str, value: object) -> bool:
-    if not (value is None or isinstance(value, int)):
-        raise OptionError(f"{where}: {name} must be True or False; got {value!r}")
-    return bool(value)
 
 
 def _build_op(where: str, kind: type[_S], *options: Any) -> _S:
     mode, padding_mode, align_corners, fill, normalized = options
     coordinates: ops.Coordinates = "displacement"
     if where != "warp":
-        coordinates = "normalized" if _read_flag(where, "normalized", normalized) else "pixels"
+        coordinates = "normalized" if read_flag(where, "normalized", normalized) else "pixels"
     return kind(
         _MODES[read_choice(where, "mode", mode, tuple(_MODES))],
         read_choice(where, "padding_mode", padding_mode, _PADDINGS),
-        _read_flag(where, "align_corners", align_corners),
+        read_flag(where, "align_corners", align_corners),
         dispatch.as_number(f"{where}: fill", fill) + 0,
         coordinates,
     )
@@ -123,7 +121,7 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     dispatch.check_tensor("affine_grid", theta)
     theta = raised(theta)
     shape = read_ints("affine_grid", "size", size)
-    aligned, rank = _read_flag("affine_grid", "align_corners", align_corners), len(shape) - 2
+    aligned, rank = read_flag("affine_grid", "align_corners", align_corners), len(shape) - 2
     if not theta.dtype.is_floating_point:
         raise DTypeError(f"affine_grid: theta must be floats; got {theta.dtype}")
     if not 1 <= rank <= 3 or min(shape) < 0 or theta.shape != (shape[0], rank, rank + 1):

@@ -8,12 +8,24 @@ from typing import TYPE_CHECKING
 
 from pullback.autodiff import dispatch
 from pullback.errors import DTypeError, OptionError, ShapeError
-from pullback.functional.arguments import Ints, read_axes, read_axis, read_ints, read_spread
+from pullback.functional.arguments import (
+    Ints,
+    read_axes,
+    read_axis,
+    read_int,
+    read_ints,
+    read_spread,
+)
 from pullback.graph import Shape
 from pullback.ops.movement import Cat, Expand, Flip, Permute, Reshape
 
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
+
+__all__ = [
+    "broadcast_to", "cat", "flatten", "flip", "movedim", "permute", "repeat_interleave", "reshape",
+    "roll", "squeeze", "stack", "t", "transpose", "unflatten", "unsqueeze",
+]  # fmt: skip
 
 
 def rank_of(where: str, x: Tensor) -> int:
@@ -31,14 +43,16 @@ def _fill_in(where: str, shape: Shape, count: int) -> Shape:
     return tuple(count // known if size == -1 else size for size in shape)
 
 
-def reshape(input: Tensor, shape: Ints, *more: int) -> Tensor:
+def reshape(input: Tensor, shape: Ints) -> Tensor:
     """The same row-major elements in another shape, in which one size may be -1."""
     dispatch.check_tensor("reshape", input)
-    sizes = _fill_in("reshape", read_spread("reshape", "shape", (shape, *more)), input.numel())
+    sizes = _fill_in("reshape", read_ints("reshape", "shape", shape), input.numel())
     return dispatch.apply(Reshape(sizes), input)
 
 
 def reshape_as(input: Tensor, other: Tensor) -> Tensor:
+    """`reshape` to the shape of `other`."""
+    dispatch.check_tensor("reshape_as", other)
     return reshape(input, other.shape)
 
 
@@ -71,10 +85,10 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
     return dispatch.apply(Reshape((*input.shape[:axis], 1, *input.shape[axis:])), input)
 
 
-def permute(input: Tensor, dims: Ints, *more: int) -> Tensor:
+def permute(input: Tensor, dims: Ints) -> Tensor:
     """A view whose axis i is the input's axis `dims[i]`."""
     rank = rank_of("permute", input)
-    given = read_spread("permute", "dims", (dims, *more))
+    given = read_ints("permute", "dims", dims)
     return dispatch.apply(Permute(tuple(read_axis("permute", dim, rank) for dim in given)), input)
 
 
@@ -117,16 +131,18 @@ def movedim(input: Tensor, source: Ints, destination: Ints) -> Tensor:
     return permute(input, order)
 
 
-def expand(input: Tensor, size: Ints, *more: int) -> Tensor:
+def broadcast_to(input: Tensor, size: Ints) -> Tensor:
     """A broadcast view. A size of -1 stays as it is."""
-    rank, wanted = rank_of("expand", input), read_spread("expand", "size", (size, *more))
+    rank, wanted = rank_of("broadcast_to", input), read_ints("expand", "size", size)
     olds = (-1,) * (len(wanted) - rank) + input.shape
     shape = tuple(old if new == -1 else new for new, old in zip(wanted, olds, strict=False))
     return dispatch.apply(Expand(shape), input)
 
 
 def expand_as(input: Tensor, other: Tensor) -> Tensor:
-    return expand(input, other.shape)
+    """`expand` to the shape of `other`."""
+    dispatch.check_tensor("expand_as", other)
+    return broadcast_to(input, other.shape)
 
 
 def repeat(input: Tensor, *repeats: Ints) -> Tensor:
@@ -140,9 +156,20 @@ def repeat(input: Tensor, *repeats: Ints) -> Tensor:
     return reshape(tiled, [count * size for count, size in pairs])
 
 
-def flip(input: Tensor, dims: Ints, *more: int) -> Tensor:
+def repeat_interleave(input: Tensor, repeats: int, dim: int | None = None) -> Tensor:
+    """Repeats each element along an axis; without `dim`, in the flattened tensor."""
+    if dim is None:
+        input, dim = flatten(input), 0
+    axis = read_axis("repeat_interleave", dim, rank_of("repeat_interleave", input), 0)
+    if (count := read_int("repeat_interleave", "repeats", repeats)) < 0:
+        raise OptionError(f"repeat_interleave: repeats must not be negative; got {count}")
+    shape = (*input.shape[: axis + 1], count, *input.shape[axis + 1 :])
+    return flatten(broadcast_to(unsqueeze(input, axis + 1), shape), axis, axis + 1)
+
+
+def flip(input: Tensor, dims: Ints) -> Tensor:
     """Reverses the elements along some axes."""
-    axes = read_axes("flip", read_spread("flip", "dims", (dims, *more)), rank_of("flip", input))
+    axes = read_axes("flip", read_ints("flip", "dims", dims), rank_of("flip", input))
     return dispatch.apply(Flip(axes), input)
 
 

@@ -6,11 +6,48 @@ import math
 from typing import TYPE_CHECKING
 
 from pullback.autodiff import dispatch
+from pullback.dtypes import float32, widened
+from pullback.errors import OptionError
+from pullback.functional.arguments import read_int
 from pullback.functional.autocast import raised
 from pullback.ops import unary as ops
 
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
+
+__all__ = [
+    "abs",
+    "acos",
+    "asin",
+    "atan",
+    "ceil",
+    "cos",
+    "cosh",
+    "erf",
+    "exp",
+    "exp2",
+    "expm1",
+    "floor",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "neg",
+    "reciprocal",
+    "relu",
+    "round",
+    "rsqrt",
+    "sigmoid",
+    "sign",
+    "silu",
+    "sin",
+    "sinh",
+    "sqrt",
+    "square",
+    "tan",
+    "tanh",
+    "trunc",
+]  # fmt: skip
 
 
 def neg(input: Tensor) -> Tensor:
@@ -128,9 +165,15 @@ def ceil(input: Tensor) -> Tensor:
     return dispatch.apply(ops.Ceil(), input)
 
 
-def round(input: Tensor) -> Tensor:
-    """Rounds to the nearest integer, and ties to the even one."""
-    return dispatch.apply(ops.Round(), input)
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    """Rounds to the nearest number with so many `decimals`, and ties to the even one."""
+    if decimals == 0:
+        return dispatch.apply(ops.Round(), input)
+    dispatch.check_tensor("round", input)
+    if not -38 <= read_int("round", "decimals", decimals) <= 38:
+        raise OptionError(f"round: decimals must be between -38 and 38; got {decimals}")
+    x, scale = input.to(widened(input.dtype)), 10.0 ** max(decimals, -decimals)
+    return (round(x * scale) / scale if decimals > 0 else round(x / scale) * scale).to(input.dtype)
 
 
 def trunc(input: Tensor) -> Tensor:
@@ -159,11 +202,24 @@ def exp2(input: Tensor) -> Tensor:
     return 2.0**input
 
 
+def _log_to_base(where: str, input: Tensor, base: float) -> Tensor:
+    """A power of the base gives its exponent exactly, or `floor` of it could be one too few."""
+    dispatch.check_tensor(where, input)
+    input = raised(input)
+    dtype = input.dtype if input.dtype.is_floating_point else float32
+    x = input.to(widened(dtype))
+    near = log(x) / math.log(base)
+    whole = round(near.detach())
+    error = whole - near.detach()
+    is_power = (base**whole == x) & error.isfinite()
+    return (near + error.where(is_power, 0.0)).to(dtype)
+
+
 def log2(input: Tensor) -> Tensor:
     """The logarithm to base 2."""
-    return log(input) / math.log(2)
+    return _log_to_base("log2", input, 2.0)
 
 
 def log10(input: Tensor) -> Tensor:
     """The logarithm to base 10."""
-    return log(input) / math.log(10)
+    return _log_to_base("log10", input, 10.0)

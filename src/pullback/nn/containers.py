@@ -4,12 +4,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 
 from pullback.autodiff import live
-from pullback.errors import IndexingError
+from pullback.errors import DTypeError, IndexingError
 from pullback.functional.arguments import read_int
 from pullback.nn.module import Module, Parameter
 from pullback.tensors.core import Tensor
 
+__all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
+
 _T = TypeVar("_T")
+_Pairs = Mapping[str, _T] | Iterable[tuple[str, _T]]
 
 
 class _Container(Module, Generic[_T]):
@@ -20,6 +23,10 @@ class _Container(Module, Generic[_T]):
         return dict(self._own(self._kind))
 
     def _put(self, name: str, item: _T) -> None:
+        if item is None:  # It would not be listed, and later items would move up.
+            raise DTypeError(
+                f"{type(self).__name__}: cannot hold None; use nn.Identity() or skip it"
+            )
         is_plain = self._kind is Parameter and type(item) is Tensor
         self._register(name, Parameter(item) if is_plain else item, self._kind)  # type: ignore[arg-type]
 
@@ -28,9 +35,6 @@ class _Container(Module, Generic[_T]):
 
 
 class _List(_Container[_T]):
-    def __init__(self, items: Iterable[_T] | None = None) -> None:
-        self.extend(() if items is None else items)
-
     def __iter__(self) -> Iterator[_T]:
         return iter(self._items().values())
 
@@ -50,25 +54,17 @@ class _List(_Container[_T]):
         return self._items()[self._name_at(index)]
 
     def _sliced(self, index: slice) -> "_List[_T]":
-        return type(self)(list(self)[index])
+        return type(self)().extend(list(self)[index])
 
     def __setitem__(self, index: int, item: _T) -> None:
         self._put(self._name_at(index), item)
 
-    def __delitem__(self, index: int | slice) -> None:
-        items = list(self)
-        del items[index]
-        self._renumber(items)
-
-    def _renumber(self, items: list[_T]) -> None:
-        for name in self._items():
-            delattr(self, name)
-        self.extend(items)
-
-    def append(self, item: _T) -> Self:
+    def append(self, item: _T, /) -> Self:
+        """Adds an item at the end."""
         return self.extend([item])
 
-    def extend(self, items: Iterable[_T]) -> Self:
+    def extend(self, items: Iterable[_T], /) -> Self:
+        """Adds items at the end."""
         number = len(self)
         for item in list(items):
             while str(number) in vars(self):  # A slice of a Sequential keeps its numbers.
@@ -78,18 +74,29 @@ class _List(_Container[_T]):
 
     __iadd__ = extend
 
-    def insert(self, index: int, item: _T) -> Self:
-        *items, item = self.append(item)  # Appending checks it.
-        items.insert(index, item)
-        self._renumber(items)
+
+class _Modules(_List[Module]):
+    def __delitem__(self, index: int | slice) -> None:
+        modules = list(self)
+        del modules[index]
+        self._renumber(modules)
+
+    def insert(self, index: int, module: Module) -> Self:
+        """Puts a module before position `index`, and numbers all of them again."""
+        *modules, module = self.append(module)  # Appending checks it.
+        modules.insert(index, module)
+        self._renumber(modules)
         return self
+
+    def _renumber(self, modules: list[Module]) -> None:
+        for name in self._items():
+            delattr(self, name)
+        self.extend(modules)
 
 
 class _Dict(_Container[_T]):
-    def __init__(self, items: Mapping[str, _T] | Iterable[tuple[str, _T]] | None = None) -> None:
-        self.update(() if items is None else items)
-
-    def update(self, items: Mapping[str, _T] | Iterable[tuple[str, _T]]) -> None:
+    def update(self, items: _Pairs[_T], /) -> None:
+        """Sets items from a dict, or from pairs of a name and an item."""
         for name, item in dict(items).items():
             self._put(name, item)
 
@@ -102,25 +109,29 @@ class _Dict(_Container[_T]):
     def __delitem__(self, name: str) -> None:
         self.pop(name)
 
-    def pop(self, name: str) -> _T:
-        item = self[name]
-        delattr(self, name)
+    def pop(self, key: str) -> _T:
+        """Removes an item, and returns it."""
+        item = self[key]
+        delattr(self, key)
         return item
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._items())
 
     def keys(self) -> Iterable[str]:
+        """The names, in order."""
         return self._items().keys()
 
     def values(self) -> Iterable[_T]:
+        """The items, in order."""
         return self._items().values()
 
     def items(self) -> Iterable[tuple[str, _T]]:
+        """Each name with its item."""
         return self._items().items()
 
 
-class Sequential(_List[Module]):
+class Sequential(_Modules):
     """Modules that run one after another. They come one by one, or in one dict that names them."""
 
     def __init__(self, *modules: Any) -> None:
@@ -134,17 +145,24 @@ class Sequential(_List[Module]):
         return Sequential(dict(list(self._items().items())[index]))
 
     def forward(self, input: Any) -> Any:
+        """Gives each module the result of the one before."""
         for module in self:
             input = module(input)
         return input
 
 
-class ModuleList(_List[Module]):
+class ModuleList(_Modules):
     """A list whose modules count as parts of the module that holds it."""
+
+    def __init__(self, modules: Iterable[Module] | None = None) -> None:
+        self.extend(() if modules is None else modules)
 
 
 class ModuleDict(_Dict[Module]):
     """A dict whose modules count as parts of the module that holds it."""
+
+    def __init__(self, modules: _Pairs[Module] | None = None) -> None:
+        self.update(() if modules is None else modules)
 
 
 class ParameterList(_List[Tensor]):
@@ -152,8 +170,14 @@ class ParameterList(_List[Tensor]):
 
     _kind = Parameter
 
+    def __init__(self, values: Iterable[Tensor] | None = None) -> None:
+        self.extend(() if values is None else values)
+
 
 class ParameterDict(_Dict[Tensor]):
     """A dict of parameters. Plain tensors become parameters."""
 
     _kind = Parameter
+
+    def __init__(self, parameters: _Pairs[Tensor] | None = None) -> None:
+        self.update(() if parameters is None else parameters)

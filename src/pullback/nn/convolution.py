@@ -13,6 +13,8 @@ from pullback.nn.linear import Affine
 from pullback.ops.convolution import Layer, Precision
 from pullback.tensors.core import Tensor
 
+__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
+
 
 class _Convolution(Affine):
     _rank: ClassVar[int]

@@ -20,25 +20,30 @@ _GAINS = dict.fromkeys(_PLAIN, 1.0) | {"tanh": 5 / 3, "relu": math.sqrt(2), "sel
 
 
 def constant_(tensor: Tensor, val: Number) -> Tensor:
+    """Fills with `val`."""
     dispatch.check_tensor("constant_", tensor)
     return tensor.assign(stored_like(tensor.new_full(tensor.shape, val), tensor))
 
 
 def zeros_(tensor: Tensor) -> Tensor:
+    """Fills with 0."""
     return constant_(tensor, 0)
 
 
 def ones_(tensor: Tensor) -> Tensor:
+    """Fills with 1."""
     return constant_(tensor, 1)
 
 
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
+    """Draws uniformly between `a` and `b`."""
     dispatch.check_tensor("uniform_", tensor)
     values = rand(tensor.shape, dtype=widened(tensor.dtype), device=tensor.device)
     return tensor.assign(stored_like(values * (b - a) + a, tensor))
 
 
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+    """Draws from a normal distribution."""
     dispatch.check_tensor("normal_", tensor)
     values = randn(tensor.shape, dtype=widened(tensor.dtype), device=tensor.device)
     return tensor.assign(stored_like(values * std + mean, tensor))
@@ -76,6 +81,7 @@ def _uniform_with_std(tensor: Tensor, std: float) -> Tensor:
 def kaiming_uniform_(
     tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> Tensor:
+    """Draws uniformly, with a standard deviation of gain / √fan. `a` is a leaky slope."""
     return _uniform_with_std(
         tensor, _kaiming_std("kaiming_uniform_", tensor, a, mode, nonlinearity)
     )
@@ -84,12 +90,15 @@ def kaiming_uniform_(
 def kaiming_normal_(
     tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> Tensor:
+    """Draws normally, with a standard deviation of gain / √fan. `a` is a leaky slope."""
     return normal_(tensor, 0.0, _kaiming_std("kaiming_normal_", tensor, a, mode, nonlinearity))
 
 
 def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    """Draws uniformly, with a standard deviation of gain · √(2 / (fan in + fan out))."""
     return _uniform_with_std(tensor, _xavier_std("xavier_uniform_", tensor, gain))
 
 
 def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    """Draws normally, with a standard deviation of gain · √(2 / (fan in + fan out))."""
     return normal_(tensor, 0.0, _xavier_std("xavier_normal_", tensor, gain))

@@ -15,6 +15,8 @@ from pullback.nn import init
 from pullback.nn.module import Module, Parameter
 from pullback.tensors.core import Tensor
 
+__all__ = ["Embedding", "Linear", "PReLU"]
+
 
 def new_parameter(shape: Shape, device: str | None, dtype: DType | None) -> Parameter:
     return Parameter(zeros(shape, device=device, dtype=dtype))
@@ -31,6 +33,7 @@ class Affine(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Initialises the weights again."""
         fan_in = math.prod(self.weight.shape[1:])
         bound = fan_in**-0.5 if fan_in else 0.0
         init.uniform_(self.weight, -bound, bound)
@@ -90,6 +93,7 @@ class Embedding(Module):
     def from_pretrained(
         cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None
     ) -> Self:
+        """A layer with these rows, which are trained only if not `freeze`."""
         dispatch.check_tensor("Embedding", embeddings)
         if embeddings.ndim != 2:
             raise ShapeError(f"Embedding: needs a table of 2 axes; got shape {embeddings.shape}")
@@ -97,6 +101,7 @@ class Embedding(Module):
         return cls(rows, width, padding_idx, _weight=embeddings).requires_grad_(not freeze)
 
     def reset_parameters(self) -> None:
+        """Initialises the weights again."""
         weight = init.normal_(self.weight)
         if self.padding_idx is not None:
             is_padding = arange(len(weight), device=weight.device) == self.padding_idx
@@ -123,6 +128,7 @@ class PReLU(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Initialises the weights again."""
         init.constant_(self.weight, self.init)
 
     def forward(self, input: Tensor) -> Tensor:

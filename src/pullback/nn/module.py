@@ -10,10 +10,12 @@ from pullback.autodiff import dispatch, live
 from pullback.autodiff.mode import no_grad
 from pullback.dtypes import DType, bfloat16, check_dtype, float16, float32, float64
 from pullback.errors import DTypeError, OptionError, ShapeError
-from pullback.functional.conversion import MemoryFormat, read_targets
+from pullback.functional.conversion import MemoryFormat, cuda_device, ordered_like, read_targets
 from pullback.functional.creation import tensor
-from pullback.ops.movement import Copy
+from pullback.tensors.advice import ModuleAdvice
 from pullback.tensors.core import Tensor
+
+__all__ = ["Module", "Parameter"]
 
 _T = TypeVar("_T")
 
@@ -36,11 +38,13 @@ class Parameter(Tensor):
 
 
 class IncompatibleKeys(NamedTuple):
+    """What `load_state_dict` gives."""
+
     missing_keys: list[str]
     unexpected_keys: list[str]
 
 
-class Module:
+class Module(ModuleAdvice):
     """A layer or a model. Subclass it, set its parts as attributes and define `forward`.
 
     Attributes that are parameters, registered buffers or modules make up its state, in the order
@@ -65,6 +69,7 @@ class Module:
     else:
 
         def forward(self, *args, **kwargs):
+            """What calling the module computes. Each subclass defines it."""
             raise NotImplementedError(f"{type(self).__name__} defines no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -116,9 +121,11 @@ class Module:
         setattr(self, name, value)
 
     def add_module(self, name: str, module: Module | None) -> None:
+        """Sets a child under a name that is only known at run time."""
         self._register(name, module, Module)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Sets a parameter under a name that is only known at run time."""
         self._register(name, param, Parameter)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
@@ -141,34 +148,42 @@ class Module:
         for name, child in self._own(Module) if recurse else ():
             yield from child._walk(_joined(prefix, name))
 
-    def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
+    def named_modules(self, *, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        """This module and each below it, once, with its dotted name."""
         return _distinct(self._walk(prefix))
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
+        """Each module directly below this one, once, with its name."""
         return _distinct(self._own(Module))
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
+        """Each parameter, once, with its dotted name."""
         tree = self._walk(prefix, recurse)
         return _distinct(
             (_joined(at, name), x) for at, m in tree for name, x in m._own_parameters()
         )
 
     def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """Each buffer, once, with its dotted name."""
         tree = self._walk(prefix, recurse)
         return _distinct((_joined(at, name), x) for at, m in tree for name, x in m._own_buffers())
 
     def modules(self) -> Iterator[Module]:
+        """`named_modules` without the names."""
         return (module for _, module in self.named_modules())
 
     def children(self) -> Iterator[Module]:
+        """`named_children` without the names."""
         return (module for _, module in self.named_children())
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """`named_parameters` without the names."""
         return (x for _, x in self.named_parameters(recurse=recurse))
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """`named_buffers` without the names."""
         return (x for _, x in self.named_buffers(recurse=recurse))
 
     def apply(self, fn: Callable[[Module], object]) -> Self:
@@ -193,6 +208,7 @@ class Module:
         return self._training
 
     def train(self, mode: bool = True) -> Self:
+        """Sets `training` on this module and all below it."""
         if not isinstance(mode, bool):
             raise DTypeError(f"train: the mode must be True or False; got {mode!r}")
         self.training = mode
@@ -201,14 +217,17 @@ class Module:
         return self
 
     def eval(self) -> Self:
+        """The same as `train(False)`."""
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Sets whether each parameter collects a gradient."""
         for parameter in self.parameters():
             parameter.requires_grad_(requires_grad)
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clears the parameters' gradients."""
         for x in self.parameters():
             x.grad = None if set_to_none or x.grad is None else x.new_zeros(x.shape)
 
@@ -259,14 +278,16 @@ class Module:
     @no_grad()
     def to(
         self,
-        *targets: str | DType | Tensor,
+        *targets: str | DType | Tensor | None,
         device: str | None = None,
         dtype: DType | None = None,
+        non_blocking: bool = False,
         memory_format: MemoryFormat | None = None,
     ) -> Self:
-        """Converts the state in place. Make an optimiser afterwards, since its state stays put.
+        """Converts the state in place.
 
-        `dtype` applies to floats, and `memory_format` to tensors of 4 or 5 axes.
+        `dtype` applies to floats, and `memory_format` to tensors of 4 or 5 axes. `non_blocking`
+        changes nothing.
         """
         device, dtype = read_targets(targets, device, dtype)
         if dtype is not None and not check_dtype(dtype).is_floating_point:
@@ -291,21 +312,27 @@ class Module:
         return self
 
     def cpu(self) -> Self:
+        """Moves the state to the CPU."""
         return self.to("cpu")
 
-    def cuda(self) -> Self:
-        return self.to("cuda")
+    def cuda(self, device: int | str | None = None) -> Self:
+        """Moves the state to the first CUDA device, or to the one with this index or name."""
+        return self.to(cuda_device(device))
 
     def half(self) -> Self:
+        """Converts the floats to float16."""
         return self.to(float16)
 
     def bfloat16(self) -> Self:
+        """Converts the floats to bfloat16."""
         return self.to(bfloat16)
 
     def float(self) -> Self:
+        """Converts the floats to float32."""
         return self.to(float32)
 
     def double(self) -> Self:
+        """Converts the floats to float64."""
         return self.to(float64)
 
     def extra_repr(self) -> str:
@@ -338,5 +365,4 @@ def _as_tensor(value: Any) -> Tensor:
 
 def stored_like(value: Tensor, like: Tensor) -> Tensor:
     """`value` with the dtype, the device and the order in memory of `like`."""
-    order = sorted(range(like.ndim), key=lambda axis: -abs(like.stride(axis)))
-    return dispatch.apply(Copy(tuple(order)), value.to(like)).detach()
+    return ordered_like(value.to(like), like).detach()

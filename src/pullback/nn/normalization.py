@@ -14,6 +14,11 @@ from pullback.nn.linear import new_parameter
 from pullback.nn.module import Module
 from pullback.tensors.core import Tensor
 
+__all__ = [
+    "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "InstanceNorm1d", "InstanceNorm2d",
+    "InstanceNorm3d", "LayerNorm",
+]  # fmt: skip
+
 
 class _Norm(Module):
     def __init__(
@@ -24,6 +29,7 @@ class _Norm(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Initialises the state again."""
         if self.weight is not None:
             init.ones_(self.weight)
         if self.bias is not None:
@@ -114,12 +120,14 @@ class _ChannelNorm(_Norm):
         super().__init__((num_features,), affine, bias, device, dtype)
 
     def reset_running_stats(self) -> None:
+        """Forgets the batches that it has seen."""
         if self.running_mean is not None:
             init.zeros_(self.running_mean)
             init.ones_(self.running_var)
             init.zeros_(self.num_batches_tracked)
 
     def reset_parameters(self) -> None:
+        """Initialises the state again."""
         self.reset_running_stats()
         super().reset_parameters()
 

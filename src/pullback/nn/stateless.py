@@ -1,16 +1,77 @@
 """Layers with no weights. Each remembers the options of one function."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from pullback.autodiff import live
 from pullback.errors import DTypeError
-from pullback.functional import activations, losses, pooling, resampling, shaping, unary
-from pullback.functional.arguments import Ints
+from pullback.functional import activations, losses, patches, pooling, resampling, shaping, unary
+from pullback.functional.arguments import Ints, read_per_axis
 from pullback.functional.dropout import dropout, dropout1d, dropout2d, dropout3d, read_probability
 from pullback.nn.module import Module
 from pullback.tensors.core import Tensor
+
+__all__ = [
+    "CELU",
+    "ELU",
+    "GELU",
+    "GLU",
+    "SELU",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "CrossEntropyLoss",
+    "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
+    "Flatten",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
+    "HuberLoss",
+    "Identity",
+    "L1Loss",
+    "LeakyReLU",
+    "LogSigmoid",
+    "LogSoftmax",
+    "MSELoss",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
+    "Mish",
+    "NLLLoss",
+    "PixelShuffle",
+    "PixelUnshuffle",
+    "ReLU",
+    "ReLU6",
+    "ReflectionPad1d",
+    "ReflectionPad2d",
+    "ReflectionPad3d",
+    "ReplicationPad1d",
+    "ReplicationPad2d",
+    "ReplicationPad3d",
+    "SiLU",
+    "Sigmoid",
+    "SmoothL1Loss",
+    "Softmax",
+    "Softplus",
+    "Tanh",
+    "Unflatten",
+    "Upsample",
+    "ZeroPad1d",
+    "ZeroPad2d",
+    "ZeroPad3d",
+]  # fmt: skip
 
 _GIVEN_ON_CALL = ("input", "target", "training")
 
@@ -24,14 +85,19 @@ class _Function(Module):
     _function: ClassVar[Callable[..., Any]]
     _options: ClassVar[inspect.Signature]
 
-    def __init_subclass__(cls, function: Callable[..., Any] | None = None) -> None:
-        if function is not None:
-            parameters = inspect.signature(function).parameters.values()
-            cls._options = inspect.Signature(
-                [p for p in parameters if p.name not in _GIVEN_ON_CALL]
-            )
-            cls._function, cls._shown = staticmethod(function), tuple(cls._options.parameters)
-            cls.__doc__ = f"`pb.{function.__name__}` as a layer, with the options {cls._shown}."
+    def __init_subclass__(
+        cls, function: Callable[..., Any] | None = None, without: str = ""
+    ) -> None:
+        """`without` names an option that PyTorch's function has and its layer lacks."""
+        if function is None:
+            return
+        parameters = inspect.signature(function).parameters.values()
+        kept = [p for p in parameters if p.name not in (*_GIVEN_ON_CALL, without)]
+        cls._function, cls._options = staticmethod(function), inspect.Signature(kept)
+        cls._shown = tuple(cls._options.parameters)
+        cls.__doc__ = f"`pb.{function.__name__}` as a layer."
+        if cls.__init__ is _Function.__init__:
+            cls.__init__ = _showing(kept)  # type: ignore[method-assign]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         try:
@@ -47,6 +113,17 @@ class _Function(Module):
 
     def _call(self, *inputs: Tensor) -> Any:
         return type(self)._function(*inputs, **{name: getattr(self, name) for name in self._shown})
+
+
+def _showing(options: list[inspect.Parameter]) -> Any:
+    """A constructor for which `help` and `inspect` list these options."""
+
+    def construct(self: _Function, *args: Any, **kwargs: Any) -> None:
+        _Function.__init__(self, *args, **kwargs)
+
+    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    vars(construct)["__signature__"] = inspect.Signature([own, *options])
+    return construct
 
 
 class _Layer(_Function):
@@ -101,9 +178,33 @@ class Flatten(_Layer, function=shaping.flatten):
         super().__init__(start_dim, end_dim)
 
 
-class Unflatten(_Layer, function=shaping.unflatten):
-    def __init__(self, dim: int, unflattened_size: Iterable[int]) -> None:
-        super().__init__(dim, unflattened_size)
+class Unflatten(Module):
+    """`pb.unflatten` as a layer."""
+
+    _shown = ("dim", "unflattened_size")
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        self.dim, self.unflattened_size = dim, unflattened_size
+
+    def forward(self, input: Tensor) -> Tensor:
+        return shaping.unflatten(input, self.dim, self.unflattened_size)
+
+
+class _Pad(Module):
+    _mode: ClassVar[str]
+    _rank: ClassVar[int]
+    _shown = ("padding",)
+
+    def __init_subclass__(cls, mode: str | None = None, rank: int = 0) -> None:
+        if mode is not None:
+            cls._mode, cls._rank = mode, rank
+            cls.__doc__ = f"`pb.pad` as a layer, for a {rank}-D input and the mode {mode!r}."
+
+    def __init__(self, padding: Ints) -> None:
+        self.padding = read_per_axis(type(self).__name__, "padding", padding, 2 * self._rank)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return resampling.pad(input, self.padding, self._mode)
 
 
 # fmt: off
@@ -116,14 +217,14 @@ class Hardswish(_Layer, function=activations.hardswish): ...
 class Hardtanh(_Layer, function=activations.hardtanh): ...
 class LeakyReLU(_Layer, function=activations.leaky_relu): ...
 class LogSigmoid(_Layer, function=activations.logsigmoid): ...
-class LogSoftmax(_Layer, function=activations.log_softmax): ...
+class LogSoftmax(_Layer, function=activations.log_softmax, without="dtype"): ...
 class Mish(_Layer, function=activations.mish): ...
 class ReLU(_Layer, function=unary.relu): ...
 class ReLU6(_Layer, function=activations.relu6): ...
 class SELU(_Layer, function=activations.selu): ...
 class SiLU(_Layer, function=unary.silu): ...
 class Sigmoid(_Layer, function=unary.sigmoid): ...
-class Softmax(_Layer, function=activations.softmax): ...
+class Softmax(_Layer, function=activations.softmax, without="dtype"): ...
 class Softplus(_Layer, function=activations.softplus): ...
 class Tanh(_Layer, function=unary.tanh): ...
 
@@ -145,16 +246,26 @@ class AdaptiveAvgPool3d(_Layer, function=pooling.adaptive_avg_pool3d): ...
 class AdaptiveMaxPool1d(_Layer, function=pooling.adaptive_max_pool1d): ...
 class AdaptiveMaxPool2d(_Layer, function=pooling.adaptive_max_pool2d): ...
 class AdaptiveMaxPool3d(_Layer, function=pooling.adaptive_max_pool3d): ...
-class PixelShuffle(_Layer, function=pooling.pixel_shuffle): ...
-class PixelUnshuffle(_Layer, function=pooling.pixel_unshuffle): ...
-class Upsample(_Layer, function=resampling.interpolate): ...
+class PixelShuffle(_Layer, function=patches.pixel_shuffle): ...
+class PixelUnshuffle(_Layer, function=patches.pixel_unshuffle): ...
+class Upsample(_Layer, function=resampling.interpolate, without="antialias"): ...
+
+class ReflectionPad1d(_Pad, mode="reflect", rank=1): ...
+class ReflectionPad2d(_Pad, mode="reflect", rank=2): ...
+class ReflectionPad3d(_Pad, mode="reflect", rank=3): ...
+class ReplicationPad1d(_Pad, mode="replicate", rank=1): ...
+class ReplicationPad2d(_Pad, mode="replicate", rank=2): ...
+class ReplicationPad3d(_Pad, mode="replicate", rank=3): ...
+class ZeroPad1d(_Pad, mode="constant", rank=1): ...
+class ZeroPad2d(_Pad, mode="constant", rank=2): ...
+class ZeroPad3d(_Pad, mode="constant", rank=3): ...
 
 class BCELoss(_Loss, function=losses.binary_cross_entropy): ...
 class BCEWithLogitsLoss(_Loss, function=losses.binary_cross_entropy_with_logits): ...
 class CrossEntropyLoss(_Loss, function=losses.cross_entropy): ...
-class HuberLoss(_Loss, function=losses.huber_loss): ...
-class L1Loss(_Loss, function=losses.l1_loss): ...
-class MSELoss(_Loss, function=losses.mse_loss): ...
+class HuberLoss(_Loss, function=losses.huber_loss, without="weight"): ...
+class L1Loss(_Loss, function=losses.l1_loss, without="weight"): ...
+class MSELoss(_Loss, function=losses.mse_loss, without="weight"): ...
 class NLLLoss(_Loss, function=losses.nll_loss): ...
 class SmoothL1Loss(_Loss, function=losses.smooth_l1_loss): ...
 # fmt: on

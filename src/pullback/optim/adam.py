@@ -1,7 +1,5 @@
 """Adam and AdamW."""
 
-from typing import Any
-
 from pullback.autodiff import dispatch
 from pullback.errors import OptionError
 from pullback.ops.training import AdamCount, AdamUpdate
@@ -83,8 +81,11 @@ class AdamW(Adam):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
-        **options: Any,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
-        super().__init__(
-            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
-        )
+        options = (lr, betas, eps, weight_decay, amsgrad)
+        super().__init__(params, *options, maximize=maximize, decoupled_weight_decay=True)

@@ -7,9 +7,8 @@ from pullback.autodiff import dispatch, live
 from pullback.autodiff.mode import enable_grad, executed_by, no_grad, observed_by, restores_mode
 from pullback.dtypes import widened
 from pullback.errors import OptionError, ShapeError
+from pullback.functional.conversion import ordered_like
 from pullback.functional.creation import tensor
-from pullback.kernels.operand import Operand
-from pullback.ops.movement import Copy
 from pullback.optim.optimizer import Group, Optimizer, Params, State
 from pullback.tensors.core import Tensor
 
@@ -143,5 +142,4 @@ def _zeros(parameter: Tensor, name: str) -> Tensor:
     dtype = widened(parameter.dtype)
     if name == "step":
         return parameter.new_zeros((), dtype=dtype)
-    order = Operand(0, dtype, parameter.shape, parameter.stride()).order
-    return dispatch.apply(Copy(order), parameter.new_zeros(parameter.shape, dtype=dtype))
+    return ordered_like(parameter.new_zeros(parameter.shape, dtype=dtype), parameter)

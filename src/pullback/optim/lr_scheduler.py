@@ -8,15 +8,18 @@ import bisect
 import copy
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from pullback.autodiff import dispatch, live
 from pullback.errors import DTypeError, OptionError
-from pullback.functional.arguments import read_int, read_ints
+from pullback.functional.arguments import read_float, read_int, read_ints
 from pullback.optim.optimizer import Optimizer
 
-__all__ = ["CosineAnnealingLR", "LRScheduler", "LambdaLR", "LinearLR", "SequentialLR"]
+__all__ = [
+    "CosineAnnealingLR", "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR", "MultiStepLR",
+    "SequentialLR", "StepLR",
+]  # fmt: skip
 
 
 class LRScheduler:
@@ -90,6 +93,63 @@ class LRScheduler:
     def _restore(self, state_dict: Mapping[str, Any]) -> None:
         for key in (vars(self).keys() - self._unsaved) & state_dict.keys():
             setattr(self, key, copy.deepcopy(state_dict[key]))
+
+
+class _Decay(LRScheduler):
+    def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int) -> None:
+        self.gamma = read_float(type(self).__name__, "gamma", gamma)
+        if not self.gamma >= 0:
+            raise OptionError(f"{type(self).__name__}: gamma must be at least 0; got {gamma}")
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return [rate * self.gamma ** self._decays() for rate in self._rates()]
+
+    def _decays(self) -> int:
+        """How many times this step multiplies by `gamma`."""
+        raise NotImplementedError
+
+
+class ExponentialLR(_Decay):
+    """Multiplies the rate by `gamma` at each step."""
+
+    def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
+        super().__init__(optimizer, gamma, last_epoch)
+
+    def _decays(self) -> int:
+        return self.last_epoch > 0
+
+
+class StepLR(_Decay):
+    """Multiplies the rate by `gamma` once in `step_size` steps."""
+
+    def __init__(
+        self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1
+    ) -> None:
+        self.step_size = read_int("StepLR", "step_size", step_size)
+        if self.step_size < 1:
+            raise OptionError(f"StepLR: step_size must be at least 1; got {step_size}")
+        super().__init__(optimizer, gamma, last_epoch)
+
+    def _decays(self) -> int:
+        return self.last_epoch > 0 and self.last_epoch % self.step_size == 0
+
+
+class MultiStepLR(_Decay):
+    """Multiplies the rate by `gamma` at each of the steps in `milestones`."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        milestones: Iterable[int],
+        gamma: float = 0.1,
+        last_epoch: int = -1,
+    ) -> None:
+        self.milestones = list(read_ints("MultiStepLR", "milestones", milestones))
+        super().__init__(optimizer, gamma, last_epoch)
+
+    def _decays(self) -> int:
+        return sum(milestone == self.last_epoch for milestone in self.milestones)
 
 
 class CosineAnnealingLR(LRScheduler):

@@ -60,6 +60,7 @@ class Optimizer:
                 parameter.grad = None if is_cleared else parameter.new_zeros(parameter.shape)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the parameters from their gradients. Each subclass defines it."""
         raise NotImplementedError(f"{self._name} must define step")
 
     def state_dict(self) -> dict[str, Any]:
@@ -146,4 +147,4 @@ def _snapshot(value: Any) -> Any:
 def _fits(leaf: object, value: object) -> bool:
     if not (isinstance(leaf, Tensor) and isinstance(value, Tensor) and leaf.is_leaf):
         return False
-    return (leaf.shape, leaf.dtype, leaf.device) == (value.shape, value.dtype, value.device)
+    return dispatch.type_of(leaf) == dispatch.type_of(value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any, NoReturn, Self
 
@@ -15,7 +15,7 @@ from pullback.autodiff.mode import current, is_staging, mode
 from pullback.autodiff.record import Edge, LeafOrigin
 from pullback.backends import Array, get_device
 from pullback.dtypes import DType, Number, bfloat16, float32
-from pullback.errors import AutodiffError, DeviceError, DTypeError, ExchangeError, ShapeError
+from pullback.errors import AutodiffError, DTypeError, ExchangeError, ShapeError
 from pullback.functional import (
     activations,
     arithmetic,
@@ -32,9 +32,10 @@ from pullback.functional import (
 from pullback.functional.arguments import read_axis
 from pullback.graph import Shape
 from pullback.tensors import dlpack, host
+from pullback.tensors.advice import TensorAdvice
 
 
-class Tensor:
+class Tensor(TensorAdvice):
     """An immutable array on a device, with the history that its gradient needs.
 
     Make one with `pb.tensor` or another constructor. Most functions are also methods.
@@ -51,10 +52,12 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis, as a tuple."""
         return self._array.layout.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         return self._array.layout.dtype
 
     @property
@@ -64,25 +67,32 @@ class Tensor:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._array.layout.shape)
 
     def dim(self) -> int:
+        """The number of axes."""
         return self.ndim
 
     def numel(self) -> int:
+        """The number of elements."""
         return prod(self.shape)
 
     def size(self, dim: int | None = None) -> Any:
+        """The shape, or the size of one axis."""
         return self.shape if dim is None else self.shape[read_axis("size", dim, self.ndim, 0)]
 
     def stride(self, dim: int | None = None) -> Any:
+        """The distance in memory between neighbours, in elements, on each axis or on one."""
         strides = self._array.layout.strides
         return strides if dim is None else strides[read_axis("stride", dim, self.ndim, 0)]
 
     def element_size(self) -> int:
+        """The bytes in one element."""
         return self.dtype.itemsize
 
     def is_floating_point(self) -> bool:
+        """Whether the dtype is one of the four float types."""
         return self.dtype.is_floating_point
 
     # Gradients.
@@ -94,6 +104,7 @@ class Tensor:
 
     @property
     def requires_grad(self) -> bool:
+        """Whether gradients flow back to it."""
         return current(self)._edge is not None
 
     @requires_grad.setter
@@ -121,32 +132,23 @@ class Tensor:
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
         if grad is not None:
-            self._check_same_type("grad", grad)
+            dispatch.check_type("grad: a gradient", grad, dispatch.type_of(self))
         current(self)._grad = None if grad is None else current(grad)
 
     def assign(self, value: Tensor) -> Self:
         """Rebinds this leaf to `value`, without its history. Earlier results keep the old value."""
         if not self.is_leaf:
             raise AutodiffError("assign: only a leaf can be rebound; this tensor has a history")
-        self._check_same_type("assign", value)
+        dispatch.check_type("assign: the value", value, dispatch.type_of(self))
         current(self)._array = current(value)._array
         return self
-
-    def _check_same_type(self, where: str, other: Tensor) -> None:
-        dispatch.check_tensor(where, other)
-        if other.shape != self.shape:
-            raise ShapeError(f"{where}: the shape must be {self.shape}; got {other.shape}")
-        if other.dtype is not self.dtype:
-            raise DTypeError(f"{where}: the dtype must be {self.dtype}; got {other.dtype}")
-        if other.device != self.device:
-            raise DeviceError(f"{where}: the device must be {self.device}; got {other.device}")
 
     backward = reverse.backward
 
     # Reading values.
 
-    def numpy(self) -> NDArray[Any]:
-        """A copy on the host, from any device and with or without a history."""
+    def numpy(self, *, force: bool = False) -> NDArray[Any]:
+        """A copy on the host, from any device and with any history, whatever `force` says."""
         self._check_readable()
         return host.download(self._array)
 
@@ -161,6 +163,7 @@ class Tensor:
             observer.check_readable(self)
 
     def tolist(self) -> Any:
+        """The elements as Python numbers, in nested lists."""
         values = self.numpy()
         return (values.astype(np.float32) if self.dtype is bfloat16 else values).tolist()
 
@@ -200,11 +203,15 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
 
+    def __contains__(self, element: Tensor | Number) -> Any:
+        return logic.eq(self, element).any().item()
+
     def __repr__(self) -> str:
         return _describe(self)
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
+        is_number = bool(spec) or not (self.shape or mode.observers or is_staging())
+        return format(self.item(), spec) if is_number else repr(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.numpy(), self.device, self.requires_grad)
@@ -252,6 +259,9 @@ class Tensor:
     __isub__ = arithmetic.augmented(arithmetic.sub)
     __imul__ = arithmetic.augmented(arithmetic.mul)
     __itruediv__ = arithmetic.augmented(arithmetic.div)
+    __ifloordiv__ = arithmetic.augmented(arithmetic.floor_divide)
+    __imod__ = arithmetic.augmented(arithmetic.remainder)
+    __ipow__ = arithmetic.augmented(arithmetic.pow)
     __neg__ = unary.neg
     __abs__ = unary.abs
     __lt__, __le__, __gt__, __ge__ = logic.lt, logic.le, logic.gt, logic.ge
@@ -271,15 +281,55 @@ class Tensor:
         return logic.ne(self, other) if _is_comparable(other) else NotImplemented
 
     def __setitem__(self, *_: object) -> NoReturn:
-        raise DTypeError("tensors are values and cannot be written to; use pb.where or pb.cat")
+        raise DTypeError(
+            "tensors are values and cannot be written to. In place of x[mask] = v use "
+            "x = pb.where(mask, v, x), and in place of x[:, i] = v join the parts with pb.stack "
+            "or pb.cat"
+        )
 
     # Functions as methods. Some shadow built-in names, so they come last.
 
     def where(self, condition: Tensor, other: Tensor | Number) -> Tensor:
+        """This tensor where `condition` holds, and `other` elsewhere."""
         return logic.where(condition, self, other)
 
     def type_as(self, other: Tensor) -> Tensor:
+        """Converts to the dtype and the device of `other`."""
         return conversion.to(self, other)
+
+    def relu(self) -> Tensor:
+        """max(x, 0), with a gradient of 0 at 0."""
+        return unary.relu(self)
+
+    def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+        """Pieces along an axis: of the given sizes, or of one size but perhaps a shorter last."""
+        return indexing.split(self, split_size, dim)
+
+    # These also take their integers one by one.
+
+    def reshape(self, shape: Any, *more: int) -> Tensor:
+        """The same row-major elements in another shape, in which one size may be -1."""
+        return shaping.reshape(self, (shape, *more) if more else shape)
+
+    def view(self, size: Any, *more: int) -> Tensor:
+        """`reshape`, which copies only where no view has that shape."""
+        return shaping.reshape(self, (size, *more) if more else size)
+
+    def expand(self, size: Any, *more: int) -> Tensor:
+        """A broadcast view. A size of -1 stays as it is."""
+        return shaping.broadcast_to(self, (size, *more) if more else size)
+
+    def permute(self, dims: Any, *more: int) -> Tensor:
+        """A view whose axis i is this tensor's axis `dims[i]`."""
+        return shaping.permute(self, (dims, *more) if more else dims)
+
+    def flip(self, dims: Any, *more: int) -> Tensor:
+        """Reverses the elements along some axes."""
+        return shaping.flip(self, (dims, *more) if more else dims)
+
+    def squeeze(self, dim: Any = None, *more: int) -> Tensor:
+        """Drops the axes of size 1, or those among `dim`."""
+        return shaping.squeeze(self, (dim, *more) if more else dim)
 
     T = property(shaping.reverse_axes)
     mT = property(shaping.swap_last_axes)  # noqa: N815
@@ -290,7 +340,8 @@ class Tensor:
     maximum, minimum = arithmetic.maximum, arithmetic.minimum
     clamp, clip = arithmetic.clamp, arithmetic.clamp
     clamp_min, clamp_max = arithmetic.clamp_min, arithmetic.clamp_max
-    matmul = linear.matmul
+    matmul, mm, bmm = linear.matmul, linear.mm, linear.bmm
+    dot, outer = linear.dot, linear.outer
 
     neg, abs, sign, square = unary.neg, unary.abs, unary.sign, unary.square
     sqrt, rsqrt, reciprocal = unary.sqrt, unary.rsqrt, unary.reciprocal
@@ -300,40 +351,46 @@ class Tensor:
     asin, acos, atan = unary.asin, unary.acos, unary.atan
     sinh, cosh, tanh, erf = unary.sinh, unary.cosh, unary.tanh, unary.erf
     floor, ceil, round, trunc = unary.floor, unary.ceil, unary.round, unary.trunc
-    relu, sigmoid, silu = unary.relu, unary.sigmoid, unary.silu
-    softmax, log_softmax = activations.softmax, activations.log_softmax
+    sigmoid, softmax, log_softmax = unary.sigmoid, activations.softmax, activations.log_softmax
 
     eq, ne, lt, le, gt, ge = logic.eq, logic.ne, logic.lt, logic.le, logic.gt, logic.ge
     isclose, allclose, equal = logic.isclose, logic.allclose, logic.equal
     isnan, isinf, isfinite = logic.isnan, logic.isinf, logic.isfinite
     logical_and, logical_or = logic.logical_and, logic.logical_or
     logical_xor, logical_not = logic.logical_xor, logic.logical_not
+    bitwise_and, bitwise_or = logic.bitwise_and, logic.bitwise_or
+    bitwise_xor, bitwise_not = logic.bitwise_xor, logic.bitwise_not
+    tril, triu = logic.tril, logic.triu
     masked_fill, nan_to_num = logic.masked_fill, logic.nan_to_num
 
-    sum, mean, prod = reduction.sum, reduction.mean, reduction.prod
+    sum, mean, prod, cumsum = reduction.sum, reduction.mean, reduction.prod, reduction.cumsum
     max, min, amax, amin = reduction.max, reduction.min, reduction.amax, reduction.amin
     argmax, argmin, any, all = reduction.argmax, reduction.argmin, reduction.any, reduction.all
     var, std, norm, logsumexp = reduction.var, reduction.std, reduction.norm, reduction.logsumexp
 
-    reshape, view, flatten = shaping.reshape, shaping.reshape, shaping.flatten
-    unflatten, squeeze, unsqueeze = shaping.unflatten, shaping.squeeze, shaping.unsqueeze
-    permute, transpose, t = shaping.permute, shaping.transpose, shaping.t
-    movedim, flip, roll = shaping.movedim, shaping.flip, shaping.roll
-    expand, broadcast_to, repeat = shaping.expand, shaping.expand, shaping.repeat
+    flatten, unflatten, unsqueeze = shaping.flatten, shaping.unflatten, shaping.unsqueeze
+    transpose, t, movedim, roll = shaping.transpose, shaping.t, shaping.movedim, shaping.roll
+    broadcast_to, repeat = shaping.broadcast_to, shaping.repeat
+    repeat_interleave = shaping.repeat_interleave
     expand_as, reshape_as, view_as = shaping.expand_as, shaping.reshape_as, shaping.reshape_as
     narrow, select, diff = indexing.narrow, indexing.select, indexing.diff
-    split, chunk, unbind = indexing.split, indexing.chunk, indexing.unbind
+    chunk, unbind = indexing.chunk, indexing.unbind
     gather, index_select = gathering.gather, gathering.index_select
     scatter_add, index_add = gathering.scatter_add, gathering.index_add
 
     new_zeros, new_ones, new_full = creation.new_zeros, creation.new_ones, creation.new_full
+    new_tensor = creation.new_tensor
     to, detach, clone = conversion.to, conversion.detach, conversion.clone
     contiguous, is_contiguous = conversion.contiguous, conversion.is_contiguous
-    cpu, cuda = conversion.shortcut("cpu"), conversion.shortcut("cuda")
-    half, bfloat16 = conversion.shortcut(DType.float16), conversion.shortcut(DType.bfloat16)
-    float, double = conversion.shortcut(DType.float32), conversion.shortcut(DType.float64)
-    int, long = conversion.shortcut(DType.int32), conversion.shortcut(DType.int64)
-    byte, bool = conversion.shortcut(DType.uint8), conversion.shortcut(DType.bool_)
+    cpu, cuda = conversion.shortcut("cpu", "cpu"), conversion.cuda
+    half = conversion.shortcut("half", DType.float16)
+    bfloat16 = conversion.shortcut("bfloat16", DType.bfloat16)
+    float = conversion.shortcut("float", DType.float32)
+    double = conversion.shortcut("double", DType.float64)
+    byte = conversion.shortcut("byte", DType.uint8)
+    int = conversion.shortcut("int", DType.int32)
+    long = conversion.shortcut("long", DType.int64)
+    bool = conversion.shortcut("bool", DType.bool_)
 
 
 def _is_comparable(other: object) -> bool:
