@@ -102,7 +102,7 @@ def to(
     device, dtype = read_targets(targets, device, dtype)
     dtype = input.dtype if dtype is None else check_dtype(dtype)
     if device is not None and (destination := get_device(device)).name != input.device:
-        if input.dtype not in destination.dtypes:
+        if input.dtype not in destination.dtypes:  # It could not be converted over there.
             input = to(input, dtype)
         input = dispatch.apply(Transfer(input.device, destination.name), input)
     if dtype is not input.dtype:
