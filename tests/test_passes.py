@@ -9,11 +9,12 @@ from pullback.backends import get_device
 from pullback.compiled.recording import decompose
 from pullback.compiler import Executable, optimise, prune
 from pullback.compiler.batching import batch_maps
+from pullback.compiler.constants import fold_constants
 from pullback.compiler.inlining import inline_elementwise
 from pullback.compiler.layout import choose_layouts
 from pullback.compiler.memory import Lifetime, plan_arena, plan_buffers
 from pullback.compiler.merging import fuse_epilogues, merge_maps
-from pullback.compiler.simplifying import fold_constants, fold_padding, merge_common, simplify
+from pullback.compiler.simplifying import fold_padding, merge_common, simplify
 from pullback.graph import Graph
 from pullback.tensors import host
 

@@ -20,6 +20,8 @@ _ANYTHING = object()
 
 
 class Script:
+    """The steps of one trace, each with the value that it must give again if it is a choice."""
+
     def __init__(self) -> None:
         self._steps: list[tuple[Callable[[], Any], Any]] = []
 

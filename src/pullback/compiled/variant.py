@@ -17,8 +17,8 @@ from pullback.compiled.script import Log, Numbers
 from pullback.compiled.sources import Sources, Writes
 from pullback.compiled.tracing import Tracer
 from pullback.compiler import Executable, optimise, prune
+from pullback.compiler.constants import FOLDED_BYTES
 from pullback.compiler.costs import bytes_of
-from pullback.compiler.simplifying import FOLDED_BYTES
 from pullback.dtypes import DType
 from pullback.errors import AutodiffError, DTypeError
 from pullback.graph import Graph
@@ -54,7 +54,7 @@ def number_outputs(tracer: Tracer, returned: object) -> tuple[Any, list[Tensor]]
     return map_leaves(number, returned), tensors
 
 
-class _Program(NamedTuple):
+class _Optimised(NamedTuple):
     graph: Graph
     device: Device
     sources: list[int]
@@ -63,7 +63,7 @@ class _Program(NamedTuple):
     """Its other inputs."""
 
 
-def _program(tracer: Tracer, arrays: Sequence[Array], constants: dict[int, Array]) -> _Program:
+def _optimise(tracer: Tracer, arrays: Sequence[Array], constants: dict[int, Array]) -> _Optimised:
     """The optimised graph that gives `arrays`, with only the inputs that it reads."""
     vectors = tracer.define_numbers()
     outputs = tuple(map(tracer.value, arrays))
@@ -78,7 +78,7 @@ def _program(tracer: Tracer, arrays: Sequence[Array], constants: dict[int, Array
     vectors = {vector: numbers for vector, numbers in vectors.items() if vector in used}
     graph = Graph(nodes, (*leaves.values(), *vectors), outputs, data, tuple(range(len(outputs))))
     graph = optimise(decompose(graph, device), device.target)
-    return _Program(graph, device, list(leaves), list(vectors.values()))
+    return _Optimised(graph, device, list(leaves), list(vectors.values()))
 
 
 def _one_device(used: Iterable[Device]) -> Device:
@@ -110,16 +110,16 @@ class Variant:
         self._tracked, self.pullback = list(edges), Pullback(list(edges.values()), outputs, jit)
         returned = [x._array for x in outputs] + self.pullback.saved
         self._returned = len(returned)
-        self._program = _program(tracer, returned + written, self.sources.constants)
-        self.graph = self._program.graph
+        self._optimised = _optimise(tracer, returned + written, self.sources.constants)
+        self.graph = self._optimised.graph
         self._executable = functools.lru_cache(_LAYOUTS_KEPT)(
-            functools.partial(_compile, self._program)
+            functools.partial(_compile, self._optimised)
         )
 
     def run(self, tensors: Sequence[Tensor], log: Log) -> Any:
         """`tensors` are what `sources` found."""
-        inputs = [tensors[at]._array for at in self._program.sources]
-        inputs += [numbers.upload(log) for numbers in self._program.numbers]
+        inputs = [tensors[at]._array for at in self._optimised.sources]
+        inputs += [numbers.upload(log) for numbers in self._optimised.numbers]
         self._writes.prepare(tensors)
         watch = mode.executor.watch if isinstance(mode.executor, Profiler) else None
         arrays = self._executable(*[array.layout for array in inputs]).run(inputs, watch)
@@ -132,5 +132,5 @@ class Variant:
         return map_leaves(lambda x: outputs[x.number] if type(x) is _Output else x, self._result)
 
 
-def _compile(program: _Program, *layouts: Layout) -> Executable:
-    return Executable(program.graph, program.device, layouts)
+def _compile(optimised: _Optimised, *layouts: Layout) -> Executable:
+    return Executable(optimised.graph, optimised.device, layouts)

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from pullback.dtypes import DType, Number, float32, widened
+from pullback.dtypes import DType, Number, bool_, float32, widened
 from pullback.graph import Node, Shape, TensorIr
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.fusion import Constant, Formula, Map, Step, Window
@@ -55,9 +55,7 @@ class FormulaBuilder:
         return self._intern(_Inside(window))
 
     def constant(self, value: Number, dtype: DType) -> int:
-        carrier = (
-            widened(dtype) if widened(dtype).itemsize >= 4 else float32
-        )  # Launches take no bool.
+        carrier = float32 if dtype is bool_ else widened(dtype)  # Launches take no bool.
         number = self._intern(_Number(Constant(value, carrier), repr(value)))
         return number if carrier is dtype else self.step(Cast(dtype), [number], carrier, [dtype])[0]
 
@@ -97,7 +95,7 @@ class FormulaBuilder:
             return {n: x for n in sorted(needed) if isinstance(x := self._values[n], kind)}
 
         loads, numbers = chosen(_Load), chosen(_Number)
-        wanted = [x.window for x in (*loads.values(), *chosen(_Inside).values())]  # type: ignore[attr-defined]
+        wanted = [x.window for x in loads.values()] + [x.window for x in chosen(_Inside).values()]
         windows = [window for window in dict.fromkeys(wanted) if window is not None]
         order = [*loads, *numbers, *map(self.inside, windows)]
         for at in sorted(steps):

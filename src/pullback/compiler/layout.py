@@ -25,6 +25,7 @@ def choose_layouts(graph: Graph) -> Graph:
         if not _is_dense(node):
             rewriter.keep(node)
             continue
+        # The inputs that are images come first. A weight keeps its layout.
         activations = 2 if isinstance(node.op, ConvWeightBackward) else 1
         inputs = (*map(pack, node.inputs[:activations]), *node.inputs[activations:])
         rewriter.keep(Node(node.op, inputs, node.outputs))

@@ -1,10 +1,11 @@
 """The order of the passes."""
 
 from pullback.compiler.batching import batch_maps
+from pullback.compiler.constants import fold_constants
 from pullback.compiler.inlining import inline_elementwise
 from pullback.compiler.layout import choose_layouts
 from pullback.compiler.merging import fuse_epilogues, merge_maps
-from pullback.compiler.simplifying import fold_constants, fold_padding, merge_common, simplify
+from pullback.compiler.simplifying import fold_padding, merge_common, simplify
 from pullback.graph import Graph
 from pullback.lang import Target
 

@@ -22,8 +22,11 @@ _MOST_READS = 8
 """Places at which one value may be computed."""
 _PROLOGUE_STEPS, _PROLOGUE_TENSORS = 12, 4
 _LITERAL_WORK = 4
+"""Instructions that a constant may take, and still be computed by each of its readers."""
 _SPARE_WORK = 12
 """Instructions that are worth running again to save loading a value."""
+_MOST_WORK, _MOST_LOADS = 200, 8
+"""A value that takes more is assumed to be stored, when the effort of its readers is estimated."""
 
 Choices = dict[tuple[TensorIr, int | None], set[TensorIr]]
 """The values that each kernel computes in place of loading them.
@@ -166,6 +169,7 @@ class _Chooser:
 
 
 def _estimate(graph: Graph) -> dict[TensorIr, _Effort]:
+    """The effort of each value that a kernel could compute."""
     stored = set(graph.outputs)
     for node in reversed(graph.nodes):
         if not (is_mappable(node) or (is_view(node) and node.outputs[0] not in stored)):
@@ -179,7 +183,8 @@ def _estimate(graph: Graph) -> dict[TensorIr, _Effort]:
         work = _work(node) + sum(x.work for x in inputs)
         for out in node.outputs:
             efforts[out] = _Effort(loads, work)
-            if work <= 200 and (not loads or (out not in stored and len(loads) <= 8)):
+            is_unstored = out not in stored and len(loads) <= _MOST_LOADS
+            if work <= _MOST_WORK and (not loads or is_unstored):
                 inlinable[out] = efforts[out]
     return efforts
 

@@ -10,8 +10,7 @@ from pullback.functional.activations import log_softmax, logsigmoid
 from pullback.functional.arguments import read_choice, read_float, read_int
 from pullback.functional.autocast import raised
 from pullback.functional.logic import where
-from pullback.ops.losses import BinaryCrossEntropy
-from pullback.ops.training import MseLoss
+from pullback.ops.losses import BinaryCrossEntropy, MseLoss
 from pullback.tensors.core import Tensor
 
 __all__ = [

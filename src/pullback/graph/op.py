@@ -104,6 +104,21 @@ class Op(msgspec.Struct, frozen=True):
         if not holds:
             raise OptionError(f"{self.name}: {rule}")
 
+    def require_float(self, dtype: DType) -> None:
+        self.require_dtype(dtype.is_floating_point, f"takes floats; got {dtype}")
+
+    def require_one_float(self, *inputs: Typed | None) -> None:
+        dtypes = [x.dtype for x in inputs if x is not None]
+        self.require_dtype(
+            len(set(dtypes)) == 1 and dtypes[0].is_floating_point,
+            f"inputs must have one float dtype; got {' and '.join(map(str, dtypes))}",
+        )
+
+    def require_like(self, name: str, x: Typed, model_name: str, model: Typed) -> None:
+        rule = f"{name} must be like the {model_name}"
+        self.require_shape(x.shape == model.shape, f"{rule}, {model.shape}; got {x.shape}")
+        self.require_dtype(x.dtype is model.dtype, f"{rule}, {model.dtype}; got {x.dtype}")
+
     def __repr__(self) -> str:
         options = (
             f"{name}={value if isinstance(value, DType) else repr(value)}"

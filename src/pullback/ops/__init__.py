@@ -1,6 +1,6 @@
 """The ops, one module for each family. An op's options, shape rule and derivatives stand together.
 
-A module's `__all__` lists the ops that may stand in a graph. That makes them public in
+A module's `__all__` lists the ops that a trace can hold. That makes them public in
 `pullback.ir`, and their names and options part of the graph file format.
 """
 

@@ -69,7 +69,7 @@ class Scale(NumericOp, Linear, frozen=True, eq=False):
     factor: float
 
     def infer(self, x: Typed) -> TensorType:
-        self.require_dtype(x.dtype.is_floating_point, f"takes floats; got {x.dtype}")
+        self.require_float(x.dtype)
         return TensorType(x.shape, x.dtype)
 
     def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:

@@ -5,9 +5,9 @@ The three are the partial derivatives of one trilinear form, the sum of
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from pullback.graph import Op, Shape, TensorType, Typed
+from pullback.graph import Shape, TensorType, Typed
 from pullback.ops.movement import Reshape
 from pullback.ops.reduction import Sum
 from pullback.ops.rules import (
@@ -33,18 +33,10 @@ __all__ = [
 
 Padding = tuple[tuple[int, int], ...]
 Precision = Literal["default", "highest"]
-PRECISIONS = ("default", "highest")
+PRECISIONS: tuple[str, ...] = get_args(Precision)
 
 # Coordinates in the padding, and in tiles that overshoot, must still fit a GPU's 32 bits.
 _OPTION_LIMIT = 2**24
-
-
-def check_floats(op: Op, *inputs: Typed | None) -> None:
-    dtypes = [x.dtype for x in inputs if x is not None]
-    op.require_dtype(
-        len(set(dtypes)) == 1 and dtypes[0].is_floating_point,
-        f"inputs must have one float dtype; got {' and '.join(map(str, dtypes))}",
-    )
 
 
 class Convolution(Differentiable, frozen=True):
@@ -56,7 +48,7 @@ class Convolution(Differentiable, frozen=True):
     dilation: Shape
     groups: int = 1
     precision: Precision = "default"
-    """ "highest" forbids kernels that round their inputs."""
+    """Kernels may round their inputs, as to TF32, unless this is "highest"."""
 
     def shared_options(self) -> tuple[Any, ...]:
         return self.stride, self.padding, self.dilation, self.groups, self.precision
@@ -147,7 +139,7 @@ class Layer(Convolution, frozen=True):
 
     def infer(self, x: Typed, weight: Typed, bias: Typed | None = None) -> TensorType:
         self.check_options(x=x, weight=weight)
-        check_floats(self, x, weight, bias)
+        self.require_one_float(x, weight, bias)
         shape = self.output_shape(x, weight)
         if bias is not None:
             self.require_shape(
@@ -159,7 +151,7 @@ class Layer(Convolution, frozen=True):
         self, x: Typed, weight: Typed, bias: Typed | None, output_grad: Typed
     ) -> None:
         shape = self.infer(x, weight, bias).shape
-        check_floats(self, x, output_grad)
+        self.require_one_float(x, output_grad)
         self.require_shape(
             output_grad.shape == shape,
             f"output_grad must have the output's shape {shape}; got {output_grad.shape}",
@@ -253,7 +245,7 @@ class ConvWeightBackward(Convolution, frozen=True, kw_only=True):
 
     def infer(self, x: Typed, output_grad: Typed) -> TensorType:
         self.check_options(x=x, output_grad=output_grad)
-        check_floats(self, x, output_grad)
+        self.require_one_float(x, output_grad)
         self.require_option(
             len(self.kernel_size) == len(self.stride) and min(self.kernel_size) > 0,
             f"kernel_size must be {len(self.stride)} sizes of at least 1; got {self.kernel_size}",
@@ -289,7 +281,7 @@ class BiasBackward(Composite, frozen=True):
     input_names = ("x", "bias", "output_grad")
 
     def infer(self, x: Typed, bias: Typed, output_grad: Typed) -> TensorType:
-        check_floats(self, x, bias, output_grad)
+        self.require_one_float(x, bias, output_grad)
         shape = output_grad.shape
         self.require_shape(
             len(shape) == len(x.shape) > 2 and shape[0] == x.shape[0],

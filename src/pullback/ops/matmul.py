@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from math import prod
 
 from pullback.graph import Shape, TensorType, Typed
-from pullback.ops.convolution import check_floats
 from pullback.ops.elementwise import broadcast_shapes
 from pullback.ops.movement import Permute, Reshape
 from pullback.ops.reduction import sum_to_shape
@@ -40,7 +39,7 @@ class Matmul(Differentiable, frozen=True):
         return left, right, (*broadcast_shapes(self, [left[:-2], right[:-2]]), left[-2], right[-1])
 
     def infer(self, a: Typed, b: Typed) -> TensorType:
-        check_floats(self, a, b)
+        self.require_one_float(a, b)
         *batch, rows, columns = self.matrix_shapes(a.shape, b.shape)[2]
         kept = [size for size, x in ((rows, a), (columns, b)) if len(x.shape) > 1]
         return TensorType((*batch, *kept), a.dtype)

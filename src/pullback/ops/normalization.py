@@ -22,7 +22,7 @@ __all__ = ["Moments", "Norm", "NormBackward", "Normalize", "Projections", "Runni
 
 def statistic_type(op: Op, axes: Shape, x: Typed, *others: Typed) -> TensorType:
     """The type of a statistic of `x` over `axes`. The others must broadcast to `x`."""
-    op.require_dtype(x.dtype.is_floating_point, f"takes floats; got {x.dtype}")
+    op.require_float(x.dtype)
     shapes, dtypes = [y.shape for y in (x, *others)], [y.dtype for y in (x, *others)]
     op.require_shape(
         broadcast_shapes(op, shapes) == x.shape, f"all must broadcast to the first; got {shapes}"
@@ -46,7 +46,7 @@ class LikeFirst(Fused, frozen=True):
 
     def output_dtype(self, *inputs: Typed) -> DType:
         dtype = inputs[0].dtype
-        self.require_dtype(dtype.is_floating_point, f"takes floats; got {dtype}")
+        self.require_float(dtype)
         return dtype
 
 

@@ -44,7 +44,7 @@ def _check_spatial(op: Op, shape: Shape, rank: int) -> None:
 
 
 def _check_gradient(op: Op, output_grad: Typed, pooled: Shape) -> None:
-    op.require_dtype(output_grad.dtype.is_floating_point, f"takes floats; got {output_grad.dtype}")
+    op.require_float(output_grad.dtype)
     op.require_shape(
         output_grad.shape == pooled,
         f"output_grad must have shape {pooled}; got {output_grad.shape}",
@@ -113,7 +113,7 @@ class AvgPool(Averaging, frozen=True):
     """The mean of each window."""
 
     def infer(self, x: Typed) -> TensorType:
-        self.require_dtype(x.dtype.is_floating_point, f"takes floats; got {x.dtype}")
+        self.require_float(x.dtype)
         return TensorType(self.pooled(x.shape), x.dtype)
 
     def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
@@ -133,7 +133,8 @@ class AvgPoolBackward(Averaging, frozen=True):
         return TensorType(shape, output_grad.dtype)
 
     def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
-        return e(AvgPool(*msgspec.structs.astuple(self)[:-1]), grad)
+        shared = {name: getattr(self, name) for name in AvgPool.__struct_fields__}
+        return e(AvgPool(**shared), grad)
 
 
 def _pick(e: Emitter, x: Term, indices: Term) -> Term:

@@ -53,7 +53,7 @@ class Mean(Reduction, Linear, frozen=True):
     """The mean over `axes`, which is NaN if they are empty."""
 
     def output_dtype(self, x: Typed) -> DType:
-        self.require_dtype(x.dtype.is_floating_point, f"takes floats; got {x.dtype}")
+        self.require_float(x.dtype)
         return x.dtype
 
     def factor(self, x: Typed) -> float:

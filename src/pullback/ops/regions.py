@@ -50,11 +50,6 @@ class Pooling(NumericOp, Differentiable, frozen=True, eq=False):
         self.require_shape(boxes.shape[1:] == (5,), f"boxes must be (K, 5); got {boxes.shape}")
         return TensorType((boxes.shape[0], x.shape[1], *self.output_size), x.dtype)
 
-    def check_like(self, name: str, x: Typed, model: str, like: Typed) -> None:
-        rule = f"{name} must be like the {model}"
-        self.require_shape(x.shape == like.shape, f"{rule}, {like.shape}; got {x.shape}")
-        self.require_dtype(x.dtype is like.dtype, f"{rule}, {like.dtype}; got {x.dtype}")
-
 
 class Alignment(Pooling, frozen=True, eq=False):
     """The options of `RoiAlign` and its transpose. A `sampling_ratio` below 1 adapts to the box."""
@@ -107,7 +102,7 @@ class RoiAlignBackward(Alignment, frozen=True, eq=False):
 
     def infer(self, output_grad: Typed, boxes: Typed) -> TensorType:
         x = TensorType(self.shape, output_grad.dtype)
-        self.check_like("output_grad", output_grad, "bins", self.pooled_type(x, boxes))
+        self.require_like("output_grad", output_grad, "bins", self.pooled_type(x, boxes))
         return x
 
     def transposed(self, x: Typed) -> Alignment:
@@ -154,7 +149,7 @@ class RoiPool(_Maxima, frozen=True, eq=False):
 
     def infer(self, x: Typed, boxes: Typed, values: Typed | None = None) -> TensorType:
         if values is not None:
-            self.check_like("values", values, "input", x)
+            self.require_like("values", values, "input", x)
         return self.pooled_type(x, boxes)
 
 
@@ -164,7 +159,7 @@ class RoiPoolBackward(_Maxima, frozen=True, eq=False):
     input_names = ("x", "boxes", "output_grad")
 
     def infer(self, x: Typed, boxes: Typed, output_grad: Typed) -> TensorType:
-        self.check_like("output_grad", output_grad, "bins", self.pooled_type(x, boxes))
+        self.require_like("output_grad", output_grad, "bins", self.pooled_type(x, boxes))
         return TensorType(x.shape, x.dtype)
 
 

@@ -99,11 +99,10 @@ class PadBackward(_Padding, frozen=True):
     input_names = ("output_grad",)
 
     def infer(self, output_grad: Typed) -> TensorType:
-        dtype = output_grad.dtype
-        self.require_dtype(dtype.is_floating_point, f"takes floats; got {dtype}")
+        self.require_float(output_grad.dtype)
         shape = self.resized(output_grad.shape, -1)
         self.check_amounts(shape)
-        return TensorType(shape, dtype)
+        return TensorType(shape, output_grad.dtype)
 
     def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
         return e(Pad(self.before, self.after, self.mode), grad)
@@ -176,7 +175,7 @@ class InterpolateBackward(Interpolation, frozen=True, eq=False):
     def infer(self, output_grad: Typed) -> TensorType:
         result = self.resized(output_grad)
         self.check_scale_factors(self.size, output_grad.shape[2:])
-        self.require_dtype(result.dtype.is_floating_point, f"takes floats; got {result.dtype}")
+        self.require_float(result.dtype)
         return result
 
     def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:

@@ -44,9 +44,7 @@ class Sampling(NumericOp, Differentiable, frozen=True, eq=False):
         self._check_dtypes(input, grid)
         shape = self._sampled_shape(input.shape, grid.shape)
         for x in directions:
-            rule = "a direction must be like the grid"
-            self.require_shape(x.shape == grid.shape, f"{rule}, {grid.shape}; got {x.shape}")
-            self.require_dtype(x.dtype is grid.dtype, f"{rule}, {grid.dtype}; got {x.dtype}")
+            self.require_like("a direction", x, "grid", grid)
             self.require_dtype(input.dtype.is_floating_point, f"{input.dtype} has no derivatives")
         return TensorType(shape, input.dtype)
 
@@ -205,11 +203,8 @@ class GridSampleBackward(Sampling, frozen=True, eq=False):
         self, dout: Typed, input: Typed, grid: Typed, *directions: Typed
     ) -> tuple[TensorType, ...]:
         self.require_option(self.input_grad or self.grid_grad, "needs input_grad or grid_grad")
-        self.require_dtype(input.dtype.is_floating_point, f"takes floats; got {input.dtype}")
-        shape, dtype = self.sampled_type(input, grid, directions)
-        rule = "dout must be like the samples"
-        self.require_shape(dout.shape == shape, f"{rule}, {shape}; got {dout.shape}")
-        self.require_dtype(dout.dtype is dtype, f"{rule}, {dtype}; got {dout.dtype}")
+        self.require_float(input.dtype)
+        self.require_like("dout", dout, "samples", self.sampled_type(input, grid, directions))
         present = (input,) * self.input_grad + (grid,) * self.grid_grad
         return tuple(TensorType(x.shape, x.dtype) for x in present)
 

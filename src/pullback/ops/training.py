@@ -1,52 +1,13 @@
-"""Losses and optimiser updates."""
-
-from collections.abc import Iterable
-from math import prod
-from typing import Literal
+"""The steps of the optimisers."""
 
 from pullback.graph import TensorType, Typed
-from pullback.ops.arithmetic import Maximum, Scale
-from pullback.ops.elementwise import Fused, broadcast_shapes, result_dtype
+from pullback.ops.arithmetic import Maximum
+from pullback.ops.elementwise import Fused
 from pullback.ops.logic import Where
-from pullback.ops.reduction import Mean, Sum
-from pullback.ops.rules import Call, Composite, Emitter, MaybeTerms, Needs, Term, only
-from pullback.ops.unary import Expm1, Log1p, Rsqrt, Sqrt, Square
+from pullback.ops.rules import Emitter, Term
+from pullback.ops.unary import Expm1, Log1p, Rsqrt, Sqrt
 
-__all__ = ["AdamCount", "AdamUpdate", "MomentumCount", "MomentumUpdate", "MseLoss", "SgdUpdate"]
-
-
-class MseLoss(Composite, frozen=True):
-    """(x - target)², or its mean or sum over all elements."""
-
-    reduction: Literal["mean", "sum", "none"] = "mean"
-
-    input_names = ("x", "target")
-
-    def infer(self, x: Typed, target: Typed) -> TensorType:
-        self.require_option(
-            self.reduction in ("mean", "sum", "none"),
-            f"reduction must be 'mean', 'sum' or 'none'; got {self.reduction!r}",
-        )
-        shape, dtype = broadcast_shapes(self, [x.shape, target.shape]), result_dtype([x, target])
-        self.require_dtype(dtype.is_floating_point, f"takes floats; got {dtype}")
-        return TensorType(shape if self.reduction == "none" else (), dtype)
-
-    def decompose(self, e: Emitter, x: Term, target: Term) -> Term:
-        squares = e(Square(), x - target)
-        if self.reduction == "none":
-            return squares
-        reduction = Mean if self.reduction == "mean" else Sum
-        return e(reduction(tuple(range(len(squares.shape)))), squares)
-
-    def reads(self, needs: Needs) -> Iterable[str]:
-        return self.input_names
-
-    def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
-        """Its own rule, which spares computing the loss again."""
-        difference = call.values["x"] - call.values["target"]
-        count = max(prod(difference.shape), 1) if self.reduction == "mean" else 1
-        slope = difference * e(Scale(2 / count), only(grads))
-        return slope, (-slope if needs[1] else None)
+__all__ = ["AdamCount", "AdamUpdate", "MomentumCount", "MomentumUpdate", "SgdUpdate"]
 
 
 class AdamCount(Fused, frozen=True):
