@@ -170,3 +170,28 @@ def test_gradients_cross_dtypes_and_devices(device):
 def test_integer_results_have_no_history():
     x = leaf([1.5])
     assert not any(y.requires_grad for y in (x.long(), x > 0, x.argmax()))
+
+
+def test_a_decorated_generator_has_its_mode_and_its_caller_another():
+    seen = []
+
+    @pb.no_grad()
+    def steps():
+        try:
+            given = yield pb.is_grad_enabled()
+            yield given, pb.is_grad_enabled(), pb.enable_grad(pb.is_grad_enabled)()
+        finally:
+            seen.append(pb.is_grad_enabled())
+
+    assert list(steps()) == [False, (None, False, True)]
+    running = steps()
+    assert (next(running), pb.is_grad_enabled()) == (False, True)
+    assert running.send(7) == (7, False, True)
+    running.close()
+    assert (seen, pb.is_grad_enabled()) == ([False, False], True)
+
+
+def test_a_numpy_gradient_is_not_taken_for_several():
+    x = leaf([1.0, 2.0])
+    with pytest.raises(pb.PullbackError, match=r"not numpy\.ndarray"):
+        (x * x).backward(x.numpy())

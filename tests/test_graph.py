@@ -72,6 +72,12 @@ def test_nodes_are_frozen_comparable_hashable_and_picklable():
             setattr(frozen, field, None)
 
 
+def test_a_graph_built_from_lists_is_hashable():
+    leaf = ir.Leaf((2,), pb.float32).create(new_id=ids_from(0))
+    graph = ir.Graph([leaf], [leaf.out], [leaf.out])
+    assert {graph} == {ir.Graph((leaf,), leaf.outputs, leaf.outputs)}
+
+
 def test_create_checks_the_types_of_options():
     node = ir.Sum([0]).create(value(0, 2), new_id=ids_from(1))
     assert {node.op} == {ir.Sum((0,))}

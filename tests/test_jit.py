@@ -1,6 +1,8 @@
 """`pb.jit` against eager execution: what it rereads, what it writes back and what it refuses."""
 
+import collections
 import copy
+import dataclasses
 import gc
 import pickle
 import threading
@@ -419,3 +421,18 @@ def test_empty_tensors_and_functions_that_run_no_kernel(device):
     assert_close(pb.jit(fn)(x, empty), fn(x, empty))
     assert pb.jit(lambda: 3)() == 3
     assert_close([pb.jit(lambda x: x[1])(x)], [x[1]])
+
+
+def test_a_kind_of_dict_stays_that_kind():
+    function = pb.jit(lambda given: collections.OrderedDict(out=given["x"] * given["absent"]))
+    for number in (1.0, 2.0):
+        result = function(collections.defaultdict(lambda: 3, x=pb.tensor(number)))
+        assert (type(result), result["out"].item()) == (collections.OrderedDict, 3 * number)
+
+
+def test_an_argument_that_hides_tensors_is_named_when_it_keeps_compiling():
+    batch = dataclasses.make_dataclass("Batch", ["x"], frozen=True)
+    function = pb.jit(lambda batch: batch.x * 2)
+    with pytest.warns(RuntimeWarning, match="argument 'batch' changed"):
+        found = [function(batch(pb.full((2,), n))).tolist() for n in range(8)]
+    assert found == [[2 * n] * 2 for n in range(8)]

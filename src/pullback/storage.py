@@ -7,7 +7,6 @@ tree, lists and JSON's scalars stand for themselves, and all else is an object w
 
 import json
 import math
-import os
 import zlib
 from collections.abc import Mapping
 from typing import Any, BinaryIO
@@ -18,8 +17,9 @@ from numpy.typing import NDArray
 from pullback import dtypes
 from pullback.backends import get_device
 from pullback.errors import DTypeError, FormatError
-from pullback.files import reading, save_file
+from pullback.files import PathLike, reading, save_file
 from pullback.functional.creation import tensor
+from pullback.graph.file import MAGIC
 from pullback.graph.tensor_ir import check_shape
 from pullback.tensors.core import Tensor
 
@@ -34,7 +34,7 @@ _DTYPES = {
 Arrays = dict[str, NDArray[Any]]
 
 
-def save(tensors: Any, path: str | os.PathLike[str]) -> None:
+def save(tensors: Any, path: PathLike) -> None:
     """Writes a dict of tensors, or any nest of dicts, lists, tuples, tensors and plain values.
 
     Other tools read the file as safetensors. Whatever happens meanwhile, `path` holds either its
@@ -53,7 +53,7 @@ def save(tensors: Any, path: str | os.PathLike[str]) -> None:
     save_file(path, [contents], "save")
 
 
-def load(path: str | os.PathLike[str], device: str = "cpu") -> Any:
+def load(path: PathLike, device: str = "cpu") -> Any:
     """What `save` wrote, or the dict of tensors in any safetensors file. It executes nothing."""
     destination = get_device(device).name
     with reading(path, "load") as (file, size):
@@ -145,6 +145,8 @@ def _read_header(file: BinaryIO, size: int) -> dict[str, Any]:
         raise FormatError(
             "it is a zip archive, as torch.save writes; convert it with safetensors.torch.save_file"
         )
+    if start.startswith(MAGIC):
+        raise FormatError("it is a graph file; open it with pb.load_graph")
     length = int.from_bytes(start[:8], "little")
     if length > min(size - 8, _MOST_HEADER_BYTES):
         raise _unreadable(f"a header of {length:,} bytes in a file of {size:,}")

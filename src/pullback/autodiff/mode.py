@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
+from pullback.errors import DTypeError
 from pullback.graph import Op
 
 if TYPE_CHECKING:
@@ -140,12 +142,32 @@ class GradMode:
         mode.grad_enabled = self._before.pop()
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
+        if not callable(function):
+            raise DTypeError(f"no_grad and enable_grad decorate a function; got {function!r}")
+
         @functools.wraps(function)
         def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
             with GradMode(self._enabled):
                 return function(*args, **kwargs)
 
-        return restores_mode(wrapper)
+        @functools.wraps(function)
+        def generator(*args: _P.args, **kwargs: _P.kwargs) -> Any:
+            return (yield from self._resumed(function(*args, **kwargs)))
+
+        return generator if inspect.isgeneratorfunction(function) else restores_mode(wrapper)
+
+    def _resumed(self, steps: Any) -> Generator[Any, Any, Any]:
+        """A generator that runs in this mode, while its caller runs in its own between items."""
+        resume, given = steps.send, None
+        while True:
+            try:
+                item = self(resume)(given)
+            except StopIteration as stop:
+                return stop.value
+            try:
+                resume, given = steps.send, (yield item)
+            except BaseException as error:
+                resume, given = steps.throw, error
 
 
 @overload
@@ -157,6 +179,10 @@ def no_grad(function: Callable[_P, _R] | None = None, /) -> GradMode | Callable[
     return GradMode(False) if function is None else GradMode(False)(function)
 
 
-def enable_grad() -> GradMode:
-    """Records on the tape again, inside `no_grad`."""
-    return GradMode(True)
+@overload
+def enable_grad() -> GradMode: ...
+@overload
+def enable_grad(function: Callable[_P, _R], /) -> Callable[_P, _R]: ...
+def enable_grad(function: Callable[_P, _R] | None = None, /) -> GradMode | Callable[_P, _R]:
+    """Records on the tape again, inside `no_grad`. It is used in the same three ways."""
+    return GradMode(True) if function is None else GradMode(True)(function)

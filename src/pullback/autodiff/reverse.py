@@ -14,7 +14,6 @@ from pullback.ops.arithmetic import Add
 from pullback.ops.creation import Full
 from pullback.ops.movement import Reshape
 from pullback.ops.rules import Call, Needs
-from pullback.tensors import core
 
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
@@ -116,7 +115,7 @@ def _alias(x: Tensor) -> Tensor:
 
 
 def _listed(items: Any) -> list[Any]:
-    is_many = not isinstance(items, core.Tensor) and hasattr(items, "__iter__")
+    is_many = hasattr(items, "__iter__") and not hasattr(items, "shape")  # Nor another's array.
     return list(items) if is_many else [items]
 
 

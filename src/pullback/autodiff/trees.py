@@ -1,5 +1,6 @@
 """Results that nest tensors in tuples, lists and dicts."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -10,5 +11,8 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         build = getattr(tree, "_make", type(tree))
         return build([map_leaves(function, item) for item in tree])
     if isinstance(tree, dict):
-        return {key: map_leaves(function, item) for key, item in tree.items()}
+        mapped = copy.copy(tree)  # A subclass keeps its type, and such things as its default.
+        for key, item in tree.items():
+            mapped[key] = map_leaves(function, item)
+        return mapped
     return None if tree is None else function(tree)

@@ -61,6 +61,8 @@ class _Container(NamedTuple):
 
 
 class Arguments:
+    """A call's arguments, as the tensors in them and a signature of all that a trace depends on."""
+
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._given = args, kwargs
         self.tensors: list[Tensor] = []
@@ -101,7 +103,7 @@ def differences(old: Signature, new: Signature, parameters: Sequence[str]) -> It
     """In words. `parameters` names the positional arguments."""
     before, after = dict(old), dict(new)
     for key in before | after:
-        if before.get(key) != after.get(key):
+        if {before.get(key)} != {after.get(key)}:  # By hash first, since `!=` may compare tensors.
             name = parameters[key] if isinstance(key, int) and key < len(parameters) else key
             subject = name if name in _MODES else f"argument {name!r}"
             was, now = (described.get(key, "absent") for described in (before, after))

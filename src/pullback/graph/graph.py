@@ -41,6 +41,8 @@ class Graph:
     """How a call returns the outputs."""
 
     def __post_init__(self) -> None:
+        for name in ("nodes", "inputs", "outputs"):  # Lists are welcome, but would not hash.
+            object.__setattr__(self, name, tuple(getattr(self, name)))
         object.__setattr__(self, "constants", MappingProxyType(dict(self.constants)))
 
     def __reduce__(self) -> tuple[Any, ...]:
