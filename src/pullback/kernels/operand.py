@@ -159,3 +159,16 @@ def shared_order(operands: Sequence[Operand], shape: Shape) -> Shape:
 def channels_last(rank: int) -> Shape:
     """The order in which a tensor of shape (N, C, spatial) has its channels fastest."""
     return (0, *range(2, rank), 1)
+
+
+def is_channels_last(x: Operand, channel_axes: int = 1, *, default: bool = False) -> bool:
+    """Whether the channels of (N, channel axes, spatial) lie closer together than its positions.
+
+    An axis of size 1 or stride 0 says nothing. So one channel is never last, and where there are
+    several but no spatial axis speaks, the answer is `default`.
+    """
+    channels, positions = (
+        [abs(stride) for size, stride in axes if size > 1 and stride]
+        for axes in (x.axes()[1 : 1 + channel_axes], x.axes()[1 + channel_axes :])
+    )
+    return bool(channels) and (min(channels) < min(positions) if positions else default)

@@ -11,6 +11,7 @@ import operator
 from collections.abc import Callable
 
 from pullback.dtypes import DType, bool_, int32
+from pullback.lang import warp
 from pullback.lang.builder import Builder
 from pullback.lang.functions import any_lane, clamp, iota, where
 from pullback.lang.ir import Access, Kernel, Opcode
@@ -93,7 +94,7 @@ class CheckingBuilder(Builder):
                 self._check_bytes(shared, args[0], nbytes)
                 self._check_bytes(source, args[1], nbytes, *args[2:])
             case Opcode.LOAD_MATRICES | Opcode.STORE_MATRICES, (Access() as access, *_):
-                gives_a_row = self.thread % 32 < 8 * (lanes or args[1].lanes)
+                gives_a_row = self.thread % warp.THREADS < 8 * (lanes or args[1].lanes)
                 self._check_bytes(access, args[0], _ROW_BYTES, gives_a_row)
 
     def _check_bytes(self, access: Access, index: Value, nbytes: int, *mask: Value) -> None:

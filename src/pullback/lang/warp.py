@@ -10,6 +10,8 @@ from pullback.lang.ir import Access, Opcode
 from pullback.lang.memory import Buffer, as_index, as_mask
 from pullback.lang.value import Term, Value, current_builder, pure
 
+THREADS = 32
+
 
 def to_words(x: Value, dtype: DType) -> Value:
     """Rounds float32 lanes to nearest: in pairs to a half type, or singly to TF32 for float32."""

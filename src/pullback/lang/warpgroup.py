@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pullback.dtypes import float32
+from pullback.lang import warp
 from pullback.lang.ir import Opcode
 from pullback.lang.memory import Buffer, Variable, as_index
 from pullback.lang.value import Term, Value, current_builder
-from pullback.lang.warp import raw_access
 
-THREADS = 128
+THREADS = 4 * warp.THREADS
 
 
 class Matrix(NamedTuple):
@@ -48,7 +48,7 @@ def multiply(a: Matrix, b: Matrix, sums: Variable) -> None:
     k = current_builder.get()
     assert k.target.has_warpgroups, f"{k.target.arch} has no warpgroups"
     assert a.shared.dtype is not float32 or a.panel == b.panel == 0, "TF32 lies along the depth"
-    detail = ([(raw_access(x.shared), x.panel) for x in (a, b)], sums.register)
+    detail = ([(warp.raw_access(x.shared), x.panel) for x in (a, b)], sums.register)
     k.effect(Opcode.GROUP_PRODUCT, (as_index(a.start), as_index(b.start)), detail)
 
 
@@ -66,5 +66,5 @@ def wait(sums: Sequence[Variable], pending: int = 0) -> None:
 
 def store_matrices(shared: Buffer, index: Term, words: Value, transposed: bool = False) -> None:
     """The reverse of `warp.load_matrices`. It takes one warp, but came with warpgroups."""
-    detail = (raw_access(shared, written=True), transposed)
+    detail = (warp.raw_access(shared, written=True), transposed)
     current_builder.get().effect(Opcode.STORE_MATRICES, (as_index(index), words), detail)

@@ -22,6 +22,10 @@ class Window(NamedTuple):
     stride: Any
     dilation: Any
 
+    def reach(self, outputs: int, taps: int) -> Any:
+        """How far past the first element these outputs and taps meet their last."""
+        return (outputs - 1) * self.stride + (taps - 1) * self.dilation
+
 
 class Correlation(NamedTuple):
     """out[n, g, m, o] = bias[g, m] + sum over c, t of weight[g, m, c, t] * source[n, g, c, i].
@@ -57,10 +61,7 @@ class Correlation(NamedTuple):
     def reach(self) -> list[range]:
         """The source coordinates from the first that is read to the last, on each axis."""
         axes = zip(self.windows, self.out.shape[SPATIAL:], self.taps, strict=True)
-        return [
-            range(start, start + (size - 1) * stride + (taps - 1) * dilation + 1)
-            for (start, stride, dilation), size, taps in axes
-        ]
+        return [range(w.start, w.start + w.reach(size, taps) + 1) for w, size, taps in axes]
 
 
 def correlation(

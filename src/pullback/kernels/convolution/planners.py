@@ -1,19 +1,19 @@
-"""Chooses among halo tiles, matrix products and the general kernel for each convolution."""
+"""Chooses among halo tiles, matrix products and the direct kernels for each convolution."""
 
 from math import prod
 
 from pullback.graph import Shape
-from pullback.kernels.convolution.direct import correlate_directly
-from pullback.kernels.convolution.direct_weights import weight_gradient_directly
+from pullback.kernels.convolution.direct.layers import correlate_directly
+from pullback.kernels.convolution.direct.narrow_groups import (
+    correlate_narrow_groups,
+    has_narrow_groups,
+    weight_gradient_of_narrow_groups,
+)
+from pullback.kernels.convolution.direct.weights import weight_gradient_directly
 from pullback.kernels.convolution.geometry import Correlation, correlation, layer_phases
 from pullback.kernels.convolution.halo.planners import (
     try_layer_from_halos,
     weight_gradient_from_halos,
-)
-from pullback.kernels.convolution.narrow_groups import (
-    correlate_narrow_groups,
-    has_narrow_groups,
-    weight_gradient_of_narrow_groups,
 )
 from pullback.kernels.convolution.products import try_correlate, try_weight_gradient
 from pullback.kernels.convolution.tensor_products import (
@@ -22,25 +22,20 @@ from pullback.kernels.convolution.tensor_products import (
 )
 from pullback.kernels.elementwise import fill
 from pullback.kernels.movement import copy
-from pullback.kernels.operand import Operand, channels_last
+from pullback.kernels.operand import Operand, channels_last, is_channels_last
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.ops.convolution import BiasBackward, Conv, ConvTranspose, ConvWeightBackward, Layer
-
-
-def _is_channels_last(x: Operand) -> bool:
-    strides = [abs(stride) for size, stride in x.axes()[2:] if size > 1]
-    return x.shape[1] > 1 and 0 < abs(x.strides[1]) < min(strides, default=0)
 
 
 def _result_order(x: Operand, weight: Operand) -> Shape | None:
     """That of x; or of the weight, if x has one channel or is broadcast and so cannot tell."""
     telling = weight if x.shape[1] == 1 or x.strides[1] == 0 else x
-    return channels_last(x.rank) if _is_channels_last(telling) else None
+    return channels_last(x.rank) if is_channels_last(telling) else None
 
 
 def _suits_products(p: PlanBuilder, c: Correlation) -> bool:
     """Whether there are enough output channels for the columns, and work to pay for a tile."""
-    is_planar = not _is_channels_last(c.out.with_axes(c.out.axes()[:1] + c.out.axes()[2:]))
+    is_planar = not is_channels_last(c.out, channel_axes=2)
     return c.out_channels >= 8 and c.in_channels * prod(c.taps) >= (32 if is_planar else 1)
 
 

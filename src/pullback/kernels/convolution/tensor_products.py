@@ -78,16 +78,16 @@ def try_layer_on_tensor_cores(
 def weight_gradient_on_tensor_cores(
     p: PlanBuilder, op: ConvWeightBackward, x: Operand, grad: Operand
 ) -> Operand | None:
-    """Plans it, if it suits and its copies fit. It has its channels last if `x` has."""
+    """Plans it, if it suits and its copies fit. Its channels are adjacent if those of `x` are."""
     if not _suits(p, op, x, grad):
         return None
     shape, order = op.infer(x, grad).shape, channels_last(x.rank)
     unplaced = Operand(-1, x.dtype, shape, dense_strides(shape, order))
-    c, has_channels_last = correlation(op, x, unplaced, None, grad), x.strides[1] == 1
+    c, has_adjacent_channels = correlation(op, x, unplaced, None, grad), x.strides[1] == 1
     room, source = size_in_bytes(x, grad, unplaced), Packing(x, 1, op.groups)
     packs_source = not _is_source_quick(product_of([weight_contraction(c)]).a, [c])
     padded = (shape[0], source.padded_length if packs_source else shape[1], *shape[2:])
-    is_direct = padded == shape and (has_channels_last or unplaced.is_dense())
+    is_direct = padded == shape and (has_adjacent_channels or unplaced.is_dense())
     room -= packs_source * source.nbytes + (not is_direct) * prod(padded) * x.dtype.itemsize
     if room <= 0:
         return None
@@ -96,7 +96,7 @@ def weight_gradient_on_tensor_cores(
     _sum_over_positions(p, c, room)
     if is_direct:
         return sums
-    out = p.empty(shape, x.dtype, order if has_channels_last else None)
+    out = p.empty(shape, x.dtype, order if has_adjacent_channels else None)
     copy(p, sums.narrow(1, 0, shape[1]), out)
     return out
 

@@ -14,10 +14,9 @@ from pullback.dtypes import DType, Number, int32, integer_range, widened
 from pullback.graph import Shape
 from pullback.kernels.arguments import TensorRef
 from pullback.kernels.mapping import Body, Position, launch_map
-from pullback.kernels.operand import Operand, channels_last, has_wide_access
+from pullback.kernels.operand import Operand, channels_last, has_wide_access, is_channels_last
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.kernels.pooling.windows import Axis, Slide, plan_axes, visit
-from pullback.kernels.resampling.axes import result_order
 from pullback.lang import Builder, Term, Value
 from pullback.ops.pooling import Maximising, Routing, narrowest_indices
 from pullback.rounding import ceil_div
@@ -52,8 +51,7 @@ class _Pooling(NamedTuple):
 
 def _order(x: Operand) -> Shape:
     """One of the two usual layouts, in which ties are met in the order that settles them."""
-    is_channels_last = x.shape[1] > 1 and result_order(x)[-1] == 1
-    return channels_last(x.rank) if is_channels_last else tuple(range(x.rank))
+    return channels_last(x.rank) if is_channels_last(x) else tuple(range(x.rank))
 
 
 @planner(Maximising)
@@ -95,13 +93,13 @@ def _schedule(
 ) -> tuple[Body, int]:
     """The kernel, and its lanes."""
     general: Body = _route if backward else _max_pool
-    is_channels_last, last = pooling.first_spatial == 1, pooling.axes[-1]
+    across_channels, last = pooling.first_spatial == 1, pooling.axes[-1]
     if p.target.is_gpu:
         runs = _GPU_LANES if views[0].dtype.itemsize <= 2 else _GPU_LANES[1:]
-        wide = (lanes for lanes in runs if is_channels_last and has_wide_access(lanes, *views))
+        wide = (lanes for lanes in runs if across_channels and has_wide_access(lanes, *views))
         return general, next(wide, 1)
     vector = p.target.register_lanes(views[0].dtype)
-    if is_channels_last:
+    if across_channels:
         return general, min(_CPU_VECTORS * vector, 1 << views[0].shape[-1].bit_length() - 1)
     if isinstance(last, Slide) and last.stride <= _ROW_STRIDE and last.extent <= _ROW_EXTENT:
         return (_route_rows, vector * last.stride) if backward else (_max_pool_rows, vector)

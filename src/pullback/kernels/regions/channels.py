@@ -13,7 +13,7 @@ from pullback.dtypes import widened
 from pullback.graph import TensorType
 from pullback.kernels.arguments import TensorRef
 from pullback.kernels.mapping import Position, launch_map
-from pullback.kernels.operand import Operand, channels_last
+from pullback.kernels.operand import Operand, channels_last, is_channels_last
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Term, Value
 from pullback.rounding import ceil_div, next_power_of_two
@@ -63,7 +63,7 @@ def compute(
 ) -> Operand:
     """The (N, C, H, W) tensor of `function(k, run, tensors, *args)`, laid out `like` another."""
     channels = result.shape[1]
-    is_planar = like is not None and like.order != _LAST
+    is_planar = like is not None and not is_channels_last(like)
     out = p.empty(*result, None if is_planar and channels < _MANY_CHANNELS else _LAST)
     view = out.permute(_LAST)
     most = _CPU_VECTORS * p.target.lanes(widened(tensors[0].dtype))

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from pullback.graph import Shape
 from pullback.kernels.arguments import TensorRef
-from pullback.kernels.operand import Operand, channels_last, collapse
+from pullback.kernels.operand import Operand, channels_last, collapse, is_channels_last
 from pullback.lang import Value
 
 _Map = TypeVar("_Map")
@@ -28,9 +28,9 @@ class Views(NamedTuple, Generic[_Map]):
 
 def result_order(x: Operand) -> Shape:
     """The order of `x` in memory, with a place for axes of size 1, which are about to grow."""
-    spread = [axis for axis in x.order if x.shape[axis] > 1]
-    is_channels_last = spread == [axis for axis in channels_last(x.rank) if axis in spread]
-    return channels_last(x.rank) if is_channels_last and spread != sorted(spread) else x.order
+    usual = channels_last(x.rank)
+    own, wanted = ([axis for axis in order if x.shape[axis] > 1] for order in (x.order, usual))
+    return usual if is_channels_last(x) and own == wanted else x.order
 
 
 def in_order(x: Operand, out: Operand, order: Shape, maps: Mapping[int, _Map]) -> Views[_Map]:

@@ -21,7 +21,7 @@ MANY_CHANNELS = 8
 
 
 def has_channel_vectors(x: Operand) -> bool:
-    """Whether a tensor (N, C, *spatial) is best walked along its channels."""
+    """Whether (N, C, *spatial) has enough channels, and adjacent, to be read in vectors of them."""
     return x.shape[1] >= MANY_CHANNELS and x.strides[1] == 1
 
 

@@ -4,6 +4,10 @@ A workgroup owns a *tile* of outputs, and copies the source that they meet, thei
 memory once. A thread or a warp then keeps a *patch* of the tile in registers. A patch's shape and
 the op's options specialise a kernel; a tile's shape is given at launch.
 
-`fma` and `mma` hold the kernels for layers, and their `_weights` modules those for weight
-gradients. `planes`, `pixels` and `cells` are the three layouts of a box in shared memory.
+- `planners` decides which convolutions come here, and `problem` restates them.
+- `fma` and `mma` hold the kernels for layers, on multiply-adds and on tensor cores; `layers` cuts
+  up their work. `fma_weights`, `mma_weights` and `weights` do the same for weight gradients.
+- `tiles` searches for the tile of least cost. A cost counts the instructions of a thread.
+- `boxes` moves a box between memory and a workgroup. In shared memory it lies as `planes`,
+  `pixels` or `cells`.
 """

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from pullback import lang
 from pullback.kernels.arguments import Scalar, TensorRef, scalars
 from pullback.kernels.convolution.geometry import GROUP, SPATIAL
-from pullback.kernels.convolution.halo.tiles import given_at_launch, has_channels_last, unravel
+from pullback.kernels.convolution.halo.problem import has_channels_last
+from pullback.kernels.convolution.halo.tiles import given_at_launch, unravel
 from pullback.kernels.operand import Operand
 from pullback.lang import Builder, Term, Value, warp
 from pullback.rounding import ceil_div, round_up
@@ -18,6 +19,10 @@ _SECTOR_COST = 100
 """Costs count a thread's instructions. This many overlap badly with one sector's transfer."""
 _STRETCH_SECTORS = 3
 """What it costs to start on a new stretch of memory."""
+COPY_COST = 12
+"""Of moving one run that needs no work on its lanes."""
+_WALK_COST = 40
+"""Of finding where a thread's line of runs lies."""
 _WAIT_COST = 400
 """Of a thread's wait for a batch of loads."""
 
@@ -186,8 +191,9 @@ class Staging(NamedTuple):
         threads = box.threads[1]
         walks = prod(box.runs) // box.runs[-2] * box.walkers
         batches = ceil_div(box.runs[-2], box.walkers * box.batch)
+        runs = batches * box.batch
         waits = ceil_div(walks, threads) * batches if box.batch > 1 else 1
-        copying: float = round_up(walks, 32) * (40 + batches * box.batch * self.run_cost)
+        copying: float = round_up(walks, warp.THREADS) * (_WALK_COST + runs * self.run_cost)
         waiting: float = waits * threads * _WAIT_COST
         return copying + waiting + transfer_cost(self.x, self.run, extents)
 

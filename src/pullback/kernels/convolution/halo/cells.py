@@ -11,13 +11,12 @@ from pullback import lang
 from pullback.dtypes import DType, float32
 from pullback.kernels.arguments import TensorRef
 from pullback.kernels.convolution.geometry import CHANNEL
-from pullback.kernels.convolution.halo.boxes import Box, Run, Staging, moved
+from pullback.kernels.convolution.halo.boxes import COPY_COST, Box, Run, Staging, moved
 from pullback.kernels.operand import Operand
 from pullback.lang import Buffer, Builder, Term, Value, warp
 from pullback.rounding import ceil_div, next_power_of_two, round_up
 
 CELL_BYTES = 16
-WARP = 32
 _BATCH = 4
 
 
@@ -45,8 +44,8 @@ def in_cells(x: Operand, channels: int, piles: int) -> Staging:
         return pitches, planes * pitches[0]
 
     if run.could_be_aligned(x) and run.lanes == lanes:
-        return Staging(x, run, 1, lanes, 12, lay_out)
-    return Staging(x, run, _BATCH, lanes, 12 + 4 * run.lanes, lay_out)
+        return Staging(x, run, 1, lanes, COPY_COST, lay_out)
+    return Staging(x, run, _BATCH, lanes, COPY_COST + 4 * run.lanes, lay_out)
 
 
 def as_operand(words: Value, dtype: DType) -> Value:
@@ -62,11 +61,12 @@ class Cells:
         self.lanes = cell_channels(shared.dtype)
         self.row_pitch = box.pitches[-1] * self.lanes
 
-    def index(self, group: Term, cell: Term, *spatial: Any) -> Any:
+    def index(self, group: Term, cell: Term, *spatial: Any) -> Value:
         plane = (group * self.box.runs[1] + cell) * self.box.pitches[0]
         place, pile = divmod(spatial[-1], self.piles)
         column = place + pile * (self.box.pitches[-1] // self.piles) if self.piles > 1 else place
-        return (self.start + plane + self.box.row(spatial[:-1]) + column) * self.lanes
+        index: Value = (self.start + plane + self.box.row(spatial[:-1]) + column) * self.lanes
+        return index
 
     def fill(self, k: Builder, x: TensorRef, corner: Sequence[Term]) -> None:
         """Starts to copy the box at `corner` of `x`, with zeros outside."""

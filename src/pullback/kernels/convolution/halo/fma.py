@@ -11,35 +11,41 @@ from pullback.kernels.convolution.geometry import CHANNEL, GROUP, SPATIAL
 from pullback.kernels.convolution.halo.boxes import (
     Box,
     Run,
+    Staging,
     await_boxes,
     memory_order,
     moved,
-    transfer_cost,
     whole_or_at_edge,
 )
+from pullback.kernels.convolution.halo.layers import Stages, tile_layer
 from pullback.kernels.convolution.halo.patches import MOST_UNROLLED, Patch, lane_for
-from pullback.kernels.convolution.halo.pixels import PIXEL_COLUMNS, pixel_width
+from pullback.kernels.convolution.halo.pixels import MOST_PIXEL_TAPS, PIXEL_COLUMNS, pixel_width
 from pullback.kernels.convolution.halo.planes import QUAD, odd_quads, pack_padded, read_quads
-from pullback.kernels.convolution.halo.tiles import (
-    Axis,
+from pullback.kernels.convolution.halo.problem import (
     Problem,
     Stencil,
-    Tile,
-    cheapest_tile,
     has_channels_last,
-    is_cramped,
     outer_taps,
+)
+from pullback.kernels.convolution.halo.tiles import (
+    TILE_COST,
+    Axis,
+    Tile,
+    is_cramped,
     shared_bytes,
     spatial_axes,
     unravel,
 )
 from pullback.kernels.planning import PlanBuilder
-from pullback.lang import Builder, Target, Term, Value
+from pullback.lang import Builder, Target, Term, Value, warp
 from pullback.rounding import ceil_div, even_share, round_up
 
 _MOST_SUMS = 96
+"""That a thread can keep in registers."""
 _MOST_WEIGHTS = 81
 """That a thread holds at once."""
+_WEIGHT_COST = 6
+"""Of staging one."""
 _IDLE_SHARE = 0.3
 """Of a busy thread's cost, for one that only holds its registers."""
 
@@ -51,31 +57,31 @@ def choose_patch(target: Target, c: Problem) -> Patch:
     taps, spread = rows.taps * columns.taps, rows.spread * columns.spread
     is_strided = rows.stride * columns.stride * spread > 1
 
-    def patch(channels: int, height: int, length: int, *rest: int) -> Patch:
+    def patch(channels: int, height: int, length: int, *, threads: int, kibibytes: int) -> Patch:
         height = round_up(1 if c.is_flat else height, rows.spread)
-        width, threads, kibibytes = rest
         is_unrolled = taps * channels <= _MOST_WEIGHTS or rows.spread > 1
         room = shared_bytes(target, kibibytes) // 4
-        return Patch(channels, height, length, is_unrolled, width, threads, room, 0)
+        return Patch(channels, height, length, is_unrolled, width, threads, room, resident=0)
 
-    if taps <= 49 * spread and (width := pixel_width(target, c, c.source)):
+    width = pixel_width(target, c, c.source) if taps <= MOST_PIXEL_TAPS * spread else 0
+    if width:
         length = PIXEL_COLUMNS if columns.spread == 1 else 3 * columns.spread
         height = 2 if is_strided and spread == 1 else 4
         if taps > 25 or c.is_deep:
-            return patch(1, height, length, width, 256, 72)
-        return patch(4 // c.out.dtype.itemsize, height, length, width, 128, 40)
+            return patch(1, height, length, threads=256, kibibytes=72)
+        return patch(4 // c.out.dtype.itemsize, height, length, threads=128, kibibytes=40)
     channels = even_share(outputs, max(8 // spread, 4))
     if channels == 1 and taps > _MOST_WEIGHTS and rows.spread == 1:
-        return patch(1, 1, 16 * columns.spread, 0, 256, 54)
+        return patch(1, 1, 16 * columns.spread, threads=256, kibibytes=54)
     is_broad = c.is_deep or inputs > 1 or has_channels_last(c.source)
-    height = 4 if channels <= 2 else 2
+    height, length = 4 if channels <= 2 else 2, QUAD * columns.spread
     if channels == 1 and taps <= (9 if is_broad else 49):
         height = 8
-    height = max(height // 2, 2) if is_cramped(target) or is_strided else height
-    threads, kibibytes = (
-        (256, 48) if is_broad and not is_cramped(target) else (128, 40 if taps > 25 else 24)
-    )
-    return patch(channels, height, QUAD * columns.spread, 0, threads, kibibytes)
+    if is_cramped(target) or is_strided:
+        height = max(height // 2, 2)
+    if is_broad and not is_cramped(target):
+        return patch(channels, height, length, threads=256, kibibytes=48)
+    return patch(channels, height, length, threads=128, kibibytes=40 if taps > 25 else 24)
 
 
 def try_correlate(p: PlanBuilder, c: Problem) -> bool:
@@ -89,40 +95,38 @@ def try_correlate(p: PlanBuilder, c: Problem) -> bool:
     source = patch.staging(c.source, depth)
     c = patch.posed(c, source)
     groups, outputs, inputs = c.channels
+    axes = [patch.group_axis(groups, source), Axis(outputs, patch.channels)]
+    axes += spatial_axes(c, patch.rows, patch.columns)
+    stages = _stages(c, patch, source, depth)
+    if (tiling := tile_layer(p.target, c, axes, stages)) is None:
+        return False
+    form = (patch, c.stencils, inputs, tiling.tile, tiling.box, stages.store)
+    arguments = (*form, c.source, c.weight, c.bias, c.out)
+    p.launch(_correlate_halo, tiling.workgroups, *arguments, threads=patch.threads)
+    return True
+
+
+def _stages(c: Problem, patch: Patch, source: Staging, depth: int) -> Stages:
+    work = patch.channels * patch.rows * patch.columns * c.taps * depth
+    filter_size = _filter_size(c.stencils, depth)
+
+    def weights(tile: Tile) -> int:
+        return int(prod(tile.extents[:2]) * filter_size)
+
+    def room(tile: Tile) -> int:
+        return patch.room - weights(tile)
+
+    def sweep_cost(tile: Tile) -> float:
+        if (active := prod(tile.patches)) > patch.threads:
+            return inf
+        busy: float = round_up(active, warp.THREADS) + _IDLE_SHARE * (patch.threads - active)
+        return _WEIGHT_COST * weights(tile) + TILE_COST * patch.threads + busy * work
+
     if has_channels_last(c.out) and patch.channels > 1:
         store = Run.along(c.out, CHANNEL, patch.channels)
     else:
         store = Run.along(c.out, -1, gcd(patch.columns, QUAD))
-    axes = [patch.group_axis(groups, source), Axis(outputs, patch.channels)]
-    axes += spatial_axes(c, patch.rows, patch.columns)
-    filter_size, work = _filter_size(c.stencils, depth), size * c.taps * depth
-
-    def halo(tile: Tile) -> tuple[int, ...]:
-        return tile.extents[0], depth, *c.halo(tile.extents[2:])
-
-    def cost(tile: Tile) -> float:
-        active, filters = prod(tile.patches), prod(tile.extents[:2]) * filter_size
-        if active > patch.threads:
-            return inf
-        box = source.box(extents := halo(tile), patch.threads)
-        if box.size + filters > patch.room:
-            return inf
-        stage: float = source.cost(box, extents) + 6 * filters + 60 * patch.threads
-        stage += (round_up(active, 32) + _IDLE_SHARE * (patch.threads - active)) * work
-        return stage * ceil_div(inputs, depth) + transfer_cost(c.out, store, tile.extents)
-
-    if (tile := cheapest_tile(p.target, c, axes, cost)) is None:
-        return False
-    p.launch(
-        _correlate,
-        c.out.shape[0] * prod(tile.counts),
-        *(patch, c.stencils, inputs, tile.at_launch(axes, 2)),
-        source.box(halo(tile), patch.threads).at_launch([groups == 1, True]),
-        *(store, c.source, c.weight, c.bias, c.out),
-        threads=patch.threads,
-        name="correlate_halo",
-    )
-    return True
+    return Stages(patch.threads, source, depth, room, sweep_cost, store)
 
 
 def _filter_size(stencils: Sequence[Stencil], depth: int) -> int:
@@ -131,7 +135,7 @@ def _filter_size(stencils: Sequence[Stencil], depth: int) -> int:
     return odd_quads(rows * round_up(stencils[-1].taps, QUAD))
 
 
-def _correlate(
+def _correlate_halo(
     k: Builder,
     patch: Patch,
     stencils: Sequence[Stencil],
@@ -260,9 +264,8 @@ class _Sweep:
         if bias is not None:
             for m, lines in enumerate(sums):
                 where = at[GROUP], at[CHANNEL] + m
-                shift = bias.load(
-                    where, mask=(bias.shape[0] > where[0]) & (bias.shape[1] > where[1])
-                )
+                exists = (bias.shape[0] > where[0]) & (bias.shape[1] > where[1])
+                shift = bias.load(where, mask=exists)
                 sums[m] = [line + shift for line in lines]
 
         cases = whole_or_at_edge(self.k, out, at, self.tile.steps) if run.channels_last else [True]

@@ -11,49 +11,54 @@ from pullback.dtypes import bool_, float32
 from pullback.kernels.arguments import TensorRef
 from pullback.kernels.convolution.geometry import CHANNEL
 from pullback.kernels.convolution.halo.patches import MOST_UNROLLED, Patch, lane_for
-from pullback.kernels.convolution.halo.pixels import PIXEL_COLUMNS, Pixels, pixel_width
-from pullback.kernels.convolution.halo.planes import QUAD, Planes
-from pullback.kernels.convolution.halo.tiles import (
-    Axis,
-    Problem,
-    Stencil,
-    Tile,
-    has_channels_last,
-    shared_bytes,
-    spatial_axes,
-    unravel,
+from pullback.kernels.convolution.halo.pixels import (
+    MOST_PIXEL_TAPS,
+    PIXEL_COLUMNS,
+    Pixels,
+    pixel_width,
 )
+from pullback.kernels.convolution.halo.planes import QUAD, Planes
+from pullback.kernels.convolution.halo.problem import Problem, Stencil, has_channels_last
+from pullback.kernels.convolution.halo.tiles import Axis, Tile, shared_bytes, spatial_axes, unravel
 from pullback.kernels.convolution.halo.weights import Crew, Share, try_shares
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Buffer, Builder, Target, Term, Value
 from pullback.rounding import even_share
 
 _MOST_SUMS = 81
+"""That a thread can keep in registers."""
+_PATCH_COST = 40
+"""What a thread spends on a patch besides its multiply-adds."""
 
 
 def choose_patch(target: Target, c: Problem) -> Patch:
     """By rules that were timed on an H100: few sums want many small workgroups, to hide loads."""
     rows, columns = c.stencils[-2:]
-    _, outputs, _ = c.channels
+    _, outputs, inputs = c.channels
     taps = rows.taps * columns.taps
+    width = pixel_width(target, c, c.source, c.out) if taps <= MOST_PIXEL_TAPS else 0
 
-    def room(kibibytes: int) -> int:
-        return shared_bytes(target, kibibytes) // 4
+    def patch(shape: tuple[int, int, int], *, threads: int, kibibytes: int, resident: int) -> Patch:
+        channels, height, length = shape
+        is_unrolled, room = taps * channels <= _MOST_SUMS, shared_bytes(target, kibibytes) // 4
+        height = 1 if c.is_flat else height
+        return Patch(channels, height, length, is_unrolled, width, threads, room, resident)
 
-    if taps <= 49 and (width := pixel_width(target, c, c.source, c.out)):
+    if width:
         lanes = 4 // c.out.dtype.itemsize if taps <= 25 else 1
-        height = 1 if c.is_flat else 2 if rows.stride > 1 else 4
-        threads, kibibytes, resident = (256, 110, 2) if taps > 25 or c.is_deep else (128, 54, 4)
-        return Patch(lanes, height, PIXEL_COLUMNS, True, width, threads, room(kibibytes), resident)
+        shape = (lanes, 2 if rows.stride > 1 else 4, PIXEL_COLUMNS)
+        if taps > 25 or c.is_deep:
+            return patch(shape, threads=256, kibibytes=110, resident=2)
+        return patch(shape, threads=128, kibibytes=54, resident=4)
     channels = even_share(outputs, max(min(64 // columns.taps, 8), 1))
     if taps * channels > _MOST_SUMS:
-        return Patch(channels, 1, 8, False, 0, 256, room(54), 4 if channels == 1 else 2)
-    height = 1 if c.is_flat else 4 if channels <= 2 else 2
+        return patch((channels, 1, 8), threads=256, kibibytes=54, resident=2 if channels > 1 else 4)
+    shape = (channels, 4 if channels <= 2 else 2, QUAD)
     if taps * channels > 25:
-        return Patch(channels, height, QUAD, True, 0, 128, room(48), 4)
-    if c.is_deep or c.channels[2] > 1 or has_channels_last(c.source):
-        return Patch(channels, height, QUAD, True, 0, 256, room(54), 4)
-    return Patch(channels, height, QUAD, True, 0, 128, room(31), 7 if taps <= 9 else 6)
+        return patch(shape, threads=128, kibibytes=48, resident=4)
+    if c.is_deep or inputs > 1 or has_channels_last(c.source):
+        return patch(shape, threads=256, kibibytes=54, resident=4)
+    return patch(shape, threads=128, kibibytes=31, resident=7 if taps <= 9 else 6)
 
 
 def _looped_taps(patch: Patch, stencils: Sequence[Stencil]) -> list[int]:
@@ -76,7 +81,7 @@ def try_weight_gradient(p: PlanBuilder, c: Problem) -> bool:
     axes = [patch.group_axis(groups, source, grad), Axis(outputs, patch.channels)]
     axes += [Axis(inputs, 1, QUAD if source.run.axis == CHANNEL else 1)]
     axes += spatial_axes(c, patch.rows, patch.columns)
-    crew = Crew(patch.threads, 1, patch.room, patch.resident, looped, work + 40)
+    crew = Crew(patch.threads, 1, patch.room, patch.resident, looped, work + _PATCH_COST)
     jobs_first = has_channels_last(c.source) or not patch.is_unrolled
     return try_shares(p, c, axes, (source, grad), crew, _correlate_weights_halo, patch, jobs_first)
 

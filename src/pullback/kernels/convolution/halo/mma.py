@@ -17,25 +17,25 @@ from pullback.kernels.convolution.halo.boxes import (
     Run,
     await_boxes,
     moved,
-    transfer_cost,
     whole_or_at_edge,
 )
 from pullback.kernels.convolution.halo.cells import (
     CELL_BYTES,
-    WARP,
     Cells,
     as_operand,
     cell_channels,
     in_cells,
 )
-from pullback.kernels.convolution.halo.tiles import (
-    Axis,
+from pullback.kernels.convolution.halo.layers import Stages, tile_layer
+from pullback.kernels.convolution.halo.problem import (
     Problem,
     Stencil,
-    Tile,
-    cheapest_tile,
     has_channels_last,
     outer_taps,
+)
+from pullback.kernels.convolution.halo.tiles import (
+    Axis,
+    Tile,
     shared_bytes,
     spatial_axes,
     unravel,
@@ -48,6 +48,7 @@ from pullback.rounding import ceil_div, even_share, round_up
 PRODUCT_COST = 200
 """The instructions of a thread that take as long as one of a warp's products."""
 _COLUMNS = 16
+"""Of a patch: the rows of `warp.mma`."""
 _MOST_SUMS = 32
 """Products whose sums a warp can keep."""
 _MOST_UNROLLED = 256
@@ -99,7 +100,8 @@ def choose_patch(target: Target, c: Problem) -> Patch:
     room = shared_bytes(target, 72 if c.is_deep else 48) // CELL_BYTES
     needs_registers = eighths * height > 8 or not has_channels_last(c.source)
     resident = 2 if needs_registers else 3 if c.is_deep else 4
-    return Patch(eighths, height, cells if cells <= 3 else 2, is_paired, 8, room, resident)
+    depth = cells if cells <= 3 else 2
+    return Patch(eighths, height, depth, is_paired, warps=8, room=room, resident=resident)
 
 
 def try_correlate(p: PlanBuilder, c: Problem) -> bool:
@@ -107,7 +109,6 @@ def try_correlate(p: PlanBuilder, c: Problem) -> bool:
     groups, outputs, inputs = c.channels
     rows, columns = c.stencils[-2:]
     dtype, patch = c.out.dtype, choose_patch(p.target, c)
-    depth = patch.depth * cell_channels(dtype)
     sums = patch.eighths * patch.rows
     if sums > _MOST_SUMS or sums * rows.taps > _MOST_UNROLLED * rows.spread:
         return False
@@ -115,42 +116,36 @@ def try_correlate(p: PlanBuilder, c: Problem) -> bool:
     # Each phase takes a warp, and the packed weights are workspace.
     if columns.spread > 4 or prod(packed_shape) > (c.source.size + c.out.size) // 2:
         return False
-    source = in_cells(c.source, depth, columns.stride * (1 + patch.is_paired))
-    lanes = (-1, 2) if patch.is_paired else (CHANNEL, 2 * patch.together(dtype))
-    store = Run.along(c.out, *lanes)
     axes = [Axis(groups), Axis(outputs, 8 * patch.eighths)]
     axes += spatial_axes(c, patch.rows, _COLUMNS * columns.spread)
-    threads = patch.warps * WARP
-    work = sums * c.taps * patch.depth / 2 * PRODUCT_COST
-
-    def halo(tile: Tile) -> tuple[int, ...]:
-        return tile.extents[0], depth, *c.halo(tile.extents[2:])
-
-    def cost(tile: Tile) -> float:
-        active = prod(tile.patches) * columns.spread
-        if active > patch.warps:
-            return inf
-        box = source.box(extents := halo(tile), threads)
-        if box.size > patch.room:
-            return inf
-        stage: float = source.cost(box, extents) + (active + patch.warps) / 2 * work
-        return stage * ceil_div(inputs, depth) + transfer_cost(c.out, store, tile.extents)
-
-    if (tile := cheapest_tile(p.target, c, axes, cost)) is None:
+    stages = _stages(c, patch)
+    if (tiling := tile_layer(p.target, c, axes, stages)) is None:
         return False
     note_precision(p, dtype)
     packed = p.empty(packed_shape, dtype)
     launch_map(p, _pack_weights, packed_shape, patch, columns, c.weight, packed, lanes=1)
-    p.launch(
-        _correlate,
-        c.out.shape[0] * prod(tile.counts),
-        *(patch, c.stencils, ceil_div(inputs, depth), tile.at_launch(axes, 2)),
-        source.box(halo(tile), threads).at_launch([groups == 1, True]),
-        *(store, c.source, packed, c.bias, c.out),
-        threads=threads,
-        name="correlate_halo_mma",
-    )
+    form = (patch, c.stencils, ceil_div(inputs, stages.depth), tiling.tile, tiling.box)
+    arguments = (*form, stages.store, c.source, packed, c.bias, c.out)
+    p.launch(_correlate_halo_mma, tiling.workgroups, *arguments, threads=stages.threads)
     return True
+
+
+def _stages(c: Problem, patch: Patch) -> Stages:
+    columns, depth = c.stencils[-1], patch.depth * cell_channels(c.out.dtype)
+    work = patch.eighths * patch.rows * c.taps * patch.depth / 2 * PRODUCT_COST
+
+    def sweep_cost(tile: Tile) -> float:
+        active: int = prod(tile.patches) * columns.spread
+        return (active + patch.warps) / 2 * work if active <= patch.warps else inf
+
+    if patch.is_paired:
+        store = Run.along(c.out, -1, 2)
+    else:
+        store = Run.along(c.out, CHANNEL, 2 * patch.together(c.out.dtype))
+    source = in_cells(c.source, depth, columns.stride * (1 + patch.is_paired))
+    return Stages(
+        patch.warps * warp.THREADS, source, depth, lambda _: patch.room, sweep_cost, store
+    )
 
 
 class _RowTaps(NamedTuple):
@@ -190,7 +185,7 @@ def _packed_shape(c: Problem, patch: Patch) -> tuple[int, ...]:
         *(groups, ceil_div(outputs, 8 * patch.eighths), ceil_div(inputs, patch.depth * lanes)),
         *(axis.taps for axis in outer),
         *(columns.spread, ceil_div(ceil_div(columns.taps, _period(columns)) * patch.depth, 2)),
-        *(rows.taps, 2 * patch.eighths // patch.words, WARP, patch.words * lanes // 4),
+        *(rows.taps, 2 * patch.eighths // patch.words, warp.THREADS, patch.words * lanes // 4),
     )
 
 
@@ -215,7 +210,7 @@ def _pack_weights(
     at.store(packed, value)
 
 
-def _correlate(
+def _correlate_halo_mma(
     k: Builder,
     patch: Patch,
     stencils: Sequence[Stencil],
@@ -238,11 +233,13 @@ def _correlate(
     sample, *number = tile.locate(k, out.shape[0])
     corner = [sample, *tile.corner(number)]
     counts = [*tile.patches, columns.spread]
-    *own, phase = unravel(k.thread // WARP, counts, range(rank + 1))
+    *own, phase = unravel(k.thread // warp.THREADS, counts, range(rank + 1))
     block = number[1] * tile.patches[1] + own[1]
     own = tile.patch_corner(own)
     at = moved(corner, own)
-    is_active = lang.all_of([k.thread < prod(counts) * WARP, *map(Value.__gt__, out.shape, at)])
+    is_active = lang.all_of(
+        [k.thread < prod(counts) * warp.THREADS, *map(Value.__gt__, out.shape, at)]
+    )
 
     shared = k.shared(x.dtype, patch.room * cell_channels(x.dtype))
     cells = Cells(shared, 0, box, columns.stride * (1 + patch.is_paired))
@@ -274,7 +271,7 @@ class _Sweep:
         phase: Term,
     ) -> None:
         self.k, self.patch, self.stencils, self.cells = k, patch, stencils, cells
-        self.packed, self.own, self.phase, self.lane = packed, own, phase, k.thread % WARP
+        self.packed, self.own, self.phase, self.lane = packed, own, phase, k.thread % warp.THREADS
         self.sums = [
             [k.variable(0.0, float32, 4) for _ in range(patch.eighths)] for _ in range(patch.rows)
         ]
@@ -309,7 +306,10 @@ class _Sweep:
     def add_chunks(self, source: Value, weights: Value, count: int) -> None:
         """Streams the rows of the halo past every row of taps, for one chunk or two."""
         patch, rows, dtype = self.patch, self.stencils[-2], self.packed.dtype
-        loads, size = 2 * patch.eighths // patch.words, WARP * patch.words * self.cells.lanes // 4
+        loads, size = (
+            2 * patch.eighths // patch.words,
+            warp.THREADS * patch.words * self.cells.lanes // 4,
+        )
         sums = [[total.value for total in row] for row in self.sums]
         held: dict[int, list[Value]] = {}
         for row, met in rows.meetings(patch.rows, rows.taps).items():
@@ -350,9 +350,5 @@ class _Sweep:
                     runs = [(i, 0, pair) for i, pair in enumerate(pairs)]
                 for m, half, values in runs:
                     column = self.column(self.lane // 4, half) * spread + self.phase
-                    run.store(
-                        out,
-                        moved(at, [0, channel + m, *outer, row, column]),
-                        values,
-                        at_edge=at_edge,
-                    )
+                    start = moved(at, [0, channel + m, *outer, row, column])
+                    run.store(out, start, values, at_edge=at_edge)

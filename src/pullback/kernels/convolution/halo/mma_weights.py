@@ -11,21 +11,17 @@ from typing import Any, NamedTuple
 from pullback import lang
 from pullback.dtypes import float32, uint32
 from pullback.kernels.arguments import TensorRef
-from pullback.kernels.convolution.halo.cells import CELL_BYTES, WARP, Cells, cell_channels, in_cells
+from pullback.kernels.convolution.halo.cells import CELL_BYTES, Cells, cell_channels, in_cells
 from pullback.kernels.convolution.halo.mma import PRODUCT_COST, note_precision
-from pullback.kernels.convolution.halo.tiles import (
-    Axis,
-    Problem,
-    Stencil,
-    shared_bytes,
-    spatial_axes,
-    unravel,
-)
+from pullback.kernels.convolution.halo.problem import Problem, Stencil
+from pullback.kernels.convolution.halo.tiles import Axis, shared_bytes, spatial_axes, unravel
 from pullback.kernels.convolution.halo.weights import Crew, Share, try_shares
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Target, Term, Value, warp
 from pullback.rounding import ceil_div, even_share, round_up
 
+_PATCH_COST = 60
+"""What a thread spends on a patch besides its products."""
 _MOST_PRODUCTS = 18
 """Whose sums a warp keeps, unless a single pair of chunks needs more."""
 
@@ -60,7 +56,8 @@ def choose_patch(target: Target, c: Problem) -> Patch:
     pairs = ceil_div(columns.taps * depth, 2)
     pairs = even_share(pairs, max(_MOST_PRODUCTS // (rows.taps * eighths), 1))
     height = 1 if c.is_flat else 8 if rows.stride == 1 or depth == 1 else 4
-    patch = Patch(eighths, depth, pairs, height, 0, shared_bytes(target, 72) // CELL_BYTES, 2)
+    room = shared_bytes(target, 72) // CELL_BYTES
+    patch = Patch(eighths, depth, pairs, height, warps=0, room=room, resident=0)
     looped = prod(patch.looped_taps(c.stencils))
     warps = 8 if 8 % looped == 0 else round_up(6, looped)
     needs_registers = warps > 10 or pairs * eighths * rows.taps > _MOST_PRODUCTS
@@ -79,7 +76,14 @@ def try_weight_gradient(p: PlanBuilder, c: Problem) -> bool:
     axes = [Axis(groups), Axis(outputs, 8 * patch.eighths), Axis(inputs, 8 * patch.depth)]
     axes += spatial_axes(c, patch.rows, 2 * cell_channels(c.out.dtype))
     looped, work = prod(patch.looped_taps(c.stencils)), products * patch.rows * PRODUCT_COST
-    crew = Crew(patch.warps, WARP, patch.room, patch.resident, looped, work / WARP + 60)
+    crew = Crew(
+        patch.warps,
+        warp.THREADS,
+        patch.room,
+        patch.resident,
+        looped,
+        work / warp.THREADS + _PATCH_COST,
+    )
     if not try_shares(p, c, axes, (source, grad), crew, _correlate_weights_halo_mma, patch):
         return False
     note_precision(p, c.out.dtype)
@@ -94,7 +98,7 @@ def _correlate_weights_halo_mma(
     It reads each row of the halo once for all the rows of taps, and at the end writes its own sums.
     """
     k.keep_resident(patch.resident)
-    worker, job = divmod(k.thread // WARP, share.jobs)
+    worker, job = divmod(k.thread // warp.THREADS, share.jobs)
     shared = k.shared(x.dtype, patch.room * cell_channels(x.dtype))
     source = Cells(shared, 0, share.source, share.stencils[-1].stride)
     grads = Cells(shared, share.source.size, share.grad, 1)
@@ -125,7 +129,7 @@ class _Sums:
         job: Sequence[Any],
     ) -> None:
         self.k, self.patch, self.stencils = k, patch, stencils
-        self.source, self.grads, self.job, self.lane = source, grads, job, k.thread % WARP
+        self.source, self.grads, self.job, self.lane = source, grads, job, k.thread % warp.THREADS
         self.dtype = source.shared.dtype
         self.variables = {
             (tap, pair, eighth): k.variable(0.0, float32, 4)
@@ -150,17 +154,11 @@ class _Sums:
             def source(number: Term, column: Value) -> Value:
                 tap, eighth = self.chunk(number)
                 at = columns.position(position[-1] + column, lang.minimum(tap, columns.taps - 1))
-                index: Value = self.source.index(
-                    group, eighth * cells, *planes, rows.shift(row), at
-                )
-                return index
+                return self.source.index(group, eighth * cells, *planes, rows.shift(row), at)
 
             def grads(number: Term, column: Value) -> Value:
                 cell = (block * patch.eighths + number) * cells
-                index: Value = self.grads.index(
-                    group, cell, *position[:-2], row, position[-1] + column
-                )
-                return index
+                return self.grads.index(group, cell, *position[:-2], row, position[-1] + column)
 
             self.add_rows(source, grads, count, self.masks(left[1]))
 
@@ -205,9 +203,8 @@ class _Sums:
                         held[output] = self.load(self.grads, grads, output, range(patch.eighths))
                     for eighth in range(patch.eighths):
                         b = lang.pack([held[output][eighth + i * patch.eighths] for i in (0, 1)])
-                        sums[tap, pair, eighth] = warp.mma(
-                            self.dtype, a, b, sums[tap, pair, eighth]
-                        )
+                        key = tap, pair, eighth
+                        sums[key] = warp.mma(self.dtype, a, b, sums[key])
         for key, variable in self.variables.items():
             variable.value = sums[key]
 

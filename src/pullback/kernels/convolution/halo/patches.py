@@ -7,7 +7,8 @@ from pullback.kernels.convolution.geometry import CHANNEL, GROUP
 from pullback.kernels.convolution.halo.boxes import Box, Staging
 from pullback.kernels.convolution.halo.pixels import Pixels, in_pairs, in_pixels
 from pullback.kernels.convolution.halo.planes import QUAD, Planes, in_planes
-from pullback.kernels.convolution.halo.tiles import Axis, Problem
+from pullback.kernels.convolution.halo.problem import Problem
+from pullback.kernels.convolution.halo.tiles import Axis
 from pullback.kernels.operand import Operand
 from pullback.lang import Buffer, Builder, Term, Value
 

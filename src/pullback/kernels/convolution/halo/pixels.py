@@ -14,15 +14,18 @@ from pullback import lang
 from pullback.dtypes import float32
 from pullback.kernels.arguments import TensorRef
 from pullback.kernels.convolution.geometry import GROUP, SPATIAL
-from pullback.kernels.convolution.halo.boxes import Box, Run, Staging, moved
-from pullback.kernels.convolution.halo.tiles import Problem
+from pullback.kernels.convolution.halo.boxes import COPY_COST, Box, Run, Staging, moved
+from pullback.kernels.convolution.halo.problem import Problem
 from pullback.kernels.operand import Operand
 from pullback.lang import Buffer, Builder, Target, Term, Value, warp
 from pullback.rounding import round_up
 
 PIXEL_COLUMNS = 7
 """Of a patch. The number is odd so that a warp's patches reach different banks."""
+MOST_PIXEL_TAPS = 49
+"""On the last two axes. Larger filters are staged as planes."""
 _LEAST_GROUPS = 12
+"""Fewer leave too much of the narrowest box, which has 16, empty."""
 
 
 def pixel_width(target: Target, c: Problem, *tensors: Operand) -> int:
@@ -68,7 +71,7 @@ def in_pixels(x: Operand, width: int, lanes: int) -> Staging:
 
     # Costs count bytes, and a pair moves as many as one float32.
     moving = replace(x.narrow(GROUP, 0, x.shape[GROUP] // 2), dtype=float32) if lanes == 2 else x
-    return Staging(moving, run, 1, run.lanes, 12, lay_out)
+    return Staging(moving, run, 1, run.lanes, COPY_COST, lay_out)
 
 
 class Pixels:

@@ -4,7 +4,8 @@ from pullback.dtypes import float32, float64
 from pullback.kernels.convolution.geometry import correlation, mirrored_correlation
 from pullback.kernels.convolution.halo import fma, fma_weights, mma, mma_weights
 from pullback.kernels.convolution.halo.planes import in_planes
-from pullback.kernels.convolution.halo.tiles import Problem, has_channels_last, is_cramped, problem
+from pullback.kernels.convolution.halo.problem import Problem, has_channels_last, problem
+from pullback.kernels.convolution.halo.tiles import is_cramped
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Target
@@ -18,7 +19,7 @@ _WEIGHT_GRADIENTS = {"fma": fma_weights.try_weight_gradient, "mma": mma_weights.
 
 
 def families(target: Target, op: Convolution, c: Problem) -> list[str]:
-    """The kinds of kernel that beat both a matrix product and the general kernel, best first."""
+    """The kinds of kernel that beat both a matrix product and the direct kernel, best first."""
     _, outputs, inputs = c.channels
     few, many = sorted((outputs, inputs))
     if not target.is_gpu or c.out.dtype is float64 or c.out.size * inputs * c.taps < _LEAST_WORK:

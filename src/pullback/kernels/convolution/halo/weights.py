@@ -7,6 +7,7 @@ channel, the input channel, and then the spatial ones.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from math import inf, prod
 from typing import Any, NamedTuple, Protocol
 
@@ -15,17 +16,12 @@ from pullback.dtypes import float32
 from pullback.kernels.arguments import TensorRef, scalars
 from pullback.kernels.convolution.geometry import SPATIAL
 from pullback.kernels.convolution.halo.boxes import Box, Staging, await_boxes
-from pullback.kernels.convolution.halo.tiles import (
-    Axis,
-    Problem,
-    Stencil,
-    Tile,
-    cheapest_tile,
-    unravel,
-)
+from pullback.kernels.convolution.halo.problem import Problem, Stencil
+from pullback.kernels.convolution.halo.tiles import TILE_COST, Axis, Tile, cheapest_tile, unravel
+from pullback.kernels.operand import size_in_bytes
 from pullback.kernels.planning import KernelFunction, PlanBuilder
 from pullback.kernels.reduction import add_parts
-from pullback.lang import Builder, Term, Value
+from pullback.lang import Builder, Term, Value, warp
 from pullback.rounding import ceil_div, even_share
 
 _MOST_TILES = 128
@@ -50,6 +46,15 @@ class Crew(NamedTuple):
     """The jobs of one patch of channels."""
     work: float
     """A thread's cost for one patch."""
+
+    @property
+    def threads(self) -> int:
+        return self.members * self.member_threads
+
+    @property
+    def has_warps(self) -> bool:
+        """Whether its members are warps."""
+        return self.member_threads > 1
 
 
 class Share(NamedTuple):
@@ -102,6 +107,52 @@ class Share(NamedTuple):
             k.barrier()
 
 
+@dataclass
+class _Sharing:
+    """What follows from a tile, for one problem and one kind of workgroup."""
+
+    c: Problem
+    stagings: Sequence[Staging]
+    crew: Crew
+
+    @property
+    def most_sums(self) -> int:
+        """Partial sums of each weight, which then take at most half the bytes of the inputs."""
+        return max(size_in_bytes(self.c.source, self.c.out) // (8 * self.c.weight.size), 1)
+
+    def jobs(self, tile: Tile) -> int:
+        return int(prod(tile.patches[:3]) * self.crew.looped_taps)
+
+    def workers(self, tile: Tile) -> int:
+        workers = self.crew.members // self.jobs(tile)
+        return min(workers, self.most_sums) if self.crew.has_warps else workers
+
+    def extents(self, tile: Tile) -> list[tuple[int, ...]]:
+        """Of the source's box, and of the gradient's."""
+        groups, outputs, inputs, *spatial = tile.extents
+        return [(groups, inputs, *self.c.halo(spatial)), (groups, outputs, *spatial)]
+
+    def boxes(self, extents: Sequence[Sequence[int]]) -> list[Box]:
+        """Where threads wait for their loads, each box has its own, so that the waits overlap."""
+        threads = self.crew.threads
+        if any(staging.batch == 1 for staging in self.stagings):
+            return list(map(Staging.box, self.stagings, extents, [threads] * 2))
+        source, grad = map(prod, extents)
+        warps = max(round(threads * source / (source + grad) / warp.THREADS), 1)
+        split = min(warps * warp.THREADS, threads - warp.THREADS)
+        return list(map(Staging.box, self.stagings, extents, (split, threads - split), (0, split)))
+
+    def cost(self, tile: Tile) -> float:
+        if (workers := self.workers(tile)) == 0:
+            return inf
+        boxes = self.boxes(extents := self.extents(tile))
+        if sum(box.size for box in boxes) > self.crew.room:
+            return inf
+        turns = ceil_div(prod(tile.patches[3:]), workers)
+        staging = sum(map(Staging.cost, self.stagings, boxes, extents))
+        return staging + self.crew.threads * (turns * self.crew.work + TILE_COST)
+
+
 def try_shares(
     p: PlanBuilder,
     c: Problem,
@@ -115,57 +166,30 @@ def try_shares(
 
     A workgroup of threads writes one partial sum, and a workgroup of warps one for each worker.
     """
-    threads, are_apart = crew.members * crew.member_threads, crew.member_threads > 1
-    most_sums = max((c.source.size + c.out.size) * c.out.dtype.itemsize // (8 * c.weight.size), 1)
-
-    def extents(tile: Tile) -> list[tuple[int, ...]]:
-        groups, outputs, inputs, *spatial = tile.extents
-        return [(groups, inputs, *c.halo(spatial)), (groups, outputs, *spatial)]
-
-    def boxes(sizes: Sequence[Sequence[int]]) -> list[Box]:
-        """Where threads wait for their loads, each box has its own, so that the waits overlap."""
-        if any(staging.batch == 1 for staging in stagings):
-            return list(map(Staging.box, stagings, sizes, [threads] * 2))
-        source, grad = map(prod, sizes)
-        split = min(max(round(threads * source / (source + grad) / 32), 1) * 32, threads - 32)
-        return list(map(Staging.box, stagings, sizes, (split, threads - split), (0, split)))
-
-    def count_workers(tile: Tile) -> int:
-        workers: int = crew.members // (prod(tile.patches[:3]) * crew.looped_taps)
-        return min(workers, most_sums) if are_apart else workers
-
-    def cost(tile: Tile) -> float:
-        if (workers := count_workers(tile)) == 0:
-            return inf
-        source, grad = boxes(sizes := extents(tile))
-        if source.size + grad.size > crew.room:
-            return inf
-        turns = ceil_div(prod(tile.patches[3:]), workers)
-        staging = sum(map(Staging.cost, stagings, (source, grad), sizes))
-        return staging + threads * (turns * crew.work + 60)
-
-    if (tile := cheapest_tile(p.target, c, axes, cost)) is None:
+    sharing = _Sharing(c, stagings, crew)
+    if (tile := cheapest_tile(p.target, c, axes, sharing.cost)) is None:
         return False
     blocks, tiles = prod(tile.counts[:3]), c.out.shape[0] * prod(tile.counts[3:])
-    jobs, workers = prod(tile.patches[:3]) * crew.looped_taps, count_workers(tile)
-    copies = workers if are_apart else 1
+    copies = sharing.workers(tile) if crew.has_warps else 1
     wave = crew.resident * p.target.multiprocessors
     wanted = max(wave * ceil_div(blocks * tiles, wave * _MOST_TILES) // blocks, 1)
-    parts = even_share(tiles, min(wanted, most_sums // copies))
-    source, grad = boxes(extents(tile))
+    parts = even_share(tiles, min(wanted, sharing.most_sums // copies))
+    source, grad = sharing.boxes(sharing.extents(tile))
     one_group, few_outputs, few_inputs = (axis.size <= axis.step for axis in axes[:3])
     share = Share(
-        *(c.stencils, tile.at_launch(axes, 3)),
-        *(source.at_launch([one_group, few_inputs]), grad.at_launch([one_group, few_outputs])),
-        *scalars((tiles, parts, jobs, workers)),
+        c.stencils,
+        tile.at_launch(axes, 3),
+        source.at_launch([one_group, few_inputs]),
+        grad.at_launch([one_group, few_outputs]),
+        *scalars((tiles, parts, sharing.jobs(tile), sharing.workers(tile))),
     )
     # A warp holds runs of output channels, and a thread runs of taps.
-    order = (*range(SPATIAL, c.weight.rank), 0, 2, 1) if are_apart else c.weight.order
+    order = (*range(SPATIAL, c.weight.rank), 0, 2, 1) if crew.has_warps else c.weight.order
     partial = c.weight.unsqueeze(0)
     if parts * copies > 1:
         shape = (parts * copies, *c.weight.shape)
         partial = p.empty(shape, float32, (0, *(1 + axis for axis in order)))
-    p.launch(kernel, parts * blocks, *args, share, c.source, c.out, partial, threads=threads)
+    p.launch(kernel, parts * blocks, *args, share, c.source, c.out, partial, threads=crew.threads)
     if parts * copies > 1:
         add_parts(p, partial, c.weight.permute(order))
     return True

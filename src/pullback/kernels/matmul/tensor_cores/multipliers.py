@@ -27,7 +27,7 @@ class Block(NamedTuple):
 
 def pairs_of_block(k: Builder) -> list[tuple[Value, Value]]:
     """Where in a block each pair of a thread's lanes starts. A pair lies in one row."""
-    row, pair = divmod(k.thread % 32, 4)
+    row, pair = divmod(k.thread % warp.THREADS, 4)
     return [(row + down, pair * 2 + right) for right in (0, 8) for down in (0, 8)]
 
 
@@ -95,7 +95,7 @@ class WarpMultiplier(Multiplier):
 
     def _fragment(self, x: Slab, stage: Value, top: Value, number: int) -> Value:
         """16 rows of one slice of the depth, as `warp.mma` takes its first factor."""
-        lane, first = self.k.thread % 32, number * 2 * x.chunk
+        lane, first = self.k.thread % warp.THREADS, number * 2 * x.chunk
         if x.along_depth:
             index = x.place(lane % 16, lane // 16 * x.chunk + first)
             words = warp.load_matrices(x.shared, stage + index + top * x.line)
@@ -115,7 +115,7 @@ class WarpgroupMultiplier(Multiplier):
     """A team is a warpgroup, whose products read shared memory while its threads go on."""
 
     def _own_rows(self) -> list[Value]:
-        own = self.top + self.k.thread // 32 % 4 * 16
+        own = self.top + self.k.thread // warp.THREADS % 4 * 16
         return [own + start for start in range(0, self.tile.team_rows, 64)]
 
     def step(self, stage: Value, fetch: Callable[[], None]) -> None:

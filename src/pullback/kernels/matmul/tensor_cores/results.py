@@ -44,7 +44,7 @@ def stage_results(
     k: Builder, staged: Buffer, pitch: int, across: bool, blocks: Iterable[Block]
 ) -> None:
     """Lays the sums out in lines that run the way in which the result is contiguous."""
-    lane = k.thread % 32
+    lane = k.thread % warp.THREADS
     for top, left, sums in blocks:
         corner = top * pitch + left if across else left * pitch + top
         if k.target.has_warpgroups and staged.dtype is not float32:
@@ -72,7 +72,7 @@ def store_results(
     slow, fast, length = walk.down, walk.across, tile.columns
     if not across:
         slow, fast, length, top, left = fast, slow, tile.rows, left, top
-    sharing = gcd(length // run, k.threads, 32)
+    sharing = gcd(length // run, k.threads, warp.THREADS)
     start = locate_flat(walk.batch, batch).a + walk.shift
     elements = [k.thread % sharing * run + first for first in range(0, length, sharing * run)]
     offsets = [start + locate_flat(fast, left + element).a for element in elements]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pullback.dtypes import float32
 from pullback.kernels.matmul.tensor_cores.walks import CHUNK_BYTES, Product
-from pullback.lang import Target, warpgroup
+from pullback.lang import Target, warp, warpgroup
 from pullback.rounding import ceil_div
 
 LINE_BYTES = 128
@@ -29,7 +29,7 @@ class Tile(NamedTuple):
 
     @property
     def team_threads(self) -> int:
-        return warpgroup.THREADS if self.by_warpgroups else 32
+        return warpgroup.THREADS if self.by_warpgroups else warp.THREADS
 
     @property
     def threads(self) -> int:

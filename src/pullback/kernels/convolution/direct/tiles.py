@@ -20,6 +20,9 @@ from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Target, Term, Value
 from pullback.rounding import even_share, next_power_of_two
 
+LONGEST_TILE = 8
+"""Outputs along the slide axis."""
+
 
 class Tile(NamedTuple):
     """All that specialises a direct kernel."""
@@ -66,7 +69,10 @@ class Tile(NamedTuple):
 
 
 def runs_across_groups(c: Correlation) -> bool:
-    """Whether the groups lie side by side in memory, and are enough to fill vectors."""
+    """Whether the groups are enough to fill vectors, and lie side by side in memory.
+
+    Unlike `is_channels_last` it counts a stride of 0, which groups have that add to one output.
+    """
     strides = [abs(stride) for size, stride in c.out.axes()[SPATIAL:] if size > 1]
     return c.groups >= 4 and abs(c.out.strides[GROUP]) < min(strides, default=c.out.size + 1)
 
@@ -116,7 +122,10 @@ def choose_tile(target: Target, c: Correlation, length: int, most_taps: int) -> 
         lanes, step = min(lanes, next_power_of_two(c.groups)), 1
         pitch = c.groups * c.source.shape[CHANNEL]
     return Tile(
-        *(across_groups, lanes, length, chunk),
+        across_groups,
+        lanes,
+        length,
+        chunk,
         source_step=step if c.source.strides[lane] == 1 and step <= 2 else None,
         out_is_dense=c.out.strides[lane] == 1,
         has_whole_vectors=across_groups and c.groups % lanes == 0,

@@ -7,10 +7,10 @@ layer, with a lane for each channel, and a shuffle hands each lane its group's c
 from collections.abc import Sequence
 
 from pullback.dtypes import widened
-from pullback.kernels.convolution.direct import launch_correlation
-from pullback.kernels.convolution.direct_weights import weight_gradient_directly
+from pullback.kernels.convolution.direct.layers import launch_correlation
+from pullback.kernels.convolution.direct.tiles import arranged
+from pullback.kernels.convolution.direct.weights import weight_gradient_directly
 from pullback.kernels.convolution.geometry import GROUP, SPATIAL, Correlation
-from pullback.kernels.convolution.stencil import arranged
 from pullback.kernels.movement import copy
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder

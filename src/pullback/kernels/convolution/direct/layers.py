@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from pullback import lang
 from pullback.dtypes import float32, int32, widened
 from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.convolution.geometry import CHANNEL, GROUP, SPATIAL, Correlation, Window
-from pullback.kernels.convolution.stencil import (
+from pullback.kernels.convolution.direct.tiles import (
+    LONGEST_TILE,
     Place,
     Source,
     Tile,
@@ -21,14 +21,20 @@ from pullback.kernels.convolution.stencil import (
     source_coordinate,
     with_dense_axis,
 )
+from pullback.kernels.convolution.geometry import CHANNEL, GROUP, SPATIAL, Correlation, Window
 from pullback.kernels.mapping import Position, launch_map
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Term, Value, Variable
 from pullback.rounding import ceil_div, even_share
 
 _GPU_REGISTERS = 32
+"""What a GPU thread spends on sums, weights and inputs."""
+_RESIDENT_THREADS = 2048
+"""What a multiprocessor can hold."""
 _RUN_TILES = 128
+"""The most that a CPU computes from one corner, whose offsets it then finds only once."""
 _WORTH_A_COPY = 32
+"""With this many channels, and uses of each, it pays to make the channels adjacent."""
 _QUAD = 4
 """The float32 in 128 bits, within which any CPU shifts a pair of vectors in one instruction."""
 
@@ -75,11 +81,14 @@ def _with_channels_as_groups(c: Correlation, lanes: int) -> Correlation:
     )
 
 
-def _choose(p: PlanBuilder, c: Correlation, channels: int) -> Tile:
+def _choose_tile(p: PlanBuilder, c: Correlation, channels: int) -> Tile:
     target = p.target
     registers = _GPU_REGISTERS if target.is_gpu else target.vector_registers
-    length = min(registers * 3 // 4 // channels, 8)
-    if target.is_gpu and c.out.size < 2048 * length * channels * target.multiprocessors:
+    length = min(registers * 3 // 4 // channels, LONGEST_TILE)
+    if (
+        target.is_gpu
+        and c.out.size < _RESIDENT_THREADS * length * channels * target.multiprocessors
+    ):
         length = 2  # Too small to fill the GPU, so latency counts for more than reuse.
     tile = choose_tile(target, c, length, max((registers - 3) // channels - length, 1))
     if tile.length == 1 and not tile.across_groups and not target.is_gpu:
@@ -90,7 +99,7 @@ def _choose(p: PlanBuilder, c: Correlation, channels: int) -> Tile:
 def launch_correlation(p: PlanBuilder, c: Correlation, *, folds: bool = False) -> None:
     """`c` has been `arranged`."""
     channels = max(count for count in (1, 2, 3, 4) if c.out_channels % count == 0)
-    tile = _choose(p, c, channels)
+    tile = _choose_tile(p, c, channels)
     weight, bias = c.weight.move_axis(0, -1), c.bias and c.bias.move_axis(0, -1)
     is_row = tile.chunk == channels == 1 and c.taps[-1] > _QUAD and c.windows[-1][1:] == (1, 1)
     has_quads = widened(c.out.dtype) is float32 and tile.source_step == 1 and tile.lanes >= _QUAD
@@ -104,12 +113,9 @@ def launch_correlation(p: PlanBuilder, c: Correlation, *, folds: bool = False) -
     run = 1 if p.target.is_gpu else even_share(tiles, _RUN_TILES)
     depth = 1 if c.source.shape[CHANNEL] == 1 else Scalar(c.in_channels)
     work = run * channels * tile.length * tile.lanes * (c.in_channels * prod(c.taps) + 8)
-    launch_map(
-        *(p, _correlate, (*counts, ceil_div(tiles, run)), tile, block, Scalar(run * tile.lanes)),
-        *(depth, *launch_windows(tile, c), c.source, weight, bias, c.out),
-        lanes=1,
-        cost=ceil_div(work, 16),
-    )
+    form = (tile, block, Scalar(run * tile.lanes), depth, *launch_windows(tile, c))
+    shape, cost = (*counts, ceil_div(tiles, run)), ceil_div(work, 16)
+    launch_map(p, _correlate, shape, *form, c.source, weight, bias, c.out, lanes=1, cost=cost)
 
 
 def _correlate(
@@ -167,13 +173,8 @@ class _Sweep:
         self.windows, self.taps, self.bias, self.corner = windows, taps, bias, corner
         self.x, self.weight, self.out = x, weight, out = tensors
         self.source = Source(k, tile, x, windows)
-        pairs = zip(windows, corner[SPATIAL:], strict=True)
-        self.first: list[Any] = [
-            corner[0],
-            corner[GROUP],
-            0,
-            *(source_coordinate(*at, 0) for at in pairs),
-        ]
+        spatial = [source_coordinate(*at, 0) for at in zip(windows, corner[SPATIAL:], strict=True)]
+        self.first: list[Any] = [corner[0], corner[GROUP], 0, *spatial]
         self.source_start, self.out_start = x.offset(self.first), out.offset(corner)
         self.weight_start = weight.offset([corner[CHANNEL], *[0] * (len(taps) + 1), corner[GROUP]])
         self.source_steps = [
@@ -194,9 +195,7 @@ class _Sweep:
 
     def is_interior(self, column: Value) -> Value:
         tile, window = self.tile, self.windows[self.tile.slide_axis]
-        rows = (tile.length - 1) * window.stride + (
-            self.taps[tile.slide_axis] - 1
-        ) * window.dilation
+        rows = window.reach(tile.length, self.taps[tile.slide_axis])
         is_whole: Value = column + tile.lanes <= self.out.shape[tile.lane_axis]
         is_whole &= self.rows_left >= tile.length
         return is_whole & self.source.holds(self.place(column), rows, self.lane_reach)
@@ -221,9 +220,8 @@ class _Sweep:
         """Asks for what is new to the next tile; no CPU foresees a walk across groups."""
         length, stride = self.tile.length, self.windows[-1].stride
         for output in range(length, 2 * length):
-            self.x.buffer.prefetch(
-                at.offset + self.last_tap + self.source.pitch * (output * stride)
-            )
+            last = at.offset + self.last_tap
+            self.x.buffer.prefetch(last + self.source.pitch * (output * stride))
             self.out.buffer.prefetch(self.out_start + column + self.out.strides[-1] * output)
 
     def add_outer_taps(self, axis: int, at: Place, weights: Value) -> None:
@@ -284,12 +282,8 @@ class _Sweep:
                 self.x.buffer.load(offset + shift, lanes).bitcast(int32) for shift in (0, _QUAD)
             )
             for tap, factor in enumerate(held):
-                picks = (
-                    i + tap + (i % _QUAD + tap) // _QUAD * (lanes - _QUAD) for i in range(lanes)
-                )
-                total.value = lang.fma(
-                    lang.shuffle(near, far, picks).bitcast(float32), factor, total.value
-                )
+                shifted = lang.shuffle(near, far, _shift_picks(lanes, tap)).bitcast(float32)
+                total.value = lang.fma(shifted, factor, total.value)
 
     def add_chunk(self, at: Place, weights: Value, count: int) -> None:
         """Narrow groups load a line of inputs once, and take each of their channels from it."""
@@ -327,10 +321,8 @@ class _Sweep:
         for channel, line in enumerate(self.sums):
             values = [lang.fold_lanes(x.value) if self.block.folds else x.value for x in line]
             if self.bias is not None:
-                where = (
-                    self.corner[CHANNEL] + channel,
-                    column if has_vectors else self.corner[GROUP],
-                )
+                group = column if has_vectors else self.corner[GROUP]
+                where = self.corner[CHANNEL] + channel, group
                 lanes, mask = (self.tile.lanes, self.mask) if has_vectors else (1, None)
                 bias = self.bias.load(where, lanes, mask)
                 values = [value + bias for value in values]
@@ -367,3 +359,8 @@ class _Sweep:
                 store_inside(None)
             with k.otherwise():
                 store_inside(self.mask)
+
+
+def _shift_picks(lanes: int, by: int) -> list[int]:
+    """Shifts each quad of a vector, with the lanes that it lacks from the same quad of another."""
+    return [i + by + (i % _QUAD + by) // _QUAD * (lanes - _QUAD) for i in range(lanes)]

@@ -1,0 +1,58 @@
+"""How a layer is shared out: a workgroup takes one tile, a stage of input channels at a time.
+
+A tile's axes are the group, the output channel, and then the spatial ones.
+"""
+
+from collections.abc import Callable, Sequence
+from math import inf, prod
+from typing import NamedTuple
+
+from pullback.kernels.convolution.halo.boxes import Box, Run, Staging, transfer_cost
+from pullback.kernels.convolution.halo.problem import Problem
+from pullback.kernels.convolution.halo.tiles import Axis, Tile, cheapest_tile
+from pullback.lang import Target
+from pullback.rounding import ceil_div
+
+
+class Stages(NamedTuple):
+    """What a workgroup does, as a planner counts it."""
+
+    threads: int
+    source: Staging
+    depth: int
+    """Input channels in a stage."""
+    room: Callable[[Tile], int]
+    """The shared memory that a tile leaves for its halo, in the unit of `source`."""
+    sweep_cost: Callable[[Tile], float]
+    """Of a stage, but for copying its halo. Infinite if the tile has too many patches."""
+    store: Run
+
+
+class Tiling(NamedTuple):
+    """The tile and the box of its halo are ready to be a kernel's arguments."""
+
+    workgroups: int
+    tile: Tile
+    box: Box
+
+
+def tile_layer(target: Target, c: Problem, axes: Sequence[Axis], stages: Stages) -> Tiling | None:
+    """The cheapest tiling, if any suits."""
+    (groups, _, inputs), source = c.channels, stages.source
+
+    def halo(tile: Tile) -> tuple[int, ...]:
+        return tile.extents[0], stages.depth, *c.halo(tile.extents[2:])
+
+    def cost(tile: Tile) -> float:
+        if (sweep := stages.sweep_cost(tile)) == inf:
+            return inf
+        box = source.box(extents := halo(tile), stages.threads)
+        if box.size > stages.room(tile):
+            return inf
+        storing = transfer_cost(c.out, stages.store, tile.extents)
+        return (source.cost(box, extents) + sweep) * ceil_div(inputs, stages.depth) + storing
+
+    if (tile := cheapest_tile(target, c, axes, cost)) is None:
+        return None
+    box = source.box(halo(tile), stages.threads).at_launch([groups == 1, True])
+    return Tiling(c.out.shape[0] * prod(tile.counts), tile.at_launch(axes, 2), box)
