@@ -24,6 +24,7 @@ CASES = [
     padded("reflect", IMAGE, (30, 25, 8, 7), "reflect"),
     padded("reflect-long-rows", (1, 2, 40_000), (20_000, -3), "reflect"),
     padded("circular", IMAGE, (-2, 5, 9, 4), "circular"),
+    padded("vector", (7,), (2, 1), "constant"),
     padded("volume", (1, 2, 4, 5, 11), (1, 2, 3, 0, 2, 1), "reflect"),
     padded("channels-last", channels_last(2, 12, 5, 6), (2, 1, 1, 3), "replicate"),
     padded("three-channels-last", channels_last(2, 3, 5, 21), (2, 1, 1, 3), "reflect"),

@@ -28,9 +28,11 @@ class Views(NamedTuple, Generic[_Map]):
 
 def result_order(x: Operand) -> Shape:
     """The order of `x` in memory, with a place for axes of size 1, which are about to grow."""
+    if not is_channels_last(x):
+        return x.order
     usual = channels_last(x.rank)
     own, wanted = ([axis for axis in order if x.shape[axis] > 1] for order in (x.order, usual))
-    return usual if is_channels_last(x) and own == wanted else x.order
+    return usual if own == wanted else x.order
 
 
 def in_order(x: Operand, out: Operand, order: Shape, maps: Mapping[int, _Map]) -> Views[_Map]:
