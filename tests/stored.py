@@ -88,6 +88,9 @@ def trainings(m):
         "adam": run(m.optim.Adam, lambda x: schedules.CosineAnnealingLR(x, 8), amsgrad=True),
         "adamw": run(m.optim.AdamW, warm_up, weight_decay=0.1),
         "sgd": run(m.optim.SGD, lambda x: schedules.LambdaLR(x, lambda n: 0.8**n), momentum=0.9),
+        "stepped": run(m.optim.SGD, lambda x: schedules.StepLR(x, 2, 0.5)),
+        "milestones": run(m.optim.SGD, lambda x: schedules.MultiStepLR(x, [1, 4], 0.5)),
+        "exponential": run(m.optim.SGD, lambda x: schedules.ExponentialLR(x, 0.8)),
     }
 
 

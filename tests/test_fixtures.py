@@ -45,7 +45,8 @@ def test_every_op_option_and_rule_has_a_fixture():
 
 @fixtures("checkpoint-*.safetensors")
 def test_training_resumes_from_a_saved_checkpoint(path):
-    saved, runs = pb.load(path), stored.trainings(pb)
+    saved, known = pb.load(path), stored.trainings(pb)
+    runs = {name: known[name] for name in saved["runs"]}  # Later versions may know more.
     for name, state in saved["runs"].items():
         for key, part in runs[name].items():
             part.load_state_dict(state[key])
