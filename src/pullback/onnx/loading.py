@@ -23,7 +23,7 @@ _PYTORCH_LITERAL = re.compile(r"val_\d+|scalar_tensor_default(_\d+)?")
 """What PyTorch calls the initialisers that it makes of literals, such as a mask's -inf."""
 
 
-def load(path: str | os.PathLike[str] | bytes | Proto, *, device: str = "cpu") -> Module:
+def load(path: str | os.PathLike[str] | bytes | Proto, device: str = "cpu") -> Module:
     """Reads a file, its bytes or an `onnx.ModelProto` as a differentiable module.
 
     The module takes the graph's inputs in order, or by name, and returns a tensor, or a tuple of
