@@ -27,7 +27,7 @@ _LANE_BY_LANE = {
     Opcode.MUL_HIGH: lambda a, b: a.astype(np.uint64) * b >> np.uint64(32),
     Opcode.PACK: lambda *lanes: np.concatenate(np.broadcast_arrays(*lanes), -1),
 }  # fmt: skip
-_ORDERING = {Opcode.BARRIER, Opcode.WARP_BARRIER, Opcode.PUBLISH, Opcode.BEGIN_PRODUCTS}
+_ORDERING = {Opcode.BARRIER, Opcode.PUBLISH, Opcode.BEGIN_PRODUCTS}
 _ROW, _PAIR = np.divmod(np.arange(32), 4)
 _SUM_ROWS, _SUM_COLUMNS = _ROW[:, None] + [0, 0, 8, 8], 2 * _PAIR[:, None] + [0, 1, 0, 1]
 
@@ -97,7 +97,7 @@ class _Workgroup:
         for x in instructions if self.active.any() else ():
             args = map(self.value, x.args)
             if x.opcode in _ORDERING:
-                assert x.opcode is Opcode.WARP_BARRIER or self.active.all(), "threads diverge"
+                assert self.active.all(), "threads diverge"
             elif x.opcode in _LANE_BY_LANE:
                 self.define(x.result, _LANE_BY_LANE[x.opcode](*args))
             elif (result := getattr(self, f"run_{x.opcode}")(x, *args)) is not None:

@@ -21,7 +21,7 @@ from pullback.dtypes import to_numpy
 from pullback.functional.sampling import read_op
 from pullback.ir import GridSampleBackward
 from pullback.kernels.planning import PlanBuilder
-from pullback.kernels.sampling import planner, splat_gpu, sum_layout
+from pullback.kernels.sampling import planners, splat_gpu, sum_layout
 from table import In, assert_close, channels_last
 
 MODES = ("nearest", "bilinear", "bicubic")
@@ -214,7 +214,7 @@ def test_float64_splats_to_full_precision_in_a_crowd(device):
 
 
 @pytest.mark.parametrize(
-    ("module", "limit", "value"), [(splat_gpu, "_MOST_CROWDS", 1), (planner, "_NARROW_SIZE", 0)]
+    ("module", "limit", "value"), [(splat_gpu, "_MOST_CROWDS", 1), (planners, "_NARROW_SIZE", 0)]
 )
 def test_paths_for_huge_problems_give_the_same_bits(device, monkeypatch, module, limit, value):
     """More crowded tiles than there is room to share out, and cells that need 64 bits."""

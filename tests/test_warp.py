@@ -45,7 +45,7 @@ def test_a_warp_multiplies_matrices_that_it_copied(run, dtype):
         warp.commit_copies()
         warp.store_words(right, start, warp.load_words(b.buffer, start, 4, lane < 16))
         warp.wait_for_copies()
-        warp.warp_barrier()
+        k.barrier()
         sums = warp.mma(
             a.dtype,
             warp.load_matrices(left, lane % 16 * depth + lane // 16 * run_length),

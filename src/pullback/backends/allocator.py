@@ -12,8 +12,11 @@ from pullback.errors import OutOfMemoryError
 from pullback.rounding import round_up
 
 _SMALLEST = 256
+"""Bytes in a block, and in the step from one size class to the next."""
 _LARGEST_STEP = 16 << 20
+"""Between size classes, so that a large tensor wastes little."""
 _SPARE_BYTES = 64 << 20
+"""What the cache may hold beyond its bound, so that a small program never trims it."""
 
 
 def size_class(nbytes: int) -> int:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 ALIGNMENT = 16
 """The widest access that needs an aligned address, in bytes."""
+CACHE_LINE = 64
+"""Of a CPU, in bytes."""
 
 
 @dataclass(frozen=True, eq=False)

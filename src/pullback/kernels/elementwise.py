@@ -107,6 +107,7 @@ def _elementwise(
     inputs: Sequence[TensorRef | Value],
     outputs: Sequence[TensorRef],
 ) -> None:
+    """Loads a run of each input, and stores a run of each result. A broadcast input is one load."""
     wide = k.target.is_gpu  # A GPU is given several lanes only where they are aligned.
     loaded = [at.load(x, aligned=wide) if isinstance(x, TensorRef) else x for x in inputs]
     for out, value in zip(outputs, formula(*loaded), strict=True):

@@ -17,6 +17,7 @@ from pullback.rounding import ceil_div, round_up
 TASK_ELEMENTS = 1 << 14
 """Cheap elements in a CPU task: enough to dwarf the cost of claiming it."""
 GROUP_THREADS = 256
+"""In an ordinary workgroup: the most that every GPU allows."""
 SHORT_ROW = 4
 """A last axis shorter than this leaves a vector nearly empty."""
 

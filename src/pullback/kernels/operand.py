@@ -10,6 +10,9 @@ from pullback.backends.array import ALIGNMENT, dense_strides
 from pullback.dtypes import DType
 from pullback.graph import Shape
 
+MANY_CHANNELS = 8
+"""From this many on, kernels that search for their pixels read vectors of channels."""
+
 
 @dataclass(frozen=True, slots=True)
 class Operand:

@@ -15,6 +15,7 @@ from pullback.rounding import ceil_div, next_power_of_two
 _LEAST_AREA = 256
 """Of a matrix that is worth cutting into tiles."""
 _TILE_ELEMENTS = 2048
+"""Of a GPU's tile, which gives each thread eight loads in flight."""
 _NARROW_SIDE = 32
 """The most that a GPU's tile has on its shorter side: one element for each thread of a warp."""
 _TASK_SIDE = 128

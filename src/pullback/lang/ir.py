@@ -83,7 +83,6 @@ class Opcode(StrEnum):
     COPY_ASYNC = auto()  # (index, start[, mask])
     COMMIT_COPIES = auto()
     WAIT_FOR_COPIES = auto()
-    WARP_BARRIER = auto()
     LOAD_MATRICES = auto()  # (index)
     MMA = auto()  # (a, b, sums)
 

@@ -70,11 +70,6 @@ def wait_for_copies(pending: int = 0) -> None:
     current_builder.get().effect(Opcode.WAIT_FOR_COPIES, (), pending)
 
 
-def warp_barrier() -> None:
-    """As `Builder.barrier`, for the threads of one warp."""
-    current_builder.get().effect(Opcode.WARP_BARRIER, ())
-
-
 def load_matrices(shared: Buffer, index: Term, count: int = 4, transposed: bool = False) -> Value:
     """A warp reads 1, 2 or 4 matrices, each of 8 aligned rows of 16 bytes, a word for each thread.
 

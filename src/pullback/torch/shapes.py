@@ -10,8 +10,7 @@ from torch._prims_common import suggest_memory_format
 from pullback.dtypes import TENSOR_DTYPES, DType
 from pullback.errors import DeviceError, DTypeError
 from pullback.graph import Op, Shape, TensorType, Typed
-from pullback.kernels.operand import Operand, channels_last
-from pullback.kernels.sampling.points import MANY_CHANNELS
+from pullback.kernels.operand import MANY_CHANNELS, Operand, channels_last
 from pullback.ops.convolution import Layer
 from pullback.ops.resampling import Interpolation, Pad, PadBackward
 from pullback.ops.sampling import GridSample, GridSampleBackward

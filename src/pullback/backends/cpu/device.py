@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.backends.array import Array, Block
+from pullback.backends.array import CACHE_LINE, Array, Block
 from pullback.backends.cache import LOADED_KERNELS
 from pullback.backends.cpu.emit import emit_llvm
 from pullback.backends.cpu.machine import Machine, link
@@ -28,8 +28,9 @@ from pullback.dtypes import TENSOR_DTYPES, Number, float16
 from pullback.errors import DeviceError
 from pullback.lang import Kernel
 
-_CACHE_LINE = 64
 _PAGE = 4096
+_PHASE_LINES = 11
+"""From one block's place in a page to the next's. It is odd, so every line gets its turn."""
 
 
 class CpuDevice(Device):
@@ -45,8 +46,8 @@ class CpuDevice(Device):
     def reserve(self, nbytes: int) -> Block | None:
         # Large blocks start at different places in a page. If they all started alike, a kernel's
         # streams would compete for the same cache sets.
-        period = _PAGE if nbytes >= 16 * _PAGE else _CACHE_LINE
-        phase = next(self._block_numbers) * 11 * _CACHE_LINE
+        period = _PAGE if nbytes >= 16 * _PAGE else CACHE_LINE
+        phase = next(self._block_numbers) * _PHASE_LINES * CACHE_LINE
         try:
             storage = np.empty(nbytes + period, np.uint8)
         except MemoryError:

@@ -9,6 +9,7 @@ from pullback.errors import DeviceError, MissingExtraError
 from pullback.lang import Kernel, Target
 
 _LARGE_SHARED_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
+"""What a launch can ask for, by compute capability, where that is more than is usual."""
 
 _importing = threading.Lock()
 

@@ -43,9 +43,7 @@ class _Arguments(threading.local):
 
     def __init__(self) -> None:
         self.buffer = ctypes.create_string_buffer(8 + _MOST_ARGUMENT_BYTES)
-        start = ctypes.addressof(self.buffer)
-        pointer_key, size_key, end = 1, 2, 0  # CU_LAUNCH_PARAM_*
-        self.extra = (ctypes.c_void_p * 5)(pointer_key, start + 8, size_key, start, end)
+        self.extra = driver.extra_options(self.buffer)
 
 
 _arguments = _Arguments()

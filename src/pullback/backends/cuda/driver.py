@@ -12,7 +12,16 @@ try:
 except ImportError as error:
     raise MissingExtraError.of("cuda", "the device 'cuda'", error) from None
 
-__all__ = ["LaunchConfig", "check", "check_not_forked", "cu", "direct", "initialize", "is_forked"]
+__all__ = [
+    "LaunchConfig",
+    "check",
+    "check_not_forked",
+    "cu",
+    "direct",
+    "extra_options",
+    "initialize",
+    "is_forked",
+]
 
 _NEEDS = "It needs an NVIDIA GPU, with the NVIDIA driver 580 or newer installed"
 
@@ -58,6 +67,13 @@ class LaunchConfig(ctypes.Structure):
         ("attributes", ctypes.c_void_p),
         ("attribute_count", ctypes.c_uint),
     )
+
+
+def extra_options(buffer: ctypes.Array[ctypes.c_char]) -> ctypes.Array[ctypes.c_void_p]:
+    """A launch's `extra`, for a buffer that holds the arguments' size and then the arguments."""
+    start = ctypes.addressof(buffer)
+    pointer_key, size_key, end = 1, 2, 0  # CU_LAUNCH_PARAM_*
+    return (ctypes.c_void_p * 5)(pointer_key, start + 8, size_key, start, end)
 
 
 @functools.cache

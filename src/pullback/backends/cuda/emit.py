@@ -21,6 +21,7 @@ from pullback.dtypes import (
 from pullback.lang.ir import Access, Instruction, Kernel, Memory, Opcode
 
 STATIC_SHARED_BYTES = 48 << 10
+"""The most that CUDA lets a kernel declare. A launch must ask for more."""
 
 _TYPES = {bool_: "bool", int32: "int", uint32: "unsigned", int64: "long long", float32: "float",
           float64: "double"}  # fmt: skip

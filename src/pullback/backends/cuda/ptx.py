@@ -112,9 +112,6 @@ class PtxEmitter(ScalarEmitter):
     def emit_wait_for_copies(self, wait: Instruction) -> None:
         self.ptx(f"cp.async.wait_group {wait.detail}")
 
-    def emit_warp_barrier(self, _: Instruction) -> None:
-        self.line("__syncwarp();")
-
     def emit_load_matrices(self, load: Instruction, index: Lanes) -> Lanes:
         (shared, transposed), words = load.detail, self.zeros(load)
         shape = f"m8n8.x{len(words)}{'.trans' if transposed else ''}"

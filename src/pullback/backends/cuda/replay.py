@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from pullback.backends.array import Array
-from pullback.backends.cuda.driver import check, cu, direct, is_forked
+from pullback.backends.cuda.driver import check, cu, direct, extra_options, is_forked
 from pullback.backends.device import Command, pack_parameters
 
 
@@ -46,9 +46,7 @@ class _Node:
             struct.pack("<q", pointers + len(scalars)) + bytes(pointers) + scalars
         )
         self._pack = struct.Struct(f"<{len(command.bindings)}Q").pack_into
-        start = ctypes.addressof(self._buffer)
-        pointer_key, size_key, end = 1, 2, 0  # CU_LAUNCH_PARAM_*
-        self._extra = (ctypes.c_void_p * 5)(pointer_key, start + 8, size_key, start, end)
+        self._extra = extra_options(self._buffer)
         shape = (command.groups, 1, 1), (command.kernel.threads, 1, 1)
         extra = ctypes.addressof(self._extra)
         self._parameters = ctypes.byref(

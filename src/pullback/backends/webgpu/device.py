@@ -25,9 +25,16 @@ from pullback.backends.device import (
 )
 from pullback.backends.webgpu.emit import STRAYED, Dialect, emit_wgsl
 from pullback.backends.webgpu.gpu import PARAMETER_BYTES, Gpu
+from pullback.backends.webgpu.limits import (
+    AXIS_GROUPS,
+    MOST_THREADS,
+    SHARED_BYTES,
+    STORAGE_BUFFERS,
+    WINDOW_BYTES,
+)
 from pullback.backends.webgpu.native import Handle, adapters, lib, process
 from pullback.backends.webgpu.queue import Dispatch, Queue
-from pullback.backends.webgpu.storage import SHARED_BYTES, STORAGE_BUFFERS, WINDOW_BYTES, Binds
+from pullback.backends.webgpu.storage import Binds
 from pullback.dtypes import TENSOR_DTYPES, Number, float64
 from pullback.errors import DeviceError, OutOfMemoryError
 from pullback.lang import Kernel, Target
@@ -39,7 +46,7 @@ TARGET = Target(
     is_gpu=True,
     vector_bytes=16,
     multiprocessors=128,  # WebGPU does not say. A small GPU loses little by being given too much.
-    max_threads=256,
+    max_threads=MOST_THREADS,
     shared_bytes=SHARED_BYTES,
     has_float64=False,
     has_wide_indices=False,
@@ -48,8 +55,8 @@ TARGET = Target(
     has_fast_mul_high=True,  # From four products, it still beats a division.
 )
 
-_AXIS_GROUPS = 65535
 _MOST_REMEMBERED = 16384
+"""Dispatches, or bind groups, before their cache starts afresh."""
 _USAGE = (
     lib.WGPUBufferUsage_Storage
     | lib.WGPUBufferUsage_Uniform
@@ -196,13 +203,13 @@ class WebGpuDevice(Device):
         if pipeline.reports_faults:
             ranges.append((self._fault, 0, 4))
         parameters = bound.parameters + struct.pack(f"<{len(starts)}i", *starts)
-        parameters += bytes(-len(parameters) % 256)
+        parameters += bytes(-len(parameters) % WINDOW_BYTES)
         key = (pipeline.layout, *ranges)
         if (group := self._bind_groups.get(key)) is None:
             with self._lock:
                 group = self._gpu.bind_group(pipeline.layout, ranges)
             _remember(self._bind_groups, key, group)
-        height = ceil_div(bound.groups, _AXIS_GROUPS)
+        height = ceil_div(bound.groups, AXIS_GROUPS)
         width = ceil_div(bound.groups, height)
         buffers = frozenset([block.handle for block in blocks])
         return Dispatch(pipeline.handle, group, width, height, parameters, buffers)

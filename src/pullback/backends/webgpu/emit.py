@@ -7,9 +7,11 @@ from importlib import resources
 
 from pullback.backends.scalarize import Lanes, ScalarEmitter
 from pullback.backends.webgpu.library import library_function
+from pullback.backends.webgpu.limits import (
+    WINDOW_BYTES,
+)
 from pullback.backends.webgpu.spelling import TYPES, cast, literal, spell
 from pullback.backends.webgpu.storage import (
-    WINDOW_BYTES,
     Binds,
     Index,
     Storage,
@@ -55,7 +57,7 @@ class Shader:
     bindings: tuple[tuple[int, Binds], ...]
     """For each, its number among the kernel's buffers."""
     reports_faults: bool
-    """It has one more binding: a word that it sets if its loops were cut short."""
+    """It has one more binding: a word that it sets to `CUT_SHORT` or `STRAYED`."""
 
 
 def emit_wgsl(kernel: Kernel, dialect: Dialect, overwritten: frozenset[int]) -> Shader:
@@ -220,12 +222,8 @@ class _Emitter(ScalarEmitter):
     def emit_for(self, loop: Instruction, start: Lanes, stop: Lanes, step: Lanes) -> None:
         """WGSL has no way to ask for unrolling, so the copies are written out."""
         copies, breaks = loop.detail, (i.opcode is Opcode.BREAK_IF for i in walk(loop.blocks[0]))
-        if (
-            copies == 1
-            or self.dialect.is_software
-            or loop.args[0].dtype is not int32
-            or any(breaks)
-        ):
+        can_unroll = loop.args[0].dtype is int32 and not self.dialect.is_software
+        if copies == 1 or not can_unroll or any(breaks):
             super().emit_for(loop, start, stop, step)
             return
         bounds = [int(arg.constant) for arg in loop.args if arg.constant is not None]

@@ -3,8 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pullback.backends.webgpu.limits import (
+    AXIS_GROUPS,
+    MOST_THREADS,
+    SHARED_BYTES,
+    STORAGE_BUFFERS,
+    UNIFORM_BUFFERS,
+    WINDOW_BYTES,
+)
 from pullback.backends.webgpu.native import Adapter, Handle, ffi, lib, new, owned, text
-from pullback.backends.webgpu.storage import SHARED_BYTES, STORAGE_BUFFERS, UNIFORM_BUFFERS, Binds
+from pullback.backends.webgpu.storage import Binds
 from pullback.errors import DeviceError, OutOfMemoryError
 
 PARAMETER_BYTES = 4096
@@ -123,9 +131,9 @@ def _limits(adapter: Adapter, portable: bool) -> Any:
     limits.maxStorageBuffersPerShaderStage = STORAGE_BUFFERS
     limits.maxUniformBuffersPerShaderStage = UNIFORM_BUFFERS
     limits.maxComputeWorkgroupStorageSize = SHARED_BYTES
-    limits.maxComputeInvocationsPerWorkgroup = limits.maxComputeWorkgroupSizeX = 256
-    limits.maxComputeWorkgroupsPerDimension = 65535
-    limits.minUniformBufferOffsetAlignment = limits.minStorageBufferOffsetAlignment = 256
+    limits.maxComputeInvocationsPerWorkgroup = limits.maxComputeWorkgroupSizeX = MOST_THREADS
+    limits.maxComputeWorkgroupsPerDimension = AXIS_GROUPS
+    limits.minUniformBufferOffsetAlignment = limits.minStorageBufferOffsetAlignment = WINDOW_BYTES
     if portable:
         limits.maxStorageBufferBindingSize, limits.maxBufferSize = 128 << 20, 256 << 20
     elif adapter.is_software:

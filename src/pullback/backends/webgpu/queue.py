@@ -10,15 +10,22 @@ from typing import NamedTuple
 
 from pullback.backends.device import Bytes
 from pullback.backends.webgpu.gpu import PARAMETER_BYTES, Gpu
+from pullback.backends.webgpu.limits import (
+    WINDOW_BYTES,
+)
 from pullback.backends.webgpu.native import Handle, ffi, lib, new, text
 from pullback.errors import DeviceError
 from pullback.rounding import round_up
 
-_BATCH_BYTES = 64 * 256
-_REPLAY_BYTES = 4096 * 256
+_BATCH_BYTES = 64 * WINDOW_BYTES
+"""Of parameters: room for 64 eager dispatches in a submit."""
+_REPLAY_BYTES = 4096 * WINDOW_BYTES
+"""The same for a replay, which has its whole sequence at hand."""
 _BATCH_GROUPS = 1 << 16  # With this much to do, an idle GPU had better start.
 _BATCHES_IN_FLIGHT = 16
+"""How far the host may run ahead, since each batch keeps its buffers alive."""
 _STAGING_BYTES = 16 << 20
+"""Copies to and from the host go in pieces of this size."""
 
 
 class Dispatch(NamedTuple):
@@ -27,7 +34,7 @@ class Dispatch(NamedTuple):
     width: int
     height: int
     parameters: bytes
-    """Padded to a multiple of 256 bytes."""
+    """Padded to a multiple of `WINDOW_BYTES`."""
     buffers: frozenset[Handle]
 
 

@@ -115,11 +115,8 @@ def cast(value: str, source: DType, result: DType) -> str:
 
 def spell(instruction: Instruction, *args: str) -> str:
     assert instruction.result is not None
-    opcode, source, result = (
-        instruction.opcode,
-        instruction.args[-1].dtype,
-        instruction.result.dtype,
-    )
+    opcode, source = instruction.opcode, instruction.args[-1].dtype
+    result = instruction.result.dtype
     if opcode is Opcode.CAST:
         return cast(args[0], source, result)
     if opcode is Opcode.BITCAST:

@@ -10,16 +10,15 @@ from dataclasses import dataclass, field
 from math import gcd
 from typing import Literal, NamedTuple
 
+from pullback.backends.webgpu.limits import (
+    SHARED_BYTES,
+    STORAGE_BUFFERS,
+    UNIFORM_BUFFERS,
+)
 from pullback.dtypes import DType, float32, int32, uint32, widened
 from pullback.errors import DeviceError
 from pullback.lang.ir import Access, Instruction, Kernel, Memory, Opcode
 from pullback.rounding import ceil_div, round_up
-
-STORAGE_BUFFERS = 8
-UNIFORM_BUFFERS = 12
-SHARED_BYTES = 16 << 10
-WINDOW_BYTES = 256
-"""A uniform binding starts at a multiple of this."""
 
 Binds = Literal["read", "read_write", "uniform"]
 _WORD_TYPES = {float32: "f32", int32: "i32"}

@@ -24,9 +24,11 @@ Phases = Sequence[Correlation]
 """Correlations that have one source."""
 
 _MOST_SLABS = 64
+"""Each takes its own launches. A layer that needs more is left to the direct kernels."""
 _LEAST_ROOM = 16 << 10
 """Bytes of workspace that are not worth saving, however small the tensors."""
 _SMALL_COPY = 1 << 16
+"""Up to this many elements, one fill of the whole is quicker than one for each side."""
 
 
 def contractions(phases: Phases) -> list[Contraction]:
@@ -56,7 +58,9 @@ def _contraction(c: Correlation, bounded: Sequence[int]) -> Contraction:
     bias_strides = bias.strides if bias else (0, 0)
     return Contraction(
         Factor(source, shift, tuple(Bound(windows[i].start, sizes[i]) for i in bounded)),
-        *(Factor(weight), out, bias),
+        Factor(weight),
+        out,
+        bias,
         (Axis(c.groups, source.strides[1], weight.strides[0], out.strides[1], bias_strides[0]),),
         tuple(rows),
         (Axis(c.out_channels, 0, weight.strides[1], out.strides[2], bias_strides[1]),),
@@ -68,7 +72,7 @@ def weight_contraction(c: Correlation) -> Contraction:
     """The same axes, but summed over positions, with the weight as the result."""
     (forward,) = contractions([c])
     batch, positions, columns, taps = (
-        tuple(axis._replace(b=axis.out, out=axis.b) for axis in axes) for axes in forward[4:]
+        tuple(axis._replace(b=axis.out, out=axis.b) for axis in axes) for axes in forward.axes
     )
     return Contraction(forward.a, Factor(c.out), c.weight, None, batch, taps, columns, positions)
 
@@ -197,7 +201,7 @@ def _rebased(c: Correlation, source: Operand, spans: Sequence[range]) -> Correla
 
 
 def _pad(p: PlanBuilder, source: Operand, spans: Sequence[range], out: Operand) -> None:
-    """Copies these coordinates of `source`. One fill is quicker if small, and else one a side."""
+    """Copies these coordinates of `source`, with zeros for those outside it."""
     is_small = out.size <= _SMALL_COPY
     if is_small:
         fill(p, out, 0)

@@ -18,7 +18,9 @@ from pullback.rounding import ceil_div, even_share
 _MOST_BUFFERS = 256
 """Their addresses must fit the 4 KiB of a CUDA launch's arguments, beside the sizes."""
 _MOST_MEMBERS = 32
+"""In a launch. Each group picks its buffers from all of theirs."""
 _GPU_STEPS = 4
+"""Vectors for each thread, over which it spreads the cost of that picking."""
 
 
 class _Member(NamedTuple):
@@ -81,7 +83,10 @@ def _launch(p: PlanBuilder, members: Sequence[_Member]) -> None:
         [_column(tensors) for tensors in zip(*(x.inputs for x in members), strict=True)],
         list(zip(*(constants_of(x.op) for x in members), strict=True)),
         [_column(tensors) for tensors in zip(*(x.outputs for x in members), strict=True)],
-        *(scalars(starts), scalars(sizes), Scalar(chunk), lanes),
+        scalars(starts),
+        scalars(sizes),
+        Scalar(chunk),
+        lanes,
         threads=threads,
         name=f"batch_{first.formula.name}",
     )

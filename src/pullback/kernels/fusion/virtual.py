@@ -105,14 +105,17 @@ def _relaunch(p: PlanBuilder, launch: PlannedLaunch, whole: Operand, recipe: Rec
 
     # The last argument makes the kernel's indices wide enough for the whole tensor.
     arguments = (launch.function, swap(launch.args), Scalar(whole.size))
-    parts = (launch.name, recipe.formula.name)[:: 1 if recipe.outputs else -1]
-    p.launch(_fused, launch.groups, *arguments, threads=launch.threads, name="_".join(parts))
+    own, other = launch.name, recipe.formula.name
+    name = f"{own}_{other}" if recipe.outputs else f"{other}_{own}"
+    p.launch(_fused, launch.groups, *arguments, threads=launch.threads, name=name)
     fused = p.launches[-1]
     if touches(fused, whole) or len(fused.kernel.buffers) > p.target.max_buffers:
         raise UnfusableError
 
 
 def _fused(k: Builder, function: KernelFunction, arguments: Sequence[Any], _: Value) -> None:
+    """The kernel `function`, with a stand-in for the buffer of each view of the virtual tensor."""
+
     def open_view(x: Any) -> Any:
         if not isinstance(x, _View):
             return map_tuple(open_view, x)
@@ -147,7 +150,7 @@ class _Buffer:
     ) -> None:
         lanes = max(x.lanes if isinstance(x, Value) else 1 for x in (value, mask))
         for out, result in self._write(self._run(index, lanes, mask, aligned), value, lanes):
-            wide = aligned and self._multiple(lanes) % _multiple(out.dtype, lanes) == 0
+            wide = aligned and _multiple(self.dtype, lanes) % _multiple(out.dtype, lanes) == 0
             out.store(self.start + as_index(index), result, mask, aligned=wide)
 
     def scatter(self, base: Term, offsets: Value, value: Term, mask: Value | None = None) -> None:
@@ -180,17 +183,13 @@ class _Buffer:
         results = formula(*(own if x is None else fetch(x) for x in inputs), *constants)
         return [(out.buffer, x.splat(lanes)) for out, x in zip(outputs, results, strict=True)]
 
-    def _multiple(self, lanes: int) -> int:
-        return _multiple(self.dtype, lanes)
-
     def _run(
         self, index: Term, lanes: int, mask: Value | None, aligned: bool
     ) -> Callable[[_Input], Value]:
         """How to read an input at `lanes` consecutive elements of the virtual tensor."""
         flat = self.start + as_index(index)
-        multiple = (
-            self._multiple(lanes) if aligned and lang.current_builder.get().target.is_gpu else 1
-        )
+        is_wide = aligned and lang.current_builder.get().target.is_gpu
+        multiple = _multiple(self.dtype, lanes) if is_wide else 1
 
         def fetch(x: _Input) -> Value:
             data, known = x.data, min(x.run, multiple)

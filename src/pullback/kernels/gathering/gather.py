@@ -15,6 +15,7 @@ from pullback.lang import Builder, Value
 from pullback.ops.gathering import Gather
 
 _CPU_VECTORS = 4
+"""In a run that shares its index."""
 
 
 @planner(Gather)
@@ -45,11 +46,8 @@ def _lanes(p: PlanBuilder, stride: int, lines: Operand, index: Operand, out: Ope
         is_wide = copies_rows and stride % lanes == 0 and has_wide_access(lanes, lines, out)
         return lanes if is_wide else 1
     lanes = p.target.register_lanes(out.dtype)
-    return (
-        lanes * _CPU_VECTORS
-        if copies_rows and out.shape[-1] % (lanes * _CPU_VECTORS) == 0
-        else lanes
-    )
+    wide = lanes * _CPU_VECTORS
+    return wide if copies_rows and out.shape[-1] % wide == 0 else lanes
 
 
 def _gather(

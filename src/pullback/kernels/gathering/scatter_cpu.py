@@ -20,14 +20,19 @@ from pullback.lang import Builder, Value
 from pullback.rounding import ceil_div
 
 _TILE = 1 << 14
+"""Sums on a task's stack: 128 KiB, which stay in its cache."""
 _TILE_COLUMNS = 512
+"""Longer rows are cut into pieces, so that a tile still has many."""
 _LANES = 8
+"""Sums that are added at once: a cache line of them."""
 _TASKS = 64
 """Enough to keep many cores busy."""
 _TASK_TERMS = 1 << 16
+"""The fewest that are worth another task."""
 _FEW_TASKS = 4
 """With this many, sorting single terms costs more than the further tasks would gain."""
 _SORT_CHUNKS = 128
+"""The most in a line, since each tile visits them all."""
 
 
 class _Entries(NamedTuple):
@@ -85,6 +90,7 @@ def _slab_shift(source: Operand, rows: int, tasks: int, columns: int) -> int:
 
 
 def _scatter_keys(k: Builder, at: Position, index: TensorRef, keys: TensorRef, size: Value) -> None:
+    """Turns each index into the flat place of its term in the line, or -1 if it is bad."""
     position = at.load(index)
     at.store(keys, lang.where(is_good(position, size), position * keys.shape[2] + at.last, -1))
 
@@ -107,6 +113,7 @@ def _sort(p: PlanBuilder, entries: _Entries, rows: int, shift: int) -> _Entries:
 def _scatter_sort(
     k: Builder, entries: _Entries, ordered: _Entries, rows: Value, shift: Value
 ) -> None:
+    """A task counting-sorts one chunk of one line. Single terms move with their keys."""
     line, number = divmod(k.group, ordered.ends.shape[1])
     first, sort = number * ordered.chunk, SegmentSort(k, ordered.ends, (line, number))
     for places in sort.passes():

@@ -24,8 +24,11 @@ from pullback.rounding import ceil_div
 _NOT_FINITE = 1 << 12
 """In place of an exponent. The element's first word then holds the flags of `fixed_point`."""
 _SHORTEST_RUN, _LONGEST_RUN = 4, 32
+"""Terms for each thread. Long runs spare more atomics."""
 _BUSY_THREADS = 1 << 18
+"""Enough to fill a GPU. Runs grow only once there are this many."""
 _WIDE_ROW = 8
+"""Words that fill a sector of memory."""
 
 Words = Sequence[Value]
 
@@ -100,6 +103,8 @@ def _exponent_cell(sums: TensorRef, cell: Value, dtype: DType) -> Value:
 def _scatter_exponents(
     k: Builder, at: Position, index: TensorRef, source: TensorRef, sums: TensorRef, run: Value
 ) -> None:
+    """Raises the exponent of each element to that of its largest term, a run to a thread."""
+
     def encode(cell: Value, term: Value) -> Words:
         return [lang.where(lang.isfinite(term), fixed_point.exponent(term), _NOT_FINITE)]
 
@@ -113,6 +118,7 @@ def _scatter_exponents(
 
 
 def _plus(a: Words, b: Words) -> Words:
+    """The sum of two integers of several words, the lowest first."""
     words, carry = [], lang.constant(0, uint32)
     for left, right in zip(a, b, strict=True):
         partial = left + right
@@ -124,6 +130,7 @@ def _plus(a: Words, b: Words) -> Words:
 def _scatter_words(
     k: Builder, at: Position, index: TensorRef, source: TensorRef, sums: TensorRef, run: Value
 ) -> None:
+    """Adds each term to the words of its element, at that one's scale, a run to a thread."""
     dtype = widened(source.dtype)
 
     def encode(cell: Value, term: Value) -> Words:
@@ -157,6 +164,7 @@ def _shift(largest: Value, count: Value, dtype: DType) -> Value:
 def _scatter_finish(
     k: Builder, at: Position, x: TensorRef, sums: TensorRef, out: TensorRef, count: Value
 ) -> None:
+    """A thread turns the words of one element back into a number, and adds that to `x`."""
     base, dtype = at.load(x), widened(x.dtype)
     words = [sums.load((place, *at.coordinates)) for place in range(_word_count(dtype))]
     if dtype is int64:

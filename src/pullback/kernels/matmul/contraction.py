@@ -72,10 +72,14 @@ class Contraction(NamedTuple):
     columns: Axes
     depth: Axes
 
+    @property
+    def axes(self) -> tuple[Axes, Axes, Axes, Axes]:
+        return self.batch, self.rows, self.columns, self.depth
+
     def transposed(self) -> "Contraction":
         """The same product, with `a` and `b`, and so rows and columns, exchanged."""
         batch, rows, columns, depth = (
-            tuple(axis._replace(a=axis.b, b=axis.a) for axis in axes) for axes in self[4:]
+            tuple(axis._replace(a=axis.b, b=axis.a) for axis in axes) for axes in self.axes
         )
         return Contraction(self.b, self.a, self.out, self.bias, batch, columns, rows, depth)
 
@@ -96,12 +100,11 @@ class Contraction(NamedTuple):
             Factor(x.data, Scalar(x.shift), tuple(Bound(*map(Scalar, at)) for at in x.bounds))
             for x in (self.a, self.b)
         )
-        groups = [
-            tuple(
-                x.map_strides(lambda s: s and Scalar(s))._replace(size=Scalar(x.size)) for x in axes
-            )
-            for axes in self[4:]
-        ]
+
+        def given(axis: Axis) -> Axis:
+            return axis.map_strides(lambda s: s and Scalar(s))._replace(size=Scalar(axis.size))
+
+        groups = [tuple(map(given, axes)) for axes in self.axes]
         return Contraction(a, b, self.out, self.bias, *groups)
 
 

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from pullback import lang
+from pullback.backends.array import CACHE_LINE
 from pullback.dtypes import DType, widened
 from pullback.kernels.arguments import Scalar, scalars
 from pullback.kernels.matmul.contraction import (
@@ -23,17 +24,21 @@ from pullback.lang import Buffer, Builder, Target, Term, Value, Variable
 from pullback.rounding import ceil_div, even_share, next_power_of_two, round_up
 
 _PANEL_BYTES = 16 << 10
+"""Of `b`: half of a small first-level cache."""
 _BLOCK_BYTES = 192 << 10
+"""Of a task's sums, and of its rows of `a`, which stay in the second-level cache."""
 _BLOCK_ROWS = 600
+"""The length of a task's tables of rows."""
 _BLOCK_COLUMNS = 256
+"""Of a task, in float32."""
 _MOST_ADDRESSES = 8
 """Of a tile's rows, since each takes a scalar register."""
-_LINE_BYTES = 64
 _SHARED_STEPS = 512
 """The depth of a task whose lines the next task reads too, so that they are still cached."""
 _TASKS = 32
 """Enough to share among many cores. It is not their number, which the bits must not follow."""
 _TASK_PRODUCTS = 1 << 20
+"""The fewest multiply-adds that are worth another task."""
 
 
 class Tile(NamedTuple):
@@ -75,7 +80,8 @@ def _oriented(c: Contraction) -> Contraction:
     """`c` with one axis of columns, along which vectors lie: the output's fastest if it is long."""
     last, columns = c.rows[-1], count(c.columns)
     is_run = last.a == 1 and (last.size >= 128 or len(c.rows) == 1)
-    if is_run and last.size > columns if columns < 4 else is_run and last.out == 1:
+    are_rows_better = last.size > columns if columns < 4 else last.out == 1
+    if is_run and are_rows_better:
         c = c.transposed()
     return c._replace(batch=(*c.batch, *c.columns[:-1]), columns=c.columns[-1:])
 
@@ -83,7 +89,7 @@ def _oriented(c: Contraction) -> Contraction:
 def _with_whole_lines(c: Contraction) -> Contraction:
     """Orders rows that run differently in `a` and the output, so a block has lines of both."""
     *outer, last = c.rows
-    line = _LINE_BYTES // c.a.data.dtype.itemsize
+    line = CACHE_LINE // c.a.data.dtype.itemsize
     if last.a != 1 or last.size % line or not any(0 < axis.out < last.out for axis in outer):
         return c
     lines = last.map_strides(line.__mul__)._replace(size=last.size // line)
@@ -93,7 +99,7 @@ def _with_whole_lines(c: Contraction) -> Contraction:
 def contract_on_cpu(p: PlanBuilder, c: Contraction, room: int) -> None:
     """Neither operand may have bounds."""
     c = _with_whole_lines(_oriented(c))
-    batch, rows, columns, depth = map(count, (c.batch, c.rows, c.columns, c.depth))
+    batch, rows, columns, depth = map(count, c.axes)
     dtype = widened(c.out.dtype)
     tile = _choose_tile(p.target, dtype, c)
     tasks = min(_TASKS, ceil_div(batch * rows * columns * depth, _TASK_PRODUCTS))
@@ -210,7 +216,9 @@ class _Block:
     ) -> None:
         self.k, self.tile, self.c, self.origin, self.adds_bias = k, tile, c, origin, adds_bias
         self.rows, dtype = lang.minimum(height, count(c.rows) - top), widened(c.out.dtype)
-        self.a_rows, self.out_rows, self.bias_rows = (k.local(k.index, _BLOCK_ROWS) for _ in "aob")
+        self.a_rows, self.out_rows, self.bias_rows = (
+            k.local(k.index, _BLOCK_ROWS) for _ in range(3)
+        )
         self.a_steps, self.b_steps = k.local(k.index, tile.depth), k.local(k.index, tile.depth)
         self.panel = k.local(dtype, tile.depth * tile.columns)
         self.sums = k.local(dtype, _BLOCK_BYTES // dtype.itemsize)
@@ -282,12 +290,12 @@ class _Block:
         b = self.c.b
         source = b.data.buffer.at(self.origin.b + b.shift + left)
         for step in self.k.range(first, end):
-            for column in range(0, self.tile.columns, _LINE_BYTES // b.data.dtype.itemsize):
+            for column in range(0, self.tile.columns, CACHE_LINE // b.data.dtype.itemsize):
                 source.prefetch(self.b_steps[step] + column)
 
     def _steps(self, a: Buffer, top: Value, steps: Value) -> Iterator[Value]:
         """The inner loop. A chunk of a row is too short for a CPU to foresee."""
-        k, tile, line = self.k, self.tile, _LINE_BYTES // a.dtype.itemsize
+        k, tile, line = self.k, self.tile, CACHE_LINE // a.dtype.itemsize
         if not tile.fetches_rows:
             yield from k.range(steps, unroll=2)
             return

@@ -30,6 +30,10 @@ from pullback.rounding import ceil_div
 
 _RUN = 4
 """Consecutive elements that a thread reads or writes at once."""
+_FILLING_THREADS = 1024
+"""On each multiprocessor. A product with too few tiles for that has its depth split."""
+_SHORTEST_STRETCH = 256
+"""Of the depth, in a split that is made to fill the GPU."""
 _LONGEST_STRETCH = 1 << 14
 """Of the depth that one thread sums in sequence, if there is room to split it."""
 
@@ -60,7 +64,7 @@ class Access(NamedTuple):
 
 
 def _choose_tile(target: Target, dtype: DType, c: Contraction) -> Tile:
-    batch, rows, columns, depth = map(count, (c.batch, c.rows, c.columns, c.depth))
+    batch, rows, columns, depth = map(count, c.axes)
 
     def covered(tile: Tile) -> int:
         tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
@@ -96,22 +100,20 @@ def contract_on_gpu(p: PlanBuilder, c: Contraction, room: int) -> None:
     if c.rows[-1].out == 1:
         c = c.transposed()
     tile = _choose_tile(p.target, widened(c.out.dtype), c)
-    batch, rows, columns, depth = map(count, (c.batch, c.rows, c.columns, c.depth))
+    batch, rows, columns, depth = map(count, c.axes)
     tiles = (batch, ceil_div(rows, tile.rows), ceil_div(columns, tile.columns))
     accesses = (_choose_access(c), _choose_access(c.transposed()))
 
     def launch(c: Contraction, splits: int, stretch: int) -> None:
         wide = _has_runs(c.out, 0, c.columns[-1], (*c.batch, *c.rows, *c.columns), "out")
-        p.launch(
-            _contract,
-            splits * prod(tiles),
-            *(tile, accesses, wide, c.for_launch(), scalars((splits, *tiles))),
-            *(Scalar(stretch), Scalar(batch * rows * columns)),
-            threads=tile.threads,
-        )
+        numbers = (scalars((splits, *tiles)), Scalar(stretch), Scalar(batch * rows * columns))
+        arguments = (tile, accesses, wide, c.for_launch(), *numbers)
+        p.launch(_contract, splits * prod(tiles), *arguments, threads=tile.threads)
 
-    to_fill = 1024 * p.target.multiprocessors // (prod(tiles) * tile.threads)
-    wanted = max(min(to_fill if to_fill > 4 else 1, depth // 256), depth // _LONGEST_STRETCH)
+    to_fill = _FILLING_THREADS * p.target.multiprocessors // (prod(tiles) * tile.threads)
+    wanted = max(
+        min(to_fill if to_fill > 4 else 1, depth // _SHORTEST_STRETCH), depth // _LONGEST_STRETCH
+    )
     split_depth(p, c, wanted, tile.depth, room, launch)
 
 
@@ -221,12 +223,9 @@ def _contract(
     own_rows = [top + row + lane for row in rows for lane in range(_RUN)]
     for number, column in enumerate(columns):
         values = [line[number].value for line in sums]
-        if out_has_runs:
-            _store(k, c, origin, own_rows, left + column, values, split == 0)
-            continue
-        for lane in range(_RUN):
-            lanes = [value[lane] for value in values]
-            _store(k, c, origin, own_rows, left + column + lane, lanes, split == 0)
+        for lane in [0] if out_has_runs else range(_RUN):
+            run = values if out_has_runs else [value[lane] for value in values]
+            _store(k, c, origin, own_rows, left + column + lane, run, split == 0)
 
 
 def _own_runs(thread: Value, side: int, own: int) -> list[Value]:

@@ -7,6 +7,7 @@ from pullback.kernels.matmul.cpu import contract_on_cpu
 from pullback.kernels.matmul.gpu import contract_on_gpu
 from pullback.kernels.matmul.tensor_cores.packing import Packing
 from pullback.kernels.matmul.tensor_cores.schedule import multiply
+from pullback.kernels.matmul.tensor_cores.tiles import COSTS
 from pullback.kernels.matmul.tensor_cores.walks import product_of
 from pullback.kernels.operand import Operand, size_in_bytes
 from pullback.kernels.planning import PlanBuilder, planner
@@ -16,7 +17,7 @@ ROWS_WORTH_PACKING = 512
 """From this many rows on, `b` is read so often that a row-major copy pays; and so for `a`."""
 _LEAST_TENSOR_RESULTS = 256
 """In each matrix of a batch. Fewer leave nearly all of a tensor-core tile idle."""
-_LARGEST_TILE = 256
+_LARGEST_TILE = max(max(tile.rows, tile.columns) for tile in COSTS)
 
 
 def contract(p: PlanBuilder, c: Contraction, room: int) -> None:
@@ -50,7 +51,10 @@ def _contraction(left: Factor, right: Factor, out: Operand) -> Contraction:
     *batch, rows, columns = out.shape
     a, b = (x.data.expand((*batch, *x.data.shape[-2:])) for x in (left, right))
     return Contraction(
-        *(left._replace(data=a), right._replace(data=b), out, None),
+        left._replace(data=a),
+        right._replace(data=b),
+        out,
+        bias=None,
         batch=tuple(map(Axis, batch, a.strides, b.strides, out.strides)),
         rows=(Axis(rows, a=a.strides[-2], out=out.strides[-2]),),
         columns=(Axis(columns, b=b.strides[-1], out=out.strides[-1]),),

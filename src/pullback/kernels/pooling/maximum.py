@@ -22,7 +22,9 @@ from pullback.ops.pooling import Maximising, Routing, narrowest_indices
 from pullback.rounding import ceil_div
 
 _CPU_VECTORS = 4
+"""Of channels that share one scan of a window."""
 _GPU_LANES = (8, 4)
+"""Channels for a thread, by preference. The first is only for narrow types."""
 _ROW_STRIDE = 4
 _ROW_EXTENT = 16
 """Rows are read in vectors, with their taps unrolled, up to this stride and extent."""
@@ -141,7 +143,7 @@ def _whole_run(at: Position, out: TensorRef) -> Position:
 def _max_pool(
     k: Builder, at: Position, pooling: _Pooling, x: TensorRef, *outputs: TensorRef
 ) -> None:
-    """One position, in one channel or a run of them."""
+    """Scans the window of one position, in one channel or a run of them."""
     wide = k.target.is_gpu
     if wide and at.mask is not None:
         return  # A GPU is given whole runs only.
@@ -158,7 +160,7 @@ def _max_pool(
 def _route(
     k: Builder, at: Position, pooling: _Pooling, grad: TensorRef, indices: TensorRef, out: TensorRef
 ) -> None:
-    """The gradient of one position, in one channel or a run of them."""
+    """Scans the windows that hold one position, in one channel or a run of them."""
     wide = k.target.is_gpu
     if wide and at.mask is not None:
         return  # A GPU is given whole runs only.

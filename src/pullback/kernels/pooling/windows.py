@@ -14,6 +14,7 @@ from pullback.ops.pooling import Maximising, MaxPool, MaxPoolBackward, Routing
 from pullback.rounding import ceil_div
 
 _UNROLLED_TAPS = 27
+"""Up to a window of 3×3×3."""
 
 
 class Slide(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 from pullback import lang
-from pullback.kernels.arguments import Scalar, TensorRef, scalars
+from pullback.kernels.arguments import TensorRef, scalars
 from pullback.kernels.mapping import GROUP_THREADS, Position
 from pullback.kernels.operand import Operand
 from pullback.kernels.planning import PlanBuilder
@@ -23,6 +23,7 @@ _LEAST_STEPS, _MOST_STEPS = 4, 64
 _UNSPLIT_STEPS = 16
 """So few steps take less time than another launch."""
 _LINE_BYTES = 128
+"""Of a GPU's caches."""
 _SMALL = 1 << 16
 """With fewer elements than this, more threads are worth more than wider loads."""
 
@@ -87,15 +88,10 @@ class GpuPass:
         streams = max(sum(not source.is_fixed for source in sources), 1)
         unroll = max(_LOADS_IN_FLIGHT * (1 if lanes > 2 else 2) // (self._resident * streams), 2)
         tiling = _Tiling(lanes, self._team, self._resident, unroll, aligned)
-        self._p.launch(
-            _reduce_in_teams,
-            self._blocks * self.splits,
-            *(self._reducer, self._axes, sources, sink, tiling),
-            scalars(self._shape),
-            *map(Scalar, (self._results, self._steps, self._chunk, self._blocks)),
-            threads=GROUP_THREADS,
-            name=name,
-        )
+        sizes = scalars((self._results, self._steps, self._chunk, self._blocks))
+        arguments = (self._reducer, self._axes, sources, sink, tiling, scalars(self._shape), *sizes)
+        groups = self._blocks * self.splits
+        self._p.launch(_reduce_in_teams, groups, *arguments, threads=GROUP_THREADS, name=name)
 
 
 def _reduce_in_teams(

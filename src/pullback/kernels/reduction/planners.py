@@ -27,6 +27,7 @@ from pullback.ops.softmax import SumExp
 _SHORT_ROW = 8
 """A reduced last axis that is shorter than this is not worth a CPU's vectors."""
 _SHORT_RUN_BYTES, _MANY_RUNS = 256, 16
+"""See `_has_short_rows`."""
 
 
 def _sum_dtype(p: PlanBuilder, dtype: DType) -> DType:

@@ -27,7 +27,9 @@ from pullback.ops.regions import Alignment, RoiAlign, RoiAlignBackward
 _SLACK = 2.0**-19
 """Bounds the rounding of a position or of its inverse, as a share of the numbers involved."""
 _LEAST_STEP = 1e-20
+"""Between samples, so that the step of an empty box can be inverted."""
 _TYPICAL_TAPS = 16
+"""Of a bin: 2×2 samples, each with 4."""
 
 Taps = list[tuple[Value, Value]]
 
@@ -65,10 +67,8 @@ class Samples:
 
     def taps(self, k: Builder, sample: Value) -> tuple[Value, Taps]:
         """Whether the sample is within a pixel of the image, and its pixels with their weights."""
-        x, rule = (
-            self.position(sample),
-            Rule("linear", "border", False, "pixels", self.dtype, int32),
-        )
+        x = self.position(sample)
+        rule = Rule("linear", "border", False, "pixels", self.dtype, int32)
         (axis,) = locate(k, rule, [x], [self.origin], [self.size]).axes
         is_near = (x >= self.relative(-1)) & (x <= self.relative(self.size))
         return is_near, list(zip((pixel for pixel, _ in axis.taps()), axis.weights(), strict=True))
@@ -180,6 +180,7 @@ def _roi_align_backward(
     cover: TensorRef,
     spacing: Spacing,
 ) -> Value:
+    """A pixel sums, box by box, over the bins that read it. Their weights are separable."""
     (grad,) = tensors
 
     def add(total: Variable, number: Value, extents: Sequence[Extent]) -> None:

@@ -20,6 +20,7 @@ from pullback.ops.regions import FARTHEST, Pooling
 from pullback.rounding import ceil_div
 
 WORD = 32
+"""The bits of an int32, and so the boxes that are tested at once."""
 Span = tuple[Value, Value]
 """The first of some pixels, bins or samples, and the one after the last."""
 
@@ -92,6 +93,7 @@ def _mark_boxes(
     reach: Callable[..., Span],
     *args: object,
 ) -> None:
+    """Each lane fills one word of one line, by testing the word's boxes in turn."""
     first, bits = at.coordinates[0] * WORD, k.variable(0, uint32, at.lanes)
     for number in k.range(first, lang.minimum(first + WORD, boxes.tensor.shape[0])):
         box = load_box(k, boxes, number)

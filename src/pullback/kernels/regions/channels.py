@@ -13,15 +13,17 @@ from pullback.dtypes import widened
 from pullback.graph import TensorType
 from pullback.kernels.arguments import TensorRef
 from pullback.kernels.mapping import Position, launch_map
-from pullback.kernels.operand import Operand, channels_last, is_channels_last
+from pullback.kernels.operand import MANY_CHANNELS, Operand, channels_last, is_channels_last
 from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Term, Value
 from pullback.rounding import ceil_div, next_power_of_two
 
-_MANY_CHANNELS = 8
 _CPU_VECTORS = 8
+"""Of channels that share one search."""
 _GPU_LANES = 8
+"""Channels that share one search."""
 _SEARCH_COST = 64
+"""In loads, as `launch_map` counts."""
 _LAST = channels_last(4)
 
 
@@ -47,8 +49,8 @@ class Run:
 
 def by_channel(p: PlanBuilder, x: Operand, visits: int | None = None) -> Operand:
     """`x` as (N, H, W, C). It is not worth a copy if its pixels get few `visits` in all."""
-    is_sparse = visits is not None and visits * x.shape[1] * _MANY_CHANNELS < x.size
-    if x.shape[1] >= _MANY_CHANNELS and x.strides[1] not in (0, 1) and not is_sparse:
+    is_sparse = visits is not None and visits * x.shape[1] * MANY_CHANNELS < x.size
+    if x.shape[1] >= MANY_CHANNELS and x.strides[1] not in (0, 1) and not is_sparse:
         x = p.packed(x, _LAST)
     return x.permute(_LAST)
 
@@ -64,7 +66,7 @@ def compute(
     """The (N, C, H, W) tensor of `function(k, run, tensors, *args)`, laid out `like` another."""
     channels = result.shape[1]
     is_planar = like is not None and not is_channels_last(like)
-    out = p.empty(*result, None if is_planar and channels < _MANY_CHANNELS else _LAST)
+    out = p.empty(*result, None if is_planar and channels < MANY_CHANNELS else _LAST)
     view = out.permute(_LAST)
     most = _CPU_VECTORS * p.target.lanes(widened(tensors[0].dtype))
     lanes = min(_GPU_LANES if p.target.is_gpu else most, next_power_of_two(channels))
@@ -85,6 +87,7 @@ def _store_run(
     out: TensorRef,
     *args: object,
 ) -> None:
+    """A thread stores what `function` gives for one run of channels at one place."""
     first = at.coordinates[-1] * form.lanes
     left = lang.minimum(out.shape[-1] - first, form.lanes)
     mask = lang.first_lanes(form.lanes, left) if form.is_ragged else None

@@ -22,6 +22,7 @@ from pullback.ops.regions import Nms
 from pullback.rounding import ceil_div
 
 _CHUNK = 256
+"""Boxes that are settled at once: one for each thread of a workgroup."""
 _WORDS = _CHUNK // WORD
 
 
@@ -84,6 +85,7 @@ def _overlaps(a: Sequence[Value], b: Sequence[Value], threshold: Value) -> Value
 
 
 def _arrange_boxes(k: Builder, at: Position, boxes: TensorRef, state: _State) -> None:
+    """A thread copies the box of one rank, and sets its part of the state up."""
     (rank,), count = at.coordinates, boxes.shape[0]
     index = state.order.load((lang.minimum(rank, count - 1),))
     for corner in range(4):
@@ -94,6 +96,7 @@ def _arrange_boxes(k: Builder, at: Position, boxes: TensorRef, state: _State) ->
 
 
 def _find_rivals(k: Builder, at: Position, state: _State, threshold: Value) -> None:
+    """A thread fills one word of one box's `rivals`."""
     (rank, word), lanes = at.coordinates, cpu_lanes(k.target, state.corners.dtype)
     box, first = _load(state.corners, rank), rank // _CHUNK * _CHUNK + word * WORD
     bits, before = k.variable(0, uint32, lanes), (rank - first).to(int32)
@@ -140,6 +143,7 @@ def _place_winners(k: Builder, rivals: lang.Buffer, places: lang.Buffer) -> Valu
 
 
 def _strike_out(k: Builder, at: Position, state: _State, chunk: Value, threshold: Value) -> None:
+    """A thread tests one later box, if that still stands, against the winners of the chunk."""
     rank, lanes = (chunk + 1) * _CHUNK + at.coordinates[0], cpu_lanes(k.target, state.corners.dtype)
     with k.when(state.standing.load((rank,)) != 0):
         box, is_beaten = _load(state.corners, rank), k.variable(0, int32, lanes)

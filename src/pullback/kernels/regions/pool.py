@@ -27,6 +27,7 @@ from pullback.ops.regions import Pooling, RoiPool, RoiPoolBackward
 _SLACK = 2.0**-5
 """Bounds the rounding of a bin number in float32."""
 _TYPICAL_WINDOW = 16
+"""Pixels in a bin."""
 
 
 def _rounded(x: Value) -> Value:
@@ -102,6 +103,7 @@ def plan_roi_pool(
 
 
 def _roi_pool(k: Builder, run: Run, tensors: Sequence[TensorRef], boxes: Boxes) -> Value:
+    """A bin scans its window of the first tensor, and reads the last one at the maximum."""
     input, values, box = tensors[0], tensors[-1], load_box(k, boxes, run.place[0])
     empty = lang.where(box.lost, math.nan, lang.constant(0, boxes.scale.dtype))
     return _at_maximum(k, run, input, box, lambda y, x: run.load(values, box.image, y, x), empty)
@@ -122,6 +124,7 @@ def plan_roi_pool_backward(
 
 
 def _find_maxima(k: Builder, run: Run, tensors: Sequence[TensorRef], boxes: Boxes) -> Value:
+    """As `_roi_pool`, but gives the number of the maximum's pixel, or -1 if the bin has none."""
     box, none = load_box(k, boxes, run.place[0]), lang.constant(-1, int32)
     return _at_maximum(k, run, tensors[0], box, lambda y, x: _pixel_number(boxes, y, x), none)
 
@@ -129,6 +132,7 @@ def _find_maxima(k: Builder, run: Run, tensors: Sequence[TensorRef], boxes: Boxe
 def _roi_pool_backward(
     k: Builder, run: Run, tensors: Sequence[TensorRef], boxes: Boxes, cover: TensorRef
 ) -> Value:
+    """A pixel sums, box by box, the gradients of the bins near it whose maximum it is."""
     (grad, maxima), pixel = tensors, _pixel_number(boxes, *run.place[1:])
 
     def add(total: Variable, number: Value, extents: Sequence[Extent]) -> None:

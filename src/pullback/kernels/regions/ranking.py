@@ -13,7 +13,9 @@ from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Value
 
 _MERGED_RUNS = 4
+"""In a pass. Four take half the launches that two would."""
 _SEARCH_COST = 64
+"""In loads, as `launch_map` counts."""
 
 
 def plan_ranking(p: PlanBuilder, scores: Operand) -> Operand:
@@ -38,7 +40,10 @@ def _merge_runs(
     target: tuple[TensorRef, ...],
     width: Value,
 ) -> None:
-    """Both hold keys and then indices, but the first pass has no indices to read."""
+    """A thread moves one element to its place: after those of each run that go ahead of it.
+
+    `source` and `target` hold keys and then indices, but the first pass has no indices to read.
+    """
     keys, (here,) = source[0], at.coordinates
     key, own = at.load(keys), here // width * width
     merged = here // (width * _MERGED_RUNS) * (width * _MERGED_RUNS)

@@ -16,8 +16,11 @@ from pullback.lang import Builder
 from pullback.rounding import ceil_div, round_up
 
 _CPU_VECTORS = 8
+"""Of channels that share the weights of a position."""
 _GPU_PLANES = 4
+"""That share them in a GPU thread, where channels are not adjacent."""
 _UNROLLED_TAPS = 16
+"""Of one result: as many as bicubic interpolation has."""
 
 Tables = Sequence[Table | None]
 
@@ -34,6 +37,7 @@ def launch_pick(p: PlanBuilder, views: Views[Table]) -> None:
 
 
 def _pick(k: Builder, at: Position, x: TensorRef, out: TensorRef, tables: Tables) -> None:
+    """A run along the last axis: one load if that axis passes through, and else a gather."""
     *outer, column = at.coordinates
     source = [table.first(c) if table else c for table, c in zip(tables, outer, strict=False)]
     wide = k.target.is_gpu

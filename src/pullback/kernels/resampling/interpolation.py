@@ -21,6 +21,7 @@ _FUSED_LOADS = 4.5
 _SMALL = 1 << 20
 """Below this many elements, the cost of a launch outweighs that."""
 _SHORT_ROW = 8
+"""Fewer elements than this are not worth a CPU's vectors."""
 
 
 @planner(Interpolation)

@@ -21,8 +21,10 @@ Filter = Callable[[Value], Value]
 """The weight of an input, from its distance to the centre of the window."""
 
 _ONE = 1 << 64
+"""As a fixed-point position."""
 _HALF = Fraction(1, 2)
 _DEEP_OVERLAP = 8
+"""Boxes over one input, past which a table holds one weight for each box."""
 
 
 def _box(distance: Value) -> Value:

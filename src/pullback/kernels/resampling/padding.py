@@ -28,6 +28,7 @@ from pullback.ops.resampling import Pad, PadBackward
 from pullback.rounding import ceil_div
 
 _VECTORS = 4
+"""That a CPU copies at once in the interior."""
 _ROW_COST = 16  # What finding a row costs a CPU, in elements.
 
 

@@ -26,6 +26,7 @@ _SPAN = 1024
 """The most columns of the input that a task holds."""
 _PITCH = _SPAN + 16  # Keeps the lines in different sets of the cache.
 _VECTORS = 4
+"""Of a line that share each weight of the other axes."""
 
 
 def try_rows(p: PlanBuilder, views: Views[Table], last: AxisMap, *, transposed: bool) -> bool:

@@ -18,7 +18,9 @@ from pullback.rounding import round_up
 
 _FIRST, _COUNT, _WEIGHTS = range(3)
 _COLUMN_MULTIPLE = 16
+"""The lanes of the widest CPU, so that no vector of a table needs a mask."""
 _ENTRY_COST = 8
+"""Of one weight, in loads, as `launch_map` counts."""
 
 
 class _Box(NamedTuple):
@@ -122,10 +124,8 @@ def plan_tables(
     """The table of each map, with weights of `dtype`: one launch, and one more to transpose."""
 
     def allocate(axis: AxisMap, *, transposed: bool) -> Operand:
-        rows, columns = (
-            axis.reach(1, transposed=transposed),
-            axis.inputs if transposed else axis.outputs,
-        )
+        rows = axis.reach(1, transposed=transposed)
+        columns = axis.inputs if transposed else axis.outputs
         if axis.is_deep_box:
             rows, columns = 1, max(columns, axis.outputs)
         shape = (_WEIGHTS + rows, round_up(columns, _COLUMN_MULTIPLE))

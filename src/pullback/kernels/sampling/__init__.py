@@ -1,3 +1,10 @@
-"""Grid sampling: gathers for the samples and dgrid, and a reproducible scatter for dinput."""
+"""Grid sampling: gathers for the samples and dgrid, and a reproducible scatter for dinput.
 
-from pullback.kernels.sampling import planner  # noqa: F401 - registers the planners.
+- All share `taps`, the mathematics, and `points`, which loads a grid.
+- The gathers: `gather` has the schedules, and `reading` what they do at each point.
+- The scatter, or *splat*, gives each of the image's `tiles` one owner. The `bins_` modules sort the
+  points by tile, and the `splat_` modules sum each tile: a CPU through `adding_cpu`; a GPU, which
+  walks the tile's `visitors`, through `tile_sums`, `tile_rows` and `sum_layout`.
+"""
+
+from pullback.kernels.sampling import planners  # noqa: F401 - registers them.

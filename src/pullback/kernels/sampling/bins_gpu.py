@@ -38,14 +38,19 @@ from pullback.lang import Builder, Term, Value
 from pullback.rounding import ceil_div, next_power_of_two
 
 RUN = 8
+"""Neighbouring points that one thread sorts."""
 
 _OUTSIDE, _SCATTERED = -1, -2
+"""In place of a run's bin: it misses the image, or its points are listed singly."""
 _COUNT, _END = 0, 1
 _LINE = 32
+"""Words in a line of a GPU's caches."""
 _THREADS = 512
+"""For many points. A larger workgroup takes fewer global atomics for them."""
 _SLOTS = 8
 """The most that a `_Tally` has for each thread."""
 _RESERVED_TOGETHER = 4
+"""Bins for each thread of `_reserve_bins`."""
 
 _Storage = Literal["planar", "interleaved", "strided"]
 
@@ -231,6 +236,7 @@ class _Tally:
 
 
 def _count_points(k: Builder, runs: _Runs[TensorRef, Value], bins: TensorRef) -> None:
+    """A thread locates one run and keeps its key. The workgroup then adds to the bins' counts."""
     tally = _Tally(k, runs, bins, _COUNT)
     with k.when(tally.first < runs.total):
         buckets = _buckets(k, runs, tally.sample, tally.first)

@@ -10,14 +10,12 @@ from typing import Generic, NamedTuple, TypeVar
 from pullback import lang
 from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.mapping import Position
-from pullback.kernels.operand import Operand, collapse
+from pullback.kernels.operand import MANY_CHANNELS, Operand, collapse
 from pullback.kernels.sampling.taps import Footprint, Rule, locate
 from pullback.lang import Builder, Term, Value
 
 T = TypeVar("T", Operand, TensorRef)
 N = TypeVar("N", Scalar, Value)
-
-MANY_CHANNELS = 8
 
 
 def has_channel_vectors(x: Operand) -> bool:

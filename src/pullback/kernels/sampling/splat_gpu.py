@@ -28,14 +28,17 @@ from pullback.lang import Builder, Value
 from pullback.rounding import ceil_div, round_up
 
 _FEW_POINTS = 512
+"""So few are not sorted: every tile visits them all."""
 _CROWD = 32
 """Visitors for each pixel beyond which a tile is shared out. It bounds the memory for totals."""
 _SHARE = 4
 """Visitors for each pixel in one share."""
 _MOST_CROWDS = 256
+"""For all groups of channels. Any more fill the GPU without being shared out."""
 _FINDERS = 16
 """Threads that count the visitors of one tile."""
 _SLOTS_TAKEN, _SHARES_TAKEN, _TILE_SLOTS = 0, 1, 2
+"""Places in `_Crowds.table`."""
 
 
 class _Job(NamedTuple, Generic[T, N]):
@@ -101,7 +104,6 @@ def _sum_crowds(
     tiles, groups, layout = samples * tiling.tiles, int(job.groups.value), job.layout
     reach = 3 if job.points.rule.padding == "circular" else 2
     visits = samples * (math.prod(axes) + RUN) * math.prod(min(n, reach) for n in tiling.counts)
-    # Once there are more crowds than this, they fill the GPU without being shared out.
     slots = min(tiles, visits // threshold, ceil_div(_MOST_CROWDS, groups))
     table_size = _TILE_SLOTS + tiles + 2 * (visits // share + slots)
     spare_words = (ceiling - size_in_bytes(*p.slots)) // 4 - table_size
@@ -132,9 +134,8 @@ def _find_crowds(
     count, bins = lang.constant(0, int32), source_bins(rule, len(tile), job.lists.run)
     for first in range(0, bins, _FINDERS):
         source = first + member
-        _, entries = read_bin(
-            rule, job.lists, job.tiles, sample, tile, lang.minimum(source, bins - 1)
-        )
+        clamped = lang.minimum(source, bins - 1)
+        _, entries = read_bin(rule, job.lists, job.tiles, sample, tile, clamped)
         points = lang.where(source < sources(rule, len(tile)), entries * job.lists.run, entries)
         count += lang.where(source < bins, points, 0)
     count = fold_team(k, count, _FINDERS)
@@ -230,6 +231,7 @@ def _measure_shares(
 def _add_shares(
     k: Builder, job: _Job[TensorRef, Value], crowds: _Crowds[TensorRef, Value], workgroups: Value
 ) -> None:
+    """A workgroup sums each of its shares at the tile's agreed scale, and adds to the totals."""
     layout, totals = job.layout, crowds.totals.buffer
     for own, first, end in _own_shares(k, job, crowds, workgroups):
         start = own.totals_start(crowds)
@@ -247,6 +249,7 @@ def _splat_tile(
     crowds: _Crowds[TensorRef, Value] | None,
     out: TensorRef,
 ) -> None:
+    """A workgroup writes one tile and group of channels: from a crowd's totals, or its own sums."""
     number, group = divmod(k.group, job.groups)
     slot = None if crowds is None else crowds.table.buffer[_TILE_SLOTS + number]
     own = _Workgroup(k, job, number, group)

@@ -15,16 +15,20 @@ from pullback.lang import Target
 from pullback.rounding import ceil_div, even_share, next_power_of_two, round_up
 
 BANKS = 32
+"""Of shared memory, each a word wide."""
 FLAGS_IN_A_WORD = 16
+"""Each sum has two bits for the flags of `fixed_point`."""
 
 _TILE_BYTES = 46 << 10
 """Larger tiles have fewer visitors in common, but leave too few workgroups to hide the waits."""
 _WIDEST = (1 << 13, 64, 32)
 """For a tile with no, one and two other axes."""
 _MOST_PIXELS = 1 << 13
+"""Of the largest tile that is tried."""
 _LIST_BYTES = 1280
 """Enough for the bins of any tile."""
 _BATCH = 512
+"""The most entries of the list in shared memory at once."""
 _FEW_TERMS = 12
 """Of one visitor in one thread. More need more registers."""
 
@@ -137,7 +141,7 @@ def _candidates(
     """From the largest down. Only short axes have a say, so few kernels serve all sizes."""
     nominal = [size if size <= LEAST_SIDE else _MOST_PIXELS for size in sizes[:-1]]
     nominal.append(_WIDEST[nominal.count(_MOST_PIXELS)])
-    margin, turns = max(rule.width - 1, 1), 1
+    margin, turns = rule.margin, 1
     # In WebGPU's little memory, padding would cost more in visitors than it saves in conflicts.
     if team == 1 and shared_lanes(target) > 1:
         margin, turns = shared_lanes(target), min(rule.width ** (len(sizes) - 1), 4)

@@ -49,6 +49,11 @@ class Rule:
         return len(_WEIGHTS[self.mode])
 
     @property
+    def margin(self) -> int:
+        """The pixels beside a tile of sums, in which the taps land that it does not own."""
+        return max(self.width - 1, 1)
+
+    @property
     def drops_taps(self) -> bool:
         """Whether a tap outside the image counts for nothing, rather than moving inside."""
         return self.padding == "zeros" or (self.mode == "linear" and self.padding != "circular")

@@ -26,6 +26,7 @@ from pullback.kernels.sampling.visitors import Batch
 from pullback.lang import Buffer, Builder, Term, Value
 
 _LOADS_IN_FLIGHT = 4
+"""Visitors whose dout a thread asks for before it looks at any."""
 
 
 @dataclass

@@ -36,10 +36,6 @@ class Tiling(NamedTuple):
     counts: Shape
 
     @property
-    def pixels(self) -> int:
-        return math.prod(self.sides)
-
-    @property
     def tiles(self) -> int:
         return math.prod(self.counts)
 

@@ -15,6 +15,7 @@ from pullback.lang import Builder, Term, Value, warp
 from pullback.rounding import ceil_div, round_up
 
 _SECTOR_BYTES = 32
+"""The least that a GPU moves from memory."""
 _SECTOR_COST = 100
 """Costs count a thread's instructions. This many overlap badly with one sector's transfer."""
 _STRETCH_SECTORS = 3

@@ -17,7 +17,9 @@ from pullback.lang import Buffer, Builder, Term, Value, warp
 from pullback.rounding import ceil_div, next_power_of_two, round_up
 
 CELL_BYTES = 16
+"""A row of `warp.load_matrices`."""
 _BATCH = 4
+"""Rows in flight for a thread, where they cannot be copied in the background."""
 
 
 def cell_channels(dtype: DType) -> int:

@@ -18,6 +18,7 @@ from pullback.rounding import ceil_div, round_up
 
 QUAD = 4
 _BATCH = 8
+"""Rows that a thread has in flight."""
 _WIDE_BATCH = 4
 """For runs that take four registers while they are in flight."""
 

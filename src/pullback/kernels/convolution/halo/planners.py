@@ -14,6 +14,7 @@ from pullback.ops.convolution import Convolution, ConvTranspose, ConvWeightBackw
 _LEAST_WORK = 1 << 21
 """Multiply-adds. With fewer, a launch's latency is all there is, and staging only adds to it."""
 _LEAST_COLUMNS = 12
+"""In a row that is worth a tile."""
 _LAYERS = {"fma": fma.try_correlate, "mma": mma.try_correlate}
 _WEIGHT_GRADIENTS = {"fma": fma_weights.try_weight_gradient, "mma": mma_weights.try_weight_gradient}
 

@@ -58,13 +58,9 @@ class Packing(NamedTuple):
         lanes = lanes if is_turned and x.slot_aligned else 1
         sharing = min(4 * chunk // lanes, 16) if is_turned else 1
         grid = (*batch, ceil_div(positions, sharing * lanes), self.padded_length // run)
-        p.launch(
-            _pack,
-            ceil_div(prod(grid) * sharing, _THREADS),
-            *(_with_axis(source, self.length, step), _with_axis(packed, self.padded_length, 1)),
-            *(scalars(grid), Scalar(prod(grid)), sharing, lanes, run),
-            threads=_THREADS,
-        )
+        views = _with_axis(source, self.length, step), _with_axis(packed, self.padded_length, 1)
+        arguments = (*views, scalars(grid), Scalar(prod(grid)), sharing, lanes, run)
+        p.launch(_pack, ceil_div(prod(grid) * sharing, _THREADS), *arguments, threads=_THREADS)
         return out
 
     def _lines(self, x: Operand) -> Operand:

@@ -10,7 +10,7 @@ from pullback.kernels.arguments import Scalar, scalars
 from pullback.kernels.matmul.contraction import count
 from pullback.kernels.matmul.tensor_cores import results, tiles
 from pullback.kernels.matmul.tensor_cores.multipliers import WarpgroupMultiplier, WarpMultiplier
-from pullback.kernels.matmul.tensor_cores.staging import Loader, Slab
+from pullback.kernels.matmul.tensor_cores.staging import Loader, Ring
 from pullback.kernels.matmul.tensor_cores.tiles import LINE_BYTES, Tile
 from pullback.kernels.matmul.tensor_cores.walks import Product
 from pullback.kernels.planning import PlanBuilder
@@ -40,13 +40,8 @@ def multiply(p: PlanBuilder, product: Product, room: int) -> None:
     across = ceil_div(columns, tile.columns)
     bands, phases = ceil_div(across, _BAND), len(product.out.phases)
     grid = (batch, splits, bands, ceil_div(rows, tile.rows), ceil_div(across, bands), phases)
-    p.launch(
-        _tensor_product,
-        prod(grid),
-        *(tile, product.for_launch(), scalars(grid)),
-        *(Scalar(stretch), Scalar(out.size)),
-        threads=tile.threads,
-    )
+    arguments = (tile, product.for_launch(), scalars(grid), Scalar(stretch), Scalar(out.size))
+    p.launch(_tensor_product, prod(grid), *arguments, threads=tile.threads)
     if splits > 1:
         add_splits(p, partial, out)
 
@@ -62,44 +57,30 @@ def _tensor_product(
     """
     batch, split, band, row_tile, column_tile, phase = lang.unravel(k.group, grid)
     top, left = row_tile * tile.rows, (band * grid[4] + column_tile) * tile.columns
-    first, dtype, out_dtype = split * stretch, x.a.data.dtype, x.out.data.dtype
+    first, out_dtype = split * stretch, x.out.data.dtype
     a, b, out = (operand.walk(k, phase) for operand in (x.a, x.b, x.out))
-    line = LINE_BYTES // dtype.itemsize
-    stage_size = (tile.rows + tile.columns) * line
     lines, pitch = results.staged_shape(tile, out_dtype, x.out.runs.across)
-    size = max(tile.stages * stage_size, lines * pitch * out_dtype.itemsize // dtype.itemsize)
-    shared = k.shared(dtype, size, alignment=1024)
-    slabs = (
-        Slab(shared, 0, tile.rows, x.a.runs.across),
-        Slab(shared, tile.rows * line, tile.columns, x.b.runs.across),
-    )
+    ring = Ring(k, tile, x, least_bytes=lines * pitch * out_dtype.itemsize)
     k.keep_resident(tile.resident if tiles.has_full_runs(x) else 1)
 
     with k.when((top < count(out.down)) & (left < count(out.across))):
         loaders = (
-            Loader(k, x.a, a, slabs[0], (batch, top, first)),
-            Loader(k, x.b, b, slabs[1], (batch, left, first)),
+            Loader(k, x.a, a, ring.slabs[0], (batch, top, first)),
+            Loader(k, x.b, b, ring.slabs[1], (batch, left, first)),
         )
         depth = lang.minimum(stretch, count(a.across) - first)
-        ahead = tile.stages - 1 - tile.lag
-
-        def fetch(step: Value) -> None:
-            with k.when(step * line < depth):
-                for loader in loaders:
-                    loader.fetch(step % tile.stages * stage_size, depth - step * line)
-            warp.commit_copies()
-
+        fetch, ahead = functools.partial(ring.fetch, loaders, depth), tile.stages - 1 - tile.lag
         for step in k.range(ahead):
             fetch(step)
         initial = results.initial_sums(k, x.bias, phase, (batch, top, left), split == 0)
         kind = WarpgroupMultiplier if tile.by_warpgroups else WarpMultiplier
-        multiplier = kind(k, tile, *slabs, initial)
-        for step in k.range(lang.ceil_div(depth, line)):
+        multiplier = kind(k, tile, *ring.slabs, initial)
+        for step in k.range(lang.ceil_div(depth, ring.line)):
             warp.wait_for_copies(ahead - 1)
-            multiplier.step(step % tile.stages * stage_size, functools.partial(fetch, step + ahead))
+            multiplier.step(ring.stage(step), functools.partial(fetch, step + ahead))
 
         blocks = list(multiplier.finish())
-        staged = k.reuse(shared, out_dtype)
+        staged = k.reuse(ring.shared, out_dtype)
         k.barrier()
         results.stage_results(k, staged, pitch, x.out.runs.across, blocks)
         k.barrier()

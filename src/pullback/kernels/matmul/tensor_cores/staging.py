@@ -6,8 +6,8 @@ from typing import NamedTuple
 from pullback import lang
 from pullback.dtypes import float32
 from pullback.kernels.matmul.contraction import Axis, count, locate, locate_flat, sizes
-from pullback.kernels.matmul.tensor_cores.tiles import LINE_BYTES
-from pullback.kernels.matmul.tensor_cores.walks import CHUNK_BYTES, Matrices, Walk
+from pullback.kernels.matmul.tensor_cores.tiles import LINE_BYTES, Tile
+from pullback.kernels.matmul.tensor_cores.walks import CHUNK_BYTES, Matrices, Product, Walk
 from pullback.kernels.odometer import Odometer
 from pullback.lang import Buffer, Builder, Value, warp
 
@@ -80,16 +80,13 @@ class Loader:
 
     def fetch(self, stage: Value, depth_left: Value) -> None:
         """Starts to fill the stage at this index, with zeros beyond the ends and the bounds."""
-        copies = []
-        for step_line, own, odometer in zip(
-            self.step_lines, self.steps, self.odometers, strict=True
-        ):
+        copies, depths = [], zip(self.step_lines, self.steps, self.odometers, strict=True)
+        for step_line, own, odometer in depths:
             step = locate(self.walk.across, odometer.coordinates)
             odometer.advance()
             for row_line, place in zip(self.row_lines, self.places, strict=True):
-                mask = (
-                    (own < depth_left) & (row_line < self.rows_left) & self._is_inside(place, step)
-                )
+                exists = (own < depth_left) & (row_line < self.rows_left)
+                mask = exists & self._is_inside(place, step)
                 copies.append((self._index(stage, row_line + step_line), place.a + step.a, mask))
         self._copy(copies)
 
@@ -115,3 +112,29 @@ class Loader:
         values = [self.source.load(start, mask=mask) for _, start, mask in copies]
         for (index, _, _), value in zip(copies, values, strict=True):
             shared.store(index, value)
+
+
+class Ring:
+    """The stages in shared memory, each with a slab of both factors. Steps take them in turn."""
+
+    def __init__(self, k: Builder, tile: Tile, x: Product, least_bytes: int) -> None:
+        dtype = x.a.data.dtype
+        self._k, self._stages, self.line = k, tile.stages, LINE_BYTES // dtype.itemsize
+        self._stage_size: int = (tile.rows + tile.columns) * self.line
+        size = max(tile.stages * self._stage_size, least_bytes // dtype.itemsize)
+        self.shared = k.shared(dtype, size, alignment=8 * LINE_BYTES)  # The period of the swaps.
+        self.slabs = (
+            Slab(self.shared, 0, tile.rows, x.a.runs.across),
+            Slab(self.shared, tile.rows * self.line, tile.columns, x.b.runs.across),
+        )
+
+    def stage(self, step: Value) -> Value:
+        """The index at which a step's stage starts."""
+        return step % self._stages * self._stage_size
+
+    def fetch(self, loaders: Sequence[Loader], depth: Value, step: Value) -> None:
+        """Starts a step's copies as one group, which is empty for a step past `depth`."""
+        with self._k.when(step * self.line < depth):
+            for loader in loaders:
+                loader.fetch(self.stage(step), depth - step * self.line)
+        warp.commit_copies()

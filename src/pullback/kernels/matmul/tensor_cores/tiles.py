@@ -68,7 +68,9 @@ COSTS = {
     Tile(64, 64, (2, 2), False, 3, 4): Cost(0.324, 0.118, 1.238),
 }
 _BYTES_PER_MICROSECOND = 2.7e6
+"""Of an H100's memory."""
 _SPLIT_MICROSECONDS = 2.5
+"""Of the launch that adds up splits, besides its reading."""
 _LEAST_STEPS = 2
 """In a split."""
 

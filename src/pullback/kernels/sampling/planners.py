@@ -9,23 +9,23 @@ from pullback.graph import Shape
 from pullback.kernels.arguments import Scalar, scalars
 from pullback.kernels.elementwise import fill
 from pullback.kernels.movement import copy
-from pullback.kernels.operand import Operand, channels_last, size_in_bytes
+from pullback.kernels.operand import MANY_CHANNELS, Operand, channels_last, size_in_bytes
 from pullback.kernels.planning import PlanBuilder, planner
 from pullback.kernels.sampling import splat_cpu, splat_gpu
-from pullback.kernels.sampling.gather import Gather, launch_gather
+from pullback.kernels.sampling.gather import launch_gather
 from pullback.kernels.sampling.points import (
-    MANY_CHANNELS,
     PlannedPoints,
     Points,
     field,
     has_channel_vectors,
     merge_point_axes,
 )
+from pullback.kernels.sampling.reading import Gather
 from pullback.kernels.sampling.taps import Rule
 from pullback.ops.sampling import GridSample, GridSampleBackward, Sampling
 
-# A cell may lie several image sizes outside, and must still fit its integer.
 _NARROW_SIZE = 2**28
+"""A cell may lie several image sizes outside, and must still fit its int32."""
 
 
 @planner(GridSample)
