@@ -1,8 +1,10 @@
 """Matmul and dense convolution on tensor cores: on a GPU if there is one, and in an emulator."""
 
+import contextlib
 import dataclasses
 import functools
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from emulator import emulator
 from foreign import compiling_device
 from pullback.backends import get_device, registry
 from pullback.kernels.convolution import tensor_products
+from pullback.kernels.convolution.halo import planners as halo_planners
 from pullback.kernels.matmul.tensor_cores import tiles
 from pullback.kernels.matmul.tensor_cores.tiles import COSTS, Choice
 from pullback.kernels.plan import Plan
@@ -42,6 +45,27 @@ def open_machine(kind):
     if not getattr(get_device("cuda").target, "has_" + kind.replace("warps", "tensor_cores")):
         pytest.skip(f"this GPU has no matrix instructions for {kind}")
     return "cuda" if kind == "warpgroups" else cuda_without("has_warpgroups")
+
+
+@contextlib.contextmanager
+def on_tensor_cores(kind, dtype):
+    """Keeps thin layers from the halo kernels, and checks that `kind` does every product."""
+    launches, launch = [], PlanBuilder.launch
+
+    def record(p, *args, **options):
+        launch(p, *args, **options)
+        launches.extend(p.launches[-1:] * p.target.has_tensor_cores)
+
+    with (
+        mock.patch.object(halo_planners, "families", return_value=[]),
+        mock.patch.object(PlanBuilder, "launch", record),
+    ):
+        yield
+    products = [x for x in launches if x.name.startswith(("tensor", "contract", "correlate"))]
+    assert {x.name for x in products} == {"tensor_product"}
+    # In float32, warpgroups take only the products whose factors are worth rounding first.
+    if dtype is not pb.float32 or kind.endswith("warps"):
+        assert {x.args[0].by_warpgroups for x in products} == {kind.endswith("warpgroups")}
 
 
 def draws():
@@ -95,15 +119,17 @@ def test_drawn_layers_match_pytorch(kind, seed, monkeypatch):
     # TF32 has the significand of float16.
     monkeypatch.setitem(table.TOLERANCE, pb.float32, table.TOLERANCE[pb.float16])
     is_real = not kind.startswith("emulated")
-    row = drawn_layer(seed, 900 if is_real else 20)
-    table.check(row, DTYPES[seed % 3], open_machine(kind), higher=is_real)
+    row, dtype = drawn_layer(seed, 900 if is_real else 20), DTYPES[seed % 3]
+    with on_tensor_cores(kind, dtype):
+        table.check(row, dtype, open_machine(kind), higher=is_real)
 
 
 @draws()
 def test_drawn_products_match_pytorch(kind, seed):
     is_real = not kind.startswith("emulated")
-    row = drawn_product(seed, 700 if is_real else 100)
-    table.check(row, DTYPES[seed % 2], open_machine(kind), higher=is_real)
+    row, dtype = drawn_product(seed, 700 if is_real else 100), DTYPES[seed % 2]
+    with on_tensor_cores(kind, dtype):
+        table.check(row, dtype, open_machine(kind), higher=is_real)
 
 
 def integers(shape, dtype, order=None):
@@ -167,7 +193,8 @@ def test_runs_repeat_to_the_bit(kind, dtype):
         y = row.function(pb, *inputs)
         return table.bits([[z.detach().numpy() for z in (y, *pb.grad(y, inputs, y.detach()))]])
 
-    first = run()
+    with on_tensor_cores(kind, dtype):
+        first = run()
     assert all(run() == first for _ in range(5))
 
 
@@ -186,7 +213,8 @@ def test_a_misaligned_address_changes_no_bits(kind):
         grads = pb.conv2d_backward(placed(x), placed(weight), None, y, padding=1)
         return table.bits([[z.numpy() for z in (y, *grads[:2])]])
 
-    assert run(0) == run(1)
+    with on_tensor_cores(kind, pb.float16):
+        assert run(0) == run(1)
 
 
 @pytest.mark.parametrize("kind", ["emulated warpgroups", "warpgroups"])
@@ -195,7 +223,9 @@ def test_an_infinity_spoils_only_the_sums_that_it_is_in(kind):
     op = Conv((1, 1), ((1, 1), (1, 1)), (1, 1), groups=2)
     (x, order), weight = integers((2, 50, 9, 9), pb.bfloat16), integers((48, 25, 3, 3), pb.bfloat16)
     x[1, 0, 0, 25] = np.inf
-    is_finite = np.isfinite(run_op(open_machine(kind), op, (x, order), weight).astype(np.float32))
+    with on_tensor_cores(kind, pb.bfloat16):
+        y = run_op(open_machine(kind), op, (x, order), weight)
+    is_finite = np.isfinite(y.astype(np.float32))
     assert not is_finite[1, 24:, :2, :2].any()
     assert (~is_finite).sum() == 24 * 4
 
@@ -208,7 +238,8 @@ def test_tf32_is_rounded_so_sums_do_not_shrink(kind, taps):
     x, weight = (
         (rng.random((n, size, 72), np.float32), [0, 2, 1]) for n, size in [(1, 90), (80, taps)]
     )
-    ratios = run_op(open_machine(kind), op, x, weight) / run_op("cpu", op, x, weight)
+    with on_tensor_cores(kind, pb.float32):
+        ratios = run_op(open_machine(kind), op, x, weight) / run_op("cpu", op, x, weight)
     assert 1e-6 < abs(ratios - 1).max() < 1e-3
     assert abs(ratios.mean() - 1) < 5e-5
 
