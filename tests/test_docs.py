@@ -37,11 +37,23 @@ def test_the_page_of_ops_is_current():
     assert tool["PAGE"].read_text(encoding="utf-8") == tool["page"](), "run that tool again"
 
 
-def test_links():
-    links = [
-        page.parent / target
-        for page in PAGES
-        for target in re.findall(r"\]\(([^):#]+)[)#]", page.read_text(encoding="utf-8"))
-    ]
-    assert links
-    assert [link for link in links if not link.exists()] == []
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def anchors(page):
+    """What GitHub calls each heading."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), f"{target.name} has no such heading"
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
