@@ -300,6 +300,11 @@ def test_reading_a_tensor_while_tracing_raises_and_changes_nothing(read):
         (lambda: pb.jit(lambda: object())(), "must return tensors"),
         (lambda: pb.jit(lambda x: x + pb.ones(3))(pb.ones(2)), "sizes must be equal"),
         (lambda: pb.jit(pb.get_rng_state)(), "would freeze"),
+        (lambda: pb.jit(lambda x: pb.optim.Adam([x]))(pb.ones(2)), "Adam: cannot be set up"),
+        (
+            lambda: pb.jit(pb.optim.lr_scheduler.LinearLR)(pb.optim.SGD([pb.ones(2)])),
+            "LinearLR: cannot be set up",
+        ),
         (
             lambda: pb.jit(lambda x: x.sum().backward())(pb.ones(2, requires_grad=True) * 2.0),
             "history from outside",
@@ -385,6 +390,56 @@ def test_modes_and_running_statistics_are_never_frozen(device):
         return [*seen, *model.state_dict().values()]
 
     check_against_eager(scenario)
+
+
+class Coder(pb.nn.Module):
+    """Its `encode` reaches its parts with no call of the modules that hold them."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.tied = pb.nn.Linear(2, 2), pb.nn.Linear(2, 2)
+        self.last = pb.nn.ReLU()
+        self.register_buffer("gain", pb.ones(2))
+
+    def encode(self, x):
+        return self.last(self.first(x) @ self.tied.weight) + self.gain
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model, "first", pb.nn.Linear(2, 2)),
+        lambda model: setattr(model, "tied", pb.nn.Linear(2, 2)),
+        lambda model: setattr(model, "last", pb.nn.Tanh()),
+        lambda model: setattr(model, "gain", pb.zeros(2)),
+        lambda model: setattr(model.tied, "weight", pb.nn.Parameter(pb.ones(2, 2))),
+    ],
+)
+def test_a_replaced_part_is_seen_however_it_is_reached(change):
+    model, x = Coder(), values(5, 2)
+    encode = pb.jit(model.encode)
+    encode(x)
+    change(Coder())
+    encode(x)
+    assert len(encode.graphs) == 1
+    change(model)
+    assert_close([encode(x), encode(x)], [model.encode(x)] * 2)
+    assert len(encode.graphs) == 2
+
+
+def test_lists_of_modules_can_be_made_and_sliced_inside():
+    blocks, x = pb.nn.ModuleList([pb.nn.ReLU(), pb.nn.Linear(2, 2), pb.nn.Tanh()]), values(2)
+    tail = pb.jit(lambda x: pb.nn.Sequential(*blocks[1:])(x))
+    assert_close([tail(x), tail(x)], [blocks[1](x).tanh()] * 2)
+    assert len(tail.graphs) == 1
+
+
+def test_converting_a_module_inside_raises_and_leaves_it_whole():
+    model, x = pb.nn.Linear(2, 2), values(2)
+    forward, expected = pb.jit(lambda x: model.to(x.dtype)(x)), model(x)
+    with pytest.raises(pb.PullbackError, match="cannot convert a module"):
+        forward(x.double())
+    assert_close([forward(x), model(x)], [expected] * 2)
 
 
 def test_autocast_counts_whether_inside_or_outside():

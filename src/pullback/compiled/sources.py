@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from pullback.autodiff import dispatch
 from pullback.backends import Array
+from pullback.compiled.replacements import replacements
 from pullback.compiled.signature import Kind
 from pullback.compiled.tracing import UNREAD, GradOf, Source
 from pullback.errors import AutodiffError
@@ -23,6 +24,7 @@ class Sources:
         self._kinds = [x.kind for x in sources]
         self._fixed: list[Any] = [x.tensor() if x.held else None for x in sources]
         self._captured = {id(x): at for at, x in enumerate(self._fixed) if x is not None}
+        self._replacements_seen = replacements.count
         # An argument that the function also captures must be that same tensor again.
         self._pinned = [at if sources[at].held else None for at in range(argument_count)]
         self.constants: dict[int, Array] = {}
@@ -34,6 +36,10 @@ class Sources:
 
     def find(self, arguments: Sequence[Tensor]) -> list[Tensor] | None:
         """None if they are not as the trace saw them."""
+        if (count := replacements.count) != self._replacements_seen:
+            if replacements.any_since(self._replacements_seen, self._captured):
+                return None
+            self._replacements_seen = count
         if [self._captured.get(id(x)) for x in arguments] != self._pinned:
             return None
         tensors = [*arguments, *self._fixed[len(arguments) :]]

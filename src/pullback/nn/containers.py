@@ -65,7 +65,8 @@ class _List(_Container[_T]):
 
     def extend(self, items: Iterable[_T], /) -> Self:
         """Adds items at the end."""
-        number = len(self)
+        # Not `len`: a list made under `jit`, as by slicing, would seem changed on each call.
+        number = len(self._own(self._kind))
         for item in list(items):
             while str(number) in vars(self):  # A slice of a Sequential keeps its numbers.
                 number += 1

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
 from pullback.autodiff import dispatch, live
 from pullback.autodiff.mode import no_grad
+from pullback.compiled.recording import Placeholder
+from pullback.compiled.replacements import replacements
 from pullback.dtypes import DType, bfloat16, check_dtype, float16, float32, float64
-from pullback.errors import DTypeError, OptionError, ShapeError
+from pullback.errors import AutodiffError, DTypeError, OptionError, ShapeError
 from pullback.functional.conversion import MemoryFormat, cuda_device, ordered_like, read_targets
 from pullback.functional.creation import tensor
 from pullback.tensors.advice import ModuleAdvice
@@ -79,8 +81,15 @@ class Module(ModuleAdvice):
     def _read_revision(self) -> int:
         return self._revision
 
-    def _revise(self) -> None:
+    def _revise(self, old_part: object = None) -> None:
+        """A jitted function may have reached the old part with no call of this module."""
         vars(self)["_revision"] = self._revision + 1
+        if isinstance(old_part, Module):
+            for module in old_part.modules():
+                module._revise()
+            replacements.note([*old_part.parameters(), *old_part.buffers()])
+        elif isinstance(old_part, Tensor):
+            replacements.note([old_part])
 
     # Its parts.
 
@@ -95,12 +104,12 @@ class Module(ModuleAdvice):
             isinstance(x, Parameter | Module) for x in (held, value)
         )
         if is_part and value is not held:
-            self._revise()
+            self._revise(held)
         object.__setattr__(self, name, value)
 
     def __delattr__(self, name: str) -> None:
+        self._revise(vars(self).get(name))
         object.__delattr__(self, name)
-        self._revise()
         self._is_persistent = {key: v for key, v in self._is_persistent.items() if key != name}
 
     def _check_kind(self, name: str, value: object, kind: type) -> None:
@@ -294,11 +303,14 @@ class Module(ModuleAdvice):
             raise DTypeError(f"to: a module's dtype must be a float type; got {dtype}")
 
         def convert(x: Tensor) -> Tensor:
-            return x.to(
+            value = x.to(
                 device=device,
                 dtype=dtype if x.dtype.is_floating_point else None,
                 memory_format=memory_format if x.ndim in (4, 5) else None,
             )
+            if isinstance(value._array, Placeholder) and not isinstance(x._array, Placeholder):
+                raise AutodiffError("to: a jitted function cannot convert a module; do it outside")
+            return value
 
         # All conversions come first, so that a failure leaves the module whole.
         parameters = [(x, convert(x), x.grad) for x in self.parameters()]

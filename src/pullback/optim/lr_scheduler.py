@@ -14,7 +14,7 @@ from typing import Any
 from pullback.autodiff import dispatch, live
 from pullback.errors import DTypeError, OptionError
 from pullback.functional.arguments import read_float, read_int, read_ints
-from pullback.optim.optimizer import Optimizer
+from pullback.optim.optimizer import Optimizer, check_not_in_jit
 
 __all__ = [
     "CosineAnnealingLR", "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR", "MultiStepLR",
@@ -29,6 +29,7 @@ class LRScheduler:
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         name = type(self).__name__
+        check_not_in_jit(name)
         if not isinstance(optimizer, Optimizer):
             raise DTypeError(f"{name}: takes an optimiser; got {type(optimizer).__name__}")
         for group in optimizer.param_groups:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pullback.autodiff import dispatch
-from pullback.errors import DTypeError, OptionError
+from pullback.autodiff.mode import is_staging
+from pullback.errors import AutodiffError, DTypeError, OptionError
 from pullback.tensors.core import Tensor
 
 Group = dict[str, Any]
@@ -33,6 +34,7 @@ class Optimizer:
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds the leaves under "params", with options that replace the defaults."""
+        check_not_in_jit(self._name)
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise DTypeError(f"{self._name}: each group must be a dict with the key 'params'")
         given = param_group["params"]
@@ -138,6 +140,14 @@ class Optimizer:
             group.update(own | group | {"params": own["params"]})
         saved = (state.get(number, {}) for group in numbers for number in group)
         return groups, dict(zip(self._parameters(), saved, strict=True))
+
+
+def check_not_in_jit(where: str) -> None:
+    if is_staging():
+        raise AutodiffError(
+            f"{where}: cannot be set up inside a jitted function, since replays would not start "
+            "it afresh. Make it outside, and compile its steps"
+        )
 
 
 def _snapshot(value: Any) -> Any:
