@@ -18,6 +18,7 @@ import numpy as np
 
 import pullback as pb
 from pullback.backends import get_device
+from pullback.kernels.convolution.halo import planners as halo_planners
 from pullback.kernels.matmul.tensor_cores import tiles
 from pullback.kernels.matmul.tensor_cores.tiles import COSTS, Choice, Cost, Problem
 from pullback.kernels.plan import Plan
@@ -61,8 +62,9 @@ def passes(seed):
     ]
 
 
+@mock.patch.object(halo_planners, "families", mock.Mock(return_value=[]))
 def runners(op, *inputs):
-    """The problem, and then a function for each choice that it has."""
+    """The problem, and then a function for each choice that it has. Halo kernels are kept out."""
     device, arrays = get_device("cuda"), [x._array for x in inputs]
     layouts = [array.layout for array in arrays]
     with mock.patch.object(tiles, "choose", wraps=tiles.choose) as choose:
