@@ -147,10 +147,8 @@ class Builder:
             yield counter
 
     def repeat(self, count: Term) -> Iterator[Any]:
-        """As `range(count)`, but with no loop for a Python 0 or 1: the counter is then an int."""
-        if isinstance(count, int) and count <= 1:
-            return iter(range(count))
-        return self.range(count)
+        """As `range(count)`, but with no loop for a Python 1: the counter is then the int 0."""
+        return iter([0]) if isinstance(count, int) and count == 1 else self.range(count)
 
     @contextmanager
     def loop(self) -> Iterator[None]:

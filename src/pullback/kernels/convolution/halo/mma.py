@@ -181,12 +181,11 @@ def _packed_shape(c: Problem, patch: Patch) -> tuple[int, ...]:
     groups, outputs, inputs = c.channels
     *outer, rows, columns = c.stencils
     lanes = cell_channels(c.out.dtype)
-    return (
-        *(groups, ceil_div(outputs, 8 * patch.eighths), ceil_div(inputs, patch.depth * lanes)),
-        *(axis.taps for axis in outer),
-        *(columns.spread, ceil_div(ceil_div(columns.taps, _period(columns)) * patch.depth, 2)),
-        *(rows.taps, 2 * patch.eighths // patch.words, warp.THREADS, patch.words * lanes // 4),
-    )
+    blocks, stages = ceil_div(outputs, 8 * patch.eighths), ceil_div(inputs, patch.depth * lanes)
+    steps = ceil_div(ceil_div(columns.taps, _period(columns)) * patch.depth, 2)
+    taps = (*(axis.taps for axis in outer), columns.spread, steps, rows.taps)
+    loads, elements = 2 * patch.eighths // patch.words, patch.words * lanes // 4
+    return groups, blocks, stages, *taps, loads, warp.THREADS, elements
 
 
 def _pack_weights(
