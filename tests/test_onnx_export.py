@@ -181,6 +181,22 @@ def test_a_model_on_any_device_and_a_traced_program(device, path):
         assert_same(run_file(path, x), model(x))
 
 
+@pytest.mark.parametrize("reach", [pb.jit, lambda x: x.forward, lambda x: pb.jit(x.forward)])
+def test_a_jitted_module_or_a_method_is_exported_as_the_module_is(reach, path):
+    model, x = pb.nn.Sequential(pb.nn.BatchNorm1d(3), pb.nn.Dropout()), pb.randn(4, 3)
+    pb.onnx.export(model, x, path)
+    expected = path.read_bytes()
+    pb.onnx.export(reach(model), x, path)
+    assert (path.read_bytes(), model.training) == (expected, True)
+
+
+def test_a_loaded_model_is_exported_again_with_a_dynamic_batch(path):
+    model, x = pb.nn.GroupNorm(2, 4), pb.randn(3, 4, 5)
+    pb.onnx.export(model, x[:1], path, dynamic_batch=True)
+    pb.onnx.export(pb.onnx.load(path), x[:1], path, dynamic_batch=True)
+    assert_same(run_file(path, x), model(x))
+
+
 def test_names_and_results_that_are_inputs_or_repeat(path):
     weight = pb.ones(2, requires_grad=True)
     x, unused = pb.tensor([1.0, 2.0]), pb.zeros(3)

@@ -34,9 +34,10 @@ def export(
 ) -> None:
     """Traces `model(*args)` and writes it to the file `f`, whole or not at all.
 
-    `model` is a module, which is traced in evaluation mode and left as it was, a function, or what
-    `pb.trace` returned. Only the shapes and dtypes of `args` matter, and the file takes those
-    alone; with `dynamic_batch` it takes any size on their first axis.
+    `model` is a function, what `pb.trace` returned, or a module or its method, jitted or not. A
+    module is traced in evaluation mode and left as it was. Only the shapes and dtypes of `args`
+    matter, and the file takes those alone; with `dynamic_batch` it takes any size on their first
+    axis.
     """
     inputs: list[Any] = list(args) if isinstance(args, tuple | list) else [args]
     dispatch.check_tensor("onnx.export", *inputs)
@@ -45,7 +46,7 @@ def export(
             "onnx.export: takes a module or a function, its inputs and a path; "
             f"got a {type(model).__name__} first and a {type(f).__name__} last"
         )
-    with _evaluating(model):
+    with _evaluating(_module_of(model)):
         if dynamic_batch:
             trials = [_traced(model, inputs, factor) for factor in TRIAL_FACTORS]
             draft = free_the_batch(trials)
@@ -65,9 +66,16 @@ def export(
     save_file(f, [proto.SerializeToString()], "write the ONNX model")
 
 
+def _module_of(model: object) -> Module | None:
+    """The module itself, the one whose method this is, or the one that `pb.jit` was given."""
+    if model is None or isinstance(model, Module):
+        return model
+    return _module_of(getattr(model, "__self__", getattr(model, "__wrapped__", None)))
+
+
 @contextmanager
-def _evaluating(model: object) -> Iterator[None]:
-    modes = [(x, x.training) for x in model.modules()] if isinstance(model, Module) else []
+def _evaluating(model: Module | None) -> Iterator[None]:
+    modes = [] if model is None else [(x, x.training) for x in model.modules()]
     try:
         for module, _ in modes:
             module.training = False
@@ -78,7 +86,7 @@ def _evaluating(model: object) -> Iterator[None]:
 
 
 def _traced(model: Callable[..., Any], inputs: Sequence[Tensor], batch_factor: int) -> Draft:
-    writer = Writer(model if isinstance(model, Module) else None)
+    writer = Writer(_module_of(model))
     with observed_by(()), executed_by(writer):
         try:
             result = model(*(writer.input(x, batch_factor) for x in inputs))

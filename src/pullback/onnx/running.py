@@ -53,9 +53,9 @@ class Known:
 
     def at(self, place: Place) -> Tensor:
         if place not in self._uploads:
-            self._uploads[place] = tensor(
-                self.array, dtype=place.dtype(self.dtype), device=place.device
-            )
+            with executed_by(None):  # Or the first trace would differ from later ones.
+                dtype = place.dtype(self.dtype)
+                self._uploads[place] = tensor(self.array, dtype=dtype, device=place.device)
         return self._uploads[place]
 
 
