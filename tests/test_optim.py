@@ -278,6 +278,61 @@ def test_a_jitted_step_follows_a_schedule(kind, place, device):
     assert (state, len(step.graphs)) == (schedule, 1)
 
 
+def grow_a_parameter(m, run):
+    """As when a grid is refined, or points are added."""
+    old = run.leaves[2]
+    new = run.leaves[2] = old.detach().repeat(2).requires_grad_()
+    state = run.optimiser.state.pop(old)
+    run.optimiser.state[new] = {k: x.repeat(2) if x.ndim else x for k, x in state.items()}
+    run.optimiser.param_groups[0]["params"][0] = new
+
+
+def replace_entry(name):
+    def edit(m, run):
+        state = run.optimiser.state[run.leaves[0]]
+        state[name] = m.ones_like(state[name])
+
+    return edit
+
+
+EDITS = {
+    "clear": lambda m, run: run.optimiser.state.clear(),
+    "drop-one": lambda m, run: run.optimiser.state.pop(run.leaves[0]),
+    "remove": lambda m, run: run.optimiser.param_groups[0]["params"].pop(0),
+    "grow": grow_a_parameter,
+    "moment": replace_entry("exp_avg"),
+    "count": replace_entry("step"),
+}
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+@pytest.mark.parametrize("edit", EDITS)
+def test_state_and_groups_can_be_edited_as_in_pytorch(edit, jitted):
+    def train(m):
+        run = Run(m, "adam")
+        step = pb.jit(run.step) if jitted and m is pb else run.step
+        run.train(7, 10, step)
+        EDITS[edit](m, run)
+        return run.train(10, 13, step)
+
+    np.testing.assert_allclose(train(pb), train(torch), rtol=0, atol=1e-12)
+
+
+def test_a_jitted_step_follows_a_module_that_moves_and_comes_back():
+    def train(wrap):
+        pb.manual_seed(0)
+        model = pb.nn.Linear(2, 1)
+        optimiser = pb.optim.Adam(model.parameters(), 0.1)
+        update = wrap(optimiser.step)
+        for dtype in (pb.float32, pb.float64, pb.float64, pb.float32, pb.float32):
+            model.to(dtype).zero_grad()
+            model.weight.square().sum().backward()
+            update()
+        return model.weight.numpy()
+
+    np.testing.assert_allclose(train(pb.jit), train(lambda step: step), rtol=1e-6)
+
+
 def test_a_jitted_step_follows_options_that_change_its_ops():
     def train(compile):
         run, late = Run(pb, "sgd"), pb.ones(2, dtype=pb.float64, requires_grad=True)

@@ -16,7 +16,8 @@ from pullback.tensors.core import Tensor
 class FusedOptimizer(Optimizer):
     """State exists from the start, and is float32 for half-precision parameters.
 
-    Changes to `param_groups`, such as a new "lr", count from the next step, under `jit` too.
+    Changes to `param_groups` or `state`, such as a new "lr", count from the next step, under `jit`
+    too.
     """
 
     def __init__(self, params: Params, defaults: Group) -> None:
@@ -24,6 +25,8 @@ class FusedOptimizer(Optimizer):
         # Cohorts split but never merge, so their number tells a jitted step if it is out of date.
         self._cohort: dict[Tensor, int] = {}
         self._cohorts = 0
+        self._counts: dict[Tensor, Tensor | None] = {}
+        """Each parameter's "step" as it was left here. The user may have put in another."""
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -36,6 +39,7 @@ class FusedOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         super().load_state_dict(state_dict)
+        self._counts = {x: self.state[x].get("step") for x in self._parameters()}
         self._split_cohorts(lambda x: self.state[x]["step"].item() if self.state[x] else 0)
 
     @restores_mode
@@ -45,18 +49,18 @@ class FusedOptimizer(Optimizer):
             loss = None if closure is None else closure()
         for group in self.param_groups:
             self._check(group)
-        self._split_cohorts(lambda x: (x.grad is None, x.dtype, x.device))
-        live.choice(lambda: self._cohorts)
+        self._split_cohorts(lambda x: (x.grad is None, x.dtype, x.device, self._count_origin(x)))
+        cohorts: dict[tuple[int, int], list[Tensor]] = {}
+        for index, group in enumerate(self.param_groups):
+            names = self._state_names(group)
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    self._refit_state(parameter, names)
+                    cohorts.setdefault((index, self._cohort[parameter]), []).append(parameter)
+        live.choice(self._arrangement)
         with no_grad():
-            for index, group in enumerate(self.param_groups):
-                cohorts: dict[int, list[Tensor]] = {}
-                names = self._state_names(group)
-                for parameter in group["params"]:
-                    if parameter.grad is not None:
-                        self._refit_state(parameter, names)
-                        cohorts.setdefault(self._cohort[parameter], []).append(parameter)
-                for parameters in cohorts.values():
-                    self._update(LiveGroup(self, index, parameters[0]), parameters)
+            for (index, _), parameters in cohorts.items():
+                self._update(LiveGroup(self, index, parameters[0]), parameters)
         return loss
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
@@ -70,9 +74,29 @@ class FusedOptimizer(Optimizer):
     def _split_cohorts(self, trait: Callable[[Tensor], Hashable]) -> None:
         """Parts the members of each cohort that differ in `trait`."""
         parts: dict[Hashable, int] = {}
-        for x, cohort in self._cohort.items():
-            self._cohort[x] = parts.setdefault((cohort, trait(x)), len(parts))
+        self._cohort = {
+            x: parts.setdefault((self._cohort.get(x), trait(x)), len(parts))
+            for x in self._parameters()
+        }
         self._cohorts = len(parts)
+        if len(self._counts) > len(self._cohort):
+            self._counts = {x: count for x, count in self._counts.items() if x in self._cohort}
+
+    def _count_origin(self, parameter: Tensor) -> Hashable:
+        """A count that the user has put in may differ from every other."""
+        count = self.state[parameter].get("step")
+        if count is None:
+            return None
+        return "ours" if count is self._counts.get(parameter) else id(count)
+
+    def _arrangement(self) -> Hashable:
+        """Changes when a jitted step would hold the wrong tensors. It keeps those ids taken."""
+        ids = [self._cohorts]
+        for group in self.param_groups:
+            ids.append(len(group["params"]))
+            for x in group["params"]:
+                ids += (id(x), *map(id, self.state[x].values()))
+        return tuple(ids)
 
     def _refit_state(self, parameter: Tensor, names: Iterable[str]) -> None:
         """Follows a parameter that `Module.to` has moved, and options that need more state."""
@@ -83,6 +107,7 @@ class FusedOptimizer(Optimizer):
                 with observed_by(()), executed_by(None):
                     fresh = _zeros(parameter, name) if leaf is None else leaf
                     state[name] = fresh.to(parameter.device, dtype)
+        self._counts[parameter] = state.get("step")
 
     def _read_state(self, parameter: Tensor, saved: State, group: Group) -> State:
         """PyTorch saves nothing for a parameter that has not stepped, and no count for SGD."""

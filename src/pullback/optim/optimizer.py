@@ -1,5 +1,6 @@
 """What all optimisers share: groups of parameters, their state, and saving both."""
 
+import collections
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -28,7 +29,7 @@ class Optimizer:
             raise OptionError(f"{self._name}: got no parameters")
         self.defaults = defaults
         self.param_groups: list[Group] = []
-        self.state: dict[Tensor, State] = {}
+        self.state: dict[Tensor, State] = collections.defaultdict(dict)
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
 
@@ -49,9 +50,8 @@ class Optimizer:
             raise OptionError(
                 f"{self._name}: parameters must be float leaves; use .detach().requires_grad_()"
             )
-        if len(set(params) - self.state.keys()) != len(params):
+        if len(set(params) - set(self._parameters())) != len(params):
             raise OptionError(f"{self._name}: a parameter is given twice")
-        self.state.update({x: {} for x in params})
         self.param_groups.append(group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
