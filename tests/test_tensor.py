@@ -80,6 +80,28 @@ def test_numbers_keep_their_precision_and_sign(device):
     assert (np.float32(3) * one - np.int64(1)).tolist() == [2]
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, byte, large: byte.clamp(min=300.5),
+        lambda m, byte, large: byte.clamp(min=large.long()),
+        lambda m, byte, large: byte.bool().clamp(min=2),
+        lambda m, byte, large: byte.float().add(byte, alpha=2),
+        lambda m, byte, large: byte.float().sub(byte.half(), alpha=1000),
+        lambda m, byte, large: large.sub(byte, alpha=-1),
+        lambda m, byte, large: large.masked_fill(byte == 0, 1.5),
+        lambda m, byte, large: large.masked_fill(byte == 0, byte.float()[1]),
+        lambda m, byte, large: large / 2**31,
+        lambda m, byte, large: m.isclose(large, large - 1, rtol=0, atol=0),
+        lambda m, byte, large: byte.half() / 30 == np.float32(0.1),
+    ],
+)
+def test_an_operand_s_own_dtype_does_not_limit_the_result(function):
+    given = np.array([0, 3, 200], np.uint8), np.array([-5, 2**24 + 1, 2**30 + 1], np.int32)
+    ours, theirs = (function(m, *map(m.tensor, given)).numpy() for m in (pb, torch))
+    np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
 def test_integer_division_never_traps(device):
     lowest = -(2**31)
     a, b = (pb.tensor(v, dtype=pb.int32, device=device) for v in ([7, lowest, -7], [0, -1, 2]))
@@ -177,6 +199,8 @@ def test_logarithms_of_powers_and_the_ends_of_lerp_are_exact(dtype, device):
     assert make([2.0**n for n in range(-30, 31)]).log2().tolist() == list(range(-30, 31))
     assert make([10.0**n for n in range(10)]).log10().tolist() == list(range(10))
     assert make([0.0, math.inf]).log2().tolist() == [-math.inf, math.inf]
+    if device == "cpu":  # A GPU may flush subnormals.
+        assert make(2.0**-149).log10().item() == pytest.approx(math.log10(2.0**-149))
     far, near = make([1e20, 1e20]), make([1.0, 1.0])
     assert far.lerp(near, 1.0).tolist() == [1, 1]
     assert far.lerp(near, make([0.0, 1.0])).tolist() == [far[0].item(), 1]
@@ -187,9 +211,11 @@ def test_methods_take_integers_in_each_of_pytorch_s_forms():
         x = m.ones(1, 2, 1)
         results = [x.squeeze(0, 2), x.view(size=(2,)), x.permute(dims=(1, 0, 2)), x.flip(0, 1)]
         results += [*x.split(split_size=1, dim=1), *x[:0].chunk(3), x.expand(size=(4, 2, 3))]
+        results += [x.roll(1, ()), x[0, 0, 0].movedim(0, -1)]
         return [tuple(y.shape) for y in results]
 
     assert shapes(pb) == shapes(torch)
+    assert [len(part) for part in pb.ones(3).split(np.array([1, 2]))] == [1, 2]
 
 
 def test_python_protocols():

@@ -19,6 +19,12 @@ def awkward(m, x):
 
 
 CASES = [
+    case(
+        "gelu-tanh-far",
+        lambda m, x: m.gelu(x, approximate="tanh"),
+        In((9,), -1e15, 1e15),
+        second_order=False,
+    ),
     named("leaky_relu"),
     named("leaky_relu", -0.5),
     named("elu"),

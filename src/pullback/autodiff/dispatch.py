@@ -17,7 +17,7 @@ from pullback.graph import Op, Shape
 from pullback.kernels.plan import Runner, make_runner
 from pullback.kernels.planning import find_planner
 from pullback.ops.creation import Full
-from pullback.ops.elementwise import result_dtype
+from pullback.ops.elementwise import Elementwise, result_dtype
 from pullback.ops.logic import Cast
 from pullback.ops.movement import Transfer
 from pullback.ops.rules import Composite, Differentiable
@@ -215,12 +215,13 @@ def _apply_with_numbers(op: Op, terms: Sequence[Any]) -> Tensor:
     own = layout.dtype if len(tensors) == 1 else result_dtype(tensors)
     # Numbers keep the precision of the arithmetic, even beside half types.
     wide, inputs = widened(own), []
+    is_float_op = isinstance(op, Elementwise) and op.always_float
     for term in terms:
         if not isinstance(term, core.Tensor):
             if not isinstance(term, int | float | np.generic):
                 raise not_a_tensor(op.name, term)
             number = as_number(op.name, term)
-            natural = default_dtype(number)
+            natural = float32 if is_float_op else default_dtype(number)
             if kind_of(natural) > kind_of(own):
                 own = wide = natural
             term = scalar(number, wide, layout.device)

@@ -1,10 +1,12 @@
 """Reading the forms that PyTorch's arguments take, with errors that name the function."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from pullback.autodiff import dispatch
+from pullback.dtypes import DType, Number, bool_
 from pullback.errors import DTypeError, IndexingError, OptionError
 from pullback.graph import Shape
 
@@ -37,6 +39,16 @@ def read_float(where: str, name: str, value: object) -> float:
         return float(dispatch.as_number(f"{where}: {name}", value))
     except OverflowError:
         raise OptionError(f"{where}: {name} is too large for a float") from None
+
+
+def read_element(where: str, value: object, dtype: DType) -> Number:
+    """A number to fill a tensor with. As in PyTorch, a fraction is cut off for integers."""
+    if dtype.is_floating_point:
+        return read_float(where, "the value", value)
+    number = dispatch.as_number(where, value)
+    if dtype is bool_:
+        return bool(number)
+    return int(number) if abs(number) < math.inf else number
 
 
 def read_flag(where: str, name: str, value: object) -> bool:

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pullback.autodiff import dispatch
-from pullback.dtypes import Number, integer_range
+from pullback.dtypes import DType, Number, default_dtype, float32, integer_range, kind_of, widened
 from pullback.errors import AutodiffError, OptionError
 from pullback.functional.arguments import read_choice
 from pullback.functional.autocast import raised
+from pullback.graph import Op
 from pullback.ops import arithmetic as ops
 from pullback.ops import unary
+from pullback.ops.elementwise import result_dtype
 from pullback.tensors import core
 
 if TYPE_CHECKING:
@@ -31,12 +33,35 @@ _POWERS = {2: unary.Square(), 0.5: unary.Sqrt(), -0.5: unary.Rsqrt(), -1: unary.
 
 def add(input: Tensor, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
     """input + alpha · other."""
-    return dispatch.apply_elementwise(_ADD, input, other if alpha == 1 else other * alpha)
+    if alpha == 1:
+        return dispatch.apply_elementwise(_ADD, input, other)
+    return _with_alpha(_ADD, input, other, alpha)
 
 
 def sub(input: Tensor, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
     """input - alpha · other."""
-    return dispatch.apply_elementwise(_SUB, input, other if alpha == 1 else other * alpha)
+    if alpha == 1:
+        return dispatch.apply_elementwise(_SUB, input, other)
+    return _with_alpha(_SUB, input, other, alpha)
+
+
+def _with_alpha(op: Op, input: Tensor, other: Tensor | Number, alpha: Number) -> Tensor:
+    """`other` is promoted before it is scaled, or it could overflow its own dtype."""
+    alpha = dispatch.as_number(f"{op.name}: alpha", alpha)
+    if not isinstance(other, core.Tensor):
+        return dispatch.apply_elementwise(op, input, dispatch.as_number(op.name, other) * alpha)
+    dtype = _promoted(op.name, other, input)
+    if isinstance(alpha, float) and not dtype.is_floating_point:
+        dtype = float32
+    return dispatch.apply_elementwise(op, input, other.to(widened(dtype)) * alpha).to(dtype)
+
+
+def _promoted(where: str, x: Tensor, other: Tensor | Number) -> DType:
+    """The dtype of `x + other`."""
+    if isinstance(other, core.Tensor):
+        return result_dtype((x, other))
+    natural = default_dtype(dispatch.as_number(where, other))
+    return natural if kind_of(natural) > kind_of(x.dtype) else x.dtype
 
 
 def mul(input: Tensor, other: Tensor | Number) -> Tensor:
@@ -107,10 +132,10 @@ def clamp(
 ) -> Tensor:
     """`input` held between `min` and `max`, one of which may be left out."""
     dispatch.check_tensor("clamp", input)
-    if min is None and max is None:
+    if (given := max if min is None else min) is None:
         raise OptionError("clamp: give min, max or both")
-    is_float = input.dtype.is_floating_point
-    lowest, highest = (-math.inf, math.inf) if is_float else integer_range(input.dtype)
+    dtype = input.dtype if input.dtype.is_floating_point else _promoted("clamp", input, given)
+    lowest, highest = (-math.inf, math.inf) if dtype.is_floating_point else integer_range(dtype)
     bounds = (lowest if min is None else min), (highest if max is None else max)
     return dispatch.apply_elementwise(ops.Clamp(), input, *bounds)
 

@@ -15,7 +15,6 @@ from pullback.dtypes import (
     DType,
     Kind,
     Number,
-    bool_,
     check_dtype,
     default_dtype,
     float32,
@@ -28,6 +27,7 @@ from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.arguments import (
     Ints,
     read_choice,
+    read_element,
     read_int,
     read_ints,
     read_size,
@@ -137,11 +137,7 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
 def _filled(where: str, size: Any, value: object, options: Options, like: Tensor | None) -> Tensor:
     number = dispatch.as_number(where, value)
     dtype, device, requires_grad = read_options(where, options, default_dtype(number), like)
-    if dtype is bool_:
-        number = bool(number)
-    elif not dtype.is_floating_point and math.isfinite(number):
-        number = int(number)
-    op = Full(read_ints(where, "size", size), dispatch.full_value(number, dtype), dtype)
+    op = Full(read_ints(where, "size", size), read_element(where, number, dtype), dtype)
     return _create(op, device, requires_grad)
 
 

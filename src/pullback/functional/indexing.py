@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -182,7 +182,7 @@ def split(
     """Pieces along an axis: of the given sizes, or of one size but perhaps a shorter last."""
     axis = read_axis("split", dim, rank_of("split", tensor), 0)
     size, counts = tensor.shape[axis], read_ints("split", "sizes", split_size_or_sections)
-    if not isinstance(split_size_or_sections, Sequence):
+    if not isinstance(split_size_or_sections, Iterable):
         if counts[0] <= 0:
             raise OptionError(f"split: the size must be positive; got {counts[0]}")
         counts = tuple(min(counts[0], size - at) for at in range(0, max(size, 1), counts[0]))
@@ -191,10 +191,10 @@ def split(
 
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """At most `chunks` pieces of one size along an axis; the last may fall short."""
-    size = input.shape[read_axis("chunk", dim, rank_of("chunk", input), 0)]
+    axis = read_axis("chunk", dim, rank_of("chunk", input), 0)
     if read_int("chunk", "chunks", chunks) <= 0:
         raise OptionError(f"chunk: chunks must be positive; got {chunks}")
-    return split(input, ceil_div(size, chunks) or [0] * chunks, dim)
+    return split(input, ceil_div(input.shape[axis], chunks) or [0] * chunks, axis)
 
 
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:

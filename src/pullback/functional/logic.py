@@ -11,8 +11,9 @@ from pullback.autodiff import dispatch
 from pullback.dtypes import Number, bfloat16, bool_, float32, promote, to_numpy, uint8
 from pullback.errors import ShapeError
 from pullback.functional import creation
-from pullback.functional.arguments import read_int
+from pullback.functional.arguments import read_element, read_float, read_int
 from pullback.ops import logic as ops
+from pullback.tensors import core
 
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
@@ -58,7 +59,7 @@ def _rounded(other: Any, input: Tensor) -> Any:
     """A number as a half tensor would hold it, so that `full(shape, 0.1) == 0.1` is true."""
     dispatch.check_tensor("a comparison", input)
     if (
-        isinstance(other, int | float)
+        isinstance(other, int | float | np.integer | np.floating)
         and input.dtype.is_floating_point
         and input.dtype.itemsize < 4
     ):
@@ -73,8 +74,10 @@ def isclose(
     """Whether |input - other| ≤ atol + rtol · |other|. An infinity is close only to itself."""
     dispatch.check_tensor("isclose", input, other)
     a, b = (x.to(promote(x.dtype, float32)) for x in (input, other))
-    gap = (a - b).abs()
-    close = eq(a, b) | (isfinite(gap) & (gap <= b.abs() * rtol + atol))
+    close = eq(input, other)
+    if rtol or atol:  # Or else float32 would make large integers equal.
+        gap = (a - b).abs()
+        close = close | (isfinite(gap) & (gap <= b.abs() * rtol + atol))
     return close | (isnan(a) & isnan(b)) if equal_nan else close
 
 
@@ -161,7 +164,11 @@ def where(condition: Tensor, input: Tensor | Number, other: Tensor | Number) -> 
 def masked_fill(input: Tensor, mask: Tensor, value: Tensor | Number) -> Tensor:
     """`input` with `value` wherever `mask` holds."""
     dispatch.check_tensor("masked_fill", input)
-    return where(mask, value, input).to(input.dtype)
+    # Converted first: promoting the input to meet a float value would round its integers.
+    if isinstance(value, core.Tensor):
+        return where(mask, value.to(input.dtype), input)
+    number = read_element("masked_fill", value, input.dtype)
+    return where(mask, dispatch.scalar(number, input.dtype, input._array.layout.device), input)
 
 
 def _diagonals(where: str, input: Tensor) -> Tensor:
@@ -191,7 +198,7 @@ def nan_to_num(
     if not input.dtype.is_floating_point:
         return input
     largest = math.ldexp(255, 120) if input.dtype is bfloat16 else np.finfo(str(input.dtype)).max
-    high = float(largest if posinf is None else posinf)
-    low = float(-largest if neginf is None else neginf)
+    high = read_float("nan_to_num", "posinf", largest if posinf is None else posinf)
+    low = read_float("nan_to_num", "neginf", -largest if neginf is None else neginf)
     finite = where(input == math.inf, high, where(isinf(input), low, input))
     return where(isnan(input), 0.0 if nan is None else nan, finite)

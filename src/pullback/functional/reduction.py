@@ -109,10 +109,12 @@ def _positions(x: Tensor, axis: int) -> Tensor:
 
 def _first_extreme(op: type[Reduction], input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     where = f"arg{op.__name__.lower()}"
-    if dim is None or shaping.rank_of(where, input) == 0:
+    rank = shaping.rank_of(where, input)
+    axis = None if dim is None else read_axis(where, dim, rank)
+    if axis is None or rank == 0:
         flat = _first_extreme(op, shaping.flatten(input), 0, False)
-        return flat.reshape([1] * input.ndim) if keepdim else flat
-    axis, x = read_axis(where, dim, input.ndim), input.detach()
+        return flat.reshape([1] * rank) if keepdim else flat
+    x = input.detach()
     wins = (x == _reduce(op, x, axis, True)) | x.isnan()
     return amin(logic.where(wins, _positions(x, axis), x.shape[axis]), axis, keepdim)
 
@@ -187,7 +189,8 @@ def var(
         return var(input, None, bool(dim), keepdim, correction=correction)
     x, axes = _widened_floats("var", input), _axes("var", input, dim)
     count = math.prod(x.shape[axis] for axis in axes)
-    freedom = builtins.max(count - (unbiased if correction is None else correction), 0)
+    lost = bool(unbiased) if correction is None else read_float("var", "correction", correction)
+    freedom = builtins.max(count - lost, 0)
     return (sum((x - mean(x, axes, True)).square(), axes, keepdim) / freedom).to(input.dtype)
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from math import inf, isfinite, trunc
+from math import inf, trunc
 from typing import TYPE_CHECKING, Any
 
 from pullback.autodiff import dispatch
 from pullback.dtypes import DType, Number, bool_
 from pullback.errors import OptionError, ShapeError
-from pullback.functional.arguments import Ints, read_choice, read_ints, read_per_axis
+from pullback.functional.arguments import Ints, read_choice, read_element, read_ints, read_per_axis
 from pullback.graph import Shape
 from pullback.ops.resampling import (
     PAD_MODES,
@@ -60,7 +60,7 @@ def read_pad(dtype: DType, pad: Any, mode: Any, value: Any) -> Pad:
     kind: PadMode = read_choice("pad", "mode", mode, PAD_MODES)
     if len(amounts) % 2:
         raise OptionError(f"pad: needs two amounts for each axis; got {amounts}")
-    number = 0 if value is None else _fill_value(dispatch.as_number("pad", value), dtype)
+    number = 0 if value is None else read_element("pad", value, dtype)
     return Pad(amounts[-2::-2], amounts[::-2], kind, number)
 
 
@@ -68,15 +68,6 @@ def read_pad(dtype: DType, pad: Any, mode: Any, value: Any) -> Pad:
 def _zero_pad(amounts: Shape, mode: str) -> Pad:
     """Cached, since the cache of plans finds an op far sooner by identity than by equality."""
     return read_pad(bool_, amounts, mode, None)
-
-
-def _fill_value(number: Number, dtype: DType) -> Number:
-    """As in PyTorch, a fraction is cut off for an integer tensor."""
-    if dtype.is_floating_point:
-        return float(number)
-    if dtype is bool_:
-        return bool(number)
-    return int(number) if isfinite(number) else number
 
 
 def interpolate(

@@ -70,6 +70,8 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """Splits one axis into several."""
     axis, shape = read_axis("unflatten", dim, rank_of("unflatten", input), 0), input.shape
     parts = _fill_in("unflatten", read_ints("unflatten", "sizes", sizes), shape[axis])
+    if prod(parts) != shape[axis]:
+        raise ShapeError(f"unflatten: sizes {parts} do not make up axis {axis} of shape {shape}")
     return reshape(input, (*shape[:axis], *parts, *shape[axis + 1 :]))
 
 
@@ -120,7 +122,7 @@ def movedim(input: Tensor, source: Ints, destination: Ints) -> Tensor:
     """Moves axes to new places; the others keep their order."""
     rank = rank_of("movedim", input)
     olds, news = (
-        [read_axis("movedim", dim, rank, 0) for dim in read_ints("movedim", "dims", dims)]
+        [read_axis("movedim", dim, rank) for dim in read_ints("movedim", "dims", dims)]
         for dims in (source, destination)
     )
     if not len(olds) == len(news) == len(set(olds)) == len(set(news)):
@@ -128,7 +130,7 @@ def movedim(input: Tensor, source: Ints, destination: Ints) -> Tensor:
     order = [axis for axis in range(rank) if axis not in olds]
     for new, old in sorted(zip(news, olds, strict=True)):
         order.insert(new, old)
-    return permute(input, order)
+    return permute(input, order if rank else ())
 
 
 def broadcast_to(input: Tensor, size: Ints) -> Tensor:
@@ -175,9 +177,10 @@ def flip(input: Tensor, dims: Ints) -> Tensor:
 
 def roll(input: Tensor, shifts: Ints, dims: Ints | None = None) -> Tensor:
     """Shifts elements along axes, with those that leave one end entering at the other."""
-    if dims is None:
+    axes = () if dims is None else read_ints("roll", "dims", dims)
+    if not axes:
         return reshape(roll(flatten(input), shifts, 0), input.shape)
-    steps, axes = read_ints("roll", "shifts", shifts), read_ints("roll", "dims", dims)
+    steps = read_ints("roll", "shifts", shifts)
     if len(steps) != len(axes):
         raise OptionError(f"roll: needs a shift for each dim; got {shifts} and {dims}")
     for step, dim in zip(steps, axes, strict=True):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pullback.autodiff import dispatch
 from pullback.dtypes import float32, widened
-from pullback.errors import OptionError
+from pullback.errors import DTypeError, OptionError
 from pullback.functional.arguments import read_int
 from pullback.functional.autocast import raised
 from pullback.ops import unary as ops
@@ -170,6 +170,8 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     if decimals == 0:
         return dispatch.apply(ops.Round(), input)
     dispatch.check_tensor("round", input)
+    if not input.dtype.is_floating_point:
+        raise DTypeError(f"round: decimals are for floats; got {input.dtype}")
     if not -38 <= read_int("round", "decimals", decimals) <= 38:
         raise OptionError(f"round: decimals must be between -38 and 38; got {decimals}")
     x, scale = input.to(widened(input.dtype)), 10.0 ** max(decimals, -decimals)
@@ -211,7 +213,7 @@ def _log_to_base(where: str, input: Tensor, base: float) -> Tensor:
     near = log(x) / math.log(base)
     whole = round(near.detach())
     error = whole - near.detach()
-    is_power = (base**whole == x) & error.isfinite()
+    is_power = (base**whole == x) & (error.abs() < 1e-3)  # A subnormal power is coarse.
     return (near + error.where(is_power, 0.0)).to(dtype)
 
 

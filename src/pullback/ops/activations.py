@@ -91,7 +91,7 @@ class GeluTanh(_Activation, frozen=True):
 
     def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
         gate = e(Sigmoid(), x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
-        return g * gate * (1.0 + x * (1.0 - gate) * (_GELU_LINEAR + 3 * _GELU_CUBIC * x * x))
+        return g * (gate + gate * (1.0 - gate) * x * (_GELU_LINEAR + 3 * _GELU_CUBIC * x * x))
 
 
 class Softplus(NumericOp, _Activation, frozen=True, eq=False):
