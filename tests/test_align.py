@@ -183,6 +183,13 @@ def test_smoothness_and_steps_take_effect(small):
     assert all(a[0] < b[0] for a, b in itertools.pairwise(calls))
 
 
+def test_the_callers_modes_change_nothing(small):
+    expected = align(small.fixed, small.moving, steps=2).displacement
+    with pb.autocast("cpu"), pb.no_grad():
+        found = align(small.fixed, small.moving, steps=2).displacement
+    np.testing.assert_array_equal(found, expected)
+
+
 def test_unrelated_images_get_a_warning():
     assert "poor" in align(picture("camera", 128), picture("coins", 128)).warnings[0]
 

@@ -322,3 +322,15 @@ def test_external_data(tmp_path):
         path.write_bytes(model.SerializeToString())
         with pytest.raises(pb.PullbackError, match=message):
             pb.onnx.load(path)
+
+
+def test_constants_that_are_folded_under_autocast_keep_their_precision():
+    text = """(float[1] x) => (float[1] y) {
+        a = Constant<value = float[1, 1] {1.001}>()
+        square = MatMul(a, a)
+        y = Mul(x, square)
+    }"""
+    model = pb.onnx.load(parsed(text))
+    with pb.autocast("cpu"):
+        model(pb.ones(1))
+    assert model(pb.ones(1)).item() == pytest.approx(1.001**2)

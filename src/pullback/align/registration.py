@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+import pullback as pb
 from pullback.align import pyramid, quality
 from pullback.align.errors import InputError
 from pullback.align.field import Field, warp_image
@@ -80,7 +81,9 @@ def align(
         None if mask is None else from_array(mask, f"the mask of {image.name}", rank=image.rank)
         for image, mask in zip(images, (fixed_mask, moving_mask), strict=True)
     ]
-    return Pair(*images, *masks, device=device).align(options, progress)[0]
+    device = pb.zeros((), device=device).device
+    with pb.autocast(device, enabled=False):  # Positions need all of float32.
+        return Pair(*images, *masks, device=device).align(options, progress)[0]
 
 
 class Pair:

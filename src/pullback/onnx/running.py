@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from pullback.autodiff.mode import executed_by, no_grad, observed_by
 from pullback.dtypes import DType, bfloat16, float16, float32, from_numpy
 from pullback.errors import FormatError, PullbackError
+from pullback.functional.autocast import autocast
 from pullback.functional.creation import tensor
 from pullback.graph import TensorType
 from pullback.onnx.protos import CODES, Proto
@@ -113,7 +114,7 @@ class Operation(Step):
             return self._apply(given, place)
         key, results = self._last_fold
         if key != given:
-            with no_grad(), observed_by(()), executed_by(None):
+            with no_grad(), autocast("cpu", enabled=False), observed_by(()), executed_by(None):
                 folded = self._apply(given, _HOST)
                 results = [Known(x.numpy()) if isinstance(x, Tensor) else x for x in folded]
             self._last_fold = given, results
