@@ -190,6 +190,21 @@ def test_a_jitted_module_or_a_method_is_exported_as_the_module_is(reach, path):
     assert (path.read_bytes(), model.training) == (expected, True)
 
 
+@pytest.mark.parametrize("dynamic_batch", [False, True])
+def test_a_module_that_caches_a_tensor_is_left_as_it_was(dynamic_batch, path):
+    class Ramped(pb.nn.Module):
+        ramp = None
+
+        def forward(self, x):
+            if self.ramp is None:
+                self.ramp = pb.arange(x.shape[1]) * 0.5
+            return x + self.ramp
+
+    model, x = Ramped(), pb.randn(2, 3)
+    pb.onnx.export(model, x, path, dynamic_batch=dynamic_batch)
+    assert_same(run_file(path, x), model(x))
+
+
 def test_a_loaded_model_is_exported_again_with_a_dynamic_batch(path):
     model, x = pb.nn.GroupNorm(2, 4), pb.randn(3, 4, 5)
     pb.onnx.export(model, x[:1], path, dynamic_batch=True)

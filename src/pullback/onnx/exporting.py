@@ -46,12 +46,10 @@ def export(
             "onnx.export: takes a module or a function, its inputs and a path; "
             f"got a {type(model).__name__} first and a {type(f).__name__} last"
         )
-    with _evaluating(_module_of(model)):
-        if dynamic_batch:
-            trials = [_traced(model, inputs, factor) for factor in TRIAL_FACTORS]
-            draft = free_the_batch(trials)
-        else:
-            draft = _traced(model, inputs, 1)
+    if dynamic_batch:
+        draft = free_the_batch([_traced(model, inputs, factor) for factor in TRIAL_FACTORS])
+    else:
+        draft = _traced(model, inputs, 1)
     graph = draft.graph(
         _read_names("input", input_names, len(draft.inputs)),
         _read_names("output", output_names, len(draft.outputs)),
@@ -75,19 +73,21 @@ def _module_of(model: object) -> Module | None:
 
 @contextmanager
 def _evaluating(model: Module | None) -> Iterator[None]:
-    modes = [] if model is None else [(x, x.training) for x in model.modules()]
+    """Puts back every attribute, since a tensor that a trace caches in one has no values."""
+    before = [] if model is None else [(x, dict(vars(x))) for x in model.modules()]
     try:
-        for module, _ in modes:
+        for module, _ in before:
             module.training = False
         yield
     finally:
-        for module, was_training in modes:
-            module.training = was_training
+        for module, attributes in before:
+            module.__dict__ = attributes
 
 
 def _traced(model: Callable[..., Any], inputs: Sequence[Tensor], batch_factor: int) -> Draft:
-    writer = Writer(_module_of(model))
-    with observed_by(()), executed_by(writer):
+    module = _module_of(model)
+    writer = Writer(module)
+    with _evaluating(module), observed_by(()), executed_by(writer):
         try:
             result = model(*(writer.input(x, batch_factor) for x in inputs))
         except AutodiffError as error:
