@@ -103,3 +103,10 @@ def test_lists_renumber_and_slice():
     with pytest.raises(IndexError, match="no index 2 in 2 items"):
         modules[2]
     assert repr(modules) == "ModuleList(\n  (0): Scaler()\n  (1): Scaler()\n)"
+
+
+def test_a_child_may_point_back_to_its_owner():
+    model = pb.nn.Sequential(pb.nn.Linear(2, 2))
+    model[0].owner = model
+    assert [name for name, _ in model.named_parameters()] == ["0.weight", "0.bias"]
+    del model[0].owner

@@ -151,11 +151,15 @@ class Module(ModuleAdvice):
     def _own_buffers(self) -> list[tuple[str, Tensor]]:
         return [(name, x) for name, x in self._own(Tensor) if name in self._is_persistent]
 
-    def _walk(self, prefix: str, recurse: bool = True) -> Iterator[tuple[str, Module]]:
+    def _walk(
+        self, prefix: str, recurse: bool = True, above: tuple[int, ...] = ()
+    ) -> Iterator[tuple[str, Module]]:
         """This module and all below it. One that is shared comes once under each of its names."""
         yield prefix, self
+        above += (id(self),)
         for name, child in self._own(Module) if recurse else ():
-            yield from child._walk(_joined(prefix, name))
+            if id(child) not in above:  # A child may point back to its owner.
+                yield from child._walk(_joined(prefix, name), above=above)
 
     def named_modules(self, *, prefix: str = "") -> Iterator[tuple[str, Module]]:
         """This module and each below it, once, with its dotted name."""
