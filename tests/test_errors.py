@@ -59,6 +59,7 @@ MISTAKES = [
     (lambda: pb.stack([X, X[0]]), ValueError, "equal"),
     (lambda: X.item(), ValueError, "one element"),
     (lambda: pb.tensor([[1], [1, 2]]), ValueError, "equal lengths"),
+    (lambda: pb.tensor([X[0, 0].bfloat16()]), TypeError, "pb.stack"),
     (lambda: pb.tensor(["a"]), TypeError, "real numbers"),
     (lambda: pb.tensor(np.ones(2, np.uint16)), TypeError, "not uint16; pass dtype="),
     (lambda: pb.tensor([1], requires_grad=True), TypeError, "only float"),

@@ -102,6 +102,15 @@ def test_an_operand_s_own_dtype_does_not_limit_the_result(function):
     np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
+def test_float16_limits_no_step_of_mse_loss_or_normalize():
+    x = pb.pad(pb.tensor([1024.0]), (0, 3 * 2**18 - 1)).half().requires_grad_()
+    loss = pb.mse_loss(x, pb.zeros_like(x))
+    assert loss.item() == np.float16(4 / 3)
+    assert pb.grad(loss, x)[0][0].item() == np.float16(2**-7 / 3)
+    rows = pb.tensor([[48000, 64000], [0, 0]], dtype=pb.float16)
+    np.testing.assert_array_equal(pb.normalize(rows).numpy(), np.float16([[0.6, 0.8], [0, 0]]))
+
+
 def test_integer_division_never_traps(device):
     lowest = -(2**31)
     a, b = (pb.tensor(v, dtype=pb.int32, device=device) for v in ([7, lowest, -7], [0, -1, 2]))

@@ -23,7 +23,7 @@ from pullback.dtypes import (
     kind_of,
     to_numpy,
 )
-from pullback.errors import DTypeError, OptionError, ShapeError
+from pullback.errors import DTypeError, OptionError, PullbackError, ShapeError
 from pullback.functional.arguments import (
     Ints,
     read_choice,
@@ -80,6 +80,13 @@ def tensor(
         values = np.asarray(data)
     except ValueError as error:
         raise ShapeError(f"tensor: nested lists must be of equal lengths ({error})") from None
+    except PullbackError:
+        raise
+    except (TypeError, RuntimeError) as error:
+        raise DTypeError(
+            f"tensor: NumPy cannot read the data ({error}). Join tensors with pb.stack, and take "
+            "another library's with pb.from_dlpack"
+        ) from None
     if values.dtype.kind not in "biuf" and values.dtype.name != "bfloat16":
         raise DTypeError(f"tensor: data must be real numbers; got values of type {values.dtype}")
     if dtype is None and values.dtype == np.float64 and not _holds_float64(data):

@@ -201,7 +201,10 @@ def layer_norm(
 
 def normalize(input: Tensor, p: float = 2.0, dim: Ints = 1, eps: float = 1e-12) -> Tensor:
     """Divides by the p-norm over `dim`, or by `eps` if that is larger."""
-    return input / norm(input, p, dim, keepdim=True).clamp_min(eps)
+    dispatch.check_tensor("normalize", input)
+    input = raised(input)
+    x = input.to(widened(input.dtype))  # float16 holds neither a long length nor `eps`.
+    return (x / norm(x, p, dim, keepdim=True).clamp_min(eps)).to(input.dtype)
 
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:

@@ -9,6 +9,8 @@ from pullback.graph import TensorType, Typed
 from pullback.lang import Value
 from pullback.ops.arithmetic import Maximum, Scale
 from pullback.ops.elementwise import Smooth, broadcast_shapes, result_dtype
+from pullback.ops.logic import Cast
+from pullback.ops.normalization import wide
 from pullback.ops.reduction import Mean, Sum
 from pullback.ops.rules import Call, Composite, Emitter, MaybeTerms, Needs, Term, only
 from pullback.ops.unary import Log, Log1p, Square
@@ -35,20 +37,21 @@ class MseLoss(Composite, frozen=True):
         return TensorType(shape if self.reduction == "none" else (), dtype)
 
     def decompose(self, e: Emitter, x: Term, target: Term) -> Term:
-        squares = e(Square(), x - target)
-        if self.reduction == "none":
-            return squares
-        reduction = Mean if self.reduction == "mean" else Sum
-        return e(reduction(tuple(range(len(squares.shape)))), squares)
+        # In float16 one difference of 256 would make the loss infinite.
+        loss, dtype = e(Square(), wide(e, x) - wide(e, target)), self.infer(x, target).dtype
+        if self.reduction != "none":
+            reduction = Mean if self.reduction == "mean" else Sum
+            loss = e(reduction(tuple(range(len(loss.shape)))), loss)
+        return loss if loss.dtype is dtype else e(Cast(dtype), loss)
 
     def reads(self, needs: Needs) -> Iterable[str]:
         return self.input_names
 
     def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
         """Its own rule, which spares computing the loss again."""
-        difference = call.values["x"] - call.values["target"]
+        difference = wide(e, call.values["x"]) - wide(e, call.values["target"])
         count = max(prod(difference.shape), 1) if self.reduction == "mean" else 1
-        slope = difference * e(Scale(2 / count), only(grads))
+        slope = difference * e(Scale(2 / count), wide(e, only(grads)))
         return slope, (-slope if needs[1] else None)
 
 
