@@ -86,6 +86,7 @@ def test_numbers_keep_their_precision_and_sign(device):
         lambda m, byte, large: byte.clamp(min=300.5),
         lambda m, byte, large: byte.clamp(min=large.long()),
         lambda m, byte, large: byte.bool().clamp(min=2),
+        lambda m, byte, large: byte.bool().clamp(max=large < 0),
         lambda m, byte, large: byte.float().add(byte, alpha=2),
         lambda m, byte, large: byte.float().sub(byte.half(), alpha=1000),
         lambda m, byte, large: large.sub(byte, alpha=-1),

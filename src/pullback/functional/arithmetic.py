@@ -7,7 +7,16 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pullback.autodiff import dispatch
-from pullback.dtypes import DType, Number, default_dtype, float32, integer_range, kind_of, widened
+from pullback.dtypes import (
+    DType,
+    Number,
+    bool_,
+    default_dtype,
+    float32,
+    integer_range,
+    kind_of,
+    widened,
+)
 from pullback.errors import AutodiffError, OptionError
 from pullback.functional.arguments import read_choice
 from pullback.functional.autocast import raised
@@ -136,6 +145,8 @@ def clamp(
         raise OptionError("clamp: give min, max or both")
     dtype = input.dtype if input.dtype.is_floating_point else _promoted("clamp", input, given)
     lowest, highest = (-math.inf, math.inf) if dtype.is_floating_point else integer_range(dtype)
+    if dtype is bool_:  # 0 and 1 would promote it.
+        lowest, highest = False, True
     bounds = (lowest if min is None else min), (highest if max is None else max)
     return dispatch.apply_elementwise(ops.Clamp(), input, *bounds)
 
