@@ -208,6 +208,8 @@ def test_logarithms_of_powers_and_the_ends_of_lerp_are_exact(dtype, device):
     make = functools.partial(pb.tensor, dtype=dtype, device=device)
     assert make([2.0**n for n in range(-30, 31)]).log2().tolist() == list(range(-30, 31))
     assert make([10.0**n for n in range(10)]).log10().tolist() == list(range(10))
+    below_one = 1 - 2.0 ** (-24 if dtype is pb.float32 else -53)
+    assert make(below_one).log2().item() / math.log2(below_one) == pytest.approx(1)
     assert make([0.0, math.inf]).log2().tolist() == [-math.inf, math.inf]
     if device == "cpu":  # A GPU may flush subnormals.
         assert make(2.0**-149).log10().item() == pytest.approx(math.log10(2.0**-149))

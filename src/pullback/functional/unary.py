@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from pullback.autodiff import dispatch
-from pullback.dtypes import float32, widened
+from pullback.dtypes import float32, float64, widened
 from pullback.errors import DTypeError, OptionError
 from pullback.functional.arguments import read_int
 from pullback.functional.autocast import raised
@@ -204,6 +204,9 @@ def exp2(input: Tensor) -> Tensor:
     return 2.0**input
 
 
+_SPACING = {float32: 2.0**-23, float64: 2.0**-52}
+
+
 def _log_to_base(where: str, input: Tensor, base: float) -> Tensor:
     """A power of the base gives its exponent exactly, or `floor` of it could be one too few."""
     dispatch.check_tensor(where, input)
@@ -213,7 +216,10 @@ def _log_to_base(where: str, input: Tensor, base: float) -> Tensor:
     near = log(x) / math.log(base)
     whole = round(near.detach())
     error = whole - near.detach()
-    is_power = (base**whole == x) & (error.abs() < 1e-3)  # A subnormal power is coarse.
+    # CUDA's powers can be off in the last place, and a subnormal one by much more. Next to 1,
+    # the last place is the whole result.
+    is_close = (base**whole - x.detach()).abs() <= x.detach() * _SPACING[x.dtype]
+    is_power = is_close & (error.abs() < 1e-3) & (whole != 0)
     return (near + error.where(is_power, 0.0)).to(dtype)
 
 
