@@ -6,8 +6,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import pullback as pb
+from programs import check_bounds_if_able
 from pullback.backends import get_device
-from pullback.backends.registry import BACKENDS, check_bounds
+from pullback.backends.registry import BACKENDS
 
 torch.set_num_threads(1)
 
@@ -28,8 +29,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     for name in pb.devices() if config.getoption("checked") else ():
-        if not name.startswith("webgpu") or get_device(name).model.endswith(" (software)"):
-            check_bounds(name)
+        check_bounds_if_able(name)
 
 
 @pytest.fixture(scope="session", params=BACKENDS)

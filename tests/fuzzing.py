@@ -23,6 +23,7 @@ import numpy as np
 
 import pullback as pb
 from mutants import Mutator
+from programs import check_bounds_if_able
 from pullback import ir
 from pullback.autodiff.dispatch import apply_all
 from pullback.backends import get_device, registry
@@ -141,7 +142,7 @@ def work(folder, first, end, devices):
     faulthandler.register(signal.SIGPROF, chain=True)
     pb.set_num_threads(1)
     for device in devices:
-        dry_device(device[4:]) if device.startswith("dry") else registry.check_bounds(device)
+        dry_device(device[4:]) if device.startswith("dry") else check_bounds_if_able(device)
     mutator = Mutator([path.read_bytes() for path in sorted(folder.glob("*.graph"))])
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         for number in range(first, end):

@@ -46,3 +46,9 @@ def portable_webgpu():
 
     registry._opened["portable"] = WebGpuDevice(0, "portable", portable=True)
     return "portable"
+
+
+def check_bounds_if_able(name):
+    """On WebGPU, only a software adapter's kernels have a buffer in which to report a fault."""
+    if not name.startswith("webgpu") or get_device(name).model.endswith(" (software)"):
+        registry.check_bounds(name)

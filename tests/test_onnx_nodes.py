@@ -18,7 +18,11 @@ from pullback.onnx.readers import EXPANDED, READERS  # noqa: E402
 CLAIMED = {*READERS, *EXPANDED, "If"}
 HEADLINE = {"Conv", "ConvTranspose", "GridSample", "AffineGrid", "DeformConv", "RoiAlign", "Resize",
             "AveragePool", "MaxPool", "Gemm", "MatMul"}  # fmt: skip
-CHANGED_IN_1_24 = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+CHANGED_IN_1_24 = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "test_resize_downsample_scales_cubic_align_corners",
+    "test_resize_downsample_scales_linear_align_corners",
+}
 
 
 @functools.cache
@@ -77,7 +81,7 @@ def test_node_tests(device, is_software):
     cases = [case for case in node_tests() if case.model.graph.node[0].op_type in ops]
     assert {case.model.graph.node[0].op_type for case in cases} >= HEADLINE
     for case in cases:
-        if case.name == CHANGED_IN_1_24 and Version(onnx.__version__) < Version("1.24"):
+        if case.name in CHANGED_IN_1_24 and Version(onnx.__version__) < Version("1.24"):
             continue
         if device != "webgpu" or onnx.TensorProto.DOUBLE not in types_of(case):
             check(case, device)
