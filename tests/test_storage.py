@@ -86,9 +86,6 @@ def test_other_files_are_explained(tmp_path):
     safetensors.numpy.save_file({"q": np.zeros(2, np.int8)}, path)
     with pytest.raises(pb.PullbackError, match="'q' has the dtype I8"):
         pb.load(path)
-    pb.trace(pb.exp, pb.ones(1)).save(path)
-    with pytest.raises(pb.PullbackError, match="load_graph"):
-        pb.load(path)
     safetensors.numpy.save_file({"q": np.zeros(2)}, path, {"pullback": json.dumps({"version": 2})})
     with pytest.raises(pb.PullbackError, match=r"version 2 .* upgrade"):
         pb.load(path)

@@ -87,6 +87,11 @@ def widened(dtype: DType) -> DType:
     return _WIDENED.get(dtype, dtype)
 
 
+def arithmetic_dtype(dtype: DType) -> DType:
+    """As `widened`, for ops that also take bools: they compute on those as 0 and 1."""
+    return int32 if dtype is bool_ else widened(dtype)
+
+
 def promote(a: DType, b: DType) -> DType:
     """The smallest dtype that holds both, by PyTorch's rule."""
     if {a, b} == {float16, bfloat16}:

@@ -3,8 +3,9 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from pullback.dtypes import DType, Number, bool_, float32, widened
+from pullback.dtypes import DType, Number
 from pullback.graph import Node, Shape, TensorIr
+from pullback.kernels.arguments import launch_dtype
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.fusion import Constant, Formula, Map, Step, Window
 from pullback.ops.logic import Cast
@@ -55,7 +56,7 @@ class FormulaBuilder:
         return self._intern(_Inside(window))
 
     def constant(self, value: Number, dtype: DType) -> int:
-        carrier = float32 if dtype is bool_ else widened(dtype)  # Launches take no bool.
+        carrier = launch_dtype(dtype)
         number = self._intern(_Number(Constant(value, carrier), repr(value)))
         return number if carrier is dtype else self.step(Cast(dtype), [number], carrier, [dtype])[0]
 

@@ -9,7 +9,7 @@ from pullback.compiler.lifetimes import prune
 from pullback.compiler.rewriting import Rewriter
 from pullback.compiler.routes import Route, prologue_positions
 from pullback.compiler.storing import Choices, choose
-from pullback.dtypes import bool_, int32, widened
+from pullback.dtypes import arithmetic_dtype, widened
 from pullback.graph import Graph, Node, Op, TensorIr
 from pullback.lang import Target
 from pullback.ops.arithmetic import Mul, Scale
@@ -84,7 +84,7 @@ class _Writer:
             return builder.step(Mul(), [*values, factor], widened(dtype), [dtype])
         if isinstance(op, Unslice):
             inside = builder.inside(Window(op.starts, node.inputs[0].shape))
-            compute = int32 if dtype is bool_ else widened(dtype)
+            compute = arithmetic_dtype(dtype)
             zero = builder.constant(0, compute)
             return builder.step(Where(), [inside, *values, zero], compute, [dtype])
         if isinstance(op, Elementwise):

@@ -28,9 +28,9 @@ class Scalar:
     dtype: DType | None = None
 
 
-def element(value: Number, dtype: DType) -> Scalar:
-    """A value for a tensor of `dtype`. A launch takes no bool, so that travels as a float."""
-    return Scalar(value, float32 if dtype is bool_ else widened(dtype))
+def launch_dtype(dtype: DType) -> DType:
+    """What a number for a tensor of `dtype` travels as. A launch takes no bool and no half."""
+    return float32 if dtype is bool_ else widened(dtype)
 
 
 def scalars(sizes: Iterable[int]) -> tuple[Scalar, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pullback.dtypes import DType, Number, widened
-from pullback.kernels.arguments import Scalar, TensorRef, element
+from pullback.kernels.arguments import Scalar, TensorRef, launch_dtype
 from pullback.kernels.mapping import (
     SHORT_ROW,
     Position,
@@ -38,9 +38,8 @@ def plan_scale(p: PlanBuilder, op: Scale, x: Operand) -> Operand:
 
 def fill(p: PlanBuilder, out: Operand, value: Number) -> None:
     """Writes `value` to every element of `out`."""
-    given = element(value, out.dtype)
-    assert given.dtype is not None
-    launch_elementwise(p, Cast(out.dtype), given.dtype, [given], [out], "fill")
+    dtype = launch_dtype(out.dtype)
+    launch_elementwise(p, Cast(out.dtype), dtype, [Scalar(value, dtype)], [out], "fill")
 
 
 def launch_elementwise(

@@ -15,13 +15,12 @@ from pullback import lang
 from pullback.dtypes import (
     DType,
     Number,
+    arithmetic_dtype,
     bool_,
     float32,
-    int32,
     kind_of,
     promote,
     promote_all,
-    widened,
 )
 from pullback.graph import Op, Shape, TensorType, Typed
 from pullback.lang import Value
@@ -83,7 +82,7 @@ class Elementwise(Op, frozen=True):
     def compute_dtype(self, *inputs: Typed) -> DType:
         """The type in which `formula` receives every input."""
         dtype = self.common_dtype(*inputs)
-        return int32 if dtype is bool_ else widened(dtype)
+        return arithmetic_dtype(dtype)
 
     def output_dtype(self, *inputs: Typed) -> DType:
         return self.common_dtype(*inputs)

@@ -7,7 +7,7 @@ How they are split follows from the shapes and the target alone, so the order of
 import math
 from collections.abc import Sequence
 
-from pullback.dtypes import DType, bool_, float64, int32, int64, widened
+from pullback.dtypes import DType, arithmetic_dtype, float64, int64, widened
 from pullback.graph import Op
 from pullback.kernels.arguments import Scalar
 from pullback.kernels.elementwise import fill
@@ -47,7 +47,7 @@ def plan_reduction(p: PlanBuilder, op: Reduction, x: Operand) -> Operand:
         factor = [op.factor(x)] if isinstance(op, Mean) else []
         _reduce(p, Reducer(_sum_dtype(p, x.dtype)), [x], [out], factor, op.name.lower())
     else:
-        held = int32 if x.dtype is bool_ else widened(x.dtype)
+        held = arithmetic_dtype(x.dtype)
         reducer = reducers.Extreme(held, Maximum() if isinstance(op, Max) else Minimum())
         _reduce(p, reducer, [x], [out], [], op.name.lower())
     return p.reshape(out, shape)

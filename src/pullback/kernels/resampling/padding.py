@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import widened
-from pullback.kernels.arguments import TensorRef, element, scalars
+from pullback.kernels.arguments import Scalar, TensorRef, launch_dtype, scalars
 from pullback.kernels.elementwise import fill
 from pullback.kernels.mapping import (
     SHORT_ROW,
@@ -119,7 +119,8 @@ def plan_padding(p: PlanBuilder, op: Pad | PadBackward, x: Operand) -> Operand:
         pieces = _pieces(op.mode, unpadded.shape[axis], *pair)
         plain = pieces[0] if isinstance(op, Pad) else _read_once(*pieces)
         axes[axis] = Axis(tuple(map(at_launch, pieces)), at_launch(plain))
-    reader = (_read_source, element(value, x.dtype)) if isinstance(op, Pad) else (_sum_copies,)
+    outside = Scalar(value, launch_dtype(x.dtype))
+    reader = (_read_source, outside) if isinstance(op, Pad) else (_sum_copies,)
     name = "pad" if isinstance(op, Pad) else "pad_backward"
     _launch(p, in_order(x, out, order, axes), reader, name)
     return out

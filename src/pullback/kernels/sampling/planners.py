@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from pullback.backends.array import reach
-from pullback.dtypes import bool_, int32, int64, widened
+from pullback.dtypes import arithmetic_dtype, int32, int64, widened
 from pullback.graph import Shape
 from pullback.kernels.arguments import Scalar, scalars
 from pullback.kernels.elementwise import fill
@@ -140,7 +140,7 @@ def _by_component(op: Sampling, x: Operand) -> Operand:
 def _fill(op: Sampling, input: Operand) -> Scalar | None:
     if op.fill == 0:
         return None
-    dtype = int32 if input.dtype is bool_ else widened(input.dtype)
+    dtype = arithmetic_dtype(input.dtype)
     return Scalar(float(op.fill) if dtype.is_floating_point else int(op.fill), dtype)
 
 
