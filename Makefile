@@ -18,7 +18,7 @@ test: lint
 # The ops and their property tests again, with kernels that trap any access out of bounds.
 CHECKED := ops sampling resampling pooling regions gathering convolution reduction views jit_random
 checked: .venv/has-test-tools
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --checked $(CHECKED:%=tests/test_%.py) \
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --checked $(CHECKED:%=tests/*/test_%.py) \
 		-k 'not (compile_for or compiles_for or when_compiled or thread_count)'
 
 lint: .venv/has-test-tools

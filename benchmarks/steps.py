@@ -14,8 +14,8 @@ from skimage import data
 
 import pullback as pb
 from benchmarks import timing, torch_align
-from pullback.align import dense
 from pullback.align.options import Options
+from pullback.align.solver import dense
 
 COLUMNS = ("Case", "PyTorch", "Ours", "Ratio", "Target")
 _TINY_CALLS = 2000

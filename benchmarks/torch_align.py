@@ -15,10 +15,19 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from pullback.align import affine, dense, descent, filters, layers, objective, pyramid, search
 from pullback.align.geometry import transform
 from pullback.align.images import example_pair
 from pullback.align.options import Options
+from pullback.align.solver import (
+    affine,
+    dense,
+    descent,
+    filters,
+    layers,
+    objective,
+    pyramid,
+    search,
+)
 
 
 class Variant(NamedTuple):

@@ -18,10 +18,10 @@ import numpy as np
 
 import pullback as pb
 from pullback.backends import get_device
+from pullback.compiler.runner import op_program, runner
 from pullback.kernels.convolution.halo import planners as halo_planners
 from pullback.kernels.matmul.tensor_cores import tiles
 from pullback.kernels.matmul.tensor_cores.tiles import COSTS, Choice, Cost, Problem
-from pullback.kernels.plan import Plan
 from pullback.ops.convolution import Conv
 from pullback.ops.matmul import Matmul
 
@@ -68,12 +68,12 @@ def runners(op, *inputs):
     device, arrays = get_device("cuda"), [x._array for x in inputs]
     layouts = [array.layout for array in arrays]
     with mock.patch.object(tiles, "choose", wraps=tiles.choose) as choose:
-        Plan(device, op, layouts)
+        runner(op_program(device, op, layouts))
     target, product, room = choose.call_args.args
     found = {}
     for choice in tiles.choices(target, product, room):
         with mock.patch.object(tiles, "choose", return_value=choice):
-            run = Plan(device, op, layouts).runner()
+            run = runner(op_program(device, op, layouts))
         found[choice] = lambda run=run: run(arrays)
     return Problem.of(target, product), found
 

@@ -16,14 +16,14 @@ from pathlib import Path
 import typer
 
 import pullback as pb
-from pullback.autodiff.program import Program
 from pullback.cli.commands import app
-from pullback.compiled.jitted import Jitted
-from pullback.compiled.profiling import KernelRun, Profile
 from pullback.functional.reduction import ValuesAndIndices
 from pullback.functional.runtime import DeviceInfo
 from pullback.nn.module import IncompatibleKeys
 from pullback.onnx.loading import OnnxModule
+from pullback.tracing.callable_graph import CallableGraph
+from pullback.tracing.jitted import Jitted
+from pullback.tracing.profiling import KernelRun, Profile
 
 LISTING = Path(__file__).parent.parent / "tests" / "api.txt"
 MODULES = ("ir", "plans", "nn", "optim", "onnx", "torch", "distributed", "align")
@@ -31,7 +31,7 @@ RESULTS = {
     "device_info()[0]": DeviceInfo,
     "max(dim=0)": ValuesAndIndices,
     "nn.Module.load_state_dict()": IncompatibleKeys,
-    "trace()": Program,
+    "trace()": CallableGraph,
     "jit()": Jitted,
     "profile()": Profile,
     "profile().kernels[0]": KernelRun,

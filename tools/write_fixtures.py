@@ -19,7 +19,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "support"))
 
 import pullback as pb
 import stored
@@ -157,7 +157,9 @@ def cheapest_cover(parts, missing):
         chosen.append(min(useful, key=lambda part: part.cost / len(part.features & missing)))
         missing = missing - chosen[-1].features
     if missing:
-        sys.exit(f"add rows to tests/cases, or to other_rows, for: {', '.join(sorted(missing))}")
+        sys.exit(
+            f"add rows to tests/support/cases, or to other_rows, for: {', '.join(sorted(missing))}"
+        )
     return chosen
 
 

@@ -9,8 +9,8 @@ import pullback as pb
 from pullback.backends.cpu.machine import Machine
 from pullback.backends.cuda.compiler import cuda_target
 from pullback.backends.webgpu.device import TARGET
+from pullback.compiler.lowering import has_planner
 from pullback.dtypes import TENSOR_DTYPES, float64
-from pullback.kernels.planning import find_planner
 from pullback.ops import OPS
 from pullback.ops.rules import Composite, Differentiable
 
@@ -57,7 +57,7 @@ def op_rows():
     for name, kind in sorted(OPS.items(), key=lambda item: (item[1].__module__, item[0])):
         if name == "Leaf":
             continue
-        in_parts = issubclass(kind, Composite) and find_planner(kind) is None
+        in_parts = issubclass(kind, Composite) and not has_planner(kind)
         yield (
             kind.__module__.rpartition(".")[2],
             f"`{name}`",

@@ -5,9 +5,6 @@ import importlib as _importlib
 import inspect as _inspect
 import typing as _typing
 
-# The tensor comes first. It and the functions that are its methods import each other.
-from pullback.tensors.core import Tensor as Tensor  # isort: skip
-
 from pullback import dtypes as _dtypes
 from pullback import ir as ir
 from pullback.autodiff.forward import jvp as jvp
@@ -16,6 +13,7 @@ from pullback.autodiff.mode import is_grad_enabled as is_grad_enabled
 from pullback.autodiff.mode import no_grad as no_grad
 from pullback.autodiff.reverse import grad as grad
 from pullback.errors import PullbackError as PullbackError
+from pullback.functional import methods as _methods
 from pullback.functional.activations import *
 from pullback.functional.arithmetic import *
 from pullback.functional.attention import *
@@ -43,8 +41,11 @@ from pullback.functional.sampling import *
 from pullback.functional.shaping import *
 from pullback.functional.unary import *
 from pullback.tensors import advice as _advice
+from pullback.tensors.core import Tensor as Tensor
 
 __version__ = "0.1.0"
+
+_methods.attach()
 
 dtype: _typing.TypeAlias = _dtypes.DType
 bool, uint8, int32, int64 = _dtypes.bool_, _dtypes.uint8, _dtypes.int32, _dtypes.int64
@@ -60,24 +61,24 @@ if _typing.TYPE_CHECKING:
     from pullback import optim as optim
     from pullback import plans as plans
     from pullback import torch as torch
-    from pullback.autodiff.program import load_graph as load_graph
-    from pullback.autodiff.trace import trace as trace
-    from pullback.compiled import checkpoint as checkpoint
-    from pullback.compiled import jit as jit
-    from pullback.compiled import profile as profile
     from pullback.storage import load as load
     from pullback.storage import save as save
+    from pullback.tracing.callable_graph import load_graph as load_graph
+    from pullback.tracing.checkpointing import checkpoint as checkpoint
+    from pullback.tracing.jitted import jit as jit
+    from pullback.tracing.profiling import profile as profile
+    from pullback.tracing.trace import trace as trace
 else:
     _MODULES = ("ir", "nn", "optim", "plans")
     _EXTRAS = ("align", "distributed", "onnx", "torch")  # Not in `__all__`, as they may be missing.
     _FUNCTIONS = {
-        "checkpoint": "compiled",
-        "jit": "compiled",
+        "checkpoint": "tracing.checkpointing",
+        "jit": "tracing.jitted",
         "load": "storage",
-        "load_graph": "autodiff.program",
-        "profile": "compiled",
+        "load_graph": "tracing.callable_graph",
+        "profile": "tracing.profiling",
         "save": "storage",
-        "trace": "autodiff.trace",
+        "trace": "tracing.trace",
     }
     _imported = [k for k, v in globals().items() if k[0] != "_" and not _inspect.ismodule(v)]
     __all__ = sorted([*_imported, *_MODULES, *_FUNCTIONS])

@@ -12,8 +12,8 @@ import pullback as pb
 from pullback.align.errors import InputError, as_array, as_path, reading
 from pullback.align.geometry import Array, Grid, Matrix, Shape, check_affine, inverse, reversal
 from pullback.align.images import Image, from_array
+from pullback.align.io.staging import staged
 from pullback.align.resampling import mapped, resample
-from pullback.align.staging import staged
 
 FORMAT = "pullback field"
 VERSION = 1

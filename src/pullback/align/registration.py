@@ -6,15 +6,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import pullback as pb
-from pullback.align import pyramid, quality
 from pullback.align.errors import InputError
 from pullback.align.field import Field, warp_image
 from pullback.align.geometry import Array, Grid, Matrix, Orientation
 from pullback.align.images import Image, from_array
-from pullback.align.layers import Layer, prepare
 from pullback.align.options import MetricName, Model, Options
-from pullback.align.pyramid import Progress
 from pullback.align.resampling import mapped, resample
+from pullback.align.solver import pyramid, quality
+from pullback.align.solver.layers import Layer, prepare
+from pullback.align.solver.pyramid import Progress
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 import pullback as pb
 from pullback.align.geometry import Array, Matrix
-from pullback.align.layers import sample
+from pullback.align.solver.layers import sample
 
 
 def mapped(vectors: Array, linear: Matrix, offset: Matrix) -> NDArray[np.float32]:

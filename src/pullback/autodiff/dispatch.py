@@ -4,38 +4,27 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from pullback.autodiff.mode import GradMode, is_staging, mode, observed_by, restores_mode
-from pullback.autodiff.record import Edge, Record
+from pullback.autodiff.record import Record
 from pullback.backends import Array, Device, Layout, get_device
+from pullback.compiler.lowering import has_planner
+from pullback.compiler.runner import Runner, op_runner
 from pullback.dtypes import DType, Number, default_dtype, float32, kind_of, widened
 from pullback.errors import DeviceError, DTypeError, ShapeError
 from pullback.graph import Op, Shape
-from pullback.kernels.plan import Runner, make_runner
-from pullback.kernels.planning import find_planner
 from pullback.ops.creation import Full
 from pullback.ops.elementwise import Elementwise, result_dtype
 from pullback.ops.logic import Cast
 from pullback.ops.movement import Transfer
 from pullback.ops.rules import Composite, Differentiable
-from pullback.tensors import core, host
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors import host
+from pullback.tensors.core import Tensor, wrap
 
 _CACHED_PLANS = 8192
-_new = object.__new__
-
-
-def wrap(array: Array, edge: Edge | None = None) -> Tensor:
-    tensor = _new(core.Tensor)
-    tensor._array = array
-    tensor._edge = edge
-    tensor._grad = None
-    return tensor
 
 
 def apply(op: Op, *inputs: Tensor) -> Tensor:
@@ -101,7 +90,7 @@ def _common_device(op: Op, layouts: Sequence[Layout]) -> Device:
 @functools.lru_cache(_CACHED_PLANS)
 def _runner(op: Op, *layouts: Layout) -> Runner:
     device = _common_device(op, layouts)
-    return indirect_runner(op, layouts) or make_runner(device, op, layouts)
+    return indirect_runner(op, layouts) or op_runner(device, op, layouts)
 
 
 def indirect_runner(op: Op, layouts: Sequence[Layout]) -> Runner | None:
@@ -109,7 +98,7 @@ def indirect_runner(op: Op, layouts: Sequence[Layout]) -> Runner | None:
     if isinstance(op, Transfer):
         destination = get_device(op.destination)
         return lambda arrays: [host.upload(host.download(arrays[0]), destination)]
-    if isinstance(op, Composite) and find_planner(op) is None:
+    if isinstance(op, Composite) and not has_planner(type(op)):
         op.output_types(*layouts)
         return functools.partial(run_decomposed, op)
     return None
@@ -117,7 +106,7 @@ def indirect_runner(op: Op, layouts: Sequence[Layout]) -> Runner | None:
 
 @functools.lru_cache(_CACHED_PLANS)
 def _creator(op: Op, device: Device) -> Runner:
-    return make_runner(device, op, ())
+    return op_runner(device, op, ())
 
 
 @restores_mode
@@ -138,7 +127,7 @@ def not_a_tensor(where: str, value: object) -> DTypeError:
 
 def check_tensor(where: str, *values: object) -> None:
     for value in values:
-        if not isinstance(value, core.Tensor):
+        if not isinstance(value, Tensor):
             raise not_a_tensor(where, value)
 
 
@@ -194,13 +183,12 @@ def _cached_scalar(number: Number, dtype: DType, device: Device) -> Tensor:
 
 def apply_elementwise(op: Op, *terms: Any) -> Tensor:
     """`apply` that also takes Python numbers. As in PyTorch, they never widen a tensor's kind."""
-    tensor_type = core.Tensor
     for term in terms:
-        if not isinstance(term, tensor_type):
+        if not isinstance(term, Tensor):
             break
     else:
         return apply_all(op, terms)[0]
-    if len(terms) == 2 and type(terms[0]) is tensor_type and type(terms[1]) is float:
+    if len(terms) == 2 and type(terms[0]) is Tensor and type(terms[1]) is float:
         layout = terms[0]._array.layout
         if layout.dtype is float32:  # By far the commonest case, in which nothing is promoted.
             return apply_all(op, (terms[0], scalar(terms[1], float32, layout.device)))[0]
@@ -208,7 +196,7 @@ def apply_elementwise(op: Op, *terms: Any) -> Tensor:
 
 
 def _apply_with_numbers(op: Op, terms: Sequence[Any]) -> Tensor:
-    tensors = [term for term in terms if isinstance(term, core.Tensor)]
+    tensors = [term for term in terms if isinstance(term, Tensor)]
     if not tensors:
         raise not_a_tensor(op.name, terms[0])
     layout = tensors[0]._array.layout
@@ -217,7 +205,7 @@ def _apply_with_numbers(op: Op, terms: Sequence[Any]) -> Tensor:
     wide, inputs = widened(own), []
     is_float_op = isinstance(op, Elementwise) and op.always_float
     for term in terms:
-        if not isinstance(term, core.Tensor):
+        if not isinstance(term, Tensor):
             if not isinstance(term, int | float | np.generic):
                 raise not_a_tensor(op.name, term)
             number = as_number(op.name, term)

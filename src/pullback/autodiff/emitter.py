@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from pullback.autodiff import dispatch, forward, reverse
 from pullback.dtypes import DType
@@ -12,11 +12,9 @@ from pullback.ops.logic import Cast
 from pullback.ops.movement import Expand
 from pullback.ops.reduction import sum_to_shape
 from pullback.ops.rules import Decomposition, Emitter, Needs
+from pullback.tensors.core import Tensor
 
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
-
-    MaybeTensors = Sequence[Tensor | None]
+MaybeTensors = Sequence[Tensor | None]
 
 
 class _TensorEmitter:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pullback.autodiff import dispatch, emitter
 from pullback.autodiff.mode import Observer, mode, observed_by, restores_mode
@@ -15,9 +15,7 @@ from pullback.errors import DTypeError, ShapeError
 from pullback.graph import Op
 from pullback.ops.movement import Reshape
 from pullback.ops.rules import Call, Differentiable
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 
 class _Tangents(Observer):

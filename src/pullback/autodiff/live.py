@@ -7,15 +7,13 @@ learning rate, goes through these functions. Outside a trace they only call thei
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import Stage, mode
 from pullback.backends import Device
 from pullback.dtypes import DType, Number
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 _H = TypeVar("_H", bound=Hashable)
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from pullback.errors import DTypeError
 from pullback.graph import Op
+from pullback.tensors.core import Tensor
 
 if TYPE_CHECKING:
     from pullback.backends import Array, Device
     from pullback.dtypes import DType, Number
-    from pullback.tensors.core import Tensor
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from pullback.autodiff import dispatch, emitter
 from pullback.autodiff.mode import GradMode, current, mode, restores_mode
@@ -14,13 +14,11 @@ from pullback.ops.arithmetic import Add
 from pullback.ops.creation import Full
 from pullback.ops.movement import Reshape
 from pullback.ops.rules import Call, Needs
+from pullback.tensors.core import Tensor, wrap
 
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
-
-    Seeds = Sequence[tuple[Edge, Tensor]]
-    Restore = Callable[[Record], dict[str, Tensor]]
-    """Gives the values that a record saved, by name."""
+Seeds = Sequence[tuple[Edge, Tensor]]
+Restore = Callable[[Record], dict[str, Tensor]]
+"""Gives the values that a record saved, by name."""
 
 _ADD = Add()
 
@@ -52,7 +50,7 @@ def grad(
                 f"grad: the outputs do not depend on input {position}; "
                 "pass allow_unused=True to get None for it"
             )
-    return tuple(None if g is None else dispatch.wrap(g._array, g._edge) for g in grads)
+    return tuple(None if g is None else wrap(g._array, g._edge) for g in grads)
 
 
 def backward(
@@ -83,7 +81,7 @@ def _add_to_grad(leaf: Tensor, g: Tensor) -> Tensor:
     """If another thread has added to it meanwhile, this one starts again."""
     while True:
         total = g if (before := leaf.grad) is None else dispatch.apply(_ADD, before, g)
-        new = dispatch.wrap(total._array, total._edge if mode.grad_enabled else None)
+        new = wrap(total._array, total._edge if mode.grad_enabled else None)
         if leaf._grad is before:
             leaf._grad = new
             return total
@@ -111,7 +109,7 @@ def _alias(x: Tensor) -> Tensor:
     """The same value with an origin of its own, so that its gradient can be told apart."""
     x = current(x)
     record = Record(Reshape(x.shape), [x._edge], [x._array.layout], [x._array], [x._array])
-    return dispatch.wrap(x._array, (record, 0))
+    return wrap(x._array, (record, 0))
 
 
 def _listed(items: Any) -> list[Any]:
@@ -157,7 +155,7 @@ def _seed(where: str, output: Tensor, given: Tensor | None) -> Tensor:
 def _saved_values(record: Record) -> dict[str, Tensor]:
     values = {}
     for name, position, array in record.saved or ():
-        values[name] = dispatch.wrap(array, record.edge_at(position) if mode.grad_enabled else None)
+        values[name] = wrap(array, record.edge_at(position) if mode.grad_enabled else None)
     return values
 
 
@@ -177,7 +175,7 @@ def propagate(
     pending: dict[Edge, Tensor] = {}
     with GradMode(create_graph):
         for edge, g in seeds:
-            _accumulate(pending, edge, g if create_graph else dispatch.wrap(g._array))
+            _accumulate(pending, edge, g if create_graph else wrap(g._array))
         for record, needs in schedule:
             grads, reached = [], False
             for i in range(record.output_count):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from pullback.dtypes import DType, Number
-from pullback.lang.ir import Access, Instruction, Kernel, Opcode, Register
+from pullback.lang.instructions import Access, Instruction, Kernel, Opcode, Register
 
 Lanes = list[str]
 """An expression without side effects for each lane of a value."""

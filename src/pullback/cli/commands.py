@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 import pullback as pb
-from pullback.align import formats, staging
 from pullback.align.field import load_field, warp_image
 from pullback.align.images import Image, example_pair
+from pullback.align.io import formats, staging
 from pullback.align.options import MOST_SMOOTHNESS, MetricName, Model, Options
 from pullback.align.registration import Pair
 
@@ -74,7 +74,7 @@ def align(
     force: Force = False,
 ) -> None:
     """Find the displacement that warps MOVING onto FIXED: PNG, JPEG, TIFF, NIfTI or .npy."""
-    from pullback.align import results
+    from pullback.align.io import results
 
     def read(path: Path | None, rank: int | None = None) -> Image | None:
         return None if path is None else formats.read_image(path, max_megapixels, rank)

@@ -1,7 +1,5 @@
-"""Passes from graph to graph, then the planning of memory, and replay."""
+"""From ops to launches that run.
 
-from pullback.compiler.executable import Executable
-from pullback.compiler.lifetimes import last_uses, prune
-from pullback.compiler.pipeline import optimise
-
-__all__ = ["Executable", "last_uses", "optimise", "prune"]
+`passes` turns a graph into a quicker graph. `lowering` plans an op or a graph, `program` places the
+launches in memory, and `runner` runs them. Eager ops take the last three steps too.
+"""

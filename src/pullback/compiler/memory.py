@@ -47,8 +47,7 @@ def _pack(
     values: Sequence[Lifetime], hosts: Sequence[Lifetime], rank: Callable[[Lifetime], int]
 ) -> MemoryPlan:
     """In the order of `rank`, each value takes the lowest gap among those that it meets."""
-    sizes = [_spaced(host.nbytes) for host in hosts]
-    bases = [0, *itertools.accumulate(sizes)]
+    bases = [0, *itertools.accumulate(_spaced(host.nbytes) for host in hosts)]
     # The allocations lie end to end. A wall of no size, always there, keeps a value within one.
     spans = [(0, 0, x.first, x.last) for x in values]
     for host, (start, end) in zip(hosts, itertools.pairwise(bases), strict=True):
@@ -62,10 +61,13 @@ def _pack(
         fits = np.append(starts[met] - gap_starts[:-1] >= size, True)
         starts[i] = gap_starts[fits.argmax()]
         ends[i] = starts[i] + size
-    if (rest := int(ends.max(initial=0)) - bases[-1]) > 0:
-        sizes.append(rest)
     found = [(bisect.bisect(bases, at) - 1, at) for at in starts[: len(values)].tolist()]
-    return MemoryPlan(sizes, [Binding(number, at - bases[number]) for number, at in found])
+    places = [Binding(number, at - bases[number]) for number, at in found]
+    # Spacing at an allocation's end would only push it into a larger size class.
+    sizes = dict(enumerate(host.nbytes for host in hosts))
+    for value, (number, offset) in zip(values, places, strict=True):
+        sizes[number] = max(sizes.get(number, 0), offset + value.nbytes)
+    return MemoryPlan(list(sizes.values()), places)
 
 
 def _spaced(nbytes: int) -> int:

@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pullback.autodiff import dispatch
 from pullback.distributed.job import Job
 from pullback.dtypes import from_numpy, to_numpy, widened
 from pullback.tensors import host
-from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor, wrap
 
 BUCKET_BYTES = 16 << 20
 Flat = NDArray[Any]
@@ -102,7 +101,7 @@ def _packed(tensors: Sequence[Tensor]) -> Flat:
 
 def _unpacked(flat: Flat, likes: Sequence[Tensor]) -> Iterator[Tensor]:
     for like, place in zip(likes, _places(flat, likes), strict=True):
-        yield dispatch.wrap(host.upload(place.reshape(like.shape), like._array.layout.device))
+        yield wrap(host.upload(place.reshape(like.shape), like._array.layout.device))
 
 
 def _bytes(flat: Flat) -> NDArray[np.uint8]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from pullback.autodiff import dispatch
 from pullback.dtypes import DType
@@ -12,9 +11,7 @@ from pullback.functional.arguments import read_axes, read_axis, read_choice, rea
 from pullback.functional.autocast import lowered, raised
 from pullback.ops import activations as ops
 from pullback.ops.softmax import Softmax
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 __all__ = [
     "celu", "elu", "gelu", "glu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu",

@@ -9,12 +9,10 @@ from pullback.autodiff import dispatch
 from pullback.dtypes import DType, Number, bool_
 from pullback.errors import DTypeError, IndexingError, OptionError
 from pullback.graph import Shape
+from pullback.graph.tensor_ir import SYMBOLIC_INTS
 
 Ints = int | Sequence[int]
 _F = TypeVar("_F", bound=Callable[..., Any])
-
-SYMBOLIC_INTS: set[type] = set()
-"""Types of size that another library's compiler traces. Reading one as an int would fix it."""
 
 
 def named(name: str) -> Callable[[_F], _F]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pullback.autodiff import dispatch
 from pullback.dtypes import (
@@ -24,12 +24,9 @@ from pullback.graph import Op
 from pullback.ops import arithmetic as ops
 from pullback.ops import unary
 from pullback.ops.elementwise import result_dtype
-from pullback.tensors import core
+from pullback.tensors.core import Tensor
 
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
-
-    Operator = Callable[[Any, Any], Tensor]
+Operator = Callable[[Any, Any], Tensor]
 
 __all__ = [
     "add", "atan2", "clamp", "clip", "div", "floor_divide", "lerp", "maximum", "minimum", "mul",
@@ -57,7 +54,7 @@ def sub(input: Tensor, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
 def _with_alpha(op: Op, input: Tensor, other: Tensor | Number, alpha: Number) -> Tensor:
     """`other` is promoted before it is scaled, or it could overflow its own dtype."""
     alpha = dispatch.as_number(f"{op.name}: alpha", alpha)
-    if not isinstance(other, core.Tensor):
+    if not isinstance(other, Tensor):
         return dispatch.apply_elementwise(op, input, dispatch.as_number(op.name, other) * alpha)
     dtype = _promoted(op.name, other, input)
     if isinstance(alpha, float) and not dtype.is_floating_point:
@@ -67,7 +64,7 @@ def _with_alpha(op: Op, input: Tensor, other: Tensor | Number, alpha: Number) ->
 
 def _promoted(where: str, x: Tensor, other: Tensor | Number) -> DType:
     """The dtype of `x + other`."""
-    if isinstance(other, core.Tensor):
+    if isinstance(other, Tensor):
         return result_dtype((x, other))
     natural = default_dtype(dispatch.as_number(where, other))
     return natural if kind_of(natural) > kind_of(x.dtype) else x.dtype
@@ -128,7 +125,7 @@ def lerp(input: Tensor, end: Tensor, weight: Tensor | Number) -> Tensor:
     """input + weight · (end - input), measured from the nearer end so that both are exact."""
     dispatch.check_tensor("lerp", input, end)
     span = end - input
-    if isinstance(weight, core.Tensor):
+    if isinstance(weight, Tensor):
         is_far = weight >= 0.5
         return end.where(is_far, input) + span * (weight - is_far.to(weight.dtype))
     if dispatch.as_number("lerp", weight) < 0.5:
@@ -165,7 +162,7 @@ def clamp_max(input: Tensor, max: Tensor | Number) -> Tensor:
 
 
 def _is_float_tensor(x: object) -> bool:
-    return isinstance(x, core.Tensor) and x._array.layout.dtype.is_floating_point
+    return isinstance(x, Tensor) and x._array.layout.dtype.is_floating_point
 
 
 def reflected(function: Operator) -> Operator:
@@ -177,7 +174,7 @@ def augmented(function: Operator) -> Operator:
     """`x += y`, which makes a new tensor. On a parameter that would silently train nothing."""
 
     def operator(tensor: Tensor, other: Any) -> Tensor:
-        is_parameter = type(tensor) is not core.Tensor  # Perhaps a frozen one.
+        is_parameter = type(tensor) is not Tensor  # Perhaps a frozen one.
         if is_parameter or (tensor.requires_grad and tensor.is_leaf):
             raise AutodiffError(
                 "+=, -= and the like make a new tensor and would leave this leaf as it is; "

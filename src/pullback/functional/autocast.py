@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from contextlib import ContextDecorator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import mode
@@ -13,10 +13,7 @@ from pullback.dtypes import DType, bfloat16, float16, float32
 from pullback.errors import DTypeError
 from pullback.functional.arguments import read_choice
 from pullback.ops.logic import Cast
-from pullback.tensors import core
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 __all__ = ["autocast"]
 
@@ -68,7 +65,7 @@ class autocast(ContextDecorator):  # noqa: N801 - PyTorch's name.
 
 def _cast(setting: _Setting, x: Any, dtype: DType | None) -> Any:
     """Leaves alone float64, integers, other devices, and what is no tensor."""
-    if not isinstance(x, core.Tensor) or x.dtype not in (float32, bfloat16, float16):
+    if not isinstance(x, Tensor) or x.dtype not in (float32, bfloat16, float16):
         return x
     half = dict(setting).get(x._array.layout.device.target.backend)
     if half is None or x.dtype is (dtype or half):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from enum import Enum
-from typing import TYPE_CHECKING
 
 from pullback.autodiff import dispatch
 from pullback.backends import get_device
@@ -12,15 +11,12 @@ from pullback.dtypes import DType, check_dtype
 from pullback.errors import OptionError, ShapeError
 from pullback.functional.arguments import named
 from pullback.graph import Shape
-from pullback.kernels import operand
 from pullback.ops.logic import Cast
 from pullback.ops.movement import Copy, Detach, Transfer
-from pullback.tensors import core
+from pullback.planning import operand
+from pullback.tensors.core import Tensor
 
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
-
-    Target = str | DType | Tensor | None
+Target = str | DType | Tensor | None
 
 __all__ = ["channels_last", "clone", "contiguous_format"]
 
@@ -78,7 +74,7 @@ def read_targets(
 ) -> tuple[str | None, DType | None]:
     """The device and the dtype that the arguments of `to` ask for."""
     for target in targets:
-        if isinstance(target, core.Tensor):
+        if isinstance(target, Tensor):
             device, dtype = target.device, target.dtype
         elif isinstance(target, str):
             device = target

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pullback.autodiff.dispatch import apply, apply_all, check_tensor
 from pullback.errors import OptionError, ShapeError
@@ -16,9 +16,7 @@ from pullback.functional.arguments import Ints, named, read_choice, read_int, re
 from pullback.functional.autocast import lowered
 from pullback.graph import Shape
 from pullback.ops.convolution import PRECISIONS, Conv, ConvTranspose, Layer, Precision
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 __all__ = [
     "Conv1dBackward", "Conv2dBackward", "Conv3dBackward", "conv1d", "conv1d_backward", "conv2d",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypedDict, TypeGuard, Unpack
+from typing import Any, TypedDict, TypeGuard, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,10 +34,8 @@ from pullback.functional.arguments import (
 )
 from pullback.graph import Op
 from pullback.ops.creation import Full, Ramp
-from pullback.tensors import core, dlpack, host
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors import dlpack, host
+from pullback.tensors.core import Tensor, wrap
 
 __all__ = [
     "arange", "as_tensor", "empty", "empty_like", "eye", "from_dlpack", "from_numpy", "full",
@@ -74,7 +72,7 @@ def tensor(
     data: Any, *, dtype: DType | None = None, device: str | None = None, requires_grad: bool = False
 ) -> Tensor:
     """A copy of an array, a number or nested lists. Python floats become float32."""
-    if isinstance(data, core.Tensor):
+    if isinstance(data, Tensor):
         return data.detach().to(device=device, dtype=dtype).clone().requires_grad_(requires_grad)
     try:
         values = np.asarray(data)
@@ -96,7 +94,7 @@ def tensor(
             _check_range(values, check_dtype(dtype))
         with np.errstate(over="ignore", invalid="ignore"):
             values = values.astype(to_numpy(check_dtype(dtype)), copy=False)
-    return dispatch.wrap(host.upload(values, get_device(device))).requires_grad_(requires_grad)
+    return wrap(host.upload(values, get_device(device))).requires_grad_(requires_grad)
 
 
 def _holds_float64(data: Any) -> bool:
@@ -117,7 +115,7 @@ def _check_range(numbers: NDArray[Any], dtype: DType) -> None:
 
 def as_tensor(data: Any, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """A tensor converted by `to`, with its history; anything else copied by `tensor`."""
-    if isinstance(data, core.Tensor):
+    if isinstance(data, Tensor):
         return data.to(device=device, dtype=dtype)
     return tensor(data, dtype=dtype, device=device)
 
@@ -131,14 +129,14 @@ def from_numpy(ndarray: NDArray[Any], /) -> Tensor:
 
 def is_tensor(obj: object, /) -> TypeGuard[Tensor]:
     """Whether this is a `pb.Tensor`."""
-    return isinstance(obj, core.Tensor)
+    return isinstance(obj, Tensor)
 
 
 def from_dlpack(ext_tensor: Any) -> Tensor:
     """A tensor on the memory of another library's array, which must not be written afterwards."""
-    if isinstance(ext_tensor, core.Tensor):
+    if isinstance(ext_tensor, Tensor):
         return ext_tensor.detach()
-    return dispatch.wrap(dlpack.adopt(ext_tensor))
+    return wrap(dlpack.adopt(ext_tensor))
 
 
 def _filled(where: str, size: Any, value: object, options: Options, like: Tensor | None) -> Tensor:

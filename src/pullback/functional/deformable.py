@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pullback.autodiff import dispatch
 from pullback.dtypes import DType, widened
@@ -14,9 +14,7 @@ from pullback.functional.sampling import grid_sample
 from pullback.functional.shaping import stack
 from pullback.graph import Shape, Typed
 from pullback.ops.creation import Ramp
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 __all__ = ["deform_conv2d"]
 

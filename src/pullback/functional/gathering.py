@@ -6,17 +6,13 @@ from a tensor that is not of floats), adds nothing, and passes no gradient.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pullback.autodiff import dispatch
 from pullback.dtypes import Number
 from pullback.errors import DTypeError, ShapeError
 from pullback.functional.arguments import read_axis
 from pullback.ops.gathering import Gather, ScatterAdd
 from pullback.ops.movement import Slice
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 __all__ = ["gather", "index_add", "index_select", "scatter_add"]
 

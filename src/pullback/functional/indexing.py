@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,10 +18,7 @@ from pullback.graph import Shape
 from pullback.ops.gathering import Gather
 from pullback.ops.movement import Flip, Reshape, Slice, Split, narrowing
 from pullback.rounding import ceil_div
-from pullback.tensors import core
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 __all__ = ["chunk", "diff", "narrow", "select", "split", "unbind"]
 
@@ -64,13 +61,13 @@ def getitem(input: Tensor, index: Any) -> Tensor:
 
 
 def _is_array(item: Any) -> bool:
-    return isinstance(item, (core.Tensor, list, tuple, range, np.ndarray))
+    return isinstance(item, (Tensor, list, tuple, range, np.ndarray))
 
 
 def _read_positions(item: Any, input: Tensor, axis: int) -> Tensor:
     """Positions on an axis of `input`, counted from its start, on its device."""
     size = input.shape[axis]
-    if isinstance(item, core.Tensor):
+    if isinstance(item, Tensor):
         if item.dtype not in (int32, int64):
             raise _not_positions(item.dtype)
         positions = item.to(input.device, item.dtype if size < 2**31 else int64)

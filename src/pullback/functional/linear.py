@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pullback.autodiff import dispatch
 from pullback.errors import ShapeError
 from pullback.functional.autocast import lowered
 from pullback.ops.arithmetic import Add
 from pullback.ops.matmul import Matmul
 from pullback.ops.movement import Permute
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 __all__ = ["bmm", "dot", "linear", "matmul", "mm", "outer"]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +13,7 @@ from pullback.errors import ShapeError
 from pullback.functional import creation
 from pullback.functional.arguments import read_element, read_float, read_int
 from pullback.ops import logic as ops
-from pullback.tensors import core
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 __all__ = [
     "allclose", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "eq", "equal", "ge",
@@ -165,7 +162,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Tensor | Number) -> Tensor:
     """`input` with `value` wherever `mask` holds."""
     dispatch.check_tensor("masked_fill", input)
     # Converted first: promoting the input to meet a float value would round its integers.
-    if isinstance(value, core.Tensor):
+    if isinstance(value, Tensor):
         return where(mask, value.to(input.dtype), input)
     number = read_element("masked_fill", value, input.dtype)
     return where(mask, dispatch.scalar(number, input.dtype, input._array.layout.device), input)

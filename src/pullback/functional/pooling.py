@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import mode
@@ -13,9 +13,7 @@ from pullback.functional.arguments import Ints, named, read_int, read_per_axis
 from pullback.graph import Shape
 from pullback.ops.pooling import AdaptiveMaxPool, AvgPool, Maximising, MaxPool, narrowest_indices
 from pullback.ops.resampling import Interpolate
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",

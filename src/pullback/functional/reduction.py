@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pullback.autodiff import dispatch
 from pullback.dtypes import DType, bool_, float32, int64, widened
@@ -14,10 +14,7 @@ from pullback.functional.arguments import Ints, read_axes, read_axis, read_float
 from pullback.functional.autocast import raised
 from pullback.graph import Shape
 from pullback.ops.reduction import Max, Mean, Min, Reduction, Sum
-from pullback.tensors import core
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 __all__ = [
     "all", "amax", "amin", "any", "argmax", "argmin", "cumsum", "logsumexp", "max", "mean", "min",
@@ -144,14 +141,14 @@ def _extreme(op: type[Reduction], input: Tensor, dim: int | None, keepdim: bool)
 
 def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The largest value; with `dim`, (values, indices); with a tensor, `maximum`."""
-    if isinstance(dim, core.Tensor):
+    if isinstance(dim, Tensor):
         return arithmetic.maximum(input, dim)
     return _extreme(Max, input, dim, keepdim)
 
 
 def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The smallest value; with `dim`, (values, indices); with a tensor, `minimum`."""
-    if isinstance(dim, core.Tensor):
+    if isinstance(dim, Tensor):
         return arithmetic.minimum(input, dim)
     return _extreme(Min, input, dim, keepdim)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pullback.autodiff import dispatch
 from pullback.dtypes import DType, widened
@@ -13,9 +13,7 @@ from pullback.functional.autocast import raised
 from pullback.functional.shaping import cat
 from pullback.graph import Typed
 from pullback.ops.regions import Nms, RoiAlign, RoiPool
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 __all__ = ["nms", "roi_align", "roi_pool"]
 

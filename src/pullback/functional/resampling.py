@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from math import inf, trunc
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pullback.autodiff import dispatch
 from pullback.dtypes import DType, Number, bool_
@@ -20,9 +20,7 @@ from pullback.ops.resampling import (
     Pad,
     PadMode,
 )
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 __all__ = ["interpolate", "pad"]
 

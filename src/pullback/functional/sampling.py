@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pullback.autodiff import dispatch
 from pullback.dtypes import Number, widened
@@ -13,9 +13,7 @@ from pullback.functional.arguments import read_choice, read_flag, read_ints
 from pullback.functional.autocast import raised
 from pullback.ops import sampling as ops
 from pullback.ops.creation import Ramp
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 __all__ = ["GridSampleBackward", "affine_grid", "grid_sample", "grid_sample_backward", "warp"]
 

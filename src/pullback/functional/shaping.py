@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import TYPE_CHECKING
 
 from pullback.autodiff import dispatch
 from pullback.errors import DTypeError, OptionError, ShapeError
@@ -18,9 +17,7 @@ from pullback.functional.arguments import (
 )
 from pullback.graph import Shape
 from pullback.ops.movement import Cat, Expand, Flip, Permute, Reshape
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 __all__ = [
     "broadcast_to", "cat", "flatten", "flip", "movedim", "permute", "repeat_interleave", "reshape",

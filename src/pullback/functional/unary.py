@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from pullback.autodiff import dispatch
 from pullback.dtypes import float32, float64, widened
@@ -11,9 +10,7 @@ from pullback.errors import DTypeError, OptionError
 from pullback.functional.arguments import read_int
 from pullback.functional.autocast import raised
 from pullback.ops import unary as ops
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 __all__ = [
     "abs",

@@ -8,6 +8,9 @@ from pullback.errors import ShapeError
 
 Shape = tuple[int, ...]
 
+SYMBOLIC_INTS: set[type] = set()
+"""Types of size that another library's compiler traces. Reading one as an int would fix it."""
+
 
 class Typed(Protocol):
     """Anything with a shape and a dtype: all that a shape rule looks at."""
@@ -62,6 +65,8 @@ def check_shape(shape: Shape) -> Shape:
         raise ShapeError(f"a tensor may have at most 64 axes; got {len(shape)}")
     count = 1
     for size in shape:
+        if type(size) in SYMBOLIC_INTS:
+            continue
         if not isinstance(size, int) or size < 0:
             raise ShapeError(f"sizes must be integers of at least 0; got shape {shape}")
         count *= max(size, 1)

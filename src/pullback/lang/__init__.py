@@ -33,7 +33,7 @@ from pullback.lang.functions import (
     unravel,
     where,
 )
-from pullback.lang.ir import Kernel, Target
+from pullback.lang.instructions import Kernel, Target
 from pullback.lang.memory import Buffer, Variable
 from pullback.lang.value import Term, Value, constant, current_builder, lift
 

@@ -10,7 +10,15 @@ from typing import Any, Literal
 
 from pullback.dtypes import DType, Number, bool_, int32, uint32
 from pullback.lang.functions import mul_high, where
-from pullback.lang.ir import Instruction, Kernel, Memory, Opcode, Parameter, Register, Target
+from pullback.lang.instructions import (
+    Instruction,
+    Kernel,
+    Memory,
+    Opcode,
+    Parameter,
+    Register,
+    Target,
+)
 from pullback.lang.memory import Buffer, Variable
 from pullback.lang.value import Term, Value, binary, current_builder, lift, unify
 

@@ -14,7 +14,7 @@ from pullback.dtypes import DType, bool_, int32
 from pullback.lang import warp
 from pullback.lang.builder import Builder
 from pullback.lang.functions import any_lane, clamp, iota, where
-from pullback.lang.ir import Access, Kernel, Opcode
+from pullback.lang.instructions import Access, Kernel, Opcode
 from pullback.lang.memory import Buffer
 from pullback.lang.value import Term, Value
 

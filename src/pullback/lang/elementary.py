@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from pullback.dtypes import float32, int32
 from pullback.lang.functions import any_lane, clamp, fma, isfinite, isnan, minimum, rint, where
-from pullback.lang.ir import Opcode
+from pullback.lang.instructions import Opcode
 from pullback.lang.value import Term, Value, constant, current_builder, pure, unify
 
 Function = Callable[[Value], Value]

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 
 from pullback.dtypes import DType, bool_, float32, int32, uint32
-from pullback.lang.ir import Opcode
+from pullback.lang.instructions import Opcode
 from pullback.lang.value import Term, Value, binary, constant, lift, pure, unary, unify
 
 

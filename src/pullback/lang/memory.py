@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pullback.dtypes import DType, bool_, int32, uint32, widened
-from pullback.lang.ir import Access, AtomicKind, Memory, Opcode, Register
+from pullback.lang.instructions import Access, AtomicKind, Memory, Opcode, Register
 from pullback.lang.value import Term, Value, current_builder, lift, unify
 
 

@@ -19,7 +19,7 @@ from pullback.dtypes import (
     integer_range,
     uint32,
 )
-from pullback.lang.ir import Opcode, Register
+from pullback.lang.instructions import Opcode, Register
 
 if TYPE_CHECKING:
     from pullback.lang.builder import Builder

@@ -6,7 +6,7 @@ Below, a thread's `row` is its lane in the warp // 4, and its `pair` is its lane
 """
 
 from pullback.dtypes import DType, bfloat16, float16, float32, uint32
-from pullback.lang.ir import Access, Opcode
+from pullback.lang.instructions import Access, Opcode
 from pullback.lang.memory import Buffer, as_index, as_mask
 from pullback.lang.value import Term, Value, current_builder, pure
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pullback.dtypes import float32
 from pullback.lang import warp
-from pullback.lang.ir import Opcode
+from pullback.lang.instructions import Opcode
 from pullback.lang.memory import Buffer, Variable, as_index
 from pullback.lang.value import Term, Value, current_builder
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
 from pullback.autodiff import dispatch, live
 from pullback.autodiff.mode import no_grad
-from pullback.compiled.recording import Placeholder
-from pullback.compiled.replacements import replacements
 from pullback.dtypes import DType, bfloat16, check_dtype, float16, float32, float64
 from pullback.errors import AutodiffError, DTypeError, OptionError, ShapeError
 from pullback.functional.conversion import MemoryFormat, cuda_device, ordered_like, read_targets
 from pullback.functional.creation import tensor
 from pullback.tensors.advice import ModuleAdvice
 from pullback.tensors.core import Tensor
+from pullback.tracing.recorder import Placeholder
+from pullback.tracing.replacements import replacements
 
 __all__ = ["Module", "Parameter"]
 

@@ -43,13 +43,13 @@ def broadcast_shapes(op: Op, shapes: Sequence[Shape]) -> Shape:
     rank = max(map(len, shapes))
     result = []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        distinct = set(sizes) - {1}
+        grown = [size for size in sizes if size != 1] or [1]  # No set: a size may be symbolic.
         op.require_shape(
-            len(distinct) <= 1,
+            all(size == grown[0] for size in grown),
             "sizes must be equal or 1, counting from the last axis; "
             f"got shapes {' and '.join(map(str, shapes))}",
         )
-        result.append(distinct.pop() if distinct else 1)
+        result.append(grown[0])
     return tuple(result)
 
 

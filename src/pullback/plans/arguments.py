@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 
 Buffer = Any
 """A pullback tensor, or any array with `__dlpack__`."""

@@ -11,9 +11,9 @@ from pullback.errors import ShapeError
 from pullback.functional.arguments import Ints
 from pullback.functional.convolution import read_conv, read_conv_transpose
 from pullback.graph import Shape
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
 from pullback.ops.convolution import Layer, Precision
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.plans.arguments import Args, Buffer
 
 _arguments = dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

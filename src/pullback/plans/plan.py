@@ -7,12 +7,14 @@ from typing import Any
 
 from pullback.backends import Array, Layout
 from pullback.backends.array import ALIGNMENT, reach
+from pullback.compiler.lowering import new_builder
+from pullback.compiler.runner import bind
 from pullback.dtypes import uint8
 from pullback.errors import DeviceError, DTypeError, OptionError, PullbackError, ShapeError
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
+from pullback.functional.reading import check_readable
+from pullback.planning.operand import Operand
 from pullback.plans.arguments import Args, Buffer
-from pullback.plans.placement import bind_all, place
+from pullback.plans.landing import place_in_buffers
 from pullback.tensors import dlpack
 from pullback.tensors.core import Tensor
 
@@ -34,10 +36,10 @@ class Plan:
         self._layouts = {name: array.layout for name, array in _arrays(args, 0).items()}
         self._kind, self._options = type(args), _options(args)
         self._device = device = next(iter(self._layouts.values())).device
-        p = PlanBuilder(device)
+        p = new_builder(device)
         buffers = {name: p.argument(layout) for name, layout in self._layouts.items()}
-        commands, end = place(self._kind.__name__, p, args._plan(p, buffers), buffers)
-        self._launches = bind_all(device, commands)
+        program = place_in_buffers(self._kind.__name__, p, args._plan(p, buffers), buffers)
+        self._launches, end = bind(program), program.scratch_bytes
         self._skipping: dict[tuple[str, ...], Plan] = {}
         self.name = "+".join(dict.fromkeys(launch.kernel.name for launch in p.launches)) or "empty"
         self.workspace_size = end and end + ALIGNMENT  # With room to align the caller's.
@@ -158,7 +160,7 @@ def _arrays(args: Args, stream: int) -> dict[str, Array]:
 
 def _borrow(name: str, buffer: Buffer, stream: int, *, written: bool) -> Array:
     if isinstance(buffer, Tensor):
-        buffer._check_readable()
+        check_readable(buffer)
         array, read_only = buffer._array, False
         if stream:
             array.layout.device.order_streams(0, stream)

@@ -8,9 +8,9 @@ import msgspec
 
 from pullback.dtypes import Number
 from pullback.functional.sampling import read_op
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
 from pullback.ops.sampling import GridSample, GridSampleBackward
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.plans.arguments import Args, Buffer
 
 

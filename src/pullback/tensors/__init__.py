@@ -1,1 +1,1 @@
-"""The tensor, and its ways in and out: NumPy, DLPack and text."""
+"""The tensor's state, and its ways in and out: NumPy and DLPack."""

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pullback.backends import Array, Device, Layout
+from pullback.compiler.runner import Runner, op_runner
 from pullback.dtypes import from_numpy, to_numpy
 from pullback.errors import OutOfMemoryError
-from pullback.kernels.plan import Runner, make_runner
 from pullback.ops.movement import Copy
 
 
@@ -40,4 +40,4 @@ def download(array: Array) -> NDArray[Any]:
 
 @functools.lru_cache(256)
 def _packing(layout: Layout) -> Runner:
-    return make_runner(layout.device, Copy(tuple(range(len(layout.shape)))), (layout,))
+    return op_runner(layout.device, Copy(tuple(range(len(layout.shape)))), (layout,))

@@ -15,29 +15,31 @@ from torch.autograd import forward_ad
 
 from pullback.graph import Op
 from pullback.ops.arithmetic import Add
-from pullback.ops.movement import Reshape
+from pullback.ops.creation import Full
+from pullback.ops.movement import Expand, Reshape
 from pullback.ops.reduction import Sum
 from pullback.torch import shortcuts
 from pullback.torch.derivatives import Recipe, Rules
-from pullback.torch.execution import Plan, is_plain, plan_for
+from pullback.torch.execution import Launcher, is_plain, launcher_for
 from pullback.torch.schemas import OPERATORS
 from pullback.torch.shapes import TORCH_DTYPES, result_types, type_of
 from pullback.torch.tracing import untraced
 
 _is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
 
-# The rules also add terms, and sum and spread a bias. These need no operators of ours.
+# The rules also add terms, sum and spread a bias, and make zeros. These need no operators of ours.
 _LEFT_TO_PYTORCH: dict[type[Op], Callable[..., Tensor]] = {
     Add: lambda op, a, b: a + b,
     Sum: lambda op, x: x.sum(op.axes),
     Reshape: lambda op, x: x.reshape(op.shape),
+    Expand: lambda op, x: x.expand(op.shape),
 }
 
 
 def apply(op: Op, *inputs: Tensor) -> Sequence[Tensor]:
     """The outputs of `op`."""
-    plan = shortcuts.find(op, inputs)
-    return _run(plan, inputs) if plan else _apply_anew(op, op, inputs)
+    launcher = shortcuts.find(op, inputs)
+    return _run(launcher, inputs) if launcher else _apply_anew(op, op, inputs)
 
 
 def call(read: Callable[..., Op], inputs: Sequence[Tensor], *options: Any) -> Tensor:
@@ -46,30 +48,32 @@ def call(read: Callable[..., Op], inputs: Sequence[Tensor], *options: Any) -> Te
     if "tensor(" in text:  # A tensor's text is rounded, so it cannot stand for the value.
         return apply(read(inputs, *options), *inputs)[0]
     key = read, text
-    plan = shortcuts.find(key, inputs)
-    return (_run(plan, inputs) if plan else _apply_anew(key, read(inputs, *options), inputs))[0]
+    launcher = shortcuts.find(key, inputs)
+    return (
+        _run(launcher, inputs) if launcher else _apply_anew(key, read(inputs, *options), inputs)
+    )[0]
 
 
 def _apply_anew(key: Hashable, op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    if plan := _planned(key, op, inputs):
-        return _run(plan, inputs)
+    if launcher := _prepared(key, op, inputs):
+        return _run(launcher, inputs)
     result_types(op, inputs)  # From inside a fake kernel, an error would also be logged.
     return OPERATORS[type(op)](op, inputs)
 
 
-def _planned(key: Hashable, work: Op | Recipe, inputs: Sequence[Tensor]) -> Plan | None:
+def _prepared(key: Hashable, work: Op | Recipe, inputs: Sequence[Tensor]) -> Launcher | None:
     """None if the call must go through the dispatcher."""
     if not is_plain(inputs):
         return None
-    plan = plan_for(work, inputs)
-    shortcuts.remember(key, inputs, plan)
-    return plan
+    launcher = launcher_for(work, inputs)
+    shortcuts.remember(key, inputs, launcher)
+    return launcher
 
 
-def _run(plan: Plan, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def _run(launcher: Launcher, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     if (_is_grad_enabled() and _any_requires_grad(*inputs)) or forward_ad._current_level >= 0:
-        return _RECORDERS[type(plan.rules.op)](plan, *inputs)
-    return plan.run(inputs)
+        return _RECORDERS[type(launcher.rules.op)](launcher, *inputs)
+    return launcher.run(inputs)
 
 
 def autograd_kernel(op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -80,7 +84,7 @@ def autograd_kernel(op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 class _Redispatch:
-    """Stands in for a plan, and hands the op on to whatever lies below autograd."""
+    """Stands in for a launcher, and hands the op on to whatever lies below autograd."""
 
     def __init__(self, op: Any, inputs: Sequence[Tensor]) -> None:
         self.rules = Rules(op, [type_of(op.name, x) for x in inputs])
@@ -97,23 +101,28 @@ class _Redispatch:
             return tuple(OPERATORS[type(op)](op, inputs))
 
 
-def _follow(recipe: Recipe, values: list[Any]) -> list[Tensor | None]:
-    for op, numbers in recipe.steps:
-        inputs = map(values.__getitem__, numbers)
-        if type(op) in _LEFT_TO_PYTORCH:
-            values.append(_LEFT_TO_PYTORCH[type(op)](op, *inputs))
+def _follow(recipe: Recipe, given: list[Tensor]) -> list[Tensor | None]:
+    values = {leaf.id: x for leaf, x in zip(recipe.inputs, given, strict=True)}
+    for node in recipe.steps:
+        op, inputs = node.op, [values[x.id] for x in node.inputs]
+        if isinstance(op, Full):
+            dtype, device = TORCH_DTYPES[op.dtype], given[0].device
+            results: Sequence[Tensor] = [torch.full(op.shape, op.value, dtype=dtype, device=device)]
+        elif type(op) in _LEFT_TO_PYTORCH:
+            results = [_LEFT_TO_PYTORCH[type(op)](op, *inputs)]
         else:
-            values += apply(op, *inputs)
-    return [None if number is None else values[number] for number in recipe.results]
+            results = apply(op, *inputs)
+        values.update(zip((out.id for out in node.outputs), results, strict=True))
+    return recipe.arrange([values[out.id] for out in recipe.outputs])
 
 
-def _forward(ctx: Any, plan: Any, *inputs: Tensor) -> Any:
-    ctx.rules = rules = plan.rules
+def _forward(ctx: Any, launcher: Any, *inputs: Tensor) -> Any:
+    ctx.rules = rules = launcher.rules
     # What `save_for_backward`, `save_for_forward` and `set_materialize_grads` do, but sooner.
     ctx.to_save = tuple(map(inputs.__getitem__, rules.saved))
     ctx.saved_for_forward = inputs
     ctx.materialize_grads = False
-    return plan.run(inputs)
+    return launcher.run(inputs)
 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -123,11 +132,12 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     present = (True,) if len(grads) == 1 else tuple(grad is not None for grad in grads)
     recipe = ctx.rules.reverse(ctx.needs_input_grad[1:], present)
     values = [*ctx.saved_tensors, *given]
-    # If nothing will differentiate the steps, they make one plan, and so one launch of a graph.
+    # If nothing will differentiate the steps, they make one launcher, and so one launch of a graph.
     is_last = recipe.steps and not _is_grad_enabled() and forward_ad._current_level < 0
-    if is_last and (plan := shortcuts.find(recipe, values) or _planned(recipe, recipe, values)):
-        results = iter(plan.run(values))
-        return None, *[None if number is None else next(results) for number in recipe.results]
+    if is_last and (
+        launcher := shortcuts.find(recipe, values) or _prepared(recipe, recipe, values)
+    ):
+        return None, *recipe.arrange(launcher.run(values))
     return None, *_follow(recipe, values)
 
 
@@ -148,7 +158,7 @@ def _fitted(tangent: Tensor | None, beside: Tensor, shape: Any, dtype: Any) -> T
 
 
 def _recorder(kind: type[Op]) -> Any:
-    """`record(plan, *inputs)`. Each op has its own Function, which names its nodes on the tape."""
+    """`record(launcher, *inputs)`. Each op has its own Function, which names its tape's nodes."""
     rules = {
         "forward": staticmethod(_forward),
         "backward": staticmethod(untraced(_backward)),

@@ -4,29 +4,67 @@ Running a rule takes longer than launching its kernels, so a backward pass only 
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
-from pullback.dtypes import DType
-from pullback.graph import Op, Shape, TensorType
-from pullback.ops.arithmetic import Add
-from pullback.ops.rules import Call, Composite, Differentiable, Emitter, MaybeTerms, Needs
+from pullback.autodiff import dispatch
+from pullback.autodiff.emitter import emit
+from pullback.autodiff.mode import GradMode, executed_by, observed_by, restores_mode
+from pullback.backends import Array, Device, Layout, get_device
+from pullback.graph import Graph, Leaf, Node, Op, TensorIr, TensorType, Typed
+from pullback.ops.rules import Call, Composite, Differentiable, Needs
+from pullback.tensors.core import Tensor, wrap
 from pullback.torch.shapes import infer
+from pullback.tracing.recorder import StagingRecorder
 
 
-@dataclass(frozen=True, eq=False)
-class Recipe:
-    """Values are numbered: first those given, and then the outputs of each step."""
+class Recipe(Graph):
+    """A graph whose `result` has an output's number, or None for zero, for each thing asked for.
 
-    steps: list[tuple[Op, list[int]]]
-    results: list[int | None]
-    """None stands for zero."""
+    It is a key on the hot path, so it compares by identity.
+    """
 
-    @staticmethod
-    def of(op: Op, inputs: int) -> "Recipe":
-        outputs = range(inputs, inputs + len(op.present_outputs))
-        return Recipe([(op, [*range(inputs)])], [*outputs])
+    __eq__, __hash__ = object.__eq__, object.__hash__
+    result: tuple[int | None, ...]
+
+    @functools.cached_property
+    def steps(self) -> list[Node]:
+        return [node for node in self.nodes if not isinstance(node.op, Leaf)]
+
+    def arrange(self, outputs: Sequence[Any]) -> list[Any]:
+        return [None if number is None else outputs[number] for number in self.result]
+
+
+class _SymbolicRecorder(StagingRecorder):
+    """Under `torch.compile` a size may be a symbol, which can be neither hashed nor fixed."""
+
+    def run(self, op: Op, arrays: list[Array], device: Device) -> list[Array]:
+        if isinstance(op, Composite):  # PyTorch has operators only for their parts.
+            return dispatch.run_decomposed(op, arrays)
+        return super().run(op, arrays, device)
+
+    def output_types(self, op: Op, inputs: Sequence[TensorIr]) -> Sequence[Typed]:
+        return infer(op, inputs)
+
+    def layout(self, value: TensorIr, device: Device) -> Layout:
+        return Layout(device, value.dtype, value.shape, (0,) * len(value.shape), True)
+
+
+@restores_mode
+def record(fn: Callable[..., Any], types: Sequence[Typed | None]) -> Recipe:
+    """What `fn` does to tensors of these types. Where a type is None, it is given None."""
+    recorder, device = _SymbolicRecorder(), get_device("cpu")
+    given = [None if kind is None else wrap(recorder.leaf(kind, device)) for kind in types]
+    with executed_by(recorder), observed_by(()), GradMode(False):
+        returned = fn(*given)
+
+    def values(tensors: Sequence[Tensor | None]) -> tuple[TensorIr, ...]:
+        return tuple(recorder.value(x._array) for x in tensors if x is not None)
+
+    numbers = itertools.count()
+    result = tuple(None if x is None else next(numbers) for x in returned)
+    return Recipe(tuple(recorder.nodes), values(given), values(returned), result=result)
 
 
 class Rules:
@@ -53,48 +91,16 @@ class Rules:
 
     def _record(
         self,
-        rule: Callable[..., MaybeTerms],
+        rule: Callable[..., Any],
         inputs: Sequence[int],
         seeds: Sequence[TensorType],
         present: Needs,
     ) -> Recipe:
-        recorder = _Recorder()
-        values: Any = {self.op.input_names[at]: recorder.term(self.types[at]) for at in inputs}
-        pairs = zip(seeds, present, strict=True)
-        given = [recorder.term(seed) if is_there else None for seed, is_there in pairs]
-        results: Any = rule(cast(Emitter, recorder), Call(values, self.types), given)
-        return Recipe(recorder.steps, [term and term.number for term in results])
+        names = [self.op.input_names[at] for at in inputs]
 
+        def apply(*given: Any) -> Any:
+            values = dict(zip(names, given, strict=False))
+            return rule(emit, Call(values, self.types), given[len(names) :])
 
-@dataclass(frozen=True, eq=False)
-class _Term:
-    recorder: "_Recorder"
-    number: int
-    shape: Shape
-    dtype: DType
-
-    def __add__(self, other: "_Term") -> Any:
-        return self.recorder(Add(), self, other)
-
-
-class _Recorder:
-    """As much of an emitter as the bridged ops' rules use."""
-
-    def __init__(self) -> None:
-        self.steps: list[tuple[Op, list[int]]] = []
-        self._count = 0
-
-    def term(self, kind: TensorType) -> _Term:
-        self._count += 1
-        return _Term(self, self._count - 1, *kind)
-
-    def __call__(self, op: Op, *inputs: Any) -> Any:
-        if isinstance(op, Composite):
-            return op.decompose(self, *inputs)
-        return self.outputs(op, *inputs)[0]
-
-    def outputs(self, op: Op, *inputs: _Term) -> list[_Term]:
-        self.steps.append((op, [x.number for x in inputs]))
-        # Of two terms of a sum, only the second can be a bias that is yet to be spread.
-        types = [TensorType(inputs[0].shape, inputs[0].dtype)]
-        return [*map(self.term, types if isinstance(op, Add) else infer(op, inputs))]
+        moving = [seed if is_there else None for seed, is_there in zip(seeds, present, strict=True)]
+        return record(apply, [*(self.types[at] for at in inputs), *moving])

@@ -10,20 +10,22 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 
+from pullback.autodiff import dispatch
 from pullback.backends import Device, Layout, get_device
 from pullback.backends.array import ALIGNMENT
 from pullback.backends.cpu.device import CpuDevice
 from pullback.backends.cpu.machine import Machine
-from pullback.backends.device import Command
+from pullback.compiler.lowering import new_builder, plan_graph
+from pullback.compiler.program import Program
+from pullback.compiler.runner import bind
 from pullback.graph import Op, Shape
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
-from pullback.plans.placement import bind_all, place
-from pullback.torch.derivatives import Recipe, Rules
+from pullback.planning.operand import Operand
+from pullback.plans.landing import place_in_buffers
+from pullback.torch.derivatives import Recipe, Rules, record
 from pullback.torch.replays import FEWEST_LAUNCHES, Replays
 from pullback.torch.shapes import check_devices, empty_results, type_of
 
-_CACHED_PLANS = 4096
+_CACHED_LAUNCHERS = 4096
 
 
 def _bits(*names: str) -> int:
@@ -44,12 +46,12 @@ _keys_of_thread = torch._C._dispatch_tls_local_include_set
 _empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
 _empty_on_cuda = torch._C._dynamo.guards._empty_strided_cuda
 
-_captured: set["Plan"] = set()
-"""A CUDA graph holds its kernels by address, so these plans must never be unloaded."""
+_captured: set["Launcher"] = set()
+"""A CUDA graph holds its kernels by address, so these launchers must never be unloaded."""
 
 
 class _Description(NamedTuple):
-    """All of a tensor that a plan depends on."""
+    """All of a tensor that a launcher depends on."""
 
     device: torch.device
     dtype: torch.dtype
@@ -74,26 +76,27 @@ def _cpu() -> CpuDevice:
 
 def _lay_out(
     device: Device, recipe: Recipe, inputs: Sequence[Tensor], aligned: Sequence[bool]
-) -> tuple[list[Tensor], list[Command], int]:
-    """From meta tensors, a recipe's results as meta tensors, its launches and its workspace."""
-    p, where = PlanBuilder(device), recipe.steps[0][0].name
+) -> tuple[list[Tensor], Program]:
+    """From meta tensors, a recipe's outputs as meta tensors, and its program."""
+    p, where = new_builder(device), recipe.steps[-1].op.name
 
     def argument(x: Tensor, is_aligned: bool = True) -> Operand:
         shape, dtype = type_of(where, x)
         return p.argument(Layout.of(device, dtype, shape, x.stride(), is_aligned))
 
-    models, values = [*inputs], [*map(argument, inputs, aligned)]
-    for op, numbers in recipe.steps:
-        models += empty_results(op, [models[at] for at in numbers])
-    wanted = [at for at in recipe.results if at is not None]
-    buffers = {str(at): argument(models[at]) for at in wanted}
-    for op, numbers in recipe.steps:
-        values += p.outputs(op, *[values[at] for at in numbers])
-    results = {str(at): values[at] for at in wanted}
-    return [models[at] for at in wanted], *place(where, p, results, buffers)
+    keys = [leaf.id for leaf in recipe.inputs]
+    leaves = dict(zip(keys, map(argument, inputs, aligned), strict=True))
+    models = dict(zip(keys, inputs, strict=True))
+    for node in recipe.steps:
+        made = empty_results(node.op, [models[x.id] for x in node.inputs])
+        models.update(zip((out.id for out in node.outputs), made, strict=True))
+    outputs = [models[out.id] for out in recipe.outputs]
+    buffers = {str(at): argument(x) for at, x in enumerate(outputs)}
+    results = dict(zip(buffers, plan_graph(p, recipe, leaves), strict=True))
+    return outputs, place_in_buffers(where, p, results, buffers)
 
 
-class Plan:
+class Launcher:
     """An op, or the whole of a recipe, on tensors of fixed descriptions."""
 
     rules: Rules
@@ -107,11 +110,13 @@ class Plan:
         if not isinstance(work, Recipe):
             types = [type_of(work.name, x) for x in inputs]
             work.output_types(*types)
-            self.rules, work = Rules(work, types), Recipe.of(work, len(given))
-        check_devices(work.steps[0][0].name, [x.device for x in given])
+            self.rules, op = Rules(work, types), work
+            work = record(lambda *given: dispatch.apply_all(op, given), types)
+        check_devices(work.steps[-1].op.name, [x.device for x in given])
         device = _cpu() if given[0].device.type == "cpu" else get_device(str(given[0].device))
-        results, commands, workspace = _lay_out(device, work, inputs, [x.is_aligned for x in given])
-        self._launches = bind_all(device, commands)
+        results, program = _lay_out(device, work, inputs, [x.is_aligned for x in given])
+        commands, workspace = program.commands, program.scratch_bytes
+        self._launches = bind(program)
         is_long = device.target.is_gpu and len(commands) >= FEWEST_LAUNCHES
         self._replays = Replays(device, commands) if is_long else None
         self._allocations = [(tuple(x.shape), x.stride(), x.dtype) for x in results]
@@ -144,15 +149,15 @@ class Plan:
         return made[: self._count]
 
 
-_plan = functools.lru_cache(_CACHED_PLANS)(Plan)
+_launcher = functools.lru_cache(_CACHED_LAUNCHERS)(Launcher)
 
 
-def plan_for(work: Op | Recipe, inputs: Sequence[Tensor]) -> Plan:
-    """The plan for tensors that have memory."""
+def launcher_for(work: Op | Recipe, inputs: Sequence[Tensor]) -> Launcher:
+    """The launcher for tensors that have memory."""
     descriptions = [
         (x.device, x.dtype, x.shape, x.stride(), not x.data_ptr() % ALIGNMENT) for x in inputs
     ]
-    return _plan(work, *descriptions)
+    return _launcher(work, *descriptions)
 
 
 def is_plain(inputs: Sequence[Tensor]) -> bool:

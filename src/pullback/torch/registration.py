@@ -5,18 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pullback.functional.arguments import SYMBOLIC_INTS
 from pullback.graph import Op
+from pullback.graph.tensor_ir import SYMBOLIC_INTS
 from pullback.torch.autograd import autograd_kernel
 from pullback.torch.batching import vmap_rule
-from pullback.torch.execution import plan_for
+from pullback.torch.execution import launcher_for
 from pullback.torch.schemas import LIBRARY, OPERATORS, Operator
 from pullback.torch.shapes import empty_results
 from pullback.torch.tracing import untraced
 
 
 def _run(op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    return plan_for(op, inputs).run(inputs)
+    return launcher_for(op, inputs).run(inputs)
 
 
 def _register(operator: Operator) -> None:

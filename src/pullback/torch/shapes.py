@@ -10,10 +10,10 @@ from torch._prims_common import suggest_memory_format
 from pullback.dtypes import TENSOR_DTYPES, DType
 from pullback.errors import DeviceError, DTypeError
 from pullback.graph import Op, Shape, TensorType, Typed
-from pullback.kernels.operand import MANY_CHANNELS, Operand, channels_last
 from pullback.ops.convolution import Layer
 from pullback.ops.resampling import Interpolation, Pad, PadBackward
 from pullback.ops.sampling import GridSample, GridSampleBackward
+from pullback.planning.operand import MANY_CHANNELS, Operand, channels_last
 
 TORCH_DTYPES = {dtype: getattr(torch, str(dtype)) for dtype in TENSOR_DTYPES}
 DTYPES: dict[torch.dtype, DType] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
@@ -97,9 +97,10 @@ def _sampling_order(input: Tensor) -> Shape | None:
 def empty_results(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
     """What the op gives on tensors that have no memory."""
     pairs = zip(result_types(op, inputs), _result_orders(op, inputs), strict=True)
+    device = inputs[0].device if inputs else "meta"
     return [
         torch.empty_permuted(
-            shape, order or [*range(len(shape))], dtype=TORCH_DTYPES[dtype], device=inputs[0].device
+            shape, order or [*range(len(shape))], dtype=TORCH_DTYPES[dtype], device=device
         )
         for (shape, dtype), order in pairs
     ]

@@ -20,7 +20,7 @@ from pullback.dtypes import (
     uint8,
     uint32,
 )
-from pullback.lang.ir import Access, Instruction, Kernel, Opcode, Register
+from pullback.lang.instructions import Access, Instruction, Kernel, Opcode, Register
 
 _TYPES = {bool_: "i1", int32: "i32", uint32: "i32", int64: "i64", float32: "float",
           float64: "double"}  # fmt: skip

@@ -18,7 +18,7 @@ from pullback.dtypes import (
     uint8,
     uint32,
 )
-from pullback.lang.ir import Access, Instruction, Kernel, Memory, Opcode
+from pullback.lang.instructions import Access, Instruction, Kernel, Memory, Opcode
 
 STATIC_SHARED_BYTES = 48 << 10
 """The most that CUDA lets a kernel declare. A launch must ask for more."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pullback.backends.scalarize import Lanes, ScalarEmitter
 from pullback.dtypes import DType, bfloat16, float16, float32, uint32
-from pullback.lang.ir import Access, Instruction, Register
+from pullback.lang.instructions import Access, Instruction, Register
 
 _TYPES = {bfloat16: "bf16", float16: "f16", float32: "tf32"}
 

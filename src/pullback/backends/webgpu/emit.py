@@ -21,7 +21,7 @@ from pullback.backends.webgpu.storage import (
 )
 from pullback.dtypes import DType, bfloat16, bool_, float16, float32, int32, int64, uint8
 from pullback.errors import DeviceError
-from pullback.lang.ir import Access, Instruction, Kernel, Opcode
+from pullback.lang.instructions import Access, Instruction, Kernel, Opcode
 
 # Between a register and the bits of a narrow element. Decoding ignores any higher bits.
 _DECODE = {bool_: "(({} & 0xffu) != 0u)", uint8: "i32({} & 0xffu)", float16: "from_float16({})",

@@ -12,7 +12,7 @@ import struct
 
 from pullback.backends.scalarize import INFIX
 from pullback.dtypes import DType, Number, bool_, float32, int32, int64, uint32
-from pullback.lang.ir import Instruction, Opcode
+from pullback.lang.instructions import Instruction, Opcode
 
 TYPES = {bool_: "bool", int32: "i32", uint32: "u32", int64: "vec2<u32>", float32: "f32"}
 

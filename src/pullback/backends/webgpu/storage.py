@@ -17,7 +17,7 @@ from pullback.backends.webgpu.limits import (
 )
 from pullback.dtypes import DType, float32, int32, uint32, widened
 from pullback.errors import DeviceError
-from pullback.lang.ir import Access, Instruction, Kernel, Memory, Opcode
+from pullback.lang.instructions import Access, Instruction, Kernel, Memory, Opcode
 from pullback.rounding import ceil_div, round_up
 
 Binds = Literal["read", "read_write", "uniform"]

@@ -5,5 +5,3 @@
 3. `products`: matrix products on ordinary multiply-adds;
 4. `direct`: the kernels that take anything.
 """
-
-from pullback.kernels.convolution import planners  # noqa: F401 - registers them.

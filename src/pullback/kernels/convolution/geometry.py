@@ -4,8 +4,8 @@ import itertools
 from math import gcd
 from typing import Any, NamedTuple
 
-from pullback.kernels.operand import Operand
 from pullback.ops.convolution import Convolution, ConvTranspose, Layer
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div
 
 GROUP, CHANNEL, SPATIAL = 1, 2, 3

@@ -20,11 +20,11 @@ from pullback.kernels.convolution.tensor_products import (
     try_layer_on_tensor_cores,
     weight_gradient_on_tensor_cores,
 )
-from pullback.kernels.elementwise import fill
-from pullback.kernels.movement import copy
-from pullback.kernels.operand import Operand, channels_last, is_channels_last
-from pullback.kernels.planning import PlanBuilder, planner
-from pullback.ops.convolution import BiasBackward, Conv, ConvTranspose, ConvWeightBackward, Layer
+from pullback.kernels.pointwise.elementwise import fill
+from pullback.kernels.pointwise.movement import copy
+from pullback.ops.convolution import BiasBackward, ConvWeightBackward, Layer
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand, channels_last, is_channels_last
 
 
 def _result_order(x: Operand, weight: Operand) -> Shape | None:
@@ -39,7 +39,6 @@ def _suits_products(p: PlanBuilder, c: Correlation) -> bool:
     return c.out_channels >= 8 and c.in_channels * prod(c.taps) >= (32 if is_planar else 1)
 
 
-@planner(Conv, ConvTranspose)
 def plan_layer(
     p: PlanBuilder, op: Layer, x: Operand, weight: Operand, bias: Operand | None = None
 ) -> Operand:
@@ -61,7 +60,6 @@ def plan_layer(
     return out
 
 
-@planner(ConvWeightBackward)
 def plan_weight_backward(
     p: PlanBuilder, op: ConvWeightBackward, x: Operand, output_grad: Operand
 ) -> Operand:
@@ -82,7 +80,6 @@ def plan_weight_backward(
     return out
 
 
-@planner(BiasBackward)
 def plan_bias_backward(
     p: PlanBuilder, op: BiasBackward, x: Operand, bias: Operand, output_grad: Operand
 ) -> Operand:

@@ -11,13 +11,13 @@ from pullback.backends.array import dense_strides
 from pullback.dtypes import widened
 from pullback.graph import Shape
 from pullback.kernels.convolution.geometry import SPATIAL, Correlation
-from pullback.kernels.elementwise import fill
 from pullback.kernels.matmul.contraction import Axis, Bound, Contraction, Factor
 from pullback.kernels.matmul.planners import ROWS_WORTH_PACKING, contract
-from pullback.kernels.movement import copy
-from pullback.kernels.operand import Operand, size_in_bytes
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.pointwise.elementwise import fill
+from pullback.kernels.pointwise.movement import copy
 from pullback.kernels.reduction import sum_into
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand, size_in_bytes
 from pullback.rounding import ceil_div
 
 Phases = Sequence[Correlation]

@@ -14,10 +14,10 @@ from pullback.kernels.matmul.contraction import Factor
 from pullback.kernels.matmul.tensor_cores.packing import Packing
 from pullback.kernels.matmul.tensor_cores.schedule import multiply
 from pullback.kernels.matmul.tensor_cores.walks import Matrices, product_of
-from pullback.kernels.movement import copy
-from pullback.kernels.operand import Operand, channels_last, size_in_bytes
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.pointwise.movement import copy
 from pullback.ops.convolution import Convolution, ConvTranspose, ConvWeightBackward, Layer
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand, channels_last, size_in_bytes
 from pullback.rounding import ceil_div, round_up
 
 _LEAST_CHANNELS = 8

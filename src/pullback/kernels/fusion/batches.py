@@ -6,13 +6,13 @@ from math import prod
 from typing import Any, NamedTuple
 
 from pullback import lang
-from pullback.kernels.arguments import Scalar, TensorRef, scalars
+from pullback.kernels.common.mapping import GROUP_THREADS, TASK_ELEMENTS
 from pullback.kernels.fusion.maps import constants_of, result_order, run_map, widest_dtype
-from pullback.kernels.mapping import GROUP_THREADS, TASK_ELEMENTS
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder, planner
 from pullback.lang import Builder, Value
 from pullback.ops.fusion import Formula, Map, Maps
+from pullback.planning.arguments import Scalar, TensorRef, scalars
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, even_share
 
 _MOST_BUFFERS = 256
@@ -43,7 +43,6 @@ class _Column(NamedTuple):
     is_scalar: bool
 
 
-@planner(Maps)
 def plan_maps(p: PlanBuilder, op: Maps, *inputs: Operand) -> list[Operand]:
     members, given = [], iter(inputs)
     for each in op.members:

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 from pullback import lang
 from pullback.dtypes import DType, float32
 from pullback.graph import Shape
-from pullback.kernels.arguments import Scalar, TensorRef, scalars
-from pullback.kernels.elementwise import launch_formula
-from pullback.kernels.mapping import SHORT_ROW, Position, launch_map
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder, planner
+from pullback.kernels.common.mapping import SHORT_ROW, Position, launch_map
+from pullback.kernels.pointwise.elementwise import launch_formula
 from pullback.lang import Builder, Value
 from pullback.ops.fusion import Formula, Map, Window
+from pullback.planning.arguments import Scalar, TensorRef, scalars
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 
 
-@planner(Map)
 def plan_map(p: PlanBuilder, op: Map, *inputs: Operand) -> list[Operand]:
     order = result_order(op, inputs)
     outputs = [p.empty(op.shape, dtype, order) for dtype in op.dtypes]

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from pullback.graph import Op, Shape
 from pullback.kernels.fusion.maps import result_order, run_map
 from pullback.kernels.fusion.virtual import Recipe, touches, virtualise
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder, planner
 from pullback.ops.fusion import Formula, Map, WithEpilogue, WithPrologue
 from pullback.ops.sampling import Sampling
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 
 
-@planner(WithPrologue)
 def plan_with_prologue(p: PlanBuilder, op: WithPrologue, *inputs: Operand) -> Sequence[Operand]:
     own, sources = op.split(inputs)
     virtual = p.empty(*op.map.output_types()[0], _reading_order(op, sources))
@@ -38,7 +37,6 @@ def _reading_order(op: WithPrologue, sources: Sequence[Operand]) -> Shape:
     return (0, len(shape) - 1, *range(1, len(shape) - 1))
 
 
-@planner(WithEpilogue)
 def plan_with_epilogue(p: PlanBuilder, op: WithEpilogue, *inputs: Operand) -> list[Operand]:
     own, others = op.split(inputs)
     first, first_slot = len(p.launches), len(p.slots)

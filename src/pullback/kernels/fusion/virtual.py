@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, NoReturn, cast
 from pullback import lang
 from pullback.backends.array import ALIGNMENT
 from pullback.dtypes import DType, widened
-from pullback.kernels.arguments import Scalar, TensorRef, map_tuple, scalars
 from pullback.kernels.fusion.maps import constants_of
-from pullback.kernels.operand import Operand, collapse
-from pullback.kernels.planning import KernelFunction, PlanBuilder, PlannedLaunch
 from pullback.lang import Builder, Term, Value
 from pullback.lang.memory import as_index
 from pullback.ops.fusion import Formula, Map, rounded
+from pullback.planning.arguments import Scalar, TensorRef, map_tuple, scalars
+from pullback.planning.builder import KernelFunction, PlanBuilder, PlannedLaunch
+from pullback.planning.operand import Operand, collapse
 
 
 class UnfusableError(Exception):

@@ -5,20 +5,19 @@ from math import nan
 from pullback import lang
 from pullback.backends.array import reach
 from pullback.dtypes import Number
-from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.elementwise import fill
+from pullback.kernels.common.mapping import Position, gpu_lanes, launch_map, with_long_rows
 from pullback.kernels.gathering.indices import is_good, spread
-from pullback.kernels.mapping import Position, gpu_lanes, launch_map, with_long_rows
-from pullback.kernels.operand import Operand, collapse, has_wide_access, shared_order
-from pullback.kernels.planning import PlanBuilder, planner
+from pullback.kernels.pointwise.elementwise import fill
 from pullback.lang import Builder, Value
 from pullback.ops.gathering import Gather
+from pullback.planning.arguments import Scalar, TensorRef
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand, collapse, has_wide_access, shared_order
 
 _CPU_VECTORS = 4
 """In a run that shares its index."""
 
 
-@planner(Gather)
 def plan_gather(p: PlanBuilder, op: Gather, x: Operand, index: Operand) -> Operand:
     shape = op.picked_shape(x, index)
     index = spread(index, op.axis, shape)

@@ -1,8 +1,8 @@
 """What gathers and scatters share: how an index lies beside its tensor, and which are bad."""
 
 from pullback.graph import Shape
-from pullback.kernels.operand import Operand
 from pullback.lang import Value
+from pullback.planning.operand import Operand
 
 
 def spread(index: Operand, axis: int, shape: Shape) -> Operand:

@@ -5,13 +5,12 @@ from math import prod
 from pullback.kernels.gathering.indices import named_part, spread
 from pullback.kernels.gathering.scatter_cpu import scatter_in_tiles
 from pullback.kernels.gathering.scatter_gpu import scatter_in_fixed_point
-from pullback.kernels.movement import copy, fresh_copy
-from pullback.kernels.operand import Operand, shared_order
-from pullback.kernels.planning import PlanBuilder, planner
+from pullback.kernels.pointwise.movement import copy, fresh_copy
 from pullback.ops.gathering import ScatterAdd
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand, shared_order
 
 
-@planner(ScatterAdd)
 def plan_scatter(
     p: PlanBuilder, op: ScatterAdd, x: Operand, index: Operand, source: Operand
 ) -> Operand:

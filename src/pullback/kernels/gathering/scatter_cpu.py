@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import DType, float64, int32, int64
-from pullback.kernels.arguments import Scalar, TensorRef, scalars
-from pullback.kernels.counting_sort import SegmentSort, plan_ends, span
+from pullback.kernels.common.counting_sort import SegmentSort, plan_ends, span
+from pullback.kernels.common.mapping import TASK_ELEMENTS, Position, launch_map
 from pullback.kernels.gathering.indices import is_good
-from pullback.kernels.mapping import TASK_ELEMENTS, Position, launch_map
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Value
+from pullback.planning.arguments import Scalar, TensorRef, scalars
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div
 
 _TILE = 1 << 14

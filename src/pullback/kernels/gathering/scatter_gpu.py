@@ -10,15 +10,15 @@ from math import nan
 
 from pullback import lang
 from pullback.dtypes import DType, float32, int32, int64, uint32, widened
-from pullback.kernels import fixed_point
-from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.elementwise import fill
-from pullback.kernels.fixed_point import MINUS_INFINITY, NOT_A_NUMBER, PLUS_INFINITY
+from pullback.kernels.common import fixed_point
+from pullback.kernels.common.fixed_point import MINUS_INFINITY, NOT_A_NUMBER, PLUS_INFINITY
+from pullback.kernels.common.mapping import Position, launch_map
 from pullback.kernels.gathering.indices import is_good
-from pullback.kernels.mapping import Position, launch_map
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.pointwise.elementwise import fill
 from pullback.lang import Builder, Value
+from pullback.planning.arguments import Scalar, TensorRef
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div
 
 _NOT_FINITE = 1 << 12

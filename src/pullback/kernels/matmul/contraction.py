@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import widened
-from pullback.kernels.arguments import Scalar
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.reduction import sum_into
 from pullback.lang import Value
+from pullback.planning.arguments import Scalar
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, round_up
 
 

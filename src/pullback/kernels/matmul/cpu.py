@@ -8,7 +8,6 @@ from typing import NamedTuple
 from pullback import lang
 from pullback.backends.array import CACHE_LINE
 from pullback.dtypes import DType, widened
-from pullback.kernels.arguments import Scalar, scalars
 from pullback.kernels.matmul.contraction import (
     Axes,
     Axis,
@@ -19,8 +18,9 @@ from pullback.kernels.matmul.contraction import (
     sizes,
     split_depth,
 )
-from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Buffer, Builder, Target, Term, Value, Variable
+from pullback.planning.arguments import Scalar, scalars
+from pullback.planning.builder import PlanBuilder
 from pullback.rounding import ceil_div, even_share, next_power_of_two, round_up
 
 _PANEL_BYTES = 16 << 10

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pullback import lang
 from pullback.dtypes import DType, widened
-from pullback.kernels.arguments import Scalar, scalars
+from pullback.kernels.common.odometer import Odometer
 from pullback.kernels.matmul.contraction import (
     Axes,
     Axis,
@@ -22,10 +22,10 @@ from pullback.kernels.matmul.contraction import (
     sizes,
     split_depth,
 )
-from pullback.kernels.odometer import Odometer
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Buffer, Builder, Target, Value, Variable
+from pullback.planning.arguments import Scalar, scalars
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div
 
 _RUN = 4

@@ -1,7 +1,6 @@
 """Plans contractions, and `Matmul` as one of them."""
 
 from pullback.dtypes import bfloat16, float16
-from pullback.kernels.elementwise import fill
 from pullback.kernels.matmul.contraction import Axis, Contraction, Factor
 from pullback.kernels.matmul.cpu import contract_on_cpu
 from pullback.kernels.matmul.gpu import contract_on_gpu
@@ -9,9 +8,10 @@ from pullback.kernels.matmul.tensor_cores.packing import Packing
 from pullback.kernels.matmul.tensor_cores.schedule import multiply
 from pullback.kernels.matmul.tensor_cores.tiles import COSTS
 from pullback.kernels.matmul.tensor_cores.walks import product_of
-from pullback.kernels.operand import Operand, size_in_bytes
-from pullback.kernels.planning import PlanBuilder, planner
+from pullback.kernels.pointwise.elementwise import fill
 from pullback.ops.matmul import Matmul
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand, size_in_bytes
 
 ROWS_WORTH_PACKING = 512
 """From this many rows on, `b` is read so often that a row-major copy pays; and so for `a`."""
@@ -25,7 +25,6 @@ def contract(p: PlanBuilder, c: Contraction, room: int) -> None:
     (contract_on_gpu if p.target.is_gpu else contract_on_cpu)(p, c.simplified(), room)
 
 
-@planner(Matmul)
 def plan_matmul(p: PlanBuilder, op: Matmul, a: Operand, b: Operand) -> Operand:
     result = p.empty(*op.infer(a, b))
     if a.size == 0:

@@ -2,14 +2,13 @@
 
 from fractions import Fraction
 
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder, planner
 from pullback.kernels.resampling.interpolation import plan_separable
 from pullback.kernels.resampling.maps import AxisMap
 from pullback.ops.pooling import Averaging, AvgPoolBackward
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 
 
-@planner(Averaging)
 def plan_average(p: PlanBuilder, op: Averaging, x: Operand) -> Operand:
     shape = x.shape[:2] + op.size if isinstance(op, AvgPoolBackward) else x.shape
     axes = zip(shape[2:], op.pooled(shape)[2:], op.kernel_size, op.stride, op.padding, strict=True)

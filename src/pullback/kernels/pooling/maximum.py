@@ -12,13 +12,13 @@ from typing import NamedTuple
 from pullback import lang
 from pullback.dtypes import DType, Number, int32, integer_range, widened
 from pullback.graph import Shape
-from pullback.kernels.arguments import TensorRef
-from pullback.kernels.mapping import Body, Position, launch_map
-from pullback.kernels.operand import Operand, channels_last, has_wide_access, is_channels_last
-from pullback.kernels.planning import PlanBuilder, planner
+from pullback.kernels.common.mapping import Body, Position, launch_map
 from pullback.kernels.pooling.windows import Axis, Slide, plan_axes, visit
 from pullback.lang import Builder, Term, Value
 from pullback.ops.pooling import Maximising, Routing, narrowest_indices
+from pullback.planning.arguments import TensorRef
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand, channels_last, has_wide_access, is_channels_last
 from pullback.rounding import ceil_div
 
 _CPU_VECTORS = 4
@@ -56,7 +56,6 @@ def _order(x: Operand) -> Shape:
     return channels_last(x.rank) if is_channels_last(x) else tuple(range(x.rank))
 
 
-@planner(Maximising)
 def plan_maximum(p: PlanBuilder, op: Maximising, x: Operand) -> list[Operand]:
     order = _order(x)
     outputs = [p.empty(*output, order) for output in op.infer(x)]
@@ -64,7 +63,6 @@ def plan_maximum(p: PlanBuilder, op: Maximising, x: Operand) -> list[Operand]:
     return outputs
 
 
-@planner(Routing)
 def plan_routing(p: PlanBuilder, op: Routing, grad: Operand, indices: Operand) -> Operand:
     order = _order(indices)
     out = p.empty(*op.output_types(grad, indices)[0], order)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from pullback import lang
 from pullback.dtypes import float32, int32
 from pullback.graph import Shape
-from pullback.kernels.arguments import Scalar
 from pullback.kernels.resampling.maps import area_map
 from pullback.lang import Builder, Value
 from pullback.ops.pooling import Maximising, MaxPool, MaxPoolBackward, Routing
+from pullback.planning.arguments import Scalar
 from pullback.rounding import ceil_div
 
 _UNROLLED_TAPS = 27

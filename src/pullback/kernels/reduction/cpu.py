@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from pullback import lang
 from pullback.dtypes import float32
-from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.mapping import TASK_ELEMENTS, Position, launch_map
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.common.mapping import TASK_ELEMENTS, Position, launch_map
 from pullback.kernels.reduction.reducers import Reducer
 from pullback.kernels.reduction.sweep import Axes, Run, Sink, Source, write
 from pullback.lang import Builder, Value
+from pullback.planning.arguments import Scalar, TensorRef
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, even_share, round_up
 
 _LEAST_ROWS = 64

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 from pullback import lang
-from pullback.kernels.arguments import TensorRef, scalars
-from pullback.kernels.mapping import GROUP_THREADS, Position
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.common.mapping import GROUP_THREADS, Position
 from pullback.kernels.reduction.reducers import Reducer, State
 from pullback.kernels.reduction.sweep import Axes, Run, Sink, Source, write
 from pullback.lang import Builder, Value
+from pullback.planning.arguments import TensorRef, scalars
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, next_power_of_two, round_up
 
 _RESIDENT_GROUPS, _RESIDENT_WIDE_GROUPS = 4, 2

@@ -11,11 +11,11 @@ long chain of loads. The two schedules here suit opposite shapes, and add in dif
 
 from pullback import lang
 from pullback.dtypes import float32
-from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.mapping import GROUP_THREADS
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.common.mapping import GROUP_THREADS
 from pullback.lang import Builder, Value
+from pullback.planning.arguments import Scalar, TensorRef
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div
 
 _FEW_SPLITS, _HELPERS = 12, 8

@@ -9,11 +9,8 @@ from collections.abc import Sequence
 
 from pullback.dtypes import DType, arithmetic_dtype, float64, int64, widened
 from pullback.graph import Op
-from pullback.kernels.arguments import Scalar
-from pullback.kernels.elementwise import fill
-from pullback.kernels.mapping import TASK_ELEMENTS
-from pullback.kernels.operand import Operand, collapse
-from pullback.kernels.planning import PlanBuilder, planner
+from pullback.kernels.common.mapping import TASK_ELEMENTS
+from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.reduction import reducers
 from pullback.kernels.reduction.cpu import CpuPass
 from pullback.kernels.reduction.gpu import GpuPass
@@ -21,8 +18,11 @@ from pullback.kernels.reduction.reducers import Reducer
 from pullback.kernels.reduction.sweep import Axes, Sink
 from pullback.ops.arithmetic import Maximum, Minimum
 from pullback.ops.normalization import Moments, Projections
-from pullback.ops.reduction import Max, Mean, Min, Reduction, Sum
+from pullback.ops.reduction import Max, Mean, Reduction, Sum
 from pullback.ops.softmax import SumExp
+from pullback.planning.arguments import Scalar
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand, collapse
 
 _SHORT_ROW = 8
 """A reduced last axis that is shorter than this is not worth a CPU's vectors."""
@@ -37,7 +37,6 @@ def _sum_dtype(p: PlanBuilder, dtype: DType) -> DType:
     return widened(dtype) if p.target.is_gpu else float64
 
 
-@planner(Sum, Mean, Max, Min)
 def plan_reduction(p: PlanBuilder, op: Reduction, x: Operand) -> Operand:
     shape, dtype = op.infer(x)
     out = p.empty(op.kept_shape(x), dtype, x.order)
@@ -65,7 +64,6 @@ _STATISTICS: dict[type[Op], type[Reducer]] = {
 }
 
 
-@planner(*_STATISTICS)
 def plan_statistics(p: PlanBuilder, op: Op, x: Operand, *others: Operand) -> list[Operand]:
     outputs = [p.empty(*output, x.order) for output in op.output_types(x, *others)]
     if x.size == 0:

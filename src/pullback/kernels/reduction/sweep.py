@@ -6,11 +6,11 @@ from typing import Generic, NamedTuple, TypeVar, cast
 
 from pullback import lang
 from pullback.graph import Shape
-from pullback.kernels.arguments import TensorRef
-from pullback.kernels.mapping import Position
-from pullback.kernels.operand import Operand
+from pullback.kernels.common.mapping import Position
 from pullback.kernels.reduction.reducers import Reducer, State
 from pullback.lang import Builder, Value
+from pullback.planning.arguments import TensorRef
+from pullback.planning.operand import Operand
 
 _View = TypeVar("_View")
 _T = TypeVar("_T")

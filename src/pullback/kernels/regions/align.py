@@ -6,9 +6,6 @@ from typing import Any, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import int32
-from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder, planner
 from pullback.kernels.regions.boxes import (
     Boxes,
     Extent,
@@ -23,6 +20,9 @@ from pullback.kernels.sampling.taps import Rule, locate
 from pullback.lang import Builder, Term, Value, Variable
 from pullback.ops.creation import Full
 from pullback.ops.regions import Alignment, RoiAlign, RoiAlignBackward
+from pullback.planning.arguments import Scalar, TensorRef
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 
 _SLACK = 2.0**-19
 """Bounds the rounding of a position or of its inverse, as a share of the numbers involved."""
@@ -120,7 +120,6 @@ def _spacing(op: Alignment) -> Spacing:
     return Spacing(Scalar(max(op.sampling_ratio, 0), int32), Scalar(int(op.aligned), int32))
 
 
-@planner(RoiAlign)
 def plan_roi_align(p: PlanBuilder, op: RoiAlign, input: Operand, boxes: Operand) -> Operand:
     result = op.infer(input, boxes)
     if input.size == 0:
@@ -149,7 +148,6 @@ def _roi_align(
     return lang.where(box.lost, math.nan, total.value * (rows.share * columns.share))
 
 
-@planner(RoiAlignBackward)
 def plan_roi_align_backward(
     p: PlanBuilder, op: RoiAlignBackward, output_grad: Operand, boxes: Operand
 ) -> Operand:

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from pullback import lang
 from pullback.dtypes import DType, int32, uint32, widened
 from pullback.graph import Shape
-from pullback.kernels.arguments import Scalar, TensorRef, scalars
-from pullback.kernels.mapping import Position, launch_map
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.common.mapping import Position, launch_map
 from pullback.kernels.regions.channels import Run
 from pullback.lang import Builder, Value, Variable
 from pullback.ops.regions import FARTHEST, Pooling
+from pullback.planning.arguments import Scalar, TensorRef, scalars
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div
 
 WORD = 32

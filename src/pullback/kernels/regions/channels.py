@@ -11,11 +11,11 @@ from typing import NamedTuple
 from pullback import lang
 from pullback.dtypes import widened
 from pullback.graph import TensorType
-from pullback.kernels.arguments import TensorRef
-from pullback.kernels.mapping import Position, launch_map
-from pullback.kernels.operand import MANY_CHANNELS, Operand, channels_last, is_channels_last
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.common.mapping import Position, launch_map
 from pullback.lang import Builder, Term, Value
+from pullback.planning.arguments import TensorRef
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import MANY_CHANNELS, Operand, channels_last, is_channels_last
 from pullback.rounding import ceil_div, next_power_of_two
 
 _CPU_VECTORS = 8

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import int32, uint32, widened
-from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.elementwise import fill
-from pullback.kernels.mapping import Position, cpu_lanes, launch_map
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder, planner
+from pullback.kernels.common.mapping import Position, cpu_lanes, launch_map
+from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.regions.boxes import WORD
 from pullback.kernels.regions.ranking import plan_ranking
 from pullback.lang import Builder, Term, Value
 from pullback.ops.regions import Nms
+from pullback.planning.arguments import Scalar, TensorRef
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div
 
 _CHUNK = 256
@@ -43,7 +43,6 @@ class _State(NamedTuple):
     indices: Any
 
 
-@planner(Nms)
 def plan_nms(p: PlanBuilder, op: Nms, boxes: Operand, scores: Operand) -> list[Operand]:
     indices, count = (p.empty(*result) for result in op.infer(boxes, scores))
     if scores.size == 0:

@@ -6,9 +6,6 @@ from collections.abc import Callable, Sequence
 from pullback import lang
 from pullback.dtypes import float32, int32
 from pullback.graph import TensorType
-from pullback.kernels.arguments import TensorRef
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder, planner
 from pullback.kernels.regions.boxes import (
     Box,
     Boxes,
@@ -23,6 +20,9 @@ from pullback.kernels.regions.channels import Run, by_channel, compute
 from pullback.lang import Builder, Value, Variable
 from pullback.ops.creation import Full
 from pullback.ops.regions import Pooling, RoiPool, RoiPoolBackward
+from pullback.planning.arguments import TensorRef
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 
 _SLACK = 2.0**-5
 """Bounds the rounding of a bin number in float32."""
@@ -91,7 +91,6 @@ def _image(p: PlanBuilder, op: Pooling, x: Operand, boxes: Operand) -> Operand:
     return by_channel(p, x, boxes.shape[0] * math.prod(op.output_size) * _TYPICAL_WINDOW)
 
 
-@planner(RoiPool)
 def plan_roi_pool(
     p: PlanBuilder, op: RoiPool, input: Operand, boxes: Operand, *values: Operand
 ) -> Operand:
@@ -109,7 +108,6 @@ def _roi_pool(k: Builder, run: Run, tensors: Sequence[TensorRef], boxes: Boxes) 
     return _at_maximum(k, run, input, box, lambda y, x: run.load(values, box.image, y, x), empty)
 
 
-@planner(RoiPoolBackward)
 def plan_roi_pool_backward(
     p: PlanBuilder, op: RoiPoolBackward, input: Operand, boxes: Operand, output_grad: Operand
 ) -> Operand:

@@ -6,11 +6,11 @@ with. So every element is independent, and a pass is one launch.
 
 from pullback import lang
 from pullback.dtypes import int32, widened
-from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.mapping import Position, launch_map
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.common.mapping import Position, launch_map
 from pullback.lang import Builder, Value
+from pullback.planning.arguments import Scalar, TensorRef
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 
 _MERGED_RUNS = 4
 """In a pass. Four take half the launches that two would."""

@@ -5,9 +5,9 @@ from itertools import groupby
 from typing import Generic, NamedTuple, TypeVar
 
 from pullback.graph import Shape
-from pullback.kernels.arguments import TensorRef
-from pullback.kernels.operand import Operand, channels_last, collapse, is_channels_last
 from pullback.lang import Value
+from pullback.planning.arguments import TensorRef
+from pullback.planning.operand import Operand, channels_last, collapse, is_channels_last
 
 _Map = TypeVar("_Map")
 

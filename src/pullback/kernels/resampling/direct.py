@@ -6,13 +6,13 @@ from math import prod
 
 from pullback import lang
 from pullback.dtypes import widened
-from pullback.kernels.arguments import TensorRef
-from pullback.kernels.mapping import Position, gpu_lanes, launch_map
-from pullback.kernels.operand import has_wide_access
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.common.mapping import Position, gpu_lanes, launch_map
 from pullback.kernels.resampling.axes import Row, Views
 from pullback.kernels.resampling.tables import Table, taps
 from pullback.lang import Builder
+from pullback.planning.arguments import TensorRef
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import has_wide_access
 from pullback.rounding import ceil_div, round_up
 
 _CPU_VECTORS = 8

@@ -5,14 +5,14 @@ from math import prod
 
 from pullback.dtypes import float32, widened
 from pullback.graph import Shape
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder, planner
 from pullback.kernels.resampling.axes import in_order, result_order
 from pullback.kernels.resampling.direct import launch_direct, launch_pick
 from pullback.kernels.resampling.maps import AxisMap, interpolation_map
 from pullback.kernels.resampling.rows import try_rows
 from pullback.kernels.resampling.tables import Table, plan_tables
 from pullback.ops.resampling import NEAREST_MODES, InterpolateBackward, Interpolation
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 
 _FUSED_TAPS = 100
 """Axes share a pass while each result reads no more than this."""
@@ -24,7 +24,6 @@ _SHORT_ROW = 8
 """Fewer elements than this are not worth a CPU's vectors."""
 
 
-@planner(Interpolation)
 def plan_interpolation(p: PlanBuilder, op: Interpolation, x: Operand) -> Operand:
     transposed = isinstance(op, InterpolateBackward)
     old, new = (op.size, x.shape[2:]) if transposed else (x.shape[2:], op.size)

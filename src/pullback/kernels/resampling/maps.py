@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import DType, float64, int32, uint32
-from pullback.kernels.arguments import Scalar
 from pullback.lang import Term, Value
+from pullback.ops import cubic
 from pullback.ops.resampling import Interpolation
+from pullback.planning.arguments import Scalar
 
 Filter = Callable[[Value], Value]
 """The weight of an input, from its distance to the centre of the window."""
@@ -42,8 +43,7 @@ class _Cubic:
     slope: float
 
     def __call__(self, distance: Value) -> Value:
-        near = (1 - distance) * (1 + distance - (self.slope + 2) * distance * distance)
-        far = self.slope * (distance - 1) * (distance - 2) * (distance - 2)
+        near, far = cubic.near(distance, self.slope), cubic.far(distance, self.slope)
         return lang.where(distance < 1, near, lang.where(distance < 2, far, 0))
 
 
@@ -225,7 +225,7 @@ def interpolation_map(
     stretch = max(step, Fraction(1)) if op.antialias else Fraction(1)
     radius, shape = 1, _triangle
     if op.mode == "cubic":
-        radius, shape = 2, _Cubic(-0.5 if op.antialias else -0.75)
+        radius, shape = 2, _Cubic(cubic.ANTIALIASED_SLOPE if op.antialias else cubic.SLOPE)
     left, right = (centre + 1 + side * radius * stretch for side in (-1, 1))
     replicates = op.mode == "cubic" and not op.antialias
     step = step or Fraction(1)  # A single output takes no step, so any will do.

@@ -10,9 +10,7 @@ from typing import Any, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import widened
-from pullback.kernels.arguments import Scalar, TensorRef, launch_dtype, scalars
-from pullback.kernels.elementwise import fill
-from pullback.kernels.mapping import (
+from pullback.kernels.common.mapping import (
     SHORT_ROW,
     TASK_ELEMENTS,
     Position,
@@ -20,11 +18,13 @@ from pullback.kernels.mapping import (
     gpu_lanes,
     launch_map,
 )
-from pullback.kernels.operand import Operand, has_wide_access
-from pullback.kernels.planning import PlanBuilder, planner
+from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.resampling.axes import Row, Views, in_order, result_order
 from pullback.lang import Builder, Value
 from pullback.ops.resampling import Pad, PadBackward
+from pullback.planning.arguments import Scalar, TensorRef, launch_dtype, scalars
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand, has_wide_access
 from pullback.rounding import ceil_div
 
 _VECTORS = 4
@@ -98,7 +98,6 @@ def _read_once(middle: Piece, *edges: Piece) -> Piece:
     return Piece(start, stop, middle.start + start - middle.source)
 
 
-@planner(Pad, PadBackward)
 def plan_padding(p: PlanBuilder, op: Pad | PadBackward, x: Operand) -> Operand:
     amounts = enumerate(zip(op.before, op.after, strict=True), x.rank - len(op.before))
     padded = {axis: pair for axis, pair in amounts if pair != (0, 0)}

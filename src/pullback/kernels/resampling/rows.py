@@ -11,15 +11,15 @@ from math import prod
 
 from pullback import lang
 from pullback.dtypes import int32
-from pullback.kernels import transpose
-from pullback.kernels.arguments import TensorRef
-from pullback.kernels.mapping import TASK_ELEMENTS, RowTasks
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.common.mapping import TASK_ELEMENTS, RowTasks
+from pullback.kernels.pointwise import transpose
 from pullback.kernels.resampling.axes import Row, Views
 from pullback.kernels.resampling.direct import Tables
 from pullback.kernels.resampling.maps import AxisMap
 from pullback.kernels.resampling.tables import Table, taps
 from pullback.lang import Buffer, Builder, Value
+from pullback.planning.arguments import TensorRef
+from pullback.planning.builder import PlanBuilder
 from pullback.rounding import ceil_div, round_up
 
 _SPAN = 1024

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import DType, float32, float64, int32, int64
-from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.mapping import Body, Position, cpu_lanes, launch_map
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.common.mapping import Body, Position, cpu_lanes, launch_map
 from pullback.kernels.resampling.maps import AxisMap, Readers, Windows
 from pullback.lang import Builder, Term, Value
+from pullback.planning.arguments import Scalar, TensorRef
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.rounding import round_up
 
 _FIRST, _COUNT, _WEIGHTS = range(3)

@@ -6,5 +6,3 @@
   points by tile, and the `splat_` modules sum each tile: a CPU through `adding_cpu`; a GPU, which
   walks the tile's `visitors`, through `tile_sums`, `tile_rows` and `sum_layout`.
 """
-
-from pullback.kernels.sampling import planners  # noqa: F401 - registers them.

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from pullback import lang
 from pullback.dtypes import float64, int32
-from pullback.kernels.arguments import TensorRef
-from pullback.kernels.mapping import Position
+from pullback.kernels.common.mapping import Position
 from pullback.kernels.sampling.bins_cpu import (
     whole_vectors,
 )
@@ -24,6 +23,7 @@ from pullback.kernels.sampling.tiles import (
     tap_places,
 )
 from pullback.lang import Buffer, Builder, Value
+from pullback.planning.arguments import TensorRef
 from pullback.rounding import ceil_div
 
 _MOST_HELD = 8

@@ -10,11 +10,8 @@ from typing import Generic, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import int32
-from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.counting_sort import SegmentSort, plan_ends
-from pullback.kernels.mapping import Position
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.common.counting_sort import SegmentSort, plan_ends
+from pullback.kernels.common.mapping import Position
 from pullback.kernels.sampling.points import (
     KernelPoints,
     N,
@@ -29,6 +26,9 @@ from pullback.kernels.sampling.tiles import (
     flat_bucket,
 )
 from pullback.lang import Buffer, Builder, Value
+from pullback.planning.arguments import Scalar, TensorRef
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div
 
 # A piece is stored as its first point within the segment, and then its length less one.

@@ -11,11 +11,8 @@ from typing import Generic, Literal, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import int32, uint32
-from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.elementwise import fill
-from pullback.kernels.mapping import GROUP_THREADS, Position
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.common.mapping import GROUP_THREADS, Position
+from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.sampling.points import (
     N,
     PlannedPoints,
@@ -35,6 +32,9 @@ from pullback.kernels.sampling.tiles import (
     sources,
 )
 from pullback.lang import Builder, Term, Value
+from pullback.planning.arguments import Scalar, TensorRef
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, next_power_of_two
 
 RUN = 8

@@ -11,10 +11,13 @@ from collections.abc import Sequence
 from pullback import lang
 from pullback.backends.array import CACHE_LINE
 from pullback.graph import Shape
-from pullback.kernels.arguments import Scalar, TensorRef, scalars
-from pullback.kernels.mapping import GROUP_THREADS, Position, cpu_lanes, gpu_lanes, launch_map
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.common.mapping import (
+    GROUP_THREADS,
+    Position,
+    cpu_lanes,
+    gpu_lanes,
+    launch_map,
+)
 from pullback.kernels.reduction import fold_team
 from pullback.kernels.sampling.points import (
     KernelPoints,
@@ -36,6 +39,9 @@ from pullback.kernels.sampling.reading import (
 )
 from pullback.kernels.sampling.taps import Footprint
 from pullback.lang import Builder, Value, warp
+from pullback.planning.arguments import Scalar, TensorRef, scalars
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, next_power_of_two
 
 _FEW_CHANNELS = 4

@@ -6,11 +6,8 @@ from collections.abc import Sequence
 from pullback.backends.array import reach
 from pullback.dtypes import arithmetic_dtype, int32, int64, widened
 from pullback.graph import Shape
-from pullback.kernels.arguments import Scalar, scalars
-from pullback.kernels.elementwise import fill
-from pullback.kernels.movement import copy
-from pullback.kernels.operand import MANY_CHANNELS, Operand, channels_last, size_in_bytes
-from pullback.kernels.planning import PlanBuilder, planner
+from pullback.kernels.pointwise.elementwise import fill
+from pullback.kernels.pointwise.movement import copy
 from pullback.kernels.sampling import splat_cpu, splat_gpu
 from pullback.kernels.sampling.gather import launch_gather
 from pullback.kernels.sampling.points import (
@@ -23,12 +20,14 @@ from pullback.kernels.sampling.points import (
 from pullback.kernels.sampling.reading import Gather
 from pullback.kernels.sampling.taps import Rule
 from pullback.ops.sampling import GridSample, GridSampleBackward, Sampling
+from pullback.planning.arguments import Scalar, scalars
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import MANY_CHANNELS, Operand, channels_last, size_in_bytes
 
 _NARROW_SIZE = 2**28
 """A cell may lie several image sizes outside, and must still fit its int32."""
 
 
-@planner(GridSample)
 def plan_grid_sample(
     p: PlanBuilder, op: GridSample, input: Operand, grid: Operand, *directions: Operand
 ) -> Operand:
@@ -41,7 +40,6 @@ def plan_grid_sample(
     return out
 
 
-@planner(GridSampleBackward)
 def plan_grid_sample_backward(
     p: PlanBuilder,
     op: GridSampleBackward,

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from pullback import lang
-from pullback.kernels.arguments import Scalar, TensorRef
-from pullback.kernels.mapping import Position
-from pullback.kernels.operand import MANY_CHANNELS, Operand, collapse
+from pullback.kernels.common.mapping import Position
 from pullback.kernels.sampling.taps import Footprint, Rule, locate
 from pullback.lang import Builder, Term, Value
+from pullback.planning.arguments import Scalar, TensorRef
+from pullback.planning.operand import MANY_CHANNELS, Operand, collapse
 
 T = TypeVar("T", Operand, TensorRef)
 N = TypeVar("N", Scalar, Value)

@@ -8,8 +8,7 @@ from typing import Generic, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import widened
-from pullback.kernels.arguments import TensorRef
-from pullback.kernels.mapping import Position
+from pullback.kernels.common.mapping import Position
 from pullback.kernels.sampling.points import (
     Field,
     N,
@@ -19,6 +18,7 @@ from pullback.kernels.sampling.points import (
 )
 from pullback.kernels.sampling.taps import Footprint
 from pullback.lang import Builder, Term, Value
+from pullback.planning.arguments import TensorRef
 
 
 class Channels(NamedTuple):

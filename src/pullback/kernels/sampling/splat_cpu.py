@@ -6,11 +6,8 @@ from collections.abc import Iterator, Sequence
 from pullback import lang
 from pullback.dtypes import float64, widened
 from pullback.graph import Shape
-from pullback.kernels.arguments import TensorRef, scalars
-from pullback.kernels.counting_sort import span
-from pullback.kernels.mapping import Position
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.common.counting_sort import span
+from pullback.kernels.common.mapping import Position
 from pullback.kernels.reduction import sum_into
 from pullback.kernels.sampling.adding_cpu import Form, OwnTile, Singles, channel_mask
 from pullback.kernels.sampling.bins_cpu import (
@@ -33,6 +30,9 @@ from pullback.kernels.sampling.tiles import (
     sources,
 )
 from pullback.lang import Buffer, Builder, Value
+from pullback.planning.arguments import TensorRef, scalars
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, next_power_of_two, round_up
 
 _TILE_SUMS = 1 << 15

@@ -12,11 +12,8 @@ from typing import Generic, NamedTuple
 from pullback import lang
 from pullback.dtypes import int32, uint32
 from pullback.errors import ShapeError
-from pullback.kernels.arguments import Scalar, TensorRef, scalars
-from pullback.kernels.elementwise import fill
-from pullback.kernels.mapping import GROUP_THREADS
-from pullback.kernels.operand import Operand, size_in_bytes
-from pullback.kernels.planning import NARROW_INDEX_LIMIT, PlanBuilder
+from pullback.kernels.common.mapping import GROUP_THREADS
+from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.reduction import fold_team
 from pullback.kernels.sampling.bins_gpu import RUN, Lists, read_bin, sort_points, source_bins
 from pullback.kernels.sampling.points import N, PlannedPoints, Points, T
@@ -25,6 +22,9 @@ from pullback.kernels.sampling.tile_sums import TileSums
 from pullback.kernels.sampling.tiles import Tiles, Tiling, sources
 from pullback.kernels.sampling.visitors import Everyone, Visitors
 from pullback.lang import Builder, Value
+from pullback.planning.arguments import Scalar, TensorRef, scalars
+from pullback.planning.builder import NARROW_INDEX_LIMIT, PlanBuilder
+from pullback.planning.operand import Operand, size_in_bytes
 from pullback.rounding import ceil_div, round_up
 
 _FEW_POINTS = 512

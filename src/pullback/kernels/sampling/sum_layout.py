@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pullback.graph import Shape
-from pullback.kernels.fixed_point import word_count
-from pullback.kernels.mapping import GROUP_THREADS
-from pullback.kernels.operand import Operand, has_wide_access
+from pullback.kernels.common.fixed_point import word_count
+from pullback.kernels.common.mapping import GROUP_THREADS
 from pullback.kernels.sampling.points import PlannedPoints, has_channel_vectors, merge_point_axes
 from pullback.kernels.sampling.taps import Rule
 from pullback.kernels.sampling.tiles import LEAST_SIDE, Tiling, choose_tiling
 from pullback.lang import Target
+from pullback.planning.operand import Operand, has_wide_access
 from pullback.rounding import ceil_div, even_share, next_power_of_two, round_up
 
 BANKS = 32

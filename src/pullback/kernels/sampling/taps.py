@@ -11,18 +11,20 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from numpy.polynomial import Polynomial
+
 from pullback import lang
 from pullback.dtypes import DType, float64
 from pullback.lang import Builder, Term, Value
+from pullback.ops import cubic
 from pullback.ops.sampling import Coordinates, Mode, Padding
 
-# Each tap's weight as a polynomial in the fraction, lowest power first. Cubic is Keys's, a = -3/4.
+# Each tap's weight as a polynomial in the fraction, lowest power first.
 _WEIGHTS: dict[Mode, tuple[tuple[float, ...], ...]] = {
     "nearest": ((1,),),
     "linear": ((1, -1), (0, 1)),
-    "cubic": ((0, -0.75, 1.5, -0.75), (1, 0, -2.25, 1.25), (0, 0.75, 1.5, -1.25),
-              (0, 0, -0.75, 0.75)),
-}  # fmt: skip
+    "cubic": tuple(tuple(x.coef.tolist()) for x in cubic.tap_weights(Polynomial([0, 1]))),
+}
 _FAR = 8
 """This many pixels, or normalized units, from the origin no tap meets even a 1-pixel image."""
 

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from pullback import lang
 from pullback.dtypes import float32, int32, uint32
-from pullback.kernels import fixed_point
-from pullback.kernels.arguments import TensorRef
-from pullback.kernels.fixed_point import MINUS_INFINITY, NOT_A_NUMBER, PLUS_INFINITY
-from pullback.kernels.mapping import Position
+from pullback.kernels.common import fixed_point
+from pullback.kernels.common.fixed_point import MINUS_INFINITY, NOT_A_NUMBER, PLUS_INFINITY
+from pullback.kernels.common.mapping import Position
 from pullback.kernels.sampling.points import (
     KernelPoints,
     load_directions,
@@ -24,6 +23,7 @@ from pullback.kernels.sampling.tile_rows import Frame, Row, turned
 from pullback.kernels.sampling.tiles import Tiles
 from pullback.kernels.sampling.visitors import Batch
 from pullback.lang import Buffer, Builder, Term, Value
+from pullback.planning.arguments import TensorRef
 
 _LOADS_IN_FLIGHT = 4
 """Visitors whose dout a thread asks for before it looks at any."""

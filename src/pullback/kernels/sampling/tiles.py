@@ -13,10 +13,10 @@ from typing import Generic, NamedTuple
 
 from pullback import lang
 from pullback.graph import Shape
-from pullback.kernels.arguments import Scalar, scalars
 from pullback.kernels.sampling.points import N
 from pullback.kernels.sampling.taps import Axis, Footprint, Rule
 from pullback.lang import Value
+from pullback.planning.arguments import Scalar, scalars
 from pullback.rounding import ceil_div
 
 LEAST_SIDE = 4

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from pullback import lang
 from pullback.dtypes import int32
-from pullback.kernels.arguments import TensorRef
 from pullback.kernels.sampling.bins_gpu import Lists, read_bin, source_bins
 from pullback.kernels.sampling.taps import Rule
 from pullback.kernels.sampling.tiles import Tiles, sources
 from pullback.lang import Buffer, Builder, Value
+from pullback.planning.arguments import TensorRef
 from pullback.rounding import next_power_of_two
 
 

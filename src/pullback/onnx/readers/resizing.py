@@ -20,6 +20,7 @@ from pullback.dtypes import DType, integer_range, widened
 from pullback.errors import OptionError
 from pullback.functional.arguments import read_axis, read_choice
 from pullback.onnx.readers.registry import Floats, Ints, reads
+from pullback.ops import cubic
 from pullback.tensors.core import Tensor
 
 Numbers = NDArray[Any]
@@ -95,9 +96,7 @@ class _Method:
     def _filter(self, distance: Numbers) -> Numbers:
         if self.mode == "linear":
             return np.where(distance < 1, 1 - distance, 0)
-        a = self.cubic_coeff_a
-        near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-        far = a * (distance - 1) * (distance - 2) ** 2
+        near, far = (piece(distance, self.cubic_coeff_a) for piece in (cubic.near, cubic.far))
         return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
 
 
@@ -187,8 +186,8 @@ def _as_interpolation(method: _Method, axes: tuple[_Axis, ...]) -> tuple[Any, ..
     """The mode and `align_corners` with which `pb.interpolate` gives the same, if any do."""
     if not 3 <= len(axes) <= 5 or not all(_is_kept(method, axis) for axis in axes[:2]):
         return None
-    cubic = method.cubic_coeff_a, method.exclude_outside
-    if method.antialias or method.crops or (method.mode == "cubic" and cubic != (-0.75, 0)):
+    is_our_cubic = method.cubic_coeff_a == cubic.SLOPE and not method.exclude_outside
+    if method.antialias or method.crops or (method.mode == "cubic" and not is_our_cubic):
         return None
     place = _Method.nearest if method.mode == "nearest" else _Method.positions
     for options, ours in _INTERPOLATIONS.items():

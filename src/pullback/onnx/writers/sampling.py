@@ -9,9 +9,8 @@ from pullback import ir
 from pullback.dtypes import widened
 from pullback.onnx.draft import Ref
 from pullback.onnx.writers.writer import Writer, writes
+from pullback.ops import cubic
 from pullback.tensors.core import Tensor
-
-_CUBIC_SLOPE = -0.75
 
 
 @writes(ir.GridSample)
@@ -81,11 +80,8 @@ def _taps(op: ir.GridSample, position: Tensor, size: int) -> list[tuple[Tensor, 
             position = span - ((position - edge) % (2 * span) - span).abs() + edge
         return [(_padded(op, position.round(), size), None)]
     cell = position.floor()
-    near, far = position - cell, cell + 1 - position
-    weights = [far, near]
-    if op.mode == "cubic":
-        inner = [1 + t * t * ((_CUBIC_SLOPE + 2) * t - _CUBIC_SLOPE - 3) for t in (near, far)]
-        weights = [_CUBIC_SLOPE * near * far * far, *inner, _CUBIC_SLOPE * far * near * near]
+    fraction = position - cell
+    weights = cubic.tap_weights(fraction) if op.mode == "cubic" else [1 - fraction, fraction]
     first = 1 - len(weights) // 2
     return [(_padded(op, cell + i, size), weight) for i, weight in enumerate(weights, first)]
 

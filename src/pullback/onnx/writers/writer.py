@@ -16,9 +16,8 @@ from pullback.autodiff import dispatch
 from pullback.autodiff.emitter import decompose
 from pullback.autodiff.mode import executed_by, no_grad, observed_by
 from pullback.backends import Array, Device, get_device
-from pullback.compiled.recording import Recorder
 from pullback.dtypes import DType, Number, bool_, float16, to_numpy
-from pullback.graph import Op, TensorId, TensorIr, TensorType, Typed
+from pullback.graph import Op, TensorId, TensorType, Typed
 from pullback.nn.module import Module
 from pullback.onnx.draft import Draft, Port, Ref, State
 from pullback.onnx.protos import CODES
@@ -27,7 +26,8 @@ from pullback.ops.logic import Cast
 from pullback.ops.movement import Transfer
 from pullback.ops.rules import Composite
 from pullback.tensors import host
-from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor, wrap
+from pullback.tracing.recorder import StagingRecorder
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 Input = Tensor | Ref | np.ndarray[Any, Any] | Sequence[int] | None
@@ -45,7 +45,7 @@ def writes(*op_classes: type[Op]) -> Callable[[_F], _F]:
     return register
 
 
-class Writer(Recorder):
+class Writer(StagingRecorder):
     def __init__(self, module: Module | None) -> None:
         super().__init__()
         self.draft = Draft()
@@ -114,7 +114,7 @@ class Writer(Recorder):
         """Exporting changes nothing."""
 
     def run(self, op: Op, arrays: list[Array], device: Device) -> list[Array]:
-        inputs = [*map(dispatch.wrap, arrays)]
+        inputs = [*map(wrap, arrays)]
         if isinstance(op, Transfer):
             ref, types = self._ref(inputs[0]), TensorType(inputs[0].shape, inputs[0].dtype)
             assert ref is not None
@@ -151,9 +151,9 @@ class Writer(Recorder):
         return ref
 
     def _tensor(self, ref: Ref, typed: Typed, device: Device) -> Tensor:
-        value = TensorIr(self.new_id(), typed.shape, typed.dtype)
+        value = self.new_value(typed, device)
         self._refs[value.id] = ref
-        return dispatch.wrap(self.placeholder(value, device))
+        return wrap(self.placeholder(value, device))
 
     def _ref(self, x: Input) -> Ref | None:
         if isinstance(x, Tensor):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import float32, int32, widened
-from pullback.kernels.arguments import Scalar, TensorRef
+from pullback.kernels.common.mapping import Position, launch_map
 from pullback.kernels.convolution.direct.tiles import (
     LONGEST_TILE,
     Place,
@@ -22,9 +22,9 @@ from pullback.kernels.convolution.direct.tiles import (
     with_dense_axis,
 )
 from pullback.kernels.convolution.geometry import CHANNEL, GROUP, SPATIAL, Correlation, Window
-from pullback.kernels.mapping import Position, launch_map
-from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Term, Value, Variable
+from pullback.planning.arguments import Scalar, TensorRef
+from pullback.planning.builder import PlanBuilder
 from pullback.rounding import ceil_div, even_share
 
 _GPU_REGISTERS = 32

@@ -11,9 +11,9 @@ from pullback.kernels.convolution.direct.layers import launch_correlation
 from pullback.kernels.convolution.direct.tiles import arranged
 from pullback.kernels.convolution.direct.weights import weight_gradient_directly
 from pullback.kernels.convolution.geometry import GROUP, SPATIAL, Correlation
-from pullback.kernels.movement import copy
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
+from pullback.kernels.pointwise.movement import copy
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 
 
 def has_narrow_groups(p: PlanBuilder, c: Correlation) -> bool:

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import int32, widened
-from pullback.kernels.arguments import Scalar, TensorRef
 from pullback.kernels.convolution.geometry import CHANNEL, GROUP, SPATIAL, Correlation, Window
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Target, Term, Value
+from pullback.planning.arguments import Scalar, TensorRef
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 from pullback.rounding import even_share, next_power_of_two
 
 LONGEST_TILE = 8

@@ -9,7 +9,7 @@ from typing import Any
 
 from pullback import lang
 from pullback.dtypes import widened
-from pullback.kernels.arguments import TensorRef, scalars
+from pullback.kernels.common.odometer import Odometer
 from pullback.kernels.convolution.direct.tiles import (
     LONGEST_TILE,
     Place,
@@ -24,10 +24,10 @@ from pullback.kernels.convolution.direct.tiles import (
     with_dense_axis,
 )
 from pullback.kernels.convolution.geometry import CHANNEL, GROUP, SPATIAL, Correlation, Window
-from pullback.kernels.odometer import Odometer
-from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.reduction import fold_team, sum_into
 from pullback.lang import Builder, Value, Variable
+from pullback.planning.arguments import TensorRef, scalars
+from pullback.planning.builder import PlanBuilder
 from pullback.rounding import ceil_div, even_share
 
 _GPU_THREADS = 128

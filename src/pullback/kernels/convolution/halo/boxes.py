@@ -6,12 +6,12 @@ from math import prod
 from typing import Any, NamedTuple
 
 from pullback import lang
-from pullback.kernels.arguments import Scalar, TensorRef, scalars
 from pullback.kernels.convolution.geometry import GROUP, SPATIAL
 from pullback.kernels.convolution.halo.problem import has_channels_last
 from pullback.kernels.convolution.halo.tiles import given_at_launch, unravel
-from pullback.kernels.operand import Operand
 from pullback.lang import Builder, Term, Value, warp
+from pullback.planning.arguments import Scalar, TensorRef, scalars
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, round_up
 
 _SECTOR_BYTES = 32

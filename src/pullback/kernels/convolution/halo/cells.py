@@ -9,11 +9,11 @@ from typing import Any
 
 from pullback import lang
 from pullback.dtypes import DType, float32
-from pullback.kernels.arguments import TensorRef
 from pullback.kernels.convolution.geometry import CHANNEL
 from pullback.kernels.convolution.halo.boxes import COPY_COST, Box, Run, Staging, moved
-from pullback.kernels.operand import Operand
 from pullback.lang import Buffer, Builder, Term, Value, warp
+from pullback.planning.arguments import TensorRef
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, next_power_of_two, round_up
 
 CELL_BYTES = 16

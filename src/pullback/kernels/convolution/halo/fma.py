@@ -6,7 +6,6 @@ from typing import Any
 
 from pullback import lang
 from pullback.dtypes import DType, float32
-from pullback.kernels.arguments import TensorRef
 from pullback.kernels.convolution.geometry import CHANNEL, GROUP, SPATIAL
 from pullback.kernels.convolution.halo.boxes import (
     Box,
@@ -36,8 +35,9 @@ from pullback.kernels.convolution.halo.tiles import (
     spatial_axes,
     unravel,
 )
-from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Target, Term, Value, warp
+from pullback.planning.arguments import TensorRef
+from pullback.planning.builder import PlanBuilder
 from pullback.rounding import ceil_div, even_share, round_up
 
 _MOST_SUMS = 96

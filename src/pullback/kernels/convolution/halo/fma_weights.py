@@ -8,7 +8,6 @@ from typing import Any
 
 from pullback import lang
 from pullback.dtypes import bool_, float32
-from pullback.kernels.arguments import TensorRef
 from pullback.kernels.convolution.geometry import CHANNEL
 from pullback.kernels.convolution.halo.patches import MOST_UNROLLED, Patch, lane_for
 from pullback.kernels.convolution.halo.pixels import (
@@ -21,8 +20,9 @@ from pullback.kernels.convolution.halo.planes import QUAD, Planes
 from pullback.kernels.convolution.halo.problem import Problem, Stencil, has_channels_last
 from pullback.kernels.convolution.halo.tiles import Axis, Tile, shared_bytes, spatial_axes, unravel
 from pullback.kernels.convolution.halo.weights import Crew, Share, try_shares
-from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Buffer, Builder, Target, Term, Value
+from pullback.planning.arguments import TensorRef
+from pullback.planning.builder import PlanBuilder
 from pullback.rounding import even_share
 
 _MOST_SUMS = 81

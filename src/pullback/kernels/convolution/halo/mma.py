@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import DType, float32
-from pullback.kernels.arguments import TensorRef
+from pullback.kernels.common.mapping import Position, launch_map
 from pullback.kernels.convolution.geometry import CHANNEL, GROUP, SPATIAL
 from pullback.kernels.convolution.halo.boxes import (
     Box,
@@ -40,9 +40,9 @@ from pullback.kernels.convolution.halo.tiles import (
     spatial_axes,
     unravel,
 )
-from pullback.kernels.mapping import Position, launch_map
-from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Target, Term, Value, warp
+from pullback.planning.arguments import TensorRef
+from pullback.planning.builder import PlanBuilder
 from pullback.rounding import ceil_div, even_share, round_up
 
 PRODUCT_COST = 200

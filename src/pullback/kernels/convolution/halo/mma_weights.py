@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import float32, uint32
-from pullback.kernels.arguments import TensorRef
 from pullback.kernels.convolution.halo.cells import CELL_BYTES, Cells, cell_channels, in_cells
 from pullback.kernels.convolution.halo.mma import PRODUCT_COST, note_precision
 from pullback.kernels.convolution.halo.problem import Problem, Stencil
 from pullback.kernels.convolution.halo.tiles import Axis, shared_bytes, spatial_axes, unravel
 from pullback.kernels.convolution.halo.weights import Crew, Share, try_shares
-from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Target, Term, Value, warp
+from pullback.planning.arguments import TensorRef
+from pullback.planning.builder import PlanBuilder
 from pullback.rounding import ceil_div, even_share, round_up
 
 _PATCH_COST = 60

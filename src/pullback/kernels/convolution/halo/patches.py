@@ -9,8 +9,8 @@ from pullback.kernels.convolution.halo.pixels import Pixels, in_pairs, in_pixels
 from pullback.kernels.convolution.halo.planes import QUAD, Planes, in_planes
 from pullback.kernels.convolution.halo.problem import Problem
 from pullback.kernels.convolution.halo.tiles import Axis
-from pullback.kernels.operand import Operand
 from pullback.lang import Buffer, Builder, Term, Value
+from pullback.planning.operand import Operand
 
 MOST_UNROLLED = 2800
 """Multiply-adds in a loop's body. More take too long to compile."""

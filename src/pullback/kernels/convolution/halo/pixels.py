@@ -12,12 +12,12 @@ from typing import Any
 
 from pullback import lang
 from pullback.dtypes import float32
-from pullback.kernels.arguments import TensorRef
 from pullback.kernels.convolution.geometry import GROUP, SPATIAL
 from pullback.kernels.convolution.halo.boxes import COPY_COST, Box, Run, Staging, moved
 from pullback.kernels.convolution.halo.problem import Problem
-from pullback.kernels.operand import Operand
 from pullback.lang import Buffer, Builder, Target, Term, Value, warp
+from pullback.planning.arguments import TensorRef
+from pullback.planning.operand import Operand
 from pullback.rounding import round_up
 
 PIXEL_COLUMNS = 7

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pullback import lang
-from pullback.kernels.arguments import TensorRef
 from pullback.kernels.convolution.geometry import CHANNEL, GROUP
 from pullback.kernels.convolution.halo.boxes import Box, Run, Staging, moved
 from pullback.kernels.convolution.halo.problem import has_channels_last
-from pullback.kernels.operand import Operand
 from pullback.lang import Buffer, Builder, Term, Value
+from pullback.planning.arguments import TensorRef
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, round_up
 
 QUAD = 4

@@ -6,10 +6,10 @@ from pullback.kernels.convolution.halo import fma, fma_weights, mma, mma_weights
 from pullback.kernels.convolution.halo.planes import in_planes
 from pullback.kernels.convolution.halo.problem import Problem, has_channels_last, problem
 from pullback.kernels.convolution.halo.tiles import is_cramped
-from pullback.kernels.operand import Operand
-from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Target
 from pullback.ops.convolution import Convolution, ConvTranspose, ConvWeightBackward, Layer
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
 
 _LEAST_WORK = 1 << 21
 """Multiply-adds. With fewer, a launch's latency is all there is, and staging only adds to it."""

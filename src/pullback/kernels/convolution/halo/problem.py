@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from pullback.graph import Shape
 from pullback.kernels.convolution.geometry import SPATIAL, Correlation
-from pullback.kernels.operand import Operand, is_channels_last
 from pullback.lang import Builder, Term, Value
+from pullback.planning.operand import Operand, is_channels_last
 from pullback.rounding import ceil_div
 
 

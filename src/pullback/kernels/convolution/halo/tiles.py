@@ -5,10 +5,10 @@ from math import inf, prod
 from typing import Any, NamedTuple
 
 from pullback import lang
-from pullback.kernels.arguments import Scalar
 from pullback.kernels.convolution.geometry import SPATIAL
 from pullback.kernels.convolution.halo.problem import Problem
 from pullback.lang import Builder, Target, Term, Value
+from pullback.planning.arguments import Scalar
 from pullback.rounding import ceil_div
 
 TILE_COST = 60

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple, Protocol
 
 from pullback import lang
 from pullback.dtypes import float32
-from pullback.kernels.arguments import TensorRef, scalars
 from pullback.kernels.convolution.geometry import SPATIAL
 from pullback.kernels.convolution.halo.boxes import Box, Staging, await_boxes
 from pullback.kernels.convolution.halo.problem import Problem, Stencil
 from pullback.kernels.convolution.halo.tiles import TILE_COST, Axis, Tile, cheapest_tile, unravel
-from pullback.kernels.operand import size_in_bytes
-from pullback.kernels.planning import KernelFunction, PlanBuilder
 from pullback.kernels.reduction import add_parts
 from pullback.lang import Builder, Term, Value, warp
+from pullback.planning.arguments import TensorRef, scalars
+from pullback.planning.builder import KernelFunction, PlanBuilder
+from pullback.planning.operand import size_in_bytes
 from pullback.rounding import ceil_div, even_share
 
 _MOST_TILES = 128

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from pullback import lang
 from pullback.backends.array import dense_strides
 from pullback.dtypes import float32
-from pullback.kernels.arguments import Scalar, TensorRef, scalars
 from pullback.kernels.matmul.tensor_cores.walks import CHUNK_BYTES
-from pullback.kernels.operand import Operand, collapse
-from pullback.kernels.planning import PlanBuilder
 from pullback.lang import Builder, Value, warp
+from pullback.planning.arguments import Scalar, TensorRef, scalars
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand, collapse
 from pullback.rounding import ceil_div, round_up
 
 _THREADS = 128

@@ -6,16 +6,16 @@ from math import prod
 
 from pullback import lang
 from pullback.dtypes import float32
-from pullback.kernels.arguments import Scalar, scalars
 from pullback.kernels.matmul.contraction import count
 from pullback.kernels.matmul.tensor_cores import results, tiles
 from pullback.kernels.matmul.tensor_cores.multipliers import WarpgroupMultiplier, WarpMultiplier
 from pullback.kernels.matmul.tensor_cores.staging import Loader, Ring
 from pullback.kernels.matmul.tensor_cores.tiles import LINE_BYTES, Tile
 from pullback.kernels.matmul.tensor_cores.walks import Product
-from pullback.kernels.planning import PlanBuilder
 from pullback.kernels.reduction import add_splits
 from pullback.lang import Builder, Value, warp
+from pullback.planning.arguments import Scalar, scalars
+from pullback.planning.builder import PlanBuilder
 from pullback.rounding import ceil_div, round_up
 
 _BAND = 8

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from pullback import lang
 from pullback.dtypes import float32
+from pullback.kernels.common.odometer import Odometer
 from pullback.kernels.matmul.contraction import Axis, count, locate, locate_flat, sizes
 from pullback.kernels.matmul.tensor_cores.tiles import LINE_BYTES, Tile
 from pullback.kernels.matmul.tensor_cores.walks import CHUNK_BYTES, Matrices, Product, Walk
-from pullback.kernels.odometer import Odometer
 from pullback.lang import Buffer, Builder, Value, warp
 
 

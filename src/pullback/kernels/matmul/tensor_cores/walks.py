@@ -9,10 +9,10 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from pullback.backends.array import reach
-from pullback.kernels.arguments import Scalar, scalars
 from pullback.kernels.matmul.contraction import Axes, Axis, Bound, Contraction, Factor, count
-from pullback.kernels.operand import Operand
 from pullback.lang import Builder, Value
+from pullback.planning.arguments import Scalar, scalars
+from pullback.planning.operand import Operand
 
 CHUNK_BYTES = 16
 """The widest access."""

@@ -1,0 +1,61 @@
+"""From ops to planned launches, through the table of planners."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterable, Sequence
+
+from pullback.backends import Device
+from pullback.backends.forking import delaying_forks
+from pullback.backends.interrupts import delays_interrupts, raise_if_interrupted
+from pullback.graph import Graph, Leaf, Op, TensorId
+from pullback.planning.builder import PlanBuilder, PlannedLaunch, Planners, find_planner
+from pullback.planning.operand import Operand
+
+
+@functools.cache
+def _planners() -> Planners:
+    """Kernels are imported at the first op, which takes a fifth off `import pullback`."""
+    with delaying_forks():
+        from pullback.kernels.registry import PLANNERS
+    return PLANNERS
+
+
+def new_builder(device: Device) -> PlanBuilder:
+    """A builder that can plan any op."""
+    return PlanBuilder(device, _planners())
+
+
+def has_planner(kind: type[Op]) -> bool:
+    return find_planner(_planners(), kind) is not None
+
+
+def plan_graph(p: PlanBuilder, graph: Graph, leaves: dict[TensorId, Operand]) -> Sequence[Operand]:
+    """Plans each node in turn, and returns the operands that hold the graph's outputs."""
+    values = dict(leaves)
+    for node in graph.nodes:
+        if not isinstance(node.op, Leaf):
+            planned = p.outputs(node.op, *(values[x.id] for x in node.inputs))
+            values.update(zip((out.id for out in node.outputs), planned, strict=True))
+    return [values[out.id] for out in graph.outputs]
+
+
+@delays_interrupts
+def compile_in_parallel(device: Device, launches: Iterable[PlannedLaunch]) -> None:
+    """This thread builds the kernels, which takes the GIL, while others compile them."""
+    try:
+        from concurrent.futures import ThreadPoolExecutor
+    except RuntimeError:  # The main thread has ended. Binding compiles in any case.
+        return
+    pool, started = ThreadPoolExecutor(min(os.cpu_count() or 1, 16)), {}
+    try:
+        for launch in launches:
+            raise_if_interrupted()
+            if (kernel := launch.kernel) not in started:
+                with contextlib.suppress(RuntimeError):  # As above.
+                    started[kernel] = pool.submit(device.prepare, kernel)
+        for future in started.values():
+            raise_if_interrupted()
+            future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)  # After Ctrl-C, it waits only for those under way.

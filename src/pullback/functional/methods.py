@@ -1,0 +1,251 @@
+"""The tensor's methods and operators. Most are functions; those defined here differ a little."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from pullback.autodiff import leaves, reverse
+from pullback.dtypes import DType, Number
+from pullback.errors import DTypeError
+from pullback.functional import (
+    activations,
+    arithmetic,
+    conversion,
+    creation,
+    gathering,
+    indexing,
+    linear,
+    logic,
+    reading,
+    reduction,
+    shaping,
+    unary,
+)
+from pullback.functional.arguments import read_axis
+from pullback.tensors.advice import TensorAdvice
+from pullback.tensors.core import Tensor
+
+
+def size(input: Tensor, dim: int | None = None) -> Any:
+    """The shape, or the size of one axis."""
+    return input.shape if dim is None else input.shape[read_axis("size", dim, input.ndim, 0)]
+
+
+def stride(input: Tensor, dim: int | None = None) -> Any:
+    """The distance in memory between neighbours, in elements, on each axis or on one."""
+    strides = input._array.layout.strides
+    return strides if dim is None else strides[read_axis("stride", dim, input.ndim, 0)]
+
+
+def _length(input: Tensor) -> Any:
+    if not input.shape:
+        raise DTypeError("a 0-d tensor has no length")
+    return input.shape[0]
+
+
+def _rows(input: Tensor) -> Iterator[Tensor]:
+    return (input[i] for i in range(len(input)))
+
+
+def _contains(input: Tensor, element: Tensor | Number) -> Any:
+    return logic.eq(input, element).any().item()
+
+
+def _positive(input: Tensor) -> Tensor:
+    return input
+
+
+def _equals(input: Tensor, other: object) -> Any:
+    return logic.eq(input, other) if _is_comparable(other) else NotImplemented
+
+
+def _differs(input: Tensor, other: object) -> Any:
+    return logic.ne(input, other) if _is_comparable(other) else NotImplemented
+
+
+def _set_item(input: Tensor, *_: object) -> NoReturn:
+    raise DTypeError(
+        "tensors are values and cannot be written to. In place of x[mask] = v use "
+        "x = pb.where(mask, v, x), and in place of x[:, i] = v join the parts with pb.stack "
+        "or pb.cat"
+    )
+
+
+def where(input: Tensor, condition: Tensor, other: Tensor | Number) -> Tensor:
+    """This tensor where `condition` holds, and `other` elsewhere."""
+    return logic.where(condition, input, other)
+
+
+def type_as(input: Tensor, other: Tensor) -> Tensor:
+    """Converts to the dtype and the device of `other`."""
+    return conversion.to(input, other)
+
+
+def relu(input: Tensor) -> Tensor:
+    """max(x, 0), with a gradient of 0 at 0."""
+    return unary.relu(input)
+
+
+def split(input: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    """Pieces along an axis: of the given sizes, or of one size but perhaps a shorter last."""
+    return indexing.split(input, split_size, dim)
+
+
+def reshape(input: Tensor, shape: Any, *more: int) -> Tensor:
+    """The same row-major elements in another shape, in which one size may be -1."""
+    return shaping.reshape(input, (shape, *more) if more else shape)
+
+
+def view(input: Tensor, size: Any, *more: int) -> Tensor:
+    """`reshape`, which copies only where no view has that shape."""
+    return shaping.reshape(input, (size, *more) if more else size)
+
+
+def expand(input: Tensor, size: Any, *more: int) -> Tensor:
+    """A broadcast view. A size of -1 stays as it is."""
+    return shaping.broadcast_to(input, (size, *more) if more else size)
+
+
+def permute(input: Tensor, dims: Any, *more: int) -> Tensor:
+    """A view whose axis i is this tensor's axis `dims[i]`."""
+    return shaping.permute(input, (dims, *more) if more else dims)
+
+
+def flip(input: Tensor, dims: Any, *more: int) -> Tensor:
+    """Reverses the elements along some axes."""
+    return shaping.flip(input, (dims, *more) if more else dims)
+
+
+def squeeze(input: Tensor, dim: Any = None, *more: int) -> Tensor:
+    """Drops the axes of size 1, or those among `dim`."""
+    return shaping.squeeze(input, (dim, *more) if more else dim)
+
+
+def _is_comparable(other: object) -> bool:
+    return isinstance(other, Tensor | int | float | np.generic | np.ndarray)
+
+
+class Methods(TensorAdvice):
+    """To a type checker this is the base of `Tensor`. At run time `attach` copies its members."""
+
+    # Tensors hash by identity, as in PyTorch.
+    __hash__ = object.__hash__
+    __add__ = __radd__ = arithmetic.add
+    __mul__ = __rmul__ = arithmetic.mul
+    __sub__ = arithmetic.sub
+    __truediv__ = arithmetic.div
+    __floordiv__ = arithmetic.floor_divide
+    __mod__ = arithmetic.remainder
+    __pow__ = arithmetic.pow
+    __matmul__ = linear.matmul
+    __rsub__ = arithmetic.reflected(arithmetic.sub)
+    __rtruediv__ = arithmetic.reflected(arithmetic.div)
+    __rfloordiv__ = arithmetic.reflected(arithmetic.floor_divide)
+    __rmod__ = arithmetic.reflected(arithmetic.remainder)
+    __rpow__ = arithmetic.reflected(arithmetic.pow)
+    __rmatmul__ = arithmetic.reflected(linear.matmul)
+    __iadd__ = arithmetic.augmented(arithmetic.add)
+    __isub__ = arithmetic.augmented(arithmetic.sub)
+    __imul__ = arithmetic.augmented(arithmetic.mul)
+    __itruediv__ = arithmetic.augmented(arithmetic.div)
+    __ifloordiv__ = arithmetic.augmented(arithmetic.floor_divide)
+    __imod__ = arithmetic.augmented(arithmetic.remainder)
+    __ipow__ = arithmetic.augmented(arithmetic.pow)
+    __neg__ = unary.neg
+    __abs__ = unary.abs
+    __lt__, __le__, __gt__, __ge__ = logic.lt, logic.le, logic.gt, logic.ge
+    __and__ = __rand__ = logic.bitwise_and
+    __or__ = __ror__ = logic.bitwise_or
+    __xor__ = __rxor__ = logic.bitwise_xor
+    __invert__ = logic.bitwise_not
+    __getitem__ = indexing.getitem
+
+    __len__ = _length
+    __iter__ = _rows
+    __contains__ = _contains
+    __pos__ = _positive
+    __eq__ = _equals
+    __ne__ = _differs
+    __setitem__ = _set_item
+
+    __array__, __array_priority__ = reading.as_array, 1000  # NumPy's operators then defer to ours.
+    __bool__, __float__ = reading.as_bool, reading.as_float
+    __int__, __index__ = reading.as_int, reading.as_index
+    __repr__, __format__ = reading.describe, reading.formatted
+    __dlpack__, __dlpack_device__ = reading.as_dlpack, reading.dlpack_device
+    numpy, tolist, item = reading.numpy, reading.tolist, reading.item
+
+    is_leaf = property(leaves.is_leaf)
+    requires_grad = property(leaves.needs_grad, leaves.set_needs_grad)
+    grad = property(leaves.get_grad, leaves.set_grad)
+    requires_grad_, assign, backward = leaves.requires_grad_, leaves.assign, reverse.backward
+
+    size, stride, where, type_as, relu, split = size, stride, where, type_as, relu, split
+    reshape, view, expand, permute, flip, squeeze = reshape, view, expand, permute, flip, squeeze
+    T = property(shaping.reverse_axes)
+    mT = property(shaping.swap_last_axes)  # noqa: N815
+
+    add, sub, mul, div = arithmetic.add, arithmetic.sub, arithmetic.mul, arithmetic.div
+    pow, atan2, lerp = arithmetic.pow, arithmetic.atan2, arithmetic.lerp
+    floor_divide, remainder = arithmetic.floor_divide, arithmetic.remainder
+    maximum, minimum = arithmetic.maximum, arithmetic.minimum
+    clamp, clip = arithmetic.clamp, arithmetic.clamp
+    clamp_min, clamp_max = arithmetic.clamp_min, arithmetic.clamp_max
+    matmul, mm, bmm = linear.matmul, linear.mm, linear.bmm
+    dot, outer = linear.dot, linear.outer
+
+    neg, abs, sign, square = unary.neg, unary.abs, unary.sign, unary.square
+    sqrt, rsqrt, reciprocal = unary.sqrt, unary.rsqrt, unary.reciprocal
+    exp, expm1, exp2 = unary.exp, unary.expm1, unary.exp2
+    log, log1p, log2, log10 = unary.log, unary.log1p, unary.log2, unary.log10
+    sin, cos, tan = unary.sin, unary.cos, unary.tan
+    asin, acos, atan = unary.asin, unary.acos, unary.atan
+    sinh, cosh, tanh, erf = unary.sinh, unary.cosh, unary.tanh, unary.erf
+    floor, ceil, round, trunc = unary.floor, unary.ceil, unary.round, unary.trunc
+    sigmoid, softmax, log_softmax = unary.sigmoid, activations.softmax, activations.log_softmax
+
+    eq, ne, lt, le, gt, ge = logic.eq, logic.ne, logic.lt, logic.le, logic.gt, logic.ge
+    isclose, allclose, equal = logic.isclose, logic.allclose, logic.equal
+    isnan, isinf, isfinite = logic.isnan, logic.isinf, logic.isfinite
+    logical_and, logical_or = logic.logical_and, logic.logical_or
+    logical_xor, logical_not = logic.logical_xor, logic.logical_not
+    bitwise_and, bitwise_or = logic.bitwise_and, logic.bitwise_or
+    bitwise_xor, bitwise_not = logic.bitwise_xor, logic.bitwise_not
+    tril, triu = logic.tril, logic.triu
+    masked_fill, nan_to_num = logic.masked_fill, logic.nan_to_num
+
+    sum, mean, prod, cumsum = reduction.sum, reduction.mean, reduction.prod, reduction.cumsum
+    max, min, amax, amin = reduction.max, reduction.min, reduction.amax, reduction.amin
+    argmax, argmin, any, all = reduction.argmax, reduction.argmin, reduction.any, reduction.all
+    var, std, norm, logsumexp = reduction.var, reduction.std, reduction.norm, reduction.logsumexp
+
+    flatten, unflatten, unsqueeze = shaping.flatten, shaping.unflatten, shaping.unsqueeze
+    transpose, t, movedim, roll = shaping.transpose, shaping.t, shaping.movedim, shaping.roll
+    broadcast_to, repeat = shaping.broadcast_to, shaping.repeat
+    repeat_interleave = shaping.repeat_interleave
+    expand_as, reshape_as, view_as = shaping.expand_as, shaping.reshape_as, shaping.reshape_as
+    narrow, select, diff = indexing.narrow, indexing.select, indexing.diff
+    chunk, unbind = indexing.chunk, indexing.unbind
+    gather, index_select = gathering.gather, gathering.index_select
+    scatter_add, index_add = gathering.scatter_add, gathering.index_add
+
+    new_zeros, new_ones, new_full = creation.new_zeros, creation.new_ones, creation.new_full
+    new_tensor = creation.new_tensor
+    to, detach, clone = conversion.to, conversion.detach, conversion.clone
+    contiguous, is_contiguous = conversion.contiguous, conversion.is_contiguous
+    cpu, cuda = conversion.shortcut("cpu", "cpu"), conversion.cuda
+    half = conversion.shortcut("half", DType.float16)
+    bfloat16 = conversion.shortcut("bfloat16", DType.bfloat16)
+    float = conversion.shortcut("float", DType.float32)
+    double = conversion.shortcut("double", DType.float64)
+    byte = conversion.shortcut("byte", DType.uint8)
+    int = conversion.shortcut("int", DType.int32)
+    long = conversion.shortcut("long", DType.int64)
+    bool = conversion.shortcut("bool", DType.bool_)
+
+
+def attach() -> None:
+    for name, member in vars(Methods).items():
+        if name not in ("__module__", "__doc__", "__dict__", "__weakref__"):
+            setattr(Tensor, name, member)

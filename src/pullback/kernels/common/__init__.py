@@ -1,0 +1,1 @@
+"""Schedules and arithmetic that several families share. Most kernels start from `mapping`."""

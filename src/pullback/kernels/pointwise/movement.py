@@ -1,0 +1,117 @@
+"""Views, copies and joins."""
+
+import itertools
+from collections.abc import Sequence
+
+from pullback.dtypes import float32, widened
+from pullback.kernels.common.mapping import SHORT_ROW, Position, cpu_lanes, launch_map
+from pullback.kernels.pointwise.elementwise import fill, launch_elementwise
+from pullback.kernels.pointwise.transpose import try_transpose
+from pullback.lang import Builder, Value
+from pullback.ops.logic import Cast
+from pullback.ops.movement import (
+    Barrier,
+    Cat,
+    Copy,
+    Detach,
+    Expand,
+    Flip,
+    Permute,
+    Reshape,
+    Slice,
+    Split,
+    Unslice,
+)
+from pullback.planning.arguments import TensorRef, scalars
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
+
+
+def copy(p: PlanBuilder, source: Operand, out: Operand) -> None:
+    """Writes `source` to `out`, broadcasting and casting as needed."""
+    if not try_transpose(p, source.expand(out.shape), out):
+        launch_elementwise(p, Cast(out.dtype), widened(source.dtype), [source], [out], "copy")
+
+
+def fresh_copy(p: PlanBuilder, x: Operand, order: Sequence[int] | None = None) -> Operand:
+    """A dense and aligned copy, row-major unless `order` is given."""
+    out = p.empty(x.shape, x.dtype, None if order is None else tuple(order))
+    copy(p, x, out)
+    return out
+
+
+def plan_identity(p: PlanBuilder, op: Detach | Barrier, x: Operand) -> Operand:
+    return x
+
+
+def plan_copy(p: PlanBuilder, op: Copy, x: Operand) -> Operand:
+    return x if x.is_dense(op.order) else fresh_copy(p, x, op.order)
+
+
+def plan_reshape(p: PlanBuilder, op: Reshape, x: Operand) -> Operand:
+    view = x.reshape(op.shape) or fresh_copy(p, x).reshape(op.shape)
+    assert view is not None
+    return view
+
+
+def plan_permute(p: PlanBuilder, op: Permute, x: Operand) -> Operand:
+    return x.permute(op.axes)
+
+
+def plan_expand(p: PlanBuilder, op: Expand, x: Operand) -> Operand:
+    return x.expand(op.shape)
+
+
+def plan_flip(p: PlanBuilder, op: Flip, x: Operand) -> Operand:
+    """A copy, since negative strides are slow to read and other libraries refuse them."""
+    order = x.order
+    for axis in op.axes:
+        x = x.flip(axis)
+    return fresh_copy(p, x, order)
+
+
+def _window(x: Operand, op: Slice | Unslice, counts: Sequence[int]) -> Operand:
+    for axis, count in enumerate(counts):
+        x = x.narrow(axis, op.starts[axis], count, op.steps[axis])
+    return x
+
+
+def plan_slice(p: PlanBuilder, op: Slice, x: Operand) -> Operand:
+    return _window(x, op, op.shape)
+
+
+def plan_unslice(p: PlanBuilder, op: Unslice, x: Operand) -> Operand:
+    out = p.empty(op.shape, x.dtype, x.order)
+    short_rows = x.rank == 0 or (not p.target.is_gpu and x.shape[x.order[-1]] < SHORT_ROW)
+    if set(op.steps) != {1} or x.size == 0 or short_rows:
+        fill(p, out, 0)
+        copy(p, x, _window(out, op, x.shape))
+        return out
+    source, view = x.permute(x.order), out.permute(x.order)
+    starts = scalars(op.starts[axis] for axis in x.order)
+    lanes = cpu_lanes(p.target, float32)
+    launch_map(p, _unslice, view.shape, source, starts, view, lanes=lanes)
+    return out
+
+
+def _unslice(
+    k: Builder, at: Position, x: TensorRef, starts: Sequence[Value], out: TensorRef
+) -> None:
+    """One pass over the output, with a masked load that reads zeros outside the input."""
+    inside = at.within(starts, x.shape)
+    at.store(out, x.load(inside.coordinates, at.lanes, inside.mask))
+
+
+def plan_split(p: PlanBuilder, op: Split, x: Operand) -> list[Operand]:
+    starts = itertools.accumulate(op.sizes, initial=0)
+    return [x.narrow(op.axis, start, size) for start, size in zip(starts, op.sizes, strict=False)]
+
+
+def plan_cat(p: PlanBuilder, op: Cat, *parts: Operand) -> Operand:
+    shape, dtype = op.infer(*parts)
+    orders = {part.order for part in parts}
+    out = p.empty(shape, dtype, orders.pop() if len(orders) == 1 else None)
+    places = plan_split(p, Split(op.axis, tuple(part.shape[op.axis] for part in parts)), out)
+    for part, place in zip(parts, places, strict=True):
+        copy(p, part, place)
+    return out

@@ -1,0 +1,86 @@
+"""The table of planners. An op takes that of its own class, or else of its nearest base."""
+
+from pullback.kernels.convolution import planners as convolution
+from pullback.kernels.fusion import batches, maps
+from pullback.kernels.fusion import planners as fusion
+from pullback.kernels.gathering import gather, scatter
+from pullback.kernels.matmul import planners as matmul
+from pullback.kernels.pointwise import creation, elementwise, movement
+from pullback.kernels.pooling import average, maximum
+from pullback.kernels.reduction import planners as reduction
+from pullback.kernels.regions import align, nms, pool
+from pullback.kernels.resampling import interpolation, padding
+from pullback.kernels.sampling import planners as sampling
+from pullback.ops.arithmetic import Scale
+from pullback.ops.convolution import BiasBackward, Conv, ConvTranspose, ConvWeightBackward
+from pullback.ops.creation import Full, Ramp, Random
+from pullback.ops.elementwise import Elementwise
+from pullback.ops.fusion import Map, Maps, WithEpilogue, WithPrologue
+from pullback.ops.gathering import Gather, ScatterAdd
+from pullback.ops.matmul import Matmul
+from pullback.ops.movement import (
+    Barrier,
+    Cat,
+    Copy,
+    Detach,
+    Expand,
+    Flip,
+    Permute,
+    Reshape,
+    Slice,
+    Split,
+    Unslice,
+)
+from pullback.ops.normalization import Moments, Projections
+from pullback.ops.pooling import Averaging, Maximising, Routing
+from pullback.ops.reduction import Max, Mean, Min, Sum
+from pullback.ops.regions import Nms, RoiAlign, RoiAlignBackward, RoiPool, RoiPoolBackward
+from pullback.ops.resampling import Interpolation, Pad, PadBackward
+from pullback.ops.sampling import GridSample, GridSampleBackward
+from pullback.ops.softmax import SumExp
+from pullback.planning.builder import Planners
+
+PLANNERS: Planners = {
+    Full: creation.plan_full,
+    Ramp: creation.plan_ramp,
+    Random: creation.plan_random,
+    Elementwise: elementwise.plan_elementwise,
+    Scale: elementwise.plan_scale,
+    Barrier: movement.plan_identity,
+    Detach: movement.plan_identity,
+    Cat: movement.plan_cat,
+    Copy: movement.plan_copy,
+    Expand: movement.plan_expand,
+    Flip: movement.plan_flip,
+    Permute: movement.plan_permute,
+    Reshape: movement.plan_reshape,
+    Slice: movement.plan_slice,
+    Split: movement.plan_split,
+    Unslice: movement.plan_unslice,
+    **dict.fromkeys((Sum, Mean, Max, Min), reduction.plan_reduction),
+    **dict.fromkeys((Moments, Projections, SumExp), reduction.plan_statistics),
+    Gather: gather.plan_gather,
+    ScatterAdd: scatter.plan_scatter,
+    Matmul: matmul.plan_matmul,
+    Conv: convolution.plan_layer,
+    ConvTranspose: convolution.plan_layer,
+    ConvWeightBackward: convolution.plan_weight_backward,
+    BiasBackward: convolution.plan_bias_backward,
+    GridSample: sampling.plan_grid_sample,
+    GridSampleBackward: sampling.plan_grid_sample_backward,
+    Interpolation: interpolation.plan_interpolation,
+    Pad: padding.plan_padding,
+    PadBackward: padding.plan_padding,
+    Averaging: average.plan_average,
+    Maximising: maximum.plan_maximum,
+    Routing: maximum.plan_routing,
+    Nms: nms.plan_nms,
+    RoiAlign: align.plan_roi_align,
+    RoiAlignBackward: align.plan_roi_align_backward,
+    RoiPool: pool.plan_roi_pool,
+    RoiPoolBackward: pool.plan_roi_pool_backward,
+    Map: maps.plan_map,
+    Maps: batches.plan_maps,
+    WithEpilogue: fusion.plan_with_epilogue,
+    WithPrologue: fusion.plan_with_prologue,
+}

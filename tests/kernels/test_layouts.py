@@ -1,0 +1,48 @@
+"""Which tensors count as channels-last, and that every family of ops agrees."""
+
+import pytest
+
+import pullback as pb
+from fuzzing import dry_device
+from pullback.planning.operand import Operand, is_channels_last
+
+FAMILIES = {
+    "conv": lambda x: pb.conv2d(x, pb.zeros(16, x.shape[1], 1, 1, device=x.device), padding=1),
+    "max_pool": lambda x: pb.max_pool2d(x, 2, 1, 1),
+    "avg_pool": lambda x: pb.avg_pool2d(x, 2, 1, 1),
+    "interpolate": lambda x: pb.interpolate(x, scale_factor=2, mode="bilinear"),
+    "pad": lambda x: pb.pad(x, (1, 1, 1, 1), "replicate"),
+    "grid_sample": lambda x: pb.grid_sample(x, pb.zeros(len(x), 1, 2, 2, device=x.device)),
+    "roi_align": lambda x: pb.roi_align(x, pb.zeros(3, 5, device=x.device), 2),
+    "roi_pool": lambda x: pb.roi_pool(x, pb.zeros(3, 5, device=x.device), 2),
+}
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "expected"),
+    [
+        ((2, 3, 4, 5), (60, 20, 5, 1), False),
+        ((2, 3, 4, 5), (60, 1, 15, 3), True),
+        ((2, 3, 4, 5), (60, -1, 15, -3), True),
+        ((2, 3, 1, 5), (15, 1, 1, 3), True),
+        ((2, 3, 4, 5), (15, 1, 0, 3), True),
+        ((2, 1, 4, 5), (40, 1, 10, 2), False),
+        ((2, 3, 4, 5), (20, 0, 5, 1), False),
+        ((2, 3, 1, 1), (3, 1, 3, 3), None),
+        ((2, 3, 4, 5), (3, 1, 0, 0), None),
+    ],
+)
+def test_axes_of_size_1_or_stride_0_say_nothing(shape, strides, expected):
+    x = Operand(0, pb.float32, shape, strides)
+    for default in (False, True):
+        assert is_channels_last(x, default=default) == (default if expected is None else expected)
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 4, 5), (1, 16, 4, 5), (2, 16, 1, 5), (2, 16, 4, 1)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_results_follow_their_input(family, shape):
+    batch, channels, *spatial = shape
+    function, device = FAMILIES[family], dry_device("cuda")
+    assert function(pb.zeros(shape, device=device)).is_contiguous()
+    last = pb.zeros(batch, *spatial, channels, device=device).permute(0, 3, 1, 2)
+    assert function(last).is_contiguous(memory_format=pb.channels_last)
