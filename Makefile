@@ -7,10 +7,13 @@ DEVICE_EXTRA := $(filter cuda webgpu,$(firstword $(subst :, ,$(DEVICE))))
 # NVIDIA's compiler has no build for macOS.
 TEST_EXTRAS := align,dev,examples,mpi,onnx,webgpu$(if $(filter Darwin,$(shell uname -s)),,$(shell echo ,cuda))
 
-.PHONY: demo test checked lint benchmark
+.PHONY: demo quick test checked lint benchmark
 
 demo: .venv/has-align $(DEVICE_EXTRA:%=.venv/has-%)
 	$(BIN)/pullback align --example --out out/example --force --device $(DEVICE)
+
+quick: lint
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --quick
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 8

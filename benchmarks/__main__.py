@@ -4,7 +4,7 @@ import argparse
 import importlib.util
 import re
 
-from benchmarks.running import keep_freed_memory, print_table
+from benchmarks.running import keep_freed_memory, report
 
 
 def read_options():
@@ -47,22 +47,27 @@ def main():
     device = options.device
     dtype = options.dtype and getattr(torch, options.dtype.replace("tf32", "float32"))
     print(f"{device}, {pb.get_num_threads()} threads, PyTorch {torch.__version__}")
-    rows = list(chosen_rows(options))
+    rows, setting = list(chosen_rows(options)), " ".join(filter(None, (device, options.dtype)))
     if options.same_bits:
         lines = (kernels.repeated(row, device, dtype) for row in rows)
-        print_table("Reproducibility", kernels.REPEAT_COLUMNS, lines)
+        report(f"repeats {setting}", "Reproducibility", kernels.REPEAT_COLUMNS, lines)
         return
     apart = [row for row in rows if row.first_order and device != "cpu"]
     rows, title = [row for row in rows if row not in apart], "Forward and backward, in µs"
     if device == "webgpu":
-        print_table(title, kernels.WEBGPU_COLUMNS, map(kernels.against_our_cuda, rows))
+        report(
+            "kernels webgpu and cuda",
+            title,
+            kernels.WEBGPU_COLUMNS,
+            map(kernels.against_our_cuda, rows),
+        )
     else:
         lines = (kernels.against_pytorch(row, device, dtype) for row in rows)
-        print_table(title, kernels.COLUMNS, lines)
+        report(f"kernels {setting}", title, kernels.COLUMNS, lines)
         lines = map(kernels.against_first_order, apart)
-        print_table("Second order, in µs", kernels.SECOND_ORDER_COLUMNS, lines)
+        report(f"second order {device}", "Second order, in µs", kernels.SECOND_ORDER_COLUMNS, lines)
     chosen = (step for name, step in steps.STEPS.items() if re.search(options.only, name))
-    print_table("Whole jobs", steps.COLUMNS, (step(device) for step in chosen))
+    report(f"jobs {device}", "Whole jobs", steps.COLUMNS, (step(device) for step in chosen))
 
 
 main()

@@ -11,7 +11,7 @@ import torch
 import pullback as pb
 from benchmarks import kernels
 from benchmarks.rows import ROWS
-from benchmarks.running import print_table
+from benchmarks.running import report
 
 COLUMNS = ("Case", "Result, PyTorch", "Result, ours", "Gradient, PyTorch", "Gradient, ours")
 # Each case's dtype, and the input whose gradient is the longest sum.
@@ -55,7 +55,7 @@ def main():
     torch.backends.cudnn.allow_tf32 = False  # Our side follows this, too.
     # PyTorch 2.13 crashes when its CPU samples a large half-precision image.
     cases = [case for case in CASES if device == "cuda" or case[1] == torch.float32]
-    print_table("Errors", COLUMNS, (errors(*case, device) for case in cases))
+    report(f"errors {device}", "Errors", COLUMNS, (errors(*case, device) for case in cases))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import numpy as np
 from skimage import transform
 
 from benchmarks.align_pairs import brain, moved, moved_brain, picture
-from benchmarks.running import print_table
+from benchmarks.running import report
 from pullback.align import align
 
 TUNED_ON = ("camera", "astronaut", "brick", "coins", "gravel", "moon", "rocket")
@@ -57,7 +57,7 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks.align_motion", description=__doc__)
     parser.add_argument("names", nargs="*", default=[*TUNED_ON, *HELD_OUT, "brain"])
     rows = (brain_row() if n == "brain" else picture_row(n) for n in parser.parse_args().names)
-    print_table("Mean error, in pixels", ("Image", *MOTIONS), rows)
+    report("align motion", "Mean error, in pixels", ("Image", *MOTIONS), rows)
 
 
 if __name__ == "__main__":

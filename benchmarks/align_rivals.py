@@ -13,7 +13,7 @@ from skimage import color, registration
 
 import pullback as pb
 from benchmarks.align_pairs import GAIN, OFFSET, brain, motorcycle, moved, moved_brain, picture
-from benchmarks.running import print_table
+from benchmarks.running import report
 from pullback.align import align
 
 try:
@@ -110,7 +110,7 @@ def main():
     cv2.setNumThreads(pb.get_num_threads())
     SimpleITK.ProcessObject.SetGlobalDefaultNumberOfThreads(pb.get_num_threads())
     names = [name for name in PAIRS if only in name]
-    print_table("Mean error and time", ("Pair", "pullback", *RIVALS), map(row, names))
+    report("align rivals", "Mean error and time", ("Pair", "pullback", *RIVALS), map(row, names))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import PIL.Image
 from scipy import ndimage
 
 from benchmarks.align_pairs import brain, moved, moved_brain, picture
-from benchmarks.running import KEEP_MEMORY, print_table
+from benchmarks.running import KEEP_MEMORY, report
 
 COLUMNS = ("Pair", "Megapixels", "Aligning", "Whole command", "Peak memory", "Error", "Folded")
 
@@ -76,7 +76,7 @@ def rows(sizes, runs, options):
             if size.endswith("mm"):
                 name, files = f"MNI152, {size[:-2]} mm", save_brains(int(size[:-2]), Path(folder))
             else:
-                name, files = "Photographs", save_photographs(float(size), Path(folder))
+                name, files = f"Photographs, {size} MP", save_photographs(float(size), Path(folder))
             for _ in range(runs):
                 yield measure(name, *files, options)
 
@@ -89,7 +89,12 @@ def main():
     parser.add_argument("sizes", nargs="*", default=["0.75", "3", "12", "2mm", "1mm"])
     parser.add_argument("--runs", type=int, default=2, help="the first may have to compile")
     arguments, options = parser.parse_known_args()
-    print_table("The command", COLUMNS, rows(arguments.sizes, arguments.runs, options))
+    report(
+        " ".join(["align sizes", *options]),
+        "The command",
+        COLUMNS,
+        rows(arguments.sizes, arguments.runs, options),
+    )
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import pullback as pb
 import pullback.torch as pbt
 from benchmarks import kernels, timing
 from benchmarks.rows import ROWS, convolution, on_one_tensor
-from benchmarks.running import keep_freed_memory, print_table
+from benchmarks.running import keep_freed_memory, report
 
 TARGETS = {
     "sample triplane": 4,
@@ -49,7 +49,7 @@ MORE_ROWS = [
     convolution("9×9×9, 1 channel", (1, 1), (1, 1), (96,) * 3, 9, NO_TARGETS, (48,) * 3),
 ]
 SPEED_COLUMNS = ("Case", "PyTorch", "Bridge", "Ratio", "Target", "`patch` takes it")
-HOST_COLUMNS = ("Call", "Pass", "PyTorch", "Function", "Patched", "Most added")
+HOST_COLUMNS = ("Call", "PyTorch", "Function", "Patched", "Most added")
 TRAINING_COLUMNS = ("Training twice", "Weights that differ", "Largest difference")
 
 
@@ -128,7 +128,10 @@ def host_time(device):
         for label, (theirs, *ours) in zip(
             ("forward", "backward"), np.median(turns, 0).T, strict=True
         ):
-            yield name, label, *map(kernels.microseconds, (theirs, *ours, max(ours) - theirs))
+            yield (
+                f"{name}, {label}",
+                *map(kernels.microseconds, (theirs, *ours, max(ours) - theirs)),
+            )
 
 
 class Aligner(torch.nn.Module):
@@ -184,12 +187,18 @@ def main():
     print(f"{device}, {pb.get_num_threads()} threads, PyTorch {torch.__version__}")
     rows = filter(is_bridged, [*ROWS, *MORE_ROWS])
     chosen = (row for row in rows if re.search(options.only, row.name))
+    layout = "channels last" if options.channels == "last" else None
+    setting = " ".join(filter(None, (device, options.dtype, layout)))
     lines = (speed(row, device, dtype, options.channels) for row in chosen)
-    print_table("Forward and backward, in µs", SPEED_COLUMNS, lines)
+    report(f"bridge {setting}", "Forward and backward, in µs", SPEED_COLUMNS, lines)
     if re.search(options.only, "host"):
-        print_table("Host time of a call, in µs", HOST_COLUMNS, host_time(device))
+        report(
+            f"bridge host {device}", "Host time of a call, in µs", HOST_COLUMNS, host_time(device)
+        )
     if re.search(options.only, "training"):
-        print_table("Reproducibility", TRAINING_COLUMNS, train_twice(device))
+        report(
+            f"bridge training {device}", "Reproducibility", TRAINING_COLUMNS, train_twice(device)
+        )
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import torch
 import pullback as pb
 from benchmarks import kernels, timing
 from benchmarks.rows import Row, convolution
-from benchmarks.running import print_table
+from benchmarks.running import report
 
 COLUMNS = ("Layer", "Forward", "Input gradient", "Weight gradient", "Ratio")
 
@@ -82,7 +82,7 @@ def main():
     only = parser.parse_args().only
     torch.backends.cudnn.benchmark = True
     rows = (row for row in LAYERS if re.search(only, row.name))
-    print_table("PyTorch / ours, in µs", COLUMNS, map(measure, rows))
+    report("layers cuda", "PyTorch / ours, in µs", COLUMNS, map(measure, rows))
 
 
 if __name__ == "__main__":

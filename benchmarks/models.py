@@ -26,13 +26,15 @@ import numpy as np
 
 from benchmarks import registration
 from benchmarks.registration import functions
-from benchmarks.running import keep_freed_memory, print_table
+from benchmarks.running import keep_freed_memory, report
 from examples.models import resnet18, unet
 
 SIDES = ("ours", "eager", "compiled", "graphed")
 """The last two are `torch.compile`, without and with CUDA graphs."""
 LAYOUTS = ("channels-last", "channels-first")
 COLUMNS = ("Contender", "Step, ms", "First step, s", "Memory, GB", "Loss at steps 1 and 3")
+SUMMARY_COLUMNS = ("Step", "Eager", "Compiled", "With graphs", "Ours", "Ratio", "Target",
+                   "First step, compiled / ours", "Memory, PyTorch's least / ours")  # fmt: skip
 CACHES = ("PULLBACK_CACHE_DIR", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 ROUNDS = 3
 
@@ -222,7 +224,7 @@ def contenders(name, options):
 
 
 def compare(name, options):
-    on_gpu, pipes, reports = options.device != "cpu", {}, {}
+    on_gpu, pipes, firsts = options.device != "cpu", {}, {}
     with contextlib.ExitStack() as stack:
         for key in contenders(name, options):
             pipes[key] = stack.enter_context(contender(name, key, options))
@@ -230,7 +232,7 @@ def compare(name, options):
             pipe.recv()
         for key, pipe in pipes.items():
             pipe.send("begin")
-            reports[key] = pipe.recv()
+            firsts[key] = pipe.recv()
         samples = {key: [] for key in pipes}
         for _, (key, pipe) in itertools.product(range(ROUNDS), pipes.items()):
             pipe.send(10 if on_gpu else 1)
@@ -239,16 +241,32 @@ def compare(name, options):
     lines = (
         (", ".join(filter(None, key)), f"{seconds[key] * 1e3:.2f}", f"{first:.1f}",
          f"{memory / 1e9:.2f}", f"{losses[0]:.4f}, {losses[1]:.4f}")
-        for key, (first, memory, losses) in reports.items()
+        for key, (first, memory, losses) in firsts.items()
     )  # fmt: skip
-    print_table(name, COLUMNS, lines)
-    losses = np.array([report[2] for report in reports.values()])
+    report(f"{name} {options.device}", name, COLUMNS, lines)
+    losses = np.array([first[2] for first in firsts.values()])
     if not np.allclose(losses, losses[0], rtol=0.02 if on_gpu else 0.002):
         raise SystemExit(f"{name}: the contenders' losses differ")
-    ours = [taken for (side, *_), taken in seconds.items() if side == "ours"]
-    theirs = [taken for (side, *_), taken in seconds.items() if side != "ours"]
-    if ours and theirs:
-        print(f"\nRatio {min(theirs) / min(ours):.2f}×, target {JOBS[name].targets[on_gpu]}×")
+    if {"ours"} < {side for side, *_ in seconds}:
+        row = summary(name, seconds, firsts, on_gpu)
+        report(f"steps {options.device}", "Each side at its best", SUMMARY_COLUMNS, [row])
+
+
+def summary(name, seconds, firsts, on_gpu):
+    def least(figures, *sides):
+        return min((x for (side, *_), x in figures.items() if side in sides), default=None)
+
+    starts, memory = ({key: first[at] for key, first in firsts.items()} for at in (0, 1))
+    times = (least(seconds, side) for side in (*SIDES[1:], "ours"))
+    compiling = least(starts, "compiled", "graphed")
+    return (
+        name,
+        *("" if taken is None else f"{taken * 1e3:.2f} ms" for taken in times),
+        f"{least(seconds, *SIDES[1:]) / least(seconds, 'ours'):.2f}×",
+        f"{JOBS[name].targets[on_gpu]:g}×",
+        f"{'-' if compiling is None else f'{compiling:.1f}'} / {least(starts, 'ours'):.1f} s",
+        f"{least(memory, *SIDES[1:]) / 1e9:.2f} / {least(memory, 'ours') / 1e9:.2f} GB",
+    )
 
 
 def main():

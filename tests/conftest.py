@@ -25,11 +25,23 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--checked", action="store_true", help="trap any access out of bounds")
+    parser.addoption("--quick", action="store_true", help="run a broad sample, on the CPU")
 
 
 def pytest_configure(config):
     for name in pb.devices() if config.getoption("checked") else ():
         check_bounds_if_able(name)
+
+
+def pytest_collection_modifyitems(config, items):
+    """With `--quick`, each test keeps its first case on the CPU, and every seventh after it."""
+    if config.getoption("quick"):
+        cases = collections.defaultdict(list)
+        for item in items:
+            given = item.callspec.params if hasattr(item, "callspec") else {}
+            if given.get("device", "cpu") == "cpu" and not item.get_closest_marker("slow"):
+                cases[item.path, item.originalname].append(item)
+        items[:] = [item for group in cases.values() for item in group[::7]]
 
 
 @pytest.fixture(scope="session", params=BACKENDS)

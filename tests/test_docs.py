@@ -10,7 +10,7 @@ import pytest
 import pullback as pb
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 EXAMPLES = [
     pytest.param(*example, id=f"{page.stem}-{number}")
@@ -37,6 +37,13 @@ def test_the_page_of_ops_is_current():
     assert tool["PAGE"].read_text(encoding="utf-8") == tool["page"](), "run that tool again"
 
 
+def test_the_tables_are_those_of_the_results():
+    tool = runpy.run_path(str(ROOT / "tools" / "publish_results.py"))
+    results = tool["read_results"](tool["PUBLISHED"])
+    texts = {page.name: page.read_text(encoding="utf-8") for page in PAGES}
+    assert [name for name, text in texts.items() if tool["filled"](text, results) != text] == []
+
+
 def prose(page):
     return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
 
@@ -56,4 +63,6 @@ def test_links(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
+    assert [
+        page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in prose(PAGES[0])
+    ] == []

@@ -1,12 +1,13 @@
-"""Lists the public API in tests/api.txt: `python tools/write_api.py`. A test keeps it current.
+"""At a release, lists the public API in tests/api.txt: `python tools/write_api.py`.
 
-Released programs must keep working. So a change may add lines to that file, and optional
-parameters to a line's end, but must not remove or alter anything else.
+Until the next release, a test compares the API with that list, and each break must be in the
+changelog.
 """
 
 import ast
 import enum
 import inspect
+import itertools
 import re
 import textwrap
 import types
@@ -167,6 +168,40 @@ def lines():
 
 def listing():
     return "".join(f"{line}\n" for line in lines())
+
+
+def parse(line):
+    """A line's name, its parameters as text, and what follows them."""
+    name, parameters, rest = re.fullmatch(
+        r"(\$[^=]*|[\w.]+(?:\(\S*?\)\S*\.\w+)?)(?:\((.*)\))?(.*)", line
+    ).groups()
+    return name, re.findall(r"(?:\([^)]*\)|'[^']*'|[^, ])+", parameters or ""), rest
+
+
+def takes_the_same_calls(old, new):
+    """Whether the parameters `new` take every call that `old` do, and mean the same by it."""
+
+    def positional(parameters):
+        return list(itertools.takewhile(lambda x: not x.startswith("*"), parameters))
+
+    added = [x for x in new if x not in old]
+    return (
+        positional(new)[: len(positional(old))] == positional(old)
+        and {*old} - {"*"} <= {*new}
+        and all("=" in x or x.startswith("*") for x in added)
+    )
+
+
+def breaks(released, current):
+    """The names in the lines `released` on which a program can no longer rely."""
+    now = {name: (parameters, rest) for name, parameters, rest in map(parse, current)}
+    return [
+        name
+        for name, parameters, rest in map(parse, released)
+        if name not in now
+        or rest != now[name][1]
+        or not takes_the_same_calls(parameters, now[name][0])
+    ]
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from pullback.align import align, images
 from pullback.align.options import MOST_SMOOTHNESS
 from pullback.align.solver import dense, descent, layers
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def small():

@@ -20,6 +20,8 @@ from pullback.align.io import results
 from pullback.align.io.formats import read_image
 from pullback.cli import main
 
+pytestmark = pytest.mark.slow
+
 QUICK = ("--steps", 10)
 
 

@@ -21,6 +21,8 @@ from pullback.backends import get_device, registry
 from pullback.backends.cpu.emit import emit_llvm
 from pullback.ops import OPS
 
+pytestmark = pytest.mark.slow
+
 MARK = "marked_text"
 FORMATS = {
     "graph": (lambda path: pb.trace(pb.exp, pb.ones(2)).save(path), pb.load_graph),

@@ -17,6 +17,8 @@ print((x + x).sum().item(), pb.jit(lambda x: (x * 3).abs().amax())(x).item())
 RESULTS = ["6.0", "3.0"]
 NO_COMPILER = """
 from pullback.backends.cpu.machine import Machine
+
+pytestmark = pytest.mark.slow
 Machine._compile = None
 if {device!r} == "cuda":
     from pullback.backends.cuda import compiler

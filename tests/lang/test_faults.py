@@ -7,6 +7,8 @@ import pytest
 import pullback as pb
 from processes import needs_posix, run_python
 
+pytestmark = pytest.mark.slow
+
 
 def run(scenario, *arguments, **environment):
     return run_python(f"import scenarios; scenarios.{scenario}(*{arguments})", **environment)

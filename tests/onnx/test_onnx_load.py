@@ -109,6 +109,7 @@ def test_a_model_from_pytorch_has_its_values_and_gradients(hybrid, device, is_so
         table.assert_close(a.numpy(), b.detach().numpy(), 2e-4)
 
 
+@pytest.mark.slow
 def test_shape_arithmetic_does_not_stop_jit_or_trace(hybrid):
     model = pb.onnx.load(hybrid[1])
     compiled = pb.jit(model)

@@ -15,6 +15,8 @@ onnx = pytest.importorskip("onnx")
 from pullback.onnx.protos import DTYPES  # noqa: E402
 from pullback.onnx.readers import EXPANDED, READERS  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 CLAIMED = {*READERS, *EXPANDED, "If"}
 HEADLINE = {"Conv", "ConvTranspose", "GridSample", "AffineGrid", "DeformConv", "RoiAlign", "Resize",
             "AveragePool", "MaxPool", "Gemm", "MatMul"}  # fmt: skip

@@ -10,7 +10,10 @@ import pytest
 
 pytest.importorskip("mpi4py")
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent)
-pytestmark = pytest.mark.skipif(MPIEXEC is None, reason="they need mpiexec from the wheel 'mpich'")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(MPIEXEC is None, reason="they need mpiexec from the wheel 'mpich'"),
+]
 
 
 def launch(ranks, *arguments, **environment):

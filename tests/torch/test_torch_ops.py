@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import itertools
 import subprocess
 import sys
 from typing import NamedTuple
@@ -76,6 +77,20 @@ def test_gradcheck(name, place):
     assert torch.autograd.gradgradcheck(function, inputs, **checks, check_fwd_over_rev=True)
 
 
+@on_each_device
+@each_case
+def test_gradcheck_for_each_subset_of_the_inputs(name, place):
+    """A rule takes other paths when an input needs no gradient, as the grid of an R1 penalty."""
+    function, inputs = bridged(name, place)
+    for needs in itertools.product((False, True), repeat=len(inputs)):
+        if any(needs) and not all(needs):
+            some = [x.detach().requires_grad_(need) for x, need in zip(inputs, needs, strict=True)]
+            assert torch.autograd.gradcheck(function, some, fast_mode=True, check_forward_ad=True)
+            assert torch.autograd.gradgradcheck(
+                function, some, fast_mode=True, check_fwd_over_rev=True
+            )
+
+
 def test_third_order():
     function, inputs = bridged("warp", "cpu")
 
@@ -142,6 +157,7 @@ class Calls(TorchDispatchMode):
 
 
 @on_each_device
+@pytest.mark.slow
 def test_opcheck(place):
     with Calls() as calls:
         for name in CASES:
@@ -178,6 +194,7 @@ def network(x, flow, weight):
 @pytest.mark.parametrize(
     ("place", "backend"), [("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=needs_cuda)]
 )
+@pytest.mark.slow
 def test_one_compiled_graph_serves_every_size(place, backend):
     torch.compiler.reset()
     compiled = torch.compile(network, backend=backend, fullgraph=True, dynamic=True)

@@ -13,6 +13,8 @@ from torch.testing import assert_close
 import pullback.torch as pbt
 from bridged import draw, on_each_device, with_gradients
 
+pytestmark = pytest.mark.slow
+
 CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
 MODES = ("nearest", "nearest-exact", "linear", "bilinear", "bicubic", "trilinear", "area")
 PATCHED = [

@@ -2,6 +2,10 @@
 
 Each run takes its results and its scratch from the device's pool, so it overwrites no earlier
 result, and holds no memory in between. Each result is a new `Array`, even one that views an input.
+
+A graph is replayed: on a CPU by a native loop, which returns to Python every few thousand tasks for
+Ctrl-C; on CUDA by one graph launch, after updating the nodes whose addresses moved; and on WebGPU
+by one submit, with cached bind groups.
 """
 
 import functools

@@ -2,7 +2,7 @@
 
 Both ops take up to `MOST_DIRECTIONS` further inputs of the grid's type, and then stand for their
 own derivative in the grid along each of those directions. A kernel expands the directions into a
-derivative order for each axis, so a derivative of any order costs one pass over the points.
+derivative order for each axis, so a higher order takes no more passes than the first.
 """
 
 import functools

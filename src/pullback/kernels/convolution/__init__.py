@@ -1,7 +1,14 @@
 """Convolutions. `geometry` turns each pass into correlations, and `planners` tries in turn:
 
-1. `halo`: GPU kernels for layers with few channels in a group;
-2. `tensor_products`: matrix products on tensor cores;
-3. `products`: matrix products on ordinary multiply-adds;
+1. `halo`, on GPUs: depthwise layers, groups of a few channels, stems, and layers of up to about 48
+   channels (128 if the other side has at most 32).
+2. `tensor_products`: dense layers on CUDA from sm_80 on, in half types or TF32, as a `Contraction`
+   on tensor cores. Up to nine phases share a launch.
+3. `products`: other dense layers, as a `Contraction` on multiply-adds, with no im2col buffer. A CPU
+   reads a padded copy.
 4. `direct`: the kernels that take anything.
+
+A strided transpose is split into *phases*, the outputs that meet the same taps, so that it does no
+work on zeros. A result's layout follows the input's, or the weight's if the input has one channel
+or broadcasts its channels.
 """

@@ -1,1 +1,1 @@
-"""Matrix products, in a form general enough to serve convolutions too."""
+"""Matrix products: one tiled `Contraction`, which is general enough to serve convolutions too."""

@@ -2,7 +2,8 @@
 
 A workgroup owns a *tile* of outputs, and copies the source that they meet, their *halo*, to shared
 memory once. A thread or a warp then keeps a *patch* of the tile in registers. A patch's shape and
-the op's options specialise a kernel; a tile's shape is given at launch.
+the op's options specialise a kernel; a tile's shape is given at launch. A strided transpose takes
+all its phases from one halo.
 
 - `planners` decides which convolutions come here, and `problem` restates them.
 - `fma` and `mma` hold the kernels for layers, on multiply-adds and on tensor cores; `layers` cuts
