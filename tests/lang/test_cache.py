@@ -15,10 +15,10 @@ x = pb.ones(3, device={device!r})
 print((x + x).sum().item(), pb.jit(lambda x: (x * 3).abs().amax())(x).item())
 """
 RESULTS = ["6.0", "3.0"]
+pytestmark = pytest.mark.slow
+
 NO_COMPILER = """
 from pullback.backends.cpu.machine import Machine
-
-pytestmark = pytest.mark.slow
 Machine._compile = None
 if {device!r} == "cuda":
     from pullback.backends.cuda import compiler

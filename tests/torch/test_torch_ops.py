@@ -441,7 +441,7 @@ x, grid = (torch.rand(2, 9, 20, n, device="cuda", requires_grad=True) for n in (
 graph = torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
     captured = step()
-pbt.execution._plan.cache_clear(), pbt.shortcuts._known.clear()
+pbt.execution._launcher.cache_clear(), pbt.shortcuts._known.clear()
 for _ in range(2):
     x.detach().normal_(), grid.detach().uniform_(-1, 1)
     graph.replay()

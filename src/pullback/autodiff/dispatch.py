@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from pullback.autodiff import views
 from pullback.autodiff.mode import GradMode, is_staging, mode, observed_by, restores_mode
 from pullback.autodiff.record import Record
+from pullback.autodiff.varying import Varying, fixed, today
 from pullback.backends import Array, Device, Layout, get_device
 from pullback.compiler.lowering import has_planner
 from pullback.compiler.runner import Runner, op_runner
@@ -34,12 +36,14 @@ def apply(op: Op, *inputs: Tensor) -> Tensor:
 
 def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
     """All outputs of `op`, which has at least one input."""
-    arrays, layouts, edges = [], [], []
+    arrays, layouts, edges, follows = [], [], [], False
     if (executor := mode.executor) is not None:
         check_tensor(op.name, *inputs)
         inputs = [executor.stand_in(x) for x in inputs]
     try:
         for x in inputs:
+            if x._link is not None and views.refresh(x):
+                follows = True
             array = x._array
             arrays.append(array)
             layouts.append(array.layout)
@@ -58,6 +62,8 @@ def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
                 output._edge = (record, i)
     if mode.observers:
         _notify(op, inputs, outputs)
+    if follows:
+        views.follow(op, inputs, outputs)
     return outputs
 
 
@@ -157,10 +163,15 @@ def check_type(what: str, x: Tensor, expected: tuple[Shape, DType, str]) -> None
 
 def as_number(where: str, value: object) -> Number:
     """A Python number from one of Python's or NumPy's."""
-    number = value.item() if isinstance(value, np.generic) else value
+    number = value.item() if isinstance(value, np.generic) else fixed(value)
     if not isinstance(number, bool | int | float):
         raise DTypeError(f"{where}: expects a number; got {type(value).__name__}")
     return number
+
+
+def as_factor(where: str, value: Any) -> Any:
+    """`as_number` for one that only meets arithmetic, and so may go on varying under `jit`."""
+    return value if type(value) is Varying else as_number(where, value)
 
 
 def full_value(number: Number, dtype: DType) -> Number:
@@ -208,11 +219,17 @@ def _apply_with_numbers(op: Op, terms: Sequence[Any]) -> Tensor:
         if not isinstance(term, Tensor):
             if not isinstance(term, int | float | np.generic):
                 raise not_a_tensor(op.name, term)
-            number = as_number(op.name, term)
+            number = as_number(op.name, today(term))
             natural = float32 if is_float_op else default_dtype(number)
             if kind_of(natural) > kind_of(own):
                 own = wide = natural
-            term = scalar(number, wide, layout.device)
+            term = _as_input(term, number, wide, layout.device)
         inputs.append(term)
     output = apply_all(op, inputs)[0]
     return apply(Cast(own), output) if own is not wide and output.dtype is wide else output
+
+
+def _as_input(given: Any, number: Number, dtype: DType, device: Device) -> Tensor:
+    if type(given) is Varying and given.stage is mode.executor:
+        return given.as_input(dtype, device)
+    return scalar(number, dtype, device)

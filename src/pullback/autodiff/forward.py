@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pullback.autodiff import dispatch, emitter
+from pullback.autodiff import dispatch, emitter, views
 from pullback.autodiff.mode import Observer, mode, observed_by, restores_mode
 from pullback.autodiff.record import value_names
 from pullback.autodiff.trees import map_leaves
@@ -33,6 +33,10 @@ class _Tangents(Observer):
             if tangent is not None and output.dtype.is_floating_point:
                 self.known[output._array] = emitter.fit_tangent(tangent, output)
 
+    def note_untracked_write(self, x: Tensor, value: Tensor, keeps_tangent: bool) -> None:
+        if keeps_tangent and (tangent := self.known.get(x._array)) is not None:
+            self.known[value._array] = tangent
+
 
 @restores_mode
 def push_forward(
@@ -42,11 +46,13 @@ def push_forward(
     observer, aliases = _Tangents(), []
     for primal, tangent in zip(primals, tangents, strict=True):
         # A value of its own, since `fn` may also reach the same tensor as a constant.
-        aliases.append(dispatch.apply(Reshape(primal.shape), primal))
+        aliases.append(views.take(Reshape(primal.shape), primal))
         if tangent is not None:
-            observer.known[aliases[-1]._array] = tangent
+            observer.known[aliases[-1]._array] = views.copy_of(tangent)
     with observed_by((*mode.observers, observer)):
-        return fn(*aliases), lambda output: observer.known.get(output._array)
+        result = fn(*aliases)
+        map_leaves(lambda x: isinstance(x, Tensor) and views.current(x), result)
+    return result, lambda output: observer.known.get(output._array)
 
 
 def jvp(
@@ -68,6 +74,6 @@ def jvp(
     def tangent_or_zeros(output: Tensor) -> Tensor:
         dispatch.check_tensor("jvp: the function's result", output)
         tangent = tangent_of(output)
-        return output.new_zeros(output.shape) if tangent is None else tangent
+        return output.new_zeros(output.shape) if tangent is None else views.copy_of(tangent)
 
     return result, map_leaves(tangent_or_zeros, result)

@@ -13,6 +13,7 @@ from pullback.graph import Op
 from pullback.tensors.core import Tensor
 
 if TYPE_CHECKING:
+    from pullback.autodiff.varying import Formula
     from pullback.backends import Array, Device
     from pullback.dtypes import DType, Number
 
@@ -36,6 +37,9 @@ class Observer:
     def note_gradient(self, grad: Tensor) -> None:
         """`grad` has been stored as some leaf's `.grad`."""
 
+    def note_untracked_write(self, x: Tensor, value: Tensor, keeps_tangent: bool) -> None:
+        """`x` is about to take the array of `value`, and keep the history that it has."""
+
 
 class Executor:
     """Runs ops in place of the cache of plans. The profiler is one."""
@@ -50,6 +54,12 @@ class Executor:
     def grad_of(self, x: Tensor) -> Tensor | None:
         return x._grad
 
+    def note_write(self, x: Tensor) -> None:
+        """An in-place op is about to change `x`."""
+
+    def note_set_data(self, x: Tensor, value: Tensor) -> None:
+        """`x.data` is about to become `value`."""
+
 
 class Stage(Executor):
     """An executor that only writes ops down, for `jit`. `autodiff.live` explains its methods."""
@@ -60,7 +70,18 @@ class Stage(Executor):
     def choice(self, read: Callable[[], Any]) -> Any:
         raise NotImplementedError
 
-    def effect(self, action: Callable[[], object]) -> None:
+    def effect(self, action: Callable[..., object], *values: Any) -> None:
+        raise NotImplementedError
+
+    def varying(self, read: Callable[[], Any]) -> Any:
+        return self.choice(read)
+
+    def feed(self, formula: Formula, dtype: DType, device: Device) -> Tensor:
+        """A 0-d input, which each call computes."""
+        raise NotImplementedError
+
+    def expect(self, test: Formula) -> None:
+        """The trace holds only for calls in which `test` gives what it gives now."""
         raise NotImplementedError
 
 
@@ -73,11 +94,6 @@ class _Mode(threading.local):
 
 
 mode = _Mode()
-
-
-def current(x: Tensor) -> Tensor:
-    """`x`, or what stands in for it while `jit` traces. All that touches its state asks this."""
-    return x if mode.executor is None else mode.executor.stand_in(x)
 
 
 def is_staging() -> bool:

@@ -9,9 +9,10 @@ import functools
 import itertools
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from pullback.backends import Array, Layout
+from pullback.errors import AutodiffError
 from pullback.graph import Op
 from pullback.ops.rules import Differentiable, Needs
 
@@ -46,6 +47,22 @@ class LeafOrigin(Origin):
         self.edges = ()
         self.sequence = next_sequence()
         self.tensor = weakref.ref(tensor)
+
+
+class OutsideOrigin(Origin):
+    """While `jit` traces, that of a tensor which has a history from before the call."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        self.edges = ()
+        self.sequence = next_sequence()
+
+    def tensor(self) -> NoReturn:
+        raise AutodiffError(
+            "jit: the function calls backward through a tensor that has a history from outside. "
+            "Compute that tensor inside the function, or detach it"
+        )
 
 
 class Record(Origin):

@@ -6,8 +6,8 @@ import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, cast
 
-from pullback.autodiff import dispatch, emitter
-from pullback.autodiff.mode import GradMode, current, mode, restores_mode
+from pullback.autodiff import dispatch, emitter, mutation, views
+from pullback.autodiff.mode import GradMode, mode, restores_mode
 from pullback.autodiff.record import Edge, LeafOrigin, Origin, Record
 from pullback.errors import AutodiffError, ShapeError
 from pullback.ops.arithmetic import Add
@@ -50,7 +50,7 @@ def grad(
                 f"grad: the outputs do not depend on input {position}; "
                 "pass allow_unused=True to get None for it"
             )
-    return tuple(None if g is None else wrap(g._array, g._edge) for g in grads)
+    return tuple(None if g is None else views.arranged(wrap(g._array, g._edge)) for g in grads)
 
 
 def backward(
@@ -81,9 +81,8 @@ def _add_to_grad(leaf: Tensor, g: Tensor) -> Tensor:
     """If another thread has added to it meanwhile, this one starts again."""
     while True:
         total = g if (before := leaf.grad) is None else dispatch.apply(_ADD, before, g)
-        new = wrap(total._array, total._edge if mode.grad_enabled else None)
         if leaf._grad is before:
-            leaf._grad = new
+            mutation.replace_grad(leaf, total, is_in_place=not mode.grad_enabled)
             return total
 
 
@@ -107,7 +106,7 @@ def vjp_of(
 
 def _alias(x: Tensor) -> Tensor:
     """The same value with an origin of its own, so that its gradient can be told apart."""
-    x = current(x)
+    x = views.current(x)
     record = Record(Reshape(x.shape), [x._edge], [x._array.layout], [x._array], [x._array])
     return wrap(x._array, (record, 0))
 
@@ -119,7 +118,7 @@ def _listed(items: Any) -> list[Any]:
 
 def _edges(where: str, role: str, tensors: Sequence[Tensor]) -> list[Edge]:
     dispatch.check_tensor(where, *tensors)
-    tensors = [current(x) for x in tensors]
+    tensors = [views.current(x) for x in tensors]
     for position, x in enumerate(tensors):
         if x._edge is None:
             raise AutodiffError(
@@ -149,7 +148,7 @@ def _seed(where: str, output: Tensor, given: Tensor | None) -> Tensor:
     dispatch.check_tensor(where, given)
     given = given.to(output.dtype)
     dispatch.check_type(f"{where}: an output's gradient", given, dispatch.type_of(output))
-    return current(given)
+    return views.current(given)
 
 
 def _saved_values(record: Record) -> dict[str, Tensor]:

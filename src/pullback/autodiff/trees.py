@@ -16,3 +16,11 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
             mapped[key] = map_leaves(function, item)
         return mapped
     return None if tree is None else function(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """All that `map_leaves` would visit."""
+    if isinstance(tree, tuple | list | dict):
+        items = dict.values(tree) if isinstance(tree, dict) else tree
+        return [leaf for item in items for leaf in leaves(item)]
+    return [] if tree is None else [tree]

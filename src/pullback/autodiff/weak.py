@@ -26,10 +26,14 @@ class WeakMap(Generic[_K, _V]):
         self._forget()
         self._values[weakref.ref(key, self._dead.append)] = value
 
+    def discard(self, key: _K) -> None:
+        self._forget()
+        self._values.pop(weakref.ref(key), None)
+
     def living(self) -> list[_K]:
         """The keys that have not died."""
         return [key for reference in [*self._values] if (key := reference()) is not None]
 
     def _forget(self) -> None:
         while self._dead:
-            del self._values[self._dead.pop()]
+            self._values.pop(self._dead.pop(), None)

@@ -73,8 +73,9 @@ class Allocator:
 
         return allocate
 
-    def retire(self, array: Array) -> None:
-        """Never reuses the memory of `array`: another library may still be reading it."""
+    def share(self, array: Array) -> None:
+        """Notes that others may write `array`. Its memory is never reused, as they may go on."""
+        array.block.is_shared = True
         if isinstance(array.root, PooledArray):
             array.root.__del__ = MethodType(self._retired.append, array.block)
 

@@ -65,6 +65,8 @@ class Block:
     address: int
     size: int
     handle: Any = None
+    is_shared: bool = False
+    """Whether something outside the engine may write it."""
 
 
 class Array:

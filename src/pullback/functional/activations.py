@@ -1,4 +1,4 @@
-"""Activation functions. Tensors are values, so `inplace` changes nothing."""
+"""Activation functions."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pullback.dtypes import DType
 from pullback.errors import OptionError, ShapeError
 from pullback.functional.arguments import read_axes, read_axis, read_choice, read_float, read_int
 from pullback.functional.autocast import lowered, raised
+from pullback.functional.inplace import result
 from pullback.ops import activations as ops
 from pullback.ops.softmax import Softmax
 from pullback.tensors.core import Tensor
@@ -31,8 +32,10 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     """x above 0, and negative_slope · x below."""
     slope = read_float("leaky_relu", "negative_slope", negative_slope)
     if slope >= 0:
-        return dispatch.apply(ops.LeakyRelu(slope), input)
-    return dispatch.apply_elementwise(ops.Prelu(), input, slope)
+        return result("leaky_relu", input, dispatch.apply(ops.LeakyRelu(slope), input), inplace)
+    return result(
+        "leaky_relu", input, dispatch.apply_elementwise(ops.Prelu(), input, slope), inplace
+    )
 
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
@@ -50,18 +53,22 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x above 0, and alpha · (exp(x) - 1) below."""
-    return dispatch.apply(ops.Elu(read_float("elu", "alpha", alpha)), input)
+    return result(
+        "elu", input, dispatch.apply(ops.Elu(read_float("elu", "alpha", alpha)), input), inplace
+    )
 
 
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """`elu` with the constants that keep a unit variance."""
-    return dispatch.apply(_SELU, input)
+    return result("selu", input, dispatch.apply(_SELU, input), inplace)
 
 
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x above 0, and alpha · (exp(x / alpha) - 1) below."""
     alpha = _nonzero("celu", "alpha", alpha)
-    return dispatch.apply(ops.Elu(alpha, input_scale=1 / alpha), input)
+    return result(
+        "celu", input, dispatch.apply(ops.Elu(alpha, input_scale=1 / alpha), input), inplace
+    )
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -85,7 +92,7 @@ def logsigmoid(input: Tensor) -> Tensor:
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """x · tanh(softplus(x))."""
-    return dispatch.apply(ops.Mish(), input)
+    return result("mish", input, dispatch.apply(ops.Mish(), input), inplace)
 
 
 def hardtanh(
@@ -98,22 +105,22 @@ def hardtanh(
     )
     if not low <= high:
         raise OptionError(f"hardtanh: min_val must not exceed max_val; got {low} and {high}")
-    return dispatch.apply(ops.Hardtanh(low, high), input)
+    return result("hardtanh", input, dispatch.apply(ops.Hardtanh(low, high), input), inplace)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     """x held between 0 and 6."""
-    return hardtanh(input, 0.0, 6.0)
+    return hardtanh(input, 0.0, 6.0, inplace)
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """relu6(x + 3) / 6."""
-    return dispatch.apply(ops.Hardsigmoid(), input)
+    return result("hardsigmoid", input, dispatch.apply(ops.Hardsigmoid(), input), inplace)
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """x · hardsigmoid(x)."""
-    return dispatch.apply(ops.Hardswish(), input)
+    return result("hardswish", input, dispatch.apply(ops.Hardswish(), input), inplace)
 
 
 def glu(input: Tensor, dim: int = -1) -> Tensor:

@@ -17,7 +17,7 @@ from pullback.dtypes import (
     kind_of,
     widened,
 )
-from pullback.errors import AutodiffError, OptionError
+from pullback.errors import OptionError
 from pullback.functional.arguments import read_choice
 from pullback.functional.autocast import raised
 from pullback.graph import Op
@@ -29,8 +29,8 @@ from pullback.tensors.core import Tensor
 Operator = Callable[[Any, Any], Tensor]
 
 __all__ = [
-    "add", "atan2", "clamp", "clip", "div", "floor_divide", "lerp", "maximum", "minimum", "mul",
-    "pow", "remainder", "sub",
+    "add", "addcdiv", "addcmul", "atan2", "clamp", "clip", "div", "floor_divide", "lerp", "maximum",
+    "minimum", "mul", "pow", "remainder", "sub",
 ]  # fmt: skip
 
 _ADD, _SUB, _MUL, _DIV = ops.Add(), ops.Sub(), ops.Mul(), ops.Div()
@@ -53,9 +53,9 @@ def sub(input: Tensor, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
 
 def _with_alpha(op: Op, input: Tensor, other: Tensor | Number, alpha: Number) -> Tensor:
     """`other` is promoted before it is scaled, or it could overflow its own dtype."""
-    alpha = dispatch.as_number(f"{op.name}: alpha", alpha)
+    alpha = dispatch.as_factor(f"{op.name}: alpha", alpha)
     if not isinstance(other, Tensor):
-        return dispatch.apply_elementwise(op, input, dispatch.as_number(op.name, other) * alpha)
+        return dispatch.apply_elementwise(op, input, dispatch.as_factor(op.name, other) * alpha)
     dtype = _promoted(op.name, other, input)
     if isinstance(alpha, float) and not dtype.is_floating_point:
         dtype = float32
@@ -66,13 +66,13 @@ def _promoted(where: str, x: Tensor, other: Tensor | Number) -> DType:
     """The dtype of `x + other`."""
     if isinstance(other, Tensor):
         return result_dtype((x, other))
-    natural = default_dtype(dispatch.as_number(where, other))
+    natural = default_dtype(dispatch.as_factor(where, other))
     return natural if kind_of(natural) > kind_of(x.dtype) else x.dtype
 
 
 def mul(input: Tensor, other: Tensor | Number) -> Tensor:
     """input · other."""
-    if isinstance(other, int | float) and _is_float_tensor(input):
+    if issubclass(type(other), int | float) and _is_float_tensor(input):  # Not one that varies.
         return dispatch.apply(ops.Scale(float(other)), input)
     return dispatch.apply_elementwise(_MUL, input, other)
 
@@ -83,6 +83,26 @@ def div(input: Tensor, other: Tensor | Number, *, rounding_mode: str | None = No
         return dispatch.apply_elementwise(_DIV, input, other)
     is_floor = read_choice("div", "rounding_mode", rounding_mode, ("floor", "trunc")) == "floor"
     return dispatch.apply_elementwise(ops.FloorDiv() if is_floor else ops.TruncDiv(), input, other)
+
+
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    """input + value · tensor1 · tensor2."""
+    return _add_combined("addcmul", mul, input, tensor1, tensor2, value)
+
+
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    """input + value · tensor1 / tensor2."""
+    return _add_combined("addcdiv", div, input, tensor1, tensor2, value)
+
+
+def _add_combined(
+    where: str, combine: Operator, input: Tensor, a: Tensor, b: Tensor, value: Number
+) -> Tensor:
+    """Half types are rounded once, at the end."""
+    dispatch.check_tensor(where, input, a, b)
+    dtype = result_dtype((input, a, b))
+    total = add(input, combine(mul(a.to(widened(dtype)), value), b))
+    return total.to(dtype) if dtype.is_floating_point else total
 
 
 def floor_divide(input: Tensor, other: Tensor | Number) -> Tensor:
@@ -128,7 +148,7 @@ def lerp(input: Tensor, end: Tensor, weight: Tensor | Number) -> Tensor:
     if isinstance(weight, Tensor):
         is_far = weight >= 0.5
         return end.where(is_far, input) + span * (weight - is_far.to(weight.dtype))
-    if dispatch.as_number("lerp", weight) < 0.5:
+    if dispatch.as_factor("lerp", weight) < 0.5:
         return add(input, span * weight)
     return add(end, span * (weight - 1))
 
@@ -168,18 +188,3 @@ def _is_float_tensor(x: object) -> bool:
 def reflected(function: Operator) -> Operator:
     """The operator for a tensor on the right."""
     return lambda tensor, other: function(other, tensor)
-
-
-def augmented(function: Operator) -> Operator:
-    """`x += y`, which makes a new tensor. On a parameter that would silently train nothing."""
-
-    def operator(tensor: Tensor, other: Any) -> Tensor:
-        is_parameter = type(tensor) is not Tensor  # Perhaps a frozen one.
-        if is_parameter or (tensor.requires_grad and tensor.is_leaf):
-            raise AutodiffError(
-                "+=, -= and the like make a new tensor and would leave this leaf as it is; "
-                "update it with x.assign(x - step)"
-            )
-        return function(tensor, other)
-
-    return operator

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from enum import Enum
 
-from pullback.autodiff import dispatch
+from pullback.autodiff import dispatch, views
 from pullback.backends import get_device
 from pullback.dtypes import DType, check_dtype
 from pullback.errors import OptionError, ShapeError
 from pullback.functional.arguments import named
 from pullback.graph import Shape
 from pullback.ops.logic import Cast
-from pullback.ops.movement import Copy, Detach, Transfer
+from pullback.ops.movement import Copy, Transfer
 from pullback.planning import operand
 from pullback.tensors.core import Tensor
 
@@ -54,7 +54,7 @@ def _order(x: Tensor, memory_format: MemoryFormat) -> Shape:
 
 def contiguous(input: Tensor, memory_format: MemoryFormat = contiguous_format) -> Tensor:
     """The same values with no gaps in memory, copied only if need be."""
-    return dispatch.apply(Copy(_order(input, memory_format)), input)
+    return views.take(Copy(_order(input, memory_format)), input)
 
 
 def is_contiguous(input: Tensor, memory_format: MemoryFormat = contiguous_format) -> bool:
@@ -132,8 +132,12 @@ def cuda(input: Tensor, device: int | str | None = None, non_blocking: bool = Fa
 
 
 def detach(input: Tensor) -> Tensor:
-    """The same values as a constant, in both modes of differentiation."""
-    return dispatch.apply(Detach(), input)
+    """The same values as a constant, in both modes of differentiation.
+
+    It is a snapshot: later writes to `input` do not show in it. A write to it reaches `input`, or
+    raises if that has changed since.
+    """
+    return views.detach(input)
 
 
 def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:

@@ -34,8 +34,10 @@ from pullback.functional.arguments import (
 )
 from pullback.graph import Op
 from pullback.ops.creation import Full, Ramp
+from pullback.planning.operand import Operand
 from pullback.tensors import dlpack, host
 from pullback.tensors.core import Tensor, wrap
+from pullback.tensors.links import Form, own_link
 
 __all__ = [
     "arange", "as_tensor", "empty", "empty_like", "eye", "from_dlpack", "from_numpy", "full",
@@ -133,10 +135,12 @@ def is_tensor(obj: object, /) -> TypeGuard[Tensor]:
 
 
 def from_dlpack(ext_tensor: Any) -> Tensor:
-    """A tensor on the memory of another library's array, which must not be written afterwards."""
+    """A tensor on the memory of another library's array, until an in-place op gives it its own."""
     if isinstance(ext_tensor, Tensor):
         return ext_tensor.detach()
-    return wrap(dlpack.adopt(ext_tensor))
+    x = wrap(dlpack.adopt(ext_tensor))
+    x._link = own_link(x, Form.of(Operand(0, x.dtype, x.shape, x.stride())))
+    return x
 
 
 def _filled(where: str, size: Any, value: object, options: Options, like: Tensor | None) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pullback.autodiff import dispatch
 from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.arguments import named
+from pullback.functional.inplace import result
 from pullback.functional.random import rand
 from pullback.tensors.core import Tensor
 
@@ -30,7 +31,7 @@ def _drop(where: str, input: Tensor, p: float, training: bool, whole_axes: int) 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """In `training`, zeroes each element with probability `p`, and scales the others to match."""
     dispatch.check_tensor("dropout", input)
-    return _drop("dropout", input, p, training, 0)
+    return result("dropout", input, _drop("dropout", input, p, training, 0), inplace)
 
 
 def _channel_dropout(rank: int) -> Callable[..., Tensor]:
@@ -46,7 +47,8 @@ def _channel_dropout(rank: int) -> Callable[..., Tensor]:
                 f"got shape {input.shape}"
             )
         # PyTorch reads three axes as (N, C, L), even in `dropout2d`.
-        return _drop(where, input, p, training, 1 if input.ndim == 3 else rank)
+        out = _drop(where, input, p, training, 1 if input.ndim == 3 else rank)
+        return result(where, input, out, inplace)
 
     return drop
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from pullback.autodiff import dispatch
+from pullback.autodiff import dispatch, views
+from pullback.autodiff.mode import is_staging
 from pullback.dtypes import bool_, int32, int64
-from pullback.errors import IndexingError, OptionError
+from pullback.errors import AutodiffError, IndexingError, OptionError
 from pullback.functional import creation, logic
 from pullback.functional.arguments import read_axis, read_int, read_ints
 from pullback.functional.shaping import cat, rank_of
-from pullback.graph import Shape
+from pullback.graph import Op, Shape
 from pullback.ops.gathering import Gather
 from pullback.ops.movement import Flip, Reshape, Slice, Split, narrowing
 from pullback.rounding import ceil_div
@@ -22,25 +25,62 @@ from pullback.tensors.core import Tensor
 
 __all__ = ["chunk", "diff", "narrow", "select", "split", "unbind"]
 
+_PLAIN = frozenset({int, type(None), type(Ellipsis)})
+
 
 def getitem(input: Tensor, index: Any) -> Tensor:
-    """Indexing by integers, slices, None and an ellipsis, and by tensors or lists of integers.
+    """Indexing by integers, slices, None and an ellipsis, and by masks and arrays of integers.
 
     Those broadcast together, and their axes replace the ones that they index, or come first if
     those are not neighbours. Negative positions count from the end. A position out of range
     raises, unless a tensor holds it: that reads as it does in `gather`.
     """
-    sizes = input.shape
+    items, arrays = index if isinstance(index, tuple) else (index,), {}
+    if (key := _as_key(items)) is not None:
+        ops = _cached_view_ops(key, input.shape)
+    else:
+        basic: list[Any] = []
+        for item in _with_positions(input, items):
+            if is_array(item):
+                axis = sum(x is not None for x in basic)
+                kept = sum(x is None or isinstance(x, slice) for x in basic)
+                arrays[kept], item = _read_positions(item, input, axis), slice(None)
+            basic.append(item)
+        ops = _view_ops(basic, input.shape)
+    for op in ops:
+        input = views.take(op, input)
+    return _take(input, arrays) if arrays else input
+
+
+def _as_key(items: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A plain index in a form that can be hashed, since reading it takes longer than the view."""
+    key = []
+    for item in items:
+        if type(item) is slice:
+            item = item.start, item.stop, item.step
+            if not _PLAIN.issuperset(map(type, item)):
+                return None
+        elif type(item) not in _PLAIN:
+            return None
+        key.append(item)
+    return tuple(key)
+
+
+@functools.lru_cache(4096)
+def _cached_view_ops(key: tuple[Any, ...], sizes: Shape) -> list[Op]:
+    items = tuple(slice(*item) if type(item) is tuple else item for item in key)
+    return _view_ops(spell_out(items, sizes), sizes)
+
+
+def _view_ops(items: list[Any], sizes: Shape) -> list[Op]:
+    """Those that take a whole index of integers, slices and None. There is at least one."""
     starts: list[int] = []
     steps, counts, backwards, shape = [], [], [], []
-    arrays = {}
-    for item in _spell_out(index if isinstance(index, tuple) else (index,), sizes):
+    for item in items:
         if item is None:
             shape.append(1)
             continue
         axis = len(starts)
-        if _is_array(item):
-            arrays[len(shape)], item = _read_positions(item, input, axis), slice(None)
         picked = _pick(item, sizes[axis], axis)
         if picked.step < 0:
             backwards.append(axis)
@@ -50,17 +90,61 @@ def getitem(input: Tensor, index: Any) -> Tensor:
         steps.append(picked.step if count > 1 else 1)
         if isinstance(item, slice):
             shape.append(count)
-    result = input
+    ops: list[Op] = []
     if tuple(counts) != sizes:
-        result = dispatch.apply(Slice(tuple(starts), tuple(steps), tuple(counts)), result)
+        ops.append(Slice(tuple(starts), tuple(steps), tuple(counts)))
     if backwards:
-        result = dispatch.apply(Flip(tuple(backwards)), result)
-    is_done = shape == counts and result is not input
-    result = result if is_done else dispatch.apply(Reshape(tuple(shape)), result)
-    return _take(result, arrays) if arrays else result
+        ops.append(Flip(tuple(backwards)))
+    return ops if ops and shape == counts else [*ops, Reshape(tuple(shape))]
 
 
-def _is_array(item: Any) -> bool:
+def read_index(input: Tensor, index: Any) -> tuple[Any, ...]:
+    """Its items, with each mask as a tensor on the device of `input`."""
+
+    def read(item: Any) -> Any:
+        if isinstance(item, list) and _holds_flags(item):
+            item = np.asarray(item)
+        if isinstance(item, np.ndarray) and item.dtype == np.bool_:
+            item = creation.tensor(item)
+        return item.to(input.device) if is_mask(item) and item.device != input.device else item
+
+    return tuple(map(read, index if isinstance(index, tuple) else (index,)))
+
+
+def _holds_flags(items: Any) -> bool:
+    if isinstance(items, list):
+        return bool(items) and all(map(_holds_flags, items))
+    return isinstance(items, bool | np.bool_)
+
+
+def is_mask(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dtype is bool_ and item.ndim > 0
+
+
+def check_mask(mask: Tensor, sizes: Shape) -> None:
+    if mask.shape != sizes:
+        raise IndexingError(f"a mask of shape {mask.shape} cannot index axes of sizes {sizes}")
+
+
+def _with_positions(input: Tensor, items: tuple[Any, ...]) -> list[Any]:
+    """The whole index, with positions in place of each mask. That reads the mask on the host."""
+    found: list[Any] = []
+    for item in spell_out(read_index(input, items), input.shape):
+        if not is_mask(item):
+            found.append(item)
+            continue
+        if is_staging():
+            raise AutodiffError(
+                "jit: the shape of x[mask] depends on the mask's values. Use pb.where(mask, x, 0); "
+                "and in place of x[mask] += y, write x.copy_(pb.where(mask, x + y, x))"
+            )
+        axis = sum(earlier is not None for earlier in found)
+        check_mask(item, input.shape[axis : axis + item.ndim])
+        found += item.numpy().nonzero()
+    return found
+
+
+def is_array(item: Any) -> bool:
     return isinstance(item, (Tensor, list, tuple, range, np.ndarray))
 
 
@@ -85,8 +169,8 @@ def _read_positions(item: Any, input: Tensor, axis: int) -> Tensor:
 
 def _not_positions(given: object) -> IndexingError:
     return IndexingError(
-        f"a tensor or list in an index must hold int32 or int64 positions; got {given}. "
-        "In place of x[mask] use pb.where(mask, x, 0), whose shape does not depend on the mask"
+        f"a tensor or list in an index must hold int32 or int64 positions, or be a mask of bool "
+        f"with at least one axis; got {given}"
     )
 
 
@@ -129,10 +213,14 @@ def _flat_positions(axes: list[tuple[Tensor, int]]) -> Tensor:
     return logic.where(is_inside, flat, -1)
 
 
-def _spell_out(items: tuple[Any, ...], sizes: Shape) -> list[Any]:
+def spell_out(items: tuple[Any, ...], sizes: Shape) -> list[Any]:
     """The index with a whole slice for each axis that it leaves out."""
-    ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
-    named = len([item for item in items if item is not None]) - len(ellipses)
+    ellipses, named = [], 0
+    for at, item in enumerate(items):
+        if item is Ellipsis:
+            ellipses.append(at)
+        elif item is not None:
+            named += item.ndim if is_mask(item) else 1
     if len(ellipses) > 1:
         raise IndexingError("an index may have only one ellipsis")
     if named > len(sizes):
@@ -164,7 +252,7 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     axis = read_axis("narrow", dim, rank_of("narrow", input), 0)
     first, count = read_int("narrow", "start", start), read_int("narrow", "length", length)
     first += input.shape[axis] if first < 0 else 0
-    return dispatch.apply(narrowing(input.shape, axis, first, count), input)
+    return views.take(narrowing(input.shape, axis, first, count), input)
 
 
 def select(input: Tensor, dim: int, index: int) -> Tensor:
@@ -183,7 +271,9 @@ def split(
         if counts[0] <= 0:
             raise OptionError(f"split: the size must be positive; got {counts[0]}")
         counts = tuple(min(counts[0], size - at) for at in range(0, max(size, 1), counts[0]))
-    return tuple(dispatch.apply_all(Split(axis, counts), (tensor,)))
+    x, starts = views.current(tensor), itertools.accumulate(counts, initial=0)
+    parts = zip(views.take_all(Split(axis, counts), x), starts, counts, strict=False)
+    return tuple(views.tie(part, narrowing(x.shape, axis, *place), x) for part, *place in parts)
 
 
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
@@ -196,8 +286,18 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """Each position along an axis."""
-    axis = read_axis("unbind", dim, rank_of("unbind", input), 0)
-    return tuple(part.squeeze(axis) for part in split(input, 1, axis)[: input.shape[axis]])
+    return tuple(rows(input, read_axis("unbind", dim, rank_of("unbind", input), 0)))
+
+
+def rows(input: Tensor, axis: int = 0) -> Iterator[Tensor]:
+    """One op takes them all, so that one op joins their gradients."""
+    x, size = views.current(input), input.shape[axis]
+    parts, seen = views.take_all(Split(axis, (1,) * size), x) if size else [], x._array
+    for at in range(size):
+        window, part = narrowing(x.shape, axis, at, 1), parts[at]
+        # The caller may have written to `x` since.
+        is_in_step = views.current(x)._array is seen
+        yield (views.tie(part, window, x) if is_in_step else views.take(window, x)).squeeze(axis)
 
 
 def diff(

@@ -1,20 +1,22 @@
 """The tensor's methods and operators. Most are functions; those defined here differ a little."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from pullback.autodiff import leaves, reverse
+from pullback.autodiff import leaves, reverse, views
 from pullback.dtypes import DType, Number
 from pullback.errors import DTypeError
 from pullback.functional import (
     activations,
     arithmetic,
+    assignment,
     conversion,
     creation,
     gathering,
     indexing,
+    inplace,
     linear,
     logic,
     reading,
@@ -34,7 +36,7 @@ def size(input: Tensor, dim: int | None = None) -> Any:
 
 def stride(input: Tensor, dim: int | None = None) -> Any:
     """The distance in memory between neighbours, in elements, on each axis or on one."""
-    strides = input._array.layout.strides
+    strides = views.current(input)._array.layout.strides
     return strides if dim is None else strides[read_axis("stride", dim, input.ndim, 0)]
 
 
@@ -45,7 +47,8 @@ def _length(input: Tensor) -> Any:
 
 
 def _rows(input: Tensor) -> Iterator[Tensor]:
-    return (input[i] for i in range(len(input)))
+    _length(input)
+    return indexing.rows(input)
 
 
 def _contains(input: Tensor, element: Tensor | Number) -> Any:
@@ -62,14 +65,6 @@ def _equals(input: Tensor, other: object) -> Any:
 
 def _differs(input: Tensor, other: object) -> Any:
     return logic.ne(input, other) if _is_comparable(other) else NotImplemented
-
-
-def _set_item(input: Tensor, *_: object) -> NoReturn:
-    raise DTypeError(
-        "tensors are values and cannot be written to. In place of x[mask] = v use "
-        "x = pb.where(mask, v, x), and in place of x[:, i] = v join the parts with pb.stack "
-        "or pb.cat"
-    )
 
 
 def where(input: Tensor, condition: Tensor, other: Tensor | Number) -> Tensor:
@@ -98,8 +93,8 @@ def reshape(input: Tensor, shape: Any, *more: int) -> Tensor:
 
 
 def view(input: Tensor, size: Any, *more: int) -> Tensor:
-    """`reshape`, which copies only where no view has that shape."""
-    return shaping.reshape(input, (size, *more) if more else size)
+    """`reshape` that is always a view."""
+    return shaping.view(input, (size, *more) if more else size)
 
 
 def expand(input: Tensor, size: Any, *more: int) -> Tensor:
@@ -126,6 +121,9 @@ def _is_comparable(other: object) -> bool:
     return isinstance(other, Tensor | int | float | np.generic | np.ndarray)
 
 
+_in_place = inplace.of
+
+
 class Methods(TensorAdvice):
     """To a type checker this is the base of `Tensor`. At run time `attach` copies its members."""
 
@@ -145,13 +143,6 @@ class Methods(TensorAdvice):
     __rmod__ = arithmetic.reflected(arithmetic.remainder)
     __rpow__ = arithmetic.reflected(arithmetic.pow)
     __rmatmul__ = arithmetic.reflected(linear.matmul)
-    __iadd__ = arithmetic.augmented(arithmetic.add)
-    __isub__ = arithmetic.augmented(arithmetic.sub)
-    __imul__ = arithmetic.augmented(arithmetic.mul)
-    __itruediv__ = arithmetic.augmented(arithmetic.div)
-    __ifloordiv__ = arithmetic.augmented(arithmetic.floor_divide)
-    __imod__ = arithmetic.augmented(arithmetic.remainder)
-    __ipow__ = arithmetic.augmented(arithmetic.pow)
     __neg__ = unary.neg
     __abs__ = unary.abs
     __lt__, __le__, __gt__, __ge__ = logic.lt, logic.le, logic.gt, logic.ge
@@ -167,7 +158,7 @@ class Methods(TensorAdvice):
     __pos__ = _positive
     __eq__ = _equals
     __ne__ = _differs
-    __setitem__ = _set_item
+    __setitem__ = assignment.setitem
 
     __array__, __array_priority__ = reading.as_array, 1000  # NumPy's operators then defer to ours.
     __bool__, __float__ = reading.as_bool, reading.as_float
@@ -188,6 +179,7 @@ class Methods(TensorAdvice):
 
     add, sub, mul, div = arithmetic.add, arithmetic.sub, arithmetic.mul, arithmetic.div
     pow, atan2, lerp = arithmetic.pow, arithmetic.atan2, arithmetic.lerp
+    addcmul, addcdiv = arithmetic.addcmul, arithmetic.addcdiv
     floor_divide, remainder = arithmetic.floor_divide, arithmetic.remainder
     maximum, minimum = arithmetic.maximum, arithmetic.minimum
     clamp, clip = arithmetic.clamp, arithmetic.clamp
@@ -224,11 +216,40 @@ class Methods(TensorAdvice):
     transpose, t, movedim, roll = shaping.transpose, shaping.t, shaping.movedim, shaping.roll
     broadcast_to, repeat = shaping.broadcast_to, shaping.repeat
     repeat_interleave = shaping.repeat_interleave
-    expand_as, reshape_as, view_as = shaping.expand_as, shaping.reshape_as, shaping.reshape_as
+    expand_as, reshape_as, view_as = shaping.expand_as, shaping.reshape_as, shaping.view_as
     narrow, select, diff = indexing.narrow, indexing.select, indexing.diff
     chunk, unbind = indexing.chunk, indexing.unbind
     gather, index_select = gathering.gather, gathering.index_select
     scatter_add, index_add = gathering.scatter_add, gathering.index_add
+
+    add_, sub_, mul_, div_ = _in_place(add), _in_place(sub), _in_place(mul), _in_place(div)
+    pow_, floor_divide_, remainder_ = _in_place(pow), _in_place(floor_divide), _in_place(remainder)
+    atan2_, lerp_, addcmul_ = _in_place(atan2), _in_place(lerp), _in_place(addcmul)
+    addcdiv_, clamp_, clip_ = _in_place(addcdiv), _in_place(clamp), _in_place(clip)
+    clamp_min_, clamp_max_, neg_ = _in_place(clamp_min), _in_place(clamp_max), _in_place(neg)
+    abs_, sign_, square_ = _in_place(abs), _in_place(sign), _in_place(square)
+    sqrt_, rsqrt_, reciprocal_ = _in_place(sqrt), _in_place(rsqrt), _in_place(reciprocal)
+    exp_, expm1_, exp2_, log_ = _in_place(exp), _in_place(expm1), _in_place(exp2), _in_place(log)
+    log1p_, log2_, log10_ = _in_place(log1p), _in_place(log2), _in_place(log10)
+    sin_, cos_, tan_, asin_ = _in_place(sin), _in_place(cos), _in_place(tan), _in_place(asin)
+    acos_, atan_, sinh_, cosh_ = _in_place(acos), _in_place(atan), _in_place(sinh), _in_place(cosh)
+    tanh_, erf_, floor_, ceil_ = _in_place(tanh), _in_place(erf), _in_place(floor), _in_place(ceil)
+    round_, trunc_, sigmoid_ = _in_place(round), _in_place(trunc), _in_place(sigmoid)
+    relu_, eq_, ne_, lt_ = _in_place(relu), _in_place(eq), _in_place(ne), _in_place(lt)
+    le_, gt_, ge_ = _in_place(le), _in_place(gt), _in_place(ge)
+    logical_and_, logical_or_ = _in_place(logical_and), _in_place(logical_or)
+    logical_xor_, logical_not_ = _in_place(logical_xor), _in_place(logical_not)
+    bitwise_and_, bitwise_or_ = _in_place(bitwise_and), _in_place(bitwise_or)
+    bitwise_xor_, bitwise_not_ = _in_place(bitwise_xor), _in_place(bitwise_not)
+    tril_, triu_, masked_fill_ = _in_place(tril), _in_place(triu), _in_place(masked_fill)
+    nan_to_num_, cumsum_ = _in_place(nan_to_num), _in_place(cumsum)
+    scatter_add_, index_add_ = _in_place(scatter_add), _in_place(index_add)
+    __iadd__, __isub__, __imul__, __itruediv__, __ipow__ = add_, sub_, mul_, div_, pow_
+    __ifloordiv__, __imod__ = floor_divide_, remainder_
+    __iand__, __ior__, __ixor__ = bitwise_and_, bitwise_or_, bitwise_xor_
+    copy_, fill_, zero_, detach_ = inplace.copy_, inplace.fill_, inplace.zero_, inplace.detach_
+    normal_, uniform_, bernoulli_ = inplace.normal_, inplace.uniform_, inplace.bernoulli_
+    data = property(views.data_of, inplace.set_data)
 
     new_zeros, new_ones, new_full = creation.new_zeros, creation.new_ones, creation.new_full
     new_tensor = creation.new_tensor

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pullback.autodiff.mode import is_staging, mode
+from pullback.autodiff.mutation import lend
+from pullback.autodiff.views import current
 from pullback.backends import get_device
 from pullback.dtypes import DType, bfloat16, float32
 from pullback.errors import AutodiffError, DTypeError, ExchangeError, ShapeError
@@ -17,7 +19,7 @@ from pullback.tensors.core import Tensor
 def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
     """A copy on the host, from any device and with any history, whatever `force` says."""
     check_readable(input)
-    return host.download(input._array)
+    return host.download(current(input)._array)
 
 
 def check_readable(input: Tensor) -> None:
@@ -28,7 +30,7 @@ def check_readable(input: Tensor) -> None:
             "pb.where in place of a branch"
         )
     for observer in mode.observers:
-        observer.check_readable(input)
+        observer.check_readable(current(input))
 
 
 def tolist(input: Tensor) -> Any:
@@ -86,15 +88,18 @@ def as_dlpack(
     dl_device: Any = None,
     copy: Any = None,
 ) -> Any:
-    """Shares this tensor's memory, which the other side must not write."""
+    """Shares this tensor's memory. No copy or snapshot of it sees what the other side writes."""
     check_readable(input)
-    array, device = input._array, input._array.layout.device
+    device = input._array.layout.device
     moves = dl_device is not None and tuple(dl_device) != (device.dlpack_type, device.index)
     if moves and (copy is False or dl_device[0] != dlpack.CPU):
         raise ExchangeError(f"a tensor on {input.device} cannot be shared on {dl_device}")
     # PyTorch aborts on negative strides, which only an imported array can have.
-    if moves or copy or min(array.layout.strides, default=0) < 0:
-        array = host.upload(host.download(array), get_device("cpu") if moves else device)
+    if moves or copy or min(input.stride(), default=0) < 0:
+        array = host.upload(numpy(input), get_device("cpu") if moves else device)
+    else:
+        dlpack_device(input)
+        array = lend(input)
     return dlpack.export(array, stream, max_version)
 
 
@@ -110,7 +115,7 @@ def describe(x: Tensor) -> str:
         notes.append("requires_grad=True")
     if is_staging():
         return f"tensor({', '.join(dict.fromkeys(['<traced>', f'shape={x.shape}', *notes]))})"
-    values = host.download(x._array)  # Printing is allowed even under pb.trace.
+    values = host.download(current(x)._array)  # Printing is allowed even under pb.trace.
     if x.dtype.is_floating_point:
         values = values.astype(np.float64)
     text = np.array2string(values, precision=4, separator=", ", prefix="tensor(")

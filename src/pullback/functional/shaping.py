@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
-from pullback.autodiff import dispatch
+from pullback.autodiff import dispatch, views
 from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.arguments import (
     Ints,
@@ -41,10 +41,29 @@ def _fill_in(where: str, shape: Shape, count: int) -> Shape:
 
 
 def reshape(input: Tensor, shape: Ints) -> Tensor:
-    """The same row-major elements in another shape, in which one size may be -1."""
-    dispatch.check_tensor("reshape", input)
-    sizes = _fill_in("reshape", read_ints("reshape", "shape", shape), input.numel())
-    return dispatch.apply(Reshape(sizes), input)
+    """The same row-major elements in another shape, in which one size may be -1.
+
+    It is a view unless PyTorch would copy, as it must after most permutations.
+    """
+    return views.take(_reshaping("reshape", input, shape), input)
+
+
+def view(input: Tensor, size: Ints) -> Tensor:
+    """`reshape` that is always a view."""
+    return views.take(_reshaping("view", input, size), input, always=True)
+
+
+def _reshaping(where: str, input: Tensor, shape: Ints) -> Reshape:
+    if not isinstance(input, Tensor):
+        raise dispatch.not_a_tensor(where, input)
+    sizes = read_ints(where, "shape", shape)
+    return Reshape(_fill_in(where, sizes, input.numel()) if -1 in sizes else sizes)
+
+
+def view_as(input: Tensor, other: Tensor) -> Tensor:
+    """`view` with the shape of `other`."""
+    dispatch.check_tensor("view_as", other)
+    return view(input, other.shape)
 
 
 def reshape_as(input: Tensor, other: Tensor) -> Tensor:
@@ -81,21 +100,24 @@ def squeeze(input: Tensor, dim: Ints | None = None) -> Tensor:
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Inserts an axis of size 1."""
     axis = read_axis("unsqueeze", dim, rank_of("unsqueeze", input) + 1)
-    return dispatch.apply(Reshape((*input.shape[:axis], 1, *input.shape[axis:])), input)
+    return views.take(Reshape((*input.shape[:axis], 1, *input.shape[axis:])), input)
 
 
 def permute(input: Tensor, dims: Ints) -> Tensor:
     """A view whose axis i is the input's axis `dims[i]`."""
     rank = rank_of("permute", input)
     given = read_ints("permute", "dims", dims)
-    return dispatch.apply(Permute(tuple(read_axis("permute", dim, rank) for dim in given)), input)
+    return views.take(Permute(tuple([read_axis("permute", dim, rank) for dim in given])), input)
 
 
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swaps two axes."""
     rank = rank_of("transpose", input)
     a, b = read_axis("transpose", dim0, rank), read_axis("transpose", dim1, rank)
-    return permute(input, [{a: b, b: a}.get(axis, axis) for axis in range(rank)])
+    axes = list(range(rank))
+    if rank:
+        axes[a], axes[b] = b, a
+    return views.take(Permute(tuple(axes)), input)
 
 
 def t(input: Tensor) -> Tensor:
@@ -107,7 +129,7 @@ def t(input: Tensor) -> Tensor:
 
 def reverse_axes(input: Tensor) -> Tensor:
     """The view with its axes in reverse order."""
-    return permute(input, range(input.ndim)[::-1])
+    return views.take(Permute(tuple(range(input.ndim)[::-1])), input)
 
 
 def swap_last_axes(input: Tensor) -> Tensor:
@@ -135,7 +157,7 @@ def broadcast_to(input: Tensor, size: Ints) -> Tensor:
     rank, wanted = rank_of("broadcast_to", input), read_ints("expand", "size", size)
     olds = (-1,) * (len(wanted) - rank) + input.shape
     shape = tuple(old if new == -1 else new for new, old in zip(wanted, olds, strict=False))
-    return dispatch.apply(Expand(shape), input)
+    return views.take(Expand(shape), input)
 
 
 def expand_as(input: Tensor, other: Tensor) -> Tensor:
@@ -152,7 +174,7 @@ def repeat(input: Tensor, *repeats: Ints) -> Tensor:
     pairs = list(zip(counts, (1,) * (len(counts) - input.ndim) + input.shape, strict=True))
     spaced = reshape(input, [n for _, size in pairs for n in (1, size)])
     tiled = dispatch.apply(Expand(tuple(n for pair in pairs for n in pair)), spaced)
-    return reshape(tiled, [count * size for count, size in pairs])
+    return views.arranged(reshape(tiled, [count * size for count, size in pairs]))
 
 
 def repeat_interleave(input: Tensor, repeats: int, dim: int | None = None) -> Tensor:
@@ -163,7 +185,7 @@ def repeat_interleave(input: Tensor, repeats: int, dim: int | None = None) -> Te
     if (count := read_int("repeat_interleave", "repeats", repeats)) < 0:
         raise OptionError(f"repeat_interleave: repeats must not be negative; got {count}")
     shape = (*input.shape[: axis + 1], count, *input.shape[axis + 1 :])
-    return flatten(broadcast_to(unsqueeze(input, axis + 1), shape), axis, axis + 1)
+    return views.arranged(flatten(broadcast_to(unsqueeze(input, axis + 1), shape), axis, axis + 1))
 
 
 def flip(input: Tensor, dims: Ints) -> Tensor:

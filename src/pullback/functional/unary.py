@@ -9,6 +9,7 @@ from pullback.dtypes import float32, float64, widened
 from pullback.errors import DTypeError, OptionError
 from pullback.functional.arguments import read_int
 from pullback.functional.autocast import raised
+from pullback.functional.inplace import result
 from pullback.ops import unary as ops
 from pullback.tensors.core import Tensor
 
@@ -181,8 +182,8 @@ def trunc(input: Tensor) -> Tensor:
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
-    """max(x, 0), with a gradient of 0 at 0. Tensors are values, so `inplace` changes nothing."""
-    return dispatch.apply(ops.Relu(), input)
+    """max(x, 0), with a gradient of 0 at 0."""
+    return result("relu", input, dispatch.apply(ops.Relu(), input), inplace)
 
 
 def sigmoid(input: Tensor) -> Tensor:
@@ -191,8 +192,8 @@ def sigmoid(input: Tensor) -> Tensor:
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
-    """x · sigmoid(x), also called swish. Tensors are values, so `inplace` changes nothing."""
-    return dispatch.apply(ops.Swish(), input)
+    """x · sigmoid(x), also called swish."""
+    return result("silu", input, dispatch.apply(ops.Swish(), input), inplace)
 
 
 def exp2(input: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from pullback.kernels.convolution import planners as convolution
 from pullback.kernels.fusion import batches, maps
 from pullback.kernels.fusion import planners as fusion
-from pullback.kernels.gathering import gather, scatter
+from pullback.kernels.gathering import gather, mentions, scatter
 from pullback.kernels.matmul import planners as matmul
 from pullback.kernels.pointwise import creation, elementwise, movement
 from pullback.kernels.pooling import average, maximum
@@ -12,6 +12,7 @@ from pullback.kernels.regions import align, nms, pool
 from pullback.kernels.resampling import interpolation, padding
 from pullback.kernels.sampling import planners as sampling
 from pullback.ops.arithmetic import Scale
+from pullback.ops.assignment import LastMention
 from pullback.ops.convolution import BiasBackward, Conv, ConvTranspose, ConvWeightBackward
 from pullback.ops.creation import Full, Ramp, Random
 from pullback.ops.elementwise import Elementwise
@@ -25,6 +26,7 @@ from pullback.ops.movement import (
     Detach,
     Expand,
     Flip,
+    Overwrite,
     Permute,
     Reshape,
     Slice,
@@ -52,6 +54,7 @@ PLANNERS: Planners = {
     Copy: movement.plan_copy,
     Expand: movement.plan_expand,
     Flip: movement.plan_flip,
+    Overwrite: movement.plan_overwrite,
     Permute: movement.plan_permute,
     Reshape: movement.plan_reshape,
     Slice: movement.plan_slice,
@@ -60,6 +63,7 @@ PLANNERS: Planners = {
     **dict.fromkeys((Sum, Mean, Max, Min), reduction.plan_reduction),
     **dict.fromkeys((Moments, Projections, SumExp), reduction.plan_statistics),
     Gather: gather.plan_gather,
+    LastMention: mentions.plan_last_mention,
     ScatterAdd: scatter.plan_scatter,
     Matmul: matmul.plan_matmul,
     Conv: convolution.plan_layer,

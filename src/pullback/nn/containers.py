@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 
-from pullback.autodiff import live
 from pullback.errors import DTypeError, IndexingError
 from pullback.functional.arguments import read_int
 from pullback.nn.module import Module, Parameter
@@ -19,7 +18,6 @@ class _Container(Module, Generic[_T]):
     _kind: ClassVar[type] = Module
 
     def _items(self) -> dict[str, _T]:
-        live.choice(self._read_revision)
         return dict(self._own(self._kind))
 
     def _put(self, name: str, item: _T) -> None:
@@ -65,8 +63,7 @@ class _List(_Container[_T]):
 
     def extend(self, items: Iterable[_T], /) -> Self:
         """Adds items at the end."""
-        # Not `len`: a list made under `jit`, as by slicing, would seem changed on each call.
-        number = len(self._own(self._kind))
+        number = len(self)
         for item in list(items):
             while str(number) in vars(self):  # A slice of a Sequential keeps its numbers.
                 number += 1

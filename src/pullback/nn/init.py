@@ -1,13 +1,12 @@
-"""Initialisation, as in `torch.nn.init`. Each function rebinds a leaf, and returns it."""
+"""Initialisation, as in `torch.nn.init`. Each function changes a tensor in place."""
 
 import math
 
 from pullback.autodiff import dispatch
-from pullback.dtypes import Number, widened
+from pullback.autodiff.mode import no_grad
+from pullback.dtypes import Number
 from pullback.errors import ShapeError
 from pullback.functional.arguments import read_choice
-from pullback.functional.random import rand, randn
-from pullback.nn.module import stored_like
 from pullback.tensors.core import Tensor
 
 __all__ = [
@@ -19,10 +18,11 @@ _PLAIN = ("linear", "sigmoid", *(f"conv{kind}{n}d" for kind in ("", "_transpose"
 _GAINS = dict.fromkeys(_PLAIN, 1.0) | {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}
 
 
+@no_grad()
 def constant_(tensor: Tensor, val: Number) -> Tensor:
     """Fills with `val`."""
     dispatch.check_tensor("constant_", tensor)
-    return tensor.assign(stored_like(tensor.new_full(tensor.shape, val), tensor))
+    return tensor.fill_(val)
 
 
 def zeros_(tensor: Tensor) -> Tensor:
@@ -35,18 +35,18 @@ def ones_(tensor: Tensor) -> Tensor:
     return constant_(tensor, 1)
 
 
+@no_grad()
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
     """Draws uniformly between `a` and `b`."""
     dispatch.check_tensor("uniform_", tensor)
-    values = rand(tensor.shape, dtype=widened(tensor.dtype), device=tensor.device)
-    return tensor.assign(stored_like(values * (b - a) + a, tensor))
+    return tensor.uniform_(a, b)
 
 
+@no_grad()
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
     """Draws from a normal distribution."""
     dispatch.check_tensor("normal_", tensor)
-    values = randn(tensor.shape, dtype=widened(tensor.dtype), device=tensor.device)
-    return tensor.assign(stored_like(values * std + mean, tensor))
+    return tensor.normal_(mean, std)
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
-from pullback.autodiff import dispatch, live
+from pullback.autodiff import dispatch, live, mutation, views
+from pullback.autodiff.leaves import clear_grad
 from pullback.autodiff.mode import no_grad
 from pullback.dtypes import DType, bfloat16, check_dtype, float16, float32, float64
 from pullback.errors import AutodiffError, DTypeError, OptionError, ShapeError
@@ -14,8 +16,8 @@ from pullback.functional.conversion import MemoryFormat, cuda_device, ordered_li
 from pullback.functional.creation import tensor
 from pullback.tensors.advice import ModuleAdvice
 from pullback.tensors.core import Tensor
+from pullback.tensors.links import form_of, own_link
 from pullback.tracing.recorder import Placeholder
-from pullback.tracing.replacements import replacements
 
 __all__ = ["Module", "Parameter"]
 
@@ -29,14 +31,16 @@ class Parameter(Tensor):
 
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
         dispatch.check_tensor("Parameter", data)
-        self._array, self._edge, self._grad = data.detach()._array, None, None
+        data = views.current(data)
+        self._array, self._edge, self._grad = views.data_of(data)._array, None, None
+        mutation.share(self, data)
         self.requires_grad_(requires_grad)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Parameter, (self.detach(), self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Parameter:
-        return Parameter(self, self.requires_grad)  # Values never change, so they can be shared.
+        return Parameter(views.copy_of(self.detach()), self.requires_grad)
 
 
 class IncompatibleKeys(NamedTuple):
@@ -46,7 +50,7 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-class Module(ModuleAdvice):
+class Module(ModuleAdvice, live.Stateful):
     """A layer or a model. Subclass it, set its parts as attributes and define `forward`.
 
     Attributes that are parameters, registered buffers or modules make up its state, in the order
@@ -57,11 +61,9 @@ class Module(ModuleAdvice):
     """Names that a checkpoint may lack."""
     _shown: ClassVar[tuple[str, ...]] = ()
     """The attributes that `repr` lists."""
-    _training = True
+    _training: bool
     _is_persistent: Mapping[str, bool] = {}
     """For each buffer, whether `state_dict` holds it."""
-    _revision = 0
-    """Counts changes of its parts. A jitted function holds the old ones, and must trace again."""
 
     if TYPE_CHECKING:
         # Each module takes its own arguments, which no one signature describes.
@@ -75,23 +77,27 @@ class Module(ModuleAdvice):
             raise NotImplementedError(f"{type(self).__name__} defines no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        live.choice(self._read_revision)
         return self.forward(*args, **kwargs)
 
-    def _read_revision(self) -> int:
-        return self._revision
+    def _is_read(self, name: str, value: object) -> bool | None:
+        """Its parts, and what could become one. `training` is read through `live`."""
+        if name == "_training":
+            return False
+        is_part = value is None or isinstance(value, Parameter | Module) or self._is_buffer(name)
+        return (
+            True if is_part or (not name.startswith("_") and _has_our_layer(type(self))) else None
+        )
 
-    def _revise(self, old_part: object = None) -> None:
-        """A jitted function may have reached the old part with no call of this module."""
-        vars(self)["_revision"] = self._revision + 1
-        if isinstance(old_part, Module):
-            for module in old_part.modules():
-                module._revise()
-            replacements.note([*old_part.parameters(), *old_part.buffers()])
-        elif isinstance(old_part, Tensor):
-            replacements.note([old_part])
+    def _is_buffer(self, name: str) -> bool:
+        return name in self._is_persistent
 
     # Its parts.
+
+    def __new__(cls, *_: object, **__: object) -> Self:
+        """Subclasses need not call `__init__`, and a later name would look like a new part."""
+        module = object.__new__(cls)
+        vars(module)["_training"] = True
+        return module
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Anything else would drop out of the state unnoticed.
@@ -100,21 +106,15 @@ class Module(ModuleAdvice):
             self._check_kind(name, value, Module if isinstance(held, Module) else Parameter)
         elif name in self._is_persistent:
             self._check_kind(name, value, Tensor)
-        is_part = name in self._is_persistent or any(
-            isinstance(x, Parameter | Module) for x in (held, value)
-        )
-        if is_part and value is not held:
-            self._revise(held)
         object.__setattr__(self, name, value)
 
     def __delattr__(self, name: str) -> None:
-        self._revise(vars(self).get(name))
         object.__delattr__(self, name)
         self._is_persistent = {key: v for key, v in self._is_persistent.items() if key != name}
 
     def _check_kind(self, name: str, value: object, kind: type) -> None:
         if value is not None and not isinstance(value, kind):
-            hint = "; change its value with .assign(value)" if kind is Parameter else ""
+            hint = "; change its value with .assign(value) or .data" if kind is Parameter else ""
             raise DTypeError(
                 f"{type(self).__name__}: {name!r} must be a {kind.__name__} or None; "
                 f"got {type(value).__name__}{hint}"
@@ -138,7 +138,7 @@ class Module(ModuleAdvice):
         self._register(name, param, Parameter)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        """Adds state that is not trained. It moves with the module, and changes by `assign`."""
+        """Adds state that is not trained. It moves with the module."""
         self._register(name, tensor, Tensor)
         self._is_persistent = {**self._is_persistent, name: persistent}
 
@@ -211,14 +211,11 @@ class Module(ModuleAdvice):
     @property
     def training(self) -> bool:
         """Whether layers such as dropout and batch norm act as in training."""
-        return live.choice(self._read_training)
+        return bool(live.choice(functools.partial(vars(self).__getitem__, "_training")))
 
     @training.setter
     def training(self, mode: bool) -> None:
-        live.effect(lambda: object.__setattr__(self, "_training", mode))
-
-    def _read_training(self) -> bool:
-        return self._training
+        live.effect(vars(self).__setitem__, "_training", mode)
 
     def train(self, mode: bool = True) -> Self:
         """Sets `training` on this module and all below it."""
@@ -242,7 +239,7 @@ class Module(ModuleAdvice):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears the parameters' gradients."""
         for x in self.parameters():
-            x.grad = None if set_to_none or x.grad is None else x.new_zeros(x.shape)
+            clear_grad(x, set_to_none)
 
     # State.
 
@@ -320,7 +317,9 @@ class Module(ModuleAdvice):
         parameters = [(x, convert(x), x.grad) for x in self.parameters()]
         buffers = {x: convert(x) for x in self.buffers()}
         for parameter, value, grad in parameters:
-            parameter._array = value._array
+            if value is not parameter and value._array.layout is not parameter._array.layout:
+                mutation.move_to(parameter, value._array)
+                parameter._link = own_link(parameter, form_of(value))
             parameter.grad = None if grad is None else convert(grad)
         for module in self.modules():
             for name, x in module._own_buffers():
@@ -363,6 +362,15 @@ class Module(ModuleAdvice):
         return f"{type(self).__name__}({inside})"
 
 
+def _has_our_layer(kind: type) -> bool:
+    """Whether code of ours, which `jit` does not look into, reads its options."""
+    return any(
+        x is not Module and x.__module__.startswith("pullback.")
+        for x in kind.__mro__
+        if issubclass(x, Module)
+    )
+
+
 def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
@@ -381,4 +389,4 @@ def _as_tensor(value: Any) -> Tensor:
 
 def stored_like(value: Tensor, like: Tensor) -> Tensor:
     """`value` with the dtype, the device and the order in memory of `like`."""
-    return ordered_like(value.to(like), like).detach()
+    return ordered_like(value.to(like), like)

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from pullback.autodiff import dispatch, live
+from pullback.autodiff import dispatch
 from pullback.dtypes import DType, int64, widened
 from pullback.errors import OptionError, ShapeError
 from pullback.functional.arguments import Ints, read_int, read_ints
@@ -131,9 +131,6 @@ class _ChannelNorm(_Norm):
         self.reset_running_stats()
         super().reset_parameters()
 
-    def _read_mode(self) -> tuple[bool, bool, float | None]:
-        return self._training, self.track_running_stats, self.momentum
-
     def _check_rank(self, input: Tensor) -> None:
         dispatch.check_tensor(type(self).__name__, input)
         if input.ndim not in self._ranks:
@@ -148,7 +145,7 @@ class _BatchNorm(_ChannelNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         self._check_rank(input)
-        training, tracks, momentum = live.choice(self._read_mode)
+        training, tracks, momentum = self.training, self.track_running_stats, self.momentum
         has_statistics = self.running_mean is not None
         mean, var = (
             (self.running_mean, self.running_var) if tracks or not training else (None, None)
@@ -184,7 +181,7 @@ class _InstanceNorm(_ChannelNorm):
         self._check_rank(input)
         if input.ndim == self._ranks[0]:
             return self.forward(input.unsqueeze(0)).squeeze(0)
-        training, tracks, momentum = live.choice(self._read_mode)
+        training, tracks, momentum = self.training, self.track_running_stats, self.momentum
         state = (self.running_mean, self.running_var, self.weight, self.bias)
         return instance_norm(input, *state, training or not tracks, momentum or 0.0, self.eps)
 

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from pullback.autodiff import live
 from pullback.errors import DTypeError
 from pullback.functional import activations, losses, patches, pooling, resampling, shaping, unary
 from pullback.functional.arguments import Ints, read_per_axis
@@ -138,15 +137,13 @@ class _Loss(_Function):
 
 class _Dropout(_Function):
     p: float
+    inplace: bool
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__(read_probability(type(self).__name__, p), inplace)
 
-    def _read_mode(self) -> tuple[float, bool]:
-        return self.p, self._training
-
     def forward(self, input: Tensor) -> Any:
-        return type(self)._function(input, *live.choice(self._read_mode))
+        return type(self)._function(input, self.p, self.training, self.inplace)
 
 
 class _MaxPool(_Layer):

@@ -8,6 +8,7 @@ from pullback.graph import Leaf, Op
 from pullback.ops import (
     activations,
     arithmetic,
+    assignment,
     convolution,
     creation,
     elementwise,
@@ -29,7 +30,7 @@ from pullback.ops import (
 
 _FAMILIES = (activations, arithmetic, convolution, creation, elementwise, gathering, logic, losses,
              matmul, movement, normalization, pooling, reduction, regions, resampling, sampling,
-             softmax, training, unary)  # fmt: skip
+             softmax, training, unary, assignment)  # fmt: skip
 
 OPS: dict[str, type[Op]] = {
     "Leaf": Leaf,

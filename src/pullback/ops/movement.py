@@ -14,6 +14,7 @@ __all__ = [
     "Detach",
     "Expand",
     "Flip",
+    "Overwrite",
     "Permute",
     "Reshape",
     "Slice",
@@ -170,6 +171,35 @@ class Unslice(_Window, frozen=True):
 
     def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
         return e(Slice(self.starts, self.steps, x.shape), grad)
+
+
+class Overwrite(Differentiable, frozen=True):
+    """`x`, with `part` in place of its elements from `starts` in `steps`."""
+
+    starts: Shape
+    steps: Shape
+
+    input_names = ("x", "part")
+
+    def infer(self, x: Typed, part: Typed) -> TensorType:
+        self.window(part).check_inside(part.shape, x.shape)
+        self.require_dtype(part.dtype is x.dtype, f"the part must be {x.dtype}; got {part.dtype}")
+        return TensorType(x.shape, x.dtype)
+
+    def window(self, part: Typed) -> Slice:
+        return Slice(self.starts, self.steps, part.shape)
+
+    def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
+        grad, part = only(grads), call.types[1]
+        kept = self.jvp(e, call, (grad, None))[0] if needs[0] else None
+        return kept, e(self.window(part), grad) if needs[1] else None
+
+    def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
+        return (e(Overwrite(self.starts, self.steps), *_or_zeros(e, tangents, call.types)),)
+
+
+class OverwriteInPlace(Overwrite, frozen=True):
+    """The same in the memory of `x`, which nothing else may see. It never stands in a graph."""
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:

@@ -1,5 +1,8 @@
 """Adam and AdamW."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from pullback.autodiff import dispatch
 from pullback.errors import OptionError
 from pullback.ops.training import AdamCount, AdamUpdate
@@ -67,7 +70,7 @@ class Adam(FusedOptimizer):
             assign_all((parameter, *moments[:2]), dispatch.apply_all(op, inputs))
             if op.amsgrad:
                 moments[2].assign(moments[2].maximum(moments[1]))
-            state["step"].assign(step)
+            self._set_count(parameter, step)
 
 
 class AdamW(Adam):
@@ -89,3 +92,9 @@ class AdamW(Adam):
     ) -> None:
         options = (lr, betas, eps, weight_decay, amsgrad)
         super().__init__(params, *options, maximize=maximize, decoupled_weight_decay=True)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """As in PyTorch, the decay stays decoupled even if the state is Adam's."""
+        super().load_state_dict(state_dict)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True

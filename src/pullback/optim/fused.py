@@ -3,14 +3,16 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-from pullback.autodiff import dispatch, live
+from pullback.autodiff import dispatch, live, mutation
 from pullback.autodiff.mode import enable_grad, executed_by, no_grad, observed_by, restores_mode
+from pullback.autodiff.views import current
 from pullback.dtypes import widened
 from pullback.errors import OptionError, ShapeError
 from pullback.functional.conversion import ordered_like
 from pullback.functional.creation import tensor
 from pullback.optim.optimizer import Group, Optimizer, Params, State
 from pullback.tensors.core import Tensor
+from pullback.tensors.links import DATA, Link, form_of, new_link
 
 
 class FusedOptimizer(Optimizer):
@@ -25,8 +27,8 @@ class FusedOptimizer(Optimizer):
         # Cohorts split but never merge, so their number tells a jitted step if it is out of date.
         self._cohort: dict[Tensor, int] = {}
         self._cohorts = 0
-        self._counts: dict[Tensor, Tensor | None] = {}
-        """Each parameter's "step" as it was left here. The user may have put in another."""
+        self._counts: dict[Tensor, Link] = {}
+        """Follows each parameter's "step", to tell if the user has replaced or changed it."""
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -39,7 +41,8 @@ class FusedOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._counts = {x: self.state[x].get("step") for x in self._parameters()}
+        for x in self._parameters():
+            self._watch_count(x)
         self._split_cohorts(lambda x: self.state[x]["step"].item() if self.state[x] else 0)
 
     @restores_mode
@@ -47,15 +50,16 @@ class FusedOptimizer(Optimizer):
         """Updates each parameter that has a gradient. Calls `closure` first, for its result."""
         with enable_grad():
             loss = None if closure is None else closure()
-        for group in self.param_groups:
-            self._check(group)
+        with executed_by(None):  # `LiveGroup` makes a replay read the options again.
+            for group in self.param_groups:
+                self._check(group)
+            state_names = [*map(self._state_names, self.param_groups)]
         self._split_cohorts(lambda x: (x.grad is None, x.dtype, x.device, self._count_origin(x)))
         cohorts: dict[tuple[int, int], list[Tensor]] = {}
         for index, group in enumerate(self.param_groups):
-            names = self._state_names(group)
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    self._refit_state(parameter, names)
+                    self._refit_state(parameter, state_names[index])
                     cohorts.setdefault((index, self._cohort[parameter]), []).append(parameter)
         live.choice(self._arrangement)
         with no_grad():
@@ -83,20 +87,42 @@ class FusedOptimizer(Optimizer):
             self._counts = {x: count for x, count in self._counts.items() if x in self._cohort}
 
     def _count_origin(self, parameter: Tensor) -> Hashable:
-        """A count that the user has put in may differ from every other."""
-        count = self.state[parameter].get("step")
+        """A count that the user has put in or changed may differ from every other."""
+        count, link = self.state[parameter].get("step"), self._counts.get(parameter)
         if count is None:
             return None
-        return "ours" if count is self._counts.get(parameter) else id(count)
+        return "ours" if link is not None and link() is count and link.held is None else id(count)
+
+    def _watch_count(self, parameter: Tensor) -> None:
+        """Any write but `_set_count` makes a link of this kind take hold of its source."""
+        if (count := self.state[parameter].get("step")) is not None:
+            self._counts[parameter] = link = new_link(
+                DATA, count, None, form_of(count), holds=False
+            )
+            link.seen = None
+
+    def _set_count(self, parameter: Tensor, count: Tensor) -> None:
+        current(self.state[parameter]["step"])._array = count._array
 
     def _arrangement(self) -> Hashable:
         """Changes when a jitted step would hold the wrong tensors. It keeps those ids taken."""
-        ids = [self._cohorts]
+        ids = [self._cohorts, sum([link.held is not None for link in self._counts.values()])]
         for group in self.param_groups:
-            ids.append(len(group["params"]))
-            for x in group["params"]:
-                ids += (id(x), *map(id, self.state[x].values()))
+            for x in dict.__getitem__(group, "params"):
+                ids += map(id, self.state[x].values())
         return tuple(ids)
+
+    def _is_read(self, name: str, value: object) -> bool | None:
+        return False if name.startswith("_co") else super()._is_read(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._split_cohorts(self._count_origin)
+        return vars(self) | {"_counts": {}}  # Links cannot be copied.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for x in self._parameters():
+            self._watch_count(x)
 
     def _refit_state(self, parameter: Tensor, names: Iterable[str]) -> None:
         """Follows a parameter that `Module.to` has moved, and options that need more state."""
@@ -107,7 +133,8 @@ class FusedOptimizer(Optimizer):
                 with observed_by(()), executed_by(None):
                     fresh = _zeros(parameter, name) if leaf is None else leaf
                     state[name] = fresh.to(parameter.device, dtype)
-        self._counts[parameter] = state.get("step")
+        if self._count_origin(parameter) != "ours":
+            self._watch_count(parameter)
 
     def _read_state(self, parameter: Tensor, saved: State, group: Group) -> State:
         """PyTorch saves nothing for a parameter that has not stepped, and no count for SGD."""
@@ -133,7 +160,7 @@ class LiveGroup:
     """Reads a group's options so that a jitted step reads them again on each call."""
 
     def __init__(self, optimizer: FusedOptimizer, index: int, like: Tensor) -> None:
-        self._group: Callable[[], Group] = lambda: optimizer.param_groups[index]
+        self._group: Callable[[], Group] = lambda: dict(dict.items(optimizer.param_groups[index]))
         self._check = optimizer._check
         self._dtype, self._device = widened(like.dtype), like._array.layout.device
 
@@ -159,7 +186,7 @@ def check_not_negative(where: str, group: Group, *keys: str) -> None:
 
 def assign_all(leaves: Iterable[Tensor], values: Iterable[Tensor]) -> None:
     for leaf, value in zip(leaves, values, strict=True):
-        leaf.assign(value)
+        mutation.assign(current(leaf), value)
 
 
 def _zeros(parameter: Tensor, name: str) -> Tensor:

@@ -47,7 +47,7 @@ class LRScheduler:
 
     def get_last_lr(self) -> list[float]:
         """The rates that this schedule last set."""
-        return list(self._last_lr)
+        return [live.varying(lambda at=at: self._last_lr[at]) for at in range(len(self._last_lr))]  # type: ignore[misc]
 
     def step(self) -> None:
         """Sets the next rates. Call it after the optimiser's step, in or out of `pb.jit`."""

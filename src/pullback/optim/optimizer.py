@@ -5,7 +5,8 @@ import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from pullback.autodiff import dispatch
+from pullback.autodiff import dispatch, live, views
+from pullback.autodiff.leaves import clear_grad
 from pullback.autodiff.mode import is_staging
 from pullback.errors import AutodiffError, DTypeError, OptionError
 from pullback.tensors.core import Tensor
@@ -15,7 +16,7 @@ Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 State = dict[str, Any]
 
 
-class Optimizer:
+class Optimizer(live.Stateful):
     """The base of the optimisers.
 
     `params` holds leaves, or dicts with "params" and their own options. A subclass defines `step`,
@@ -40,7 +41,7 @@ class Optimizer:
             raise DTypeError(f"{self._name}: each group must be a dict with the key 'params'")
         given = param_group["params"]
         params = [given] if isinstance(given, Tensor) else self._listed(given)
-        group = self.defaults | param_group
+        group = live.LiveDict(self.defaults | param_group)
         if params and all(isinstance(x, tuple) and len(x) == 2 for x in params):
             group["param_names"], params = map(list, zip(*params, strict=True))
         group["params"] = params
@@ -58,8 +59,7 @@ class Optimizer:
         """Clears the parameters' gradients."""
         for group in self.param_groups:
             for parameter in group["params"]:
-                is_cleared = set_to_none or parameter.grad is None
-                parameter.grad = None if is_cleared else parameter.new_zeros(parameter.shape)
+                clear_grad(parameter, set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the parameters from their gradients. Each subclass defines it."""
@@ -89,7 +89,7 @@ class Optimizer:
         for group, new in zip(self.param_groups, groups, strict=True):
             group.update(new)
         for x, state in loaded.items():
-            # A tensor that fits is rebound, since a jitted step holds on to it.
+            # A tensor that fits is rebound, which spares a jitted step a new trace.
             held = self.state[x]
             kept = {k: held[k].assign(v) for k, v in state.items() if _fits(held.get(k), v)}
             self.state[x] = state | kept
@@ -98,13 +98,18 @@ class Optimizer:
         groups = (group | {"params": len(group["params"])} for group in self.param_groups)
         return f"{self._name}({', '.join(map(str, groups))})"
 
+    def _is_read(self, name: str, value: object) -> bool | None:
+        return True if name == "param_groups" else None
+
     def _check(self, group: Group) -> None:
         """Raises if an option is out of range."""
 
     def _read_state(self, parameter: Tensor, saved: State, group: Group) -> State:
         """What a snapshot holds for one parameter, on that parameter's device."""
         return {
-            name: value.detach().to(parameter.device) if isinstance(value, Tensor) else value
+            name: views.copy_of(value.detach().to(parameter.device))
+            if isinstance(value, Tensor)
+            else value
             for name, value in saved.items()
         }
 

@@ -66,4 +66,4 @@ class SGD(FusedOptimizer):
             results = dispatch.apply_all(op, (parameter, grad, *kept, *numbers))
             assign_all((parameter, *kept), results)
             if has_momentum:
-                state["step"].assign(step)
+                self._set_count(parameter, step)

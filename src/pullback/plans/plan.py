@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+from pullback.autodiff.mutation import lend
+from pullback.autodiff.views import current
 from pullback.backends import Array, Layout
 from pullback.backends.array import ALIGNMENT, reach
 from pullback.compiler.lowering import new_builder
@@ -161,7 +163,7 @@ def _arrays(args: Args, stream: int) -> dict[str, Array]:
 def _borrow(name: str, buffer: Buffer, stream: int, *, written: bool) -> Array:
     if isinstance(buffer, Tensor):
         check_readable(buffer)
-        array, read_only = buffer._array, False
+        array, read_only = lend(buffer) if written else current(buffer)._array, False
         if stream:
             array.layout.device.order_streams(0, stream)
     else:

@@ -8,9 +8,7 @@ from pullback.errors import UnsupportedError
 _NO_HOOKS = "there are no hooks, so take the gradient with pb.grad(loss, x)"
 _DTYPES = {"half": "float16", "float": "float32", "double": "float64", "int": "int32",
            "long": "int64"}  # fmt: skip
-_IN_PLACE = ("abs", "add", "clamp", "clamp_max", "clamp_min", "detach", "div", "index_add", "lerp",
-             "masked_fill", "mul", "relu", "scatter_add", "sigmoid", "squeeze", "sub",
-             "unsqueeze")  # fmt: skip
+_RESHAPING = ("squeeze", "t", "transpose", "unsqueeze")
 
 PACKAGE = {
     **{name: f"use pb.{dtype}" for name, dtype in _DTYPES.items()},
@@ -31,24 +29,14 @@ _MODULE = {
     "register_full_backward_hook": _NO_HOOKS,
 }
 _TENSOR = {
-    **{
-        f"{name}_": f"tensors are values, so use x = x.{name}(...), or x.assign(x.{name}(...)) "
-        "to change a leaf"
-        for name in _IN_PLACE
-    },
-    "copy_": "use x.assign(value)",
-    "data": "read with x.detach(), and write with x.assign(value)",
-    "fill_": "use pb.nn.init.constant_(x, value), or make a tensor with pb.full_like",
+    **{f"{name}_": f"a tensor keeps its shape, so use x = x.{name}(...)" for name in _RESHAPING},
     "grad_fn": "x.is_leaf says whether it has a history, and pb.trace shows the ops",
     "is_cuda": "use x.device.startswith('cuda')",
-    "masked_select": "use pb.where(mask, x, 0), whose shape does not depend on the mask",
-    "nonzero": "no shape depends on values, so use x.numpy().nonzero()",
-    "normal_": "use pb.nn.init.normal_(x), or make a tensor with pb.randn_like",
+    "masked_select": "use x[mask], or under jit pb.where(mask, x, 0)",
+    "nonzero": "use x.numpy().nonzero()",
     "register_hook": _NO_HOOKS,
     "retain_grad": "only leaves collect gradients, so take this one with pb.grad(loss, x)",
     "type": "use x.dtype or x.to(dtype)",
-    "uniform_": "use pb.nn.init.uniform_(x), or make a tensor with pb.rand_like",
-    "zero_": "use pb.nn.init.zeros_(x), or set a .grad to None",
 }
 
 

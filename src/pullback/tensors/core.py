@@ -17,21 +17,23 @@ from pullback.tensors.advice import TensorAdvice
 if TYPE_CHECKING:
     from pullback.autodiff.record import Edge
     from pullback.functional.methods import Methods as _Base  # For editors and mypy.
+    from pullback.tensors.links import Link
 else:
     _Base = TensorAdvice
 
 
 class Tensor(_Base):
-    """An immutable array on a device, with the history that its gradient needs.
+    """An array on a device, with the history that its gradient needs.
 
     Make one with `pb.tensor` or another constructor. Most functions are also methods.
     """
 
-    __slots__ = ("__weakref__", "_array", "_edge", "_grad")
+    __slots__ = ("__weakref__", "_array", "_edge", "_grad", "_link")
 
     _array: Array
     _edge: Edge | None
     _grad: Tensor | None
+    _link: Link | None
 
     def __init__(self, *_: object, **__: object) -> None:
         raise DTypeError("make a tensor with pb.tensor(data), pb.zeros(shape) or the like")
@@ -87,5 +89,5 @@ def wrap(array: Array, edge: Edge | None = None) -> Tensor:
     tensor = _new(Tensor)
     tensor._array = array
     tensor._edge = edge
-    tensor._grad = None
+    tensor._grad = tensor._link = None
     return tensor

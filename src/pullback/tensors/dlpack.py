@@ -107,7 +107,7 @@ def export(array: Array, stream: int | None, max_version: tuple[int, int] | None
     device, (device_type, device_id) = array.layout.device, export_device(array)
     if stream is not None and stream not in (_DO_NOT_WAIT, 0, _LEGACY_STREAM):
         device.order_streams(0, stream)
-    device.memory.retire(array)
+    device.memory.share(array)
     capsule = np.asarray(_Lender(array)).__dlpack__(max_version=max_version)
     description, _ = _open(capsule)
     description.code = _type_code(array.layout.dtype)
@@ -140,7 +140,9 @@ def borrow(source: Any, stream: int = 0) -> Borrowed:
     if address % dtype.itemsize:
         raise ExchangeError(f"an array of {dtype} must start at a multiple of {dtype.itemsize}")
     layout = Layout.of(device, dtype, shape, strides, address % ALIGNMENT == 0)
-    return Borrowed(Array(layout, Block(address, 0), address, capsule), bool(flags & _READ_ONLY))
+    return Borrowed(
+        Array(layout, Block(address, 0, is_shared=True), address, capsule), bool(flags & _READ_ONLY)
+    )
 
 
 def _request(source: Any, stream: int) -> object:

@@ -11,6 +11,7 @@ import numpy as np
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.trees import map_leaves
+from pullback.autodiff.views import copy_of
 from pullback.backends import Array, get_device
 from pullback.compiler.passes.lifetimes import last_uses, prune
 from pullback.dtypes import to_numpy
@@ -40,7 +41,8 @@ class CallableGraph(Graph):
             values.update(run_node(node, [values[x.id] for x in node.inputs], device))
             for key in dying:
                 del values[key]
-        return map_leaves(lambda number: values[self.outputs[number].id], self.result)
+        # An output may be an input, or another output, but a write to it is its own.
+        return map_leaves(lambda number: copy_of(values[self.outputs[number].id]), self.result)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the graph and its constants. An existing file is replaced whole or not at all."""

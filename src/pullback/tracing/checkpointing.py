@@ -44,6 +44,9 @@ class Segment(Recorder, Observer):
             )
             self._deferred.append(weakref.ref(record.saved))
 
+    def note_untracked_write(self, x: Tensor, value: Tensor, keeps_tangent: bool) -> None:
+        self.values.discard(value._array)  # Its ops would not give its history, so it is kept.
+
     def _read(self, x: Tensor) -> TensorIr:
         known = self.values.get(x._array) or self.outside.get((x._array, x._edge))
         if known is None:

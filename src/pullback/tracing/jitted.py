@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import inspect
+import operator
 import sys
 import threading
 import types
@@ -14,38 +14,47 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from pullback.autodiff.dispatch import check_callable
-from pullback.autodiff.mode import executed_by, is_staging, mode, restores_mode
-from pullback.autodiff.weak import WeakMap
-from pullback.backends import Array
-from pullback.graph import Graph, TensorIr
+from pullback.autodiff.live import Stateful
+from pullback.autodiff.mode import is_staging, mode
+from pullback.errors import AutodiffError
+from pullback.graph import Graph
+from pullback.tensors.core import Tensor
+from pullback.tracing.attempt import Function, trace_variant
+from pullback.tracing.family import Family
 from pullback.tracing.script import Log
 from pullback.tracing.signature import Arguments, Signature, differences
-from pullback.tracing.stand_ins import Tracer
-from pullback.tracing.variant import Variant, number_outputs
+from pullback.tracing.variant import Variant
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _TRACES_KEPT = 64
 _TRACES_BEFORE_WARNING = 8
+_NO_LOCK = contextlib.nullcontext()
 
 
-class Jitted(Generic[_P, _R]):
+class Jitted(Stateful, Generic[_P, _R]):
     """What `jit` returns. It is called as its function is, and is a method if that was one."""
 
     def __init__(self, fn: Callable[_P, _R], *, warns: bool = True) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn = fn
-        self._name = getattr(fn, "__name__", type(fn).__name__)
-        self._variants: dict[Signature, tuple[Variant, ...]] = {}
-        self._kept: list[tuple[Signature, Variant]] = []
+        self._families: dict[Signature, Family] = {}
+        self._last_signature: Signature = ()
         self._traces = 0 if warns else _TRACES_BEFORE_WARNING
         self._lock = threading.Lock()
 
     @property
     def graphs(self) -> tuple[Graph, ...]:
         """What each trace was compiled to, the oldest first. Their ops are the compiler's own."""
-        return tuple(variant.graph for _, variant in self._kept)
+        return tuple(variant.graph for variant in self._variants())
+
+    def _variants(self) -> list[Variant]:
+        kept = (variant for family in [*self._families.values()] for variant in family.variants)
+        return sorted(kept, key=operator.attrgetter("number"))
+
+    def _is_read(self, name: str, value: object) -> bool | None:
+        return name == "_fn"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """A decorated function is pickled by name, as others are. A copy starts with no traces."""
@@ -59,88 +68,97 @@ class Jitted(Generic[_P, _R]):
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         if mode.observers or is_staging():  # Those must see each op.
             return self._fn(*args, **kwargs)
-        arguments = Arguments(args, kwargs)
-        log: Log = []
-        for variant in self._variants.get(arguments.signature, ()):
-            tensors = variant.sources.find(arguments.tensors)
-            if tensors is not None and variant.script.replay(log):
-                break
-        else:
-            del log[-1:]  # The choice that had changed is read again, as the function leaves it.
-            variant = self._trace(arguments, log)
-            tensors = variant.sources.find(arguments.tensors)
-            assert tensors is not None, "a trace applies to the call that made it"
+        log = Log()
+        variant, tensors = self._select(args, kwargs, log, by_sources=False)
+        if variant.clashes(tensors):
+            variant, tensors = self._select(args, kwargs, log, by_sources=True)
+            if variant.clashes(tensors):
+                raise AutodiffError(
+                    "jit: the function changes a tensor, and uses another that shares its values, "
+                    "such as the source of a parameter or of a detach(). Make one a .clone()"
+                )
         result: _R = variant.run(tensors, log)
         return result
 
-    @restores_mode
-    def _trace(self, arguments: Arguments, log: Log) -> Variant:
-        tracer = Tracer(arguments.tensors, log)
-        args, kwargs = arguments.with_tensors([source.stand_in for source in tracer.sources])
-        with executed_by(tracer):
-            result, outputs = number_outputs(tracer, self._fn(*args, **kwargs))
-        with executed_by(None):
-            quiet_jit = functools.partial(Jitted, warns=False)
-            variant = Variant(tracer, len(arguments.tensors), result, outputs, quiet_jit)
-        placeholders = tracer.values
-        del tracer, args, kwargs, outputs
-        if _count_escapes(placeholders, variant):
-            gc.collect()  # Some may only be in cycles.
-            self._warn_of_escapes(_count_escapes(placeholders, variant))
-        self._keep(arguments.signature, variant)
-        return variant
+    def _select(
+        self, args: Any, kwargs: Any, log: Log, *, by_sources: bool
+    ) -> tuple[Variant, list[Tensor]]:
+        """The trace for a call, which is made if need be, and the tensors that it takes."""
+        arguments = Arguments(args, kwargs, by_sources)
+        family = self._families.get(arguments.signature) or self._new_family(arguments)
+        with family.lock if family.inputs else _NO_LOCK:
+            if family.inputs:
+                arguments.add(family.read_inputs())
+            for variant in family.variants:
+                if variant.held == arguments.held and variant.guards.hold():
+                    tensors = variant.sources.find(arguments.tensors)
+                    if tensors is not None and variant.script.replay(log):
+                        return variant, tensors
+        log.forget_last_choice()
+        return self._trace(family, Arguments(args, kwargs, by_sources), log)
 
-    def _keep(self, signature: Signature, variant: Variant) -> None:
+    def _new_family(self, arguments: Arguments) -> Family:
+        """It is dropped by a built-in, since a callback in Python could swallow Ctrl-C."""
+        return Family(arguments.objects, functools.partial(self._families.pop, arguments.signature))
+
+    def _trace(
+        self, family: Family, arguments: Arguments, log: Log
+    ) -> tuple[Variant, list[Tensor]]:
+        function = self._function()
         with self._lock:
-            previous = self._kept[-1][0] if self._kept else signature
-            self._kept = [*self._kept, (signature, variant)][-_TRACES_KEPT:]
-            variants: dict[Signature, tuple[Variant, ...]] = {}
-            for key, kept in self._kept:
-                variants[key] = (kept, *variants.get(key, ()))
-            self._variants = variants
+            changed = family.learn()
+        with family.lock if family.inputs else _NO_LOCK:
+            arguments.add(inputs := family.read_inputs())
+            variant, is_reusable = trace_variant(function, family, arguments, inputs, log)
+        tensors = variant.sources.find(arguments.tensors)
+        assert tensors is not None, "a trace applies to the call that made it"
+        with self._lock:
+            previous, self._last_signature = self._last_signature, arguments.signature
             self._traces += 1
+            if is_reusable:
+                self._keep(arguments.signature, family, variant)
         if self._traces == _TRACES_BEFORE_WARNING:
-            self._warn_of_recompiling(previous, signature)
+            reasons = [f"{label} changed" for label in changed[:3]]
+            reasons = reasons or [*differences(previous, arguments.signature, function.parameters)]
+            self._warn_of_recompiling(function.name, reasons)
+        return variant, tensors
 
-    def _warn_of_recompiling(self, old: Signature, new: Signature) -> None:
+    def _function(self) -> Function:
         parameters: list[str] = []
         with contextlib.suppress(TypeError, ValueError):
             listed = inspect.signature(self._fn).parameters.values()
             parameters = [x.name for x in listed if x.kind < x.VAR_POSITIONAL]
-        reason = "; ".join(differences(old, new, parameters)) or (
-            "no argument changed, but a mode did, or the type of a tensor that it uses, or which "
-            ".grad are None"
+        name = getattr(self._fn, "__name__", type(self._fn).__name__)
+        return Function(self._fn, name, parameters, functools.partial(Jitted, warns=False))
+
+    def _keep(self, signature: Signature, family: Family, variant: Variant) -> None:
+        family.variants = (variant, *family.variants)
+        self._families[signature] = family
+        dropped = self._variants()[:-_TRACES_KEPT]
+        for key, each in [*self._families.items()] if dropped else ():
+            each.variants = tuple(x for x in each.variants if x not in dropped)
+            if not each.variants:
+                self._families.pop(key, None)
+
+    def _warn_of_recompiling(self, name: str, reasons: list[str]) -> None:
+        reason = "; ".join(reasons) or (
+            "no argument changed, but a mode did, or a number on which Python's path depends, or "
+            "the type of a tensor that it uses, or which .grad are None"
         )
         warnings.warn(
-            f"jit: {self._name} has been compiled {self._traces} times. This time {reason}. "
+            f"jit: {name} has been compiled {self._traces} times. This time {reason}. "
             "Pass numbers that change as tensors, and keep to a few shapes",
             RuntimeWarning,
-            stacklevel=6,
+            stacklevel=5,
         )
-
-    def _warn_of_escapes(self, count: int) -> None:
-        if count > 0:
-            warnings.warn(
-                f"jit: {self._name} stores {count} of its tensors in outside lists or attributes. "
-                "They have no values, and replays will not store them again. Return them, or "
-                "rebind an existing tensor with .assign",
-                RuntimeWarning,
-                stacklevel=5,
-            )
-
-
-def _count_escapes(placeholders: WeakMap[Array, TensorIr], variant: Variant) -> int:
-    """How many of a finished trace's tensors something holds, other than its own tape."""
-    return len({*placeholders.living()} - {*variant.pullback.saved})
 
 
 def jit(fn: Callable[_P, _R]) -> Jitted[_P, _R]:
     """Compiles `fn`, with any backward pass and optimiser step in it, once for each signature.
 
-    The signature is the tensors' shapes, dtypes and devices, the other arguments, grad mode,
-    `training` flags, autocast and which `.grad` are None. Each call reads again the tensors that
-    `fn` captures, their `.grad`, the random stream and optimisers' hyperparameters, and writes
-    assignments and gradients back. Any other Python value is frozen as the trace found it.
+    A call does what `fn` would, or raises. It reads again the tensors that `fn` uses, and writes
+    back to those that it changes. If Python state that `fn` can read has changed, it traces anew.
+    A change that `fn` makes to that state raises, unless it is to a buffer or a hyperparameter.
     """
     check_callable("jit", fn)
     return Jitted(fn)

@@ -9,7 +9,7 @@ from pullback.autodiff import dispatch
 from pullback.autodiff.mode import Stage
 from pullback.autodiff.weak import WeakMap
 from pullback.backends import Array, Device, Layout
-from pullback.backends.array import dense_strides
+from pullback.backends.array import Block, dense_strides
 from pullback.dtypes import DType
 from pullback.errors import AutodiffError
 from pullback.graph import Leaf, Node, Op, Shape, TensorId, TensorIr, Typed
@@ -62,20 +62,23 @@ def _row_major(device: Device, dtype: DType, shape: Shape) -> Layout:
     return Layout.of(device, dtype, shape, dense_strides(shape), True)
 
 
+_NO_MEMORY = Block(0, 0)
+
+
 class Placeholder(Array):
     """Stands for a value of a graph. It has a type but no memory."""
 
     __slots__ = ()
 
     def __init__(self, layout: Layout) -> None:
-        self.layout, self.owner = layout, None
+        self.layout, self.block, self.owner = layout, _NO_MEMORY, None
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name not in ("address", "block"):
+        if name != "address":
             raise AttributeError(name)
         raise AutodiffError(
             "jit: this tensor was made while a function was traced, and has no values. "
-            "Return it from that function, or store it with .assign"
+            "Return it from that function, or store it with .copy_"
         )
 
     def view(self, layout: Layout, offset_bytes: int = 0) -> Array:

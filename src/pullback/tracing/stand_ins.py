@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
+from pullback.autodiff import views
 from pullback.autodiff.mode import executed_by
-from pullback.autodiff.record import Edge
+from pullback.autodiff.record import Edge, LeafOrigin, OutsideOrigin
+from pullback.autodiff.varying import Formula, Varying, formula_of
 from pullback.backends import Array, Device, get_device
 from pullback.dtypes import DType, Number
 from pullback.errors import AutodiffError
 from pullback.graph import Leaf, Node, Op, TensorIr, TensorType
 from pullback.ops.movement import Reshape, Slice, Transfer
 from pullback.tensors.core import Tensor, wrap
+from pullback.tensors.links import NONE, Form, Link, follows_source, form_of, new_link
 from pullback.tracing.recorder import StagingRecorder
 from pullback.tracing.script import Log, Numbers, Script
 from pullback.tracing.signature import Kind
@@ -43,9 +47,13 @@ class Source:
     derived: GradOf | Moved | None
     real: weakref.ref[Tensor] | None
     """What it is in the call that is traced."""
+    is_leaf: bool
+    form: Form
     held: Array | None = None
     """Its value, if the function reached it other than as an argument."""
     grad: Tensor | None = UNREAD
+    has_new_data: bool = False
+    """Whether its `.data` has been set."""
 
     def tensor(self) -> Tensor | None:
         return None if self.real is None else self.real()
@@ -54,8 +62,11 @@ class Source:
 class Tracer(StagingRecorder):
     """Gives each outside tensor a stand-in: a leaf that takes its ops, gradient and assignments."""
 
-    def __init__(self, arguments: Sequence[Tensor], log: Log) -> None:
+    def __init__(self, arguments: Sequence[Tensor], log: Log, takes_varying: bool) -> None:
         super().__init__()
+        self.has_written = self.has_varying = False
+        self._takes_varying = takes_varying
+        self._views: dict[Tensor, Tensor] = {}
         self.script = Script()
         self.sources: list[Source] = []
         self.numbers: dict[tuple[DType, Device], Numbers] = {}
@@ -68,12 +79,17 @@ class Tracer(StagingRecorder):
     def _add_source(
         self, kind: Kind, real: Tensor | None, derived: GradOf | Moved | None = None
     ) -> Source:
-        with executed_by(None):
-            x = wrap(self.leaf(kind, kind.device)).requires_grad_(kind.requires_grad)
+        x = wrap(self.leaf(kind, kind.device))
+        is_leaf = real is None or real._edge is None or isinstance(real._edge[0], LeafOrigin)
+        if kind.requires_grad:
+            x._edge = LeafOrigin(x) if is_leaf else OutsideOrigin(), 0
+        form = form_of(x if real is None else real)
         x._grad = UNREAD
+        if form.view.strides != form_of(x).view.strides:
+            x._link = new_link(NONE, x, None, form, holds=False)
         self._by_stand_in[id(x)] = self._by_array[x._array] = len(self.sources)
         reference = None if real is None else weakref.ref(real)
-        self.sources.append(Source(kind, x, x._array, x._edge, derived, reference))
+        self.sources.append(Source(kind, x, x._array, x._edge, derived, reference, is_leaf, form))
         return self.sources[-1]
 
     def stand_in(self, x: Tensor) -> Tensor:
@@ -81,9 +97,33 @@ class Tracer(StagingRecorder):
             return x
         source = self._by_real.get(id(x))
         if source is None or source.tensor() is not x:  # Ids of dead tensors are used again.
-            source = self._by_real[id(x)] = self._add_source(Kind.of(x), x)
+            if x in self._views or follows_source(x):
+                return self._stand_in_view(x)
+            source = self._by_real[id(x)] = self._add_source(Kind.of(views.settle(x)), x)
         source.held = x._array
         return source.stand_in
+
+    def _stand_in_view(self, x: Tensor) -> Tensor:
+        """A view from outside is taken again, so that it sees the trace's writes and gradients."""
+        if x not in self._views:
+            link = cast(Link, x._link)
+            tie, source = link.tie, cast(Tensor, link.held)
+            self.expect(lambda log: x._link is link and link.held is source and follows_source(x))
+            self._views[x] = views.retaken(self.stand_in(source), tie, link.steps, link.form)
+        return self._views[x]
+
+    def note_write(self, x: Tensor) -> None:
+        self.has_written = True
+
+    def note_set_data(self, x: Tensor, value: Tensor) -> None:
+        if (number := self._by_stand_in.get(id(x))) is not None:
+            self.sources[number].has_new_data = True
+
+    def finish(self) -> None:
+        """Brings up to date all that the call may write back."""
+        for x in [source.stand_in for source in self.sources]:
+            if views.current(x)._grad is not UNREAD and x._grad is not None:
+                views.current(x._grad)
 
     def grad_of(self, x: Tensor) -> Tensor | None:
         x = self.stand_in(x)
@@ -91,7 +131,9 @@ class Tracer(StagingRecorder):
             number = self._by_stand_in[id(x)]
             real, x._grad = self.sources[number].tensor(), None
             if real is not None and (grad := real._grad) is not None:
-                x._grad = self._add_source(Kind.of(grad), grad, GradOf(number)).stand_in
+                x._grad = self._add_source(
+                    Kind.of(views.settle(grad)), grad, GradOf(number)
+                ).stand_in
             self.sources[number].grad = x._grad
         return x._grad
 
@@ -109,20 +151,44 @@ class Tracer(StagingRecorder):
         return [self._add_source(kind, None, Moved(number, op.destination)).array]
 
     def number(self, read: Callable[[], Number], dtype: DType, device: Device) -> Tensor:
+        return self.feed(self._sample(read), dtype, device)
+
+    def feed(self, formula: Formula, dtype: DType, device: Device) -> Tensor:
         numbers = self.numbers.setdefault((dtype, device), Numbers(dtype, device))
-        numbers.steps.append(len(self.script))
-        self._step(read)
+        numbers.formulas.append(formula)
         value = self.new_value(TensorType((), dtype), device)
         self._scalars.setdefault(numbers, []).append(value)
         return wrap(self.placeholder(value, device))
 
+    def varying(self, read: Callable[[], Any]) -> Any:
+        return self.vary(self._sample(read), (float,))
+
+    def vary(self, formula: Formula, kinds: tuple[type, ...] = (int, float)) -> Any:
+        """A number that each call computes anew, if it can be one; or else a choice."""
+        value = formula(self._log)
+        if not (self._takes_varying and type(value) in kinds):
+            self.expect(formula)
+            return value
+        self.has_varying = True
+        self.expect(lambda log: type(formula(log)))
+        return Varying(self, formula, value)
+
     def choice(self, read: Callable[[], Any]) -> Any:
-        return self._step(read, is_choice=True)
+        return self._step(lambda log: read(), is_choice=True)
 
-    def effect(self, action: Callable[[], object]) -> None:
-        self._step(action)
+    def expect(self, test: Formula) -> None:
+        with executed_by(None):
+            self.script.expect(test, self._log)
 
-    def _step(self, act: Callable[[], Any], *, is_choice: bool = False) -> Any:
+    def effect(self, action: Callable[..., object], *values: Any) -> None:
+        formulas = [*map(formula_of, values)]
+        self._step(lambda log: action(*[formula(log) for formula in formulas]))
+
+    def _sample(self, read: Callable[[], Any]) -> Formula:
+        self._step(lambda log: read())
+        return operator.itemgetter(self.script.logged - 1)
+
+    def _step(self, act: Formula, *, is_choice: bool = False) -> Any:
         with executed_by(None):  # A replay has no tracer either.
             return self.script.add(act, self._log, is_choice=is_choice)
 

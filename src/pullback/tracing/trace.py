@@ -5,6 +5,8 @@ from typing import Any
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import Observer, mode, observed_by, restores_mode
+from pullback.autodiff.trees import map_leaves
+from pullback.autodiff.views import current
 from pullback.backends import Array
 from pullback.compiler.passes.lifetimes import prune
 from pullback.errors import AutodiffError, DTypeError
@@ -64,6 +66,13 @@ class _Tracer(Recorder, Observer):
         if (known := self.values.get(grad._array)) is not None:
             self.gradients.append(known)
 
+    def note_untracked_write(self, x: Tensor, value: Tensor, keeps_tangent: bool) -> None:
+        if self._is_traced(x) and not x.is_leaf:
+            raise AutodiffError(
+                "trace: a graph cannot change a value and keep its history, as a write through "
+                ".data or under no_grad does. Use y + (z - y).detach()"
+            )
+
     def _is_traced(self, x: Tensor) -> bool:
         """Whether it is a value of the graph other than a constant."""
         known = self.values.get(x._array)
@@ -88,6 +97,7 @@ def trace(fn: Callable[..., Any], *inputs: Tensor) -> CallableGraph:
         returned = fn(
             *(a.requires_grad_(x.requires_grad) for a, x in zip(aliases, inputs, strict=True))
         )
+        map_leaves(lambda x: isinstance(x, Tensor) and current(x), returned)
     outputs: list[TensorIr] = []
     result = _number_outputs(returned, tracer, outputs)
     devices = list(dict.fromkeys(device.name for device in tracer.devices.values())) or ["cpu"]

@@ -3,56 +3,37 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from pullback.autodiff import mutation
 from pullback.autodiff.mode import mode
-from pullback.autodiff.trees import map_leaves
 from pullback.backends import Array, Device, Layout, get_device
 from pullback.compiler.passes.constants import FOLDED_BYTES
 from pullback.compiler.passes.costs import bytes_of
 from pullback.compiler.passes.lifetimes import prune
 from pullback.compiler.passes.pipeline import optimise
 from pullback.compiler.runner import Executable
-from pullback.dtypes import DType
-from pullback.errors import AutodiffError, DTypeError
+from pullback.errors import AutodiffError
 from pullback.graph import Graph
 from pullback.tensors import host
 from pullback.tensors.core import Tensor, wrap
 from pullback.tracing.decomposition import decompose
 from pullback.tracing.derivatives import Pullback
+from pullback.tracing.guards import Guards, Place
 from pullback.tracing.profiling import Profiler
+from pullback.tracing.results import Results
 from pullback.tracing.script import Log, Numbers
-from pullback.tracing.sources import Sources, Writes
+from pullback.tracing.signature import Arguments
+from pullback.tracing.sources import Sources
 from pullback.tracing.stand_ins import Tracer
+from pullback.tracing.writes import Writes
 
 _LAYOUTS_KEPT = 16
-_PLAIN_RESULTS = (bool, int, float, complex, str, bytes, DType)
-
-
-class _Output:
-    """Where a tensor stood in the function's result."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
-def number_outputs(tracer: Tracer, returned: object) -> tuple[Any, list[Tensor]]:
-    """The shape of a result, and its tensors."""
-    tensors: list[Tensor] = []
-
-    def number(x: object) -> object:
-        if isinstance(x, Tensor):
-            tensors.append(tracer.stand_in(x))
-            return _Output(len(tensors) - 1)
-        if not isinstance(x, _PLAIN_RESULTS):
-            raise DTypeError(
-                "jit: the function must return tensors and plain values, in tuples, lists or "
-                f"dicts if several; got {type(x).__name__}"
-            )
-        return x
-
-    return map_leaves(number, returned), tensors
+_is_shared = operator.attrgetter("block.is_shared")
+_next_number = itertools.count().__next__
 
 
 class _Optimised(NamedTuple):
@@ -97,25 +78,39 @@ class Variant:
     def __init__(
         self,
         tracer: Tracer,
-        argument_count: int,
-        result: Any,
-        outputs: Sequence[Tensor],
+        arguments: Arguments,
+        returned: Any,
+        stores: Sequence[tuple[Place, Any]],
+        guards: Guards,
         jit: Callable[..., Any],
     ) -> None:
-        self.script, self._result = tracer.script, result
-        self.sources = Sources(tracer.sources, argument_count)
+        """`stores` are the buffers that take tensors, each with its own."""
+        self.script, self.guards, self.held = tracer.script, guards, arguments.held
+        self.number = _next_number()
+        self.sources = Sources(tracer.sources, len(arguments.tensors))
         live = {at: x for at, x in enumerate(tracer.sources) if at not in self.sources.constants}
         written: list[Array] = []
-        self._writes = Writes(live, written)
+        outputs: list[Tensor] = []
+        self._writes, self._has_written = Writes(live, written, outputs), tracer.has_written
+        self._stores = [place.write for place, _ in stores if place.write]
+        self._new_data = [at for at, source in live.items() if source.has_new_data]
+        data = [_twin(live[at].stand_in) for at in self._new_data]
+        numbers = {id(source.stand_in): at for at, source in live.items()}
+        self._results = Results((returned, [x for _, x in stores], data), numbers, outputs)
+        aliases = tracer.has_written or self._results.views_a_source
+        self.sources.insist_on(tracer.sources, self._writes.touched, aliases)
         edges = {at: source.edge for at, source in live.items() if source.edge}
         self._tracked, self.pullback = list(edges), Pullback(list(edges.values()), outputs, jit)
-        returned = [x._array for x in outputs] + self.pullback.saved
-        self._returned = len(returned)
-        self._optimised = _optimise(tracer, returned + written, self.sources.constants)
+        arrays = [x._array for x in outputs] + self.pullback.saved
+        self._returned = len(arrays)
+        self._optimised = _optimise(tracer, arrays + written, self.sources.constants)
         self.graph = self._optimised.graph
         self._executable = functools.lru_cache(_LAYOUTS_KEPT)(
             functools.partial(_compile, self._optimised)
         )
+
+    def clashes(self, tensors: Sequence[Tensor]) -> bool:
+        return self._writes.clash(tensors, self._has_written)
 
     def run(self, tensors: Sequence[Tensor], log: Log) -> Any:
         """`tensors` are what `sources` found."""
@@ -124,13 +119,27 @@ class Variant:
         self._writes.prepare(tensors)
         watch = mode.executor.watch if isinstance(mode.executor, Profiler) else None
         arrays = self._executable(*[array.layout for array in inputs]).run(inputs, watch)
+        if any(map(_is_shared, inputs)):  # A result may be one of them.
+            arrays = [*map(mutation.unshared, arrays)]
         returned = arrays[: self._returned]
         if self.pullback:
             outputs = self.pullback.attach([tensors[at] for at in self._tracked], returned)
         else:
             outputs = list(map(wrap, returned))
-        self._writes.apply(tensors, arrays[self._returned :])
-        return map_leaves(lambda x: outputs[x.number] if type(x) is _Output else x, self._result)
+        self._writes.apply(tensors, arrays[self._returned :], outputs)
+        result, stored, data = self._results.build(tensors, outputs, log)
+        for store, value in zip(self._stores, stored, strict=True):
+            store(value)
+        for at, value in zip(self._new_data, data, strict=True):
+            mutation.set_data(tensors[at], value)
+        return result
+
+
+def _twin(x: Tensor) -> Tensor:
+    """The value and the link of a stand-in, without its identity."""
+    twin = wrap(x._array)
+    twin._link = x._link
+    return twin
 
 
 def _compile(optimised: _Optimised, *layouts: Layout) -> Executable:

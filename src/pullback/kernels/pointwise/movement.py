@@ -16,6 +16,8 @@ from pullback.ops.movement import (
     Detach,
     Expand,
     Flip,
+    Overwrite,
+    OverwriteInPlace,
     Permute,
     Reshape,
     Slice,
@@ -100,6 +102,18 @@ def _unslice(
     """One pass over the output, with a masked load that reads zeros outside the input."""
     inside = at.within(starts, x.shape)
     at.store(out, x.load(inside.coordinates, at.lanes, inside.mask))
+
+
+def plan_overwrite(p: PlanBuilder, op: Overwrite, x: Operand, part: Operand) -> Operand:
+    if isinstance(op, OverwriteInPlace):
+        out = x
+    else:
+        out = (
+            p.empty(x.shape, x.dtype, x.order) if part.size == x.size else fresh_copy(p, x, x.order)
+        )
+    if part.size:
+        copy(p, part, _window(out, op.window(part), part.shape))
+    return out
 
 
 def plan_split(p: PlanBuilder, op: Split, x: Operand) -> list[Operand]:

@@ -87,6 +87,35 @@ def unslice(w: Writer, op: ir.Unslice, x: Tensor) -> Tensor:
     return x
 
 
+@writes(ir.Overwrite)
+def overwrite(w: Writer, op: ir.Overwrite, x: Tensor, part: Tensor) -> Tensor:
+    """Axis by axis, the part is joined with what lies around it, and put in order by a gather."""
+    for axis, (start, step, count) in enumerate(zip(op.starts, op.steps, part.shape, strict=True)):
+        if (size := x.shape[axis]) != count:
+            later = zip(
+                op.starts[axis + 1 :], op.steps[axis + 1 :], part.shape[axis + 1 :], strict=True
+            )
+            around = x[
+                (*[slice(None)] * (axis + 1), *(slice(a, a + n * b, b) for a, b, n in later))
+            ]
+            if step == 1:
+                before, _, after = around.split([start, count, size - start - count], axis)
+                part = pb.cat([before, part, after], axis)
+            else:
+                order = np.arange(size)
+                order[start : start + count * step : step] = size + np.arange(count)
+                joined = pb.cat([around, part], axis)
+                part = w.typed(w.node("Gather", joined, order, axis=axis), around.shape, x)
+    return part
+
+
+@writes(ir.LastMention)
+def last_mention(w: Writer, op: ir.LastMention, positions: Tensor) -> Ref:
+    none = pb.full((op.size,), -1, dtype=pb.int32, device=positions.device)
+    numbers = pb.arange(len(positions), dtype=pb.int32, device=positions.device)
+    return w.node("ScatterElements", none, positions, numbers, reduction="max")
+
+
 @writes(ir.Split)
 def split(w: Writer, op: ir.Split, x: Tensor) -> list[Ref]:
     w.node("Split", x, op.sizes, axis=op.axis, outputs=len(op.sizes))

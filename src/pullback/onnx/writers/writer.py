@@ -15,6 +15,7 @@ import numpy as np
 from pullback.autodiff import dispatch
 from pullback.autodiff.emitter import decompose
 from pullback.autodiff.mode import executed_by, no_grad, observed_by
+from pullback.autodiff.views import current, settle
 from pullback.backends import Array, Device, get_device
 from pullback.dtypes import DType, Number, bool_, float16, to_numpy
 from pullback.graph import Op, TensorId, TensorType, Typed
@@ -91,7 +92,7 @@ class Writer(StagingRecorder):
             return x
         if x not in self._stand_ins:
             with executed_by(None):
-                ref = self.draft.constant(host.download(x._array))
+                ref = self.draft.constant(host.download(settle(x)._array))
             if self._state is None and x._edge is not None:
                 self.draft.state[ref] = State(f"parameter{len(self.draft.state)}", False)
             elif self._state and x in self._state:
@@ -110,7 +111,7 @@ class Writer(StagingRecorder):
     def choice(self, read: Callable[[], Any]) -> Any:
         return read()
 
-    def effect(self, action: Callable[[], object]) -> None:
+    def effect(self, action: Callable[..., object], *values: Any) -> None:
         """Exporting changes nothing."""
 
     def run(self, op: Op, arrays: list[Array], device: Device) -> list[Array]:
@@ -157,7 +158,7 @@ class Writer(StagingRecorder):
 
     def _ref(self, x: Input) -> Ref | None:
         if isinstance(x, Tensor):
-            return self._refs[self.value(self.stand_in(x)._array).id]
+            return self._refs[self.value(current(self.stand_in(x))._array).id]
         if x is None or isinstance(x, Ref):
             return x
         return self.draft.constant(x if isinstance(x, np.ndarray) else np.array(x, np.int64))

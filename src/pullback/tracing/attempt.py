@@ -1,0 +1,122 @@
+"""Tracing a function once, and leaving Python's state as a replay would find it."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from pullback.autodiff.mode import executed_by, restores_mode
+from pullback.autodiff.varying import today
+from pullback.autodiff.weak import WeakMap
+from pullback.backends import Array
+from pullback.errors import AutodiffError
+from pullback.graph import TensorIr
+from pullback.tracing.family import Family
+from pullback.tracing.guards import Place
+from pullback.tracing.results import with_stand_ins
+from pullback.tracing.script import Log
+from pullback.tracing.signature import Arguments, Substitution
+from pullback.tracing.stand_ins import Tracer
+from pullback.tracing.survey import Survey
+from pullback.tracing.variant import Variant
+from pullback.tracing.watching import Changes, watch
+
+
+class Function(NamedTuple):
+    fn: Callable[..., Any]
+    name: str
+    parameters: list[str]
+    """The names of the positional ones, as far as they are known."""
+    jit: Callable[..., Any]
+    """Compiles its backward pass."""
+
+
+@restores_mode
+def trace_variant(
+    function: Function, family: Family, arguments: Arguments, inputs: list[Any], log: Log
+) -> tuple[Variant, bool]:
+    """The trace, and whether it can serve later calls. `inputs` are the family's, as they are."""
+    tracer = Tracer(arguments.tensors, log, family.takes_varying)
+    try:
+        variant, undo, added = _trace(function, tracer, family.inputs, arguments, inputs)
+    except Exception:
+        if not tracer.has_varying:
+            raise
+        family.takes_varying = False  # The function may need a real number.
+        return trace_variant(function, family, arguments, inputs, log)
+    placeholders = tracer.values
+    del tracer
+    if (
+        _have_escaped(placeholders, variant)
+        and (gc.collect(), _have_escaped(placeholders, variant))[1]
+    ):
+        undo()
+        raise AutodiffError(
+            f"jit: a replay would not repeat this: {function.name} stores a tensor in "
+            f"{', '.join(added) or 'something outside it'}. Return the tensor, or write it to one "
+            "that exists with .copy_; or if this is done once, call the function eagerly first"
+        )
+    return variant, not added
+
+
+def _trace(
+    function: Function,
+    tracer: Tracer,
+    places: Mapping[Any, Place],
+    arguments: Arguments,
+    inputs: list[Any],
+) -> tuple[Variant, Callable[[], None], list[str]]:
+    """Also gives the names that the function has added to the state, and a way to remove them."""
+    substitute = Substitution(arguments.tensors, [x.stand_in for x in tracer.sources])
+    survey = Survey(substitute.copies)
+    try:
+        with executed_by(tracer):
+            args, kwargs = substitute(arguments.args), substitute(arguments.kwargs)
+            for place, value in zip(places.values(), inputs, strict=True):
+                place.set(
+                    _varying(tracer, place) if type(value) in (int, float) else substitute(value)
+                )
+            survey.add(function.fn, _own_label(function.fn))
+            for label, value in (
+                *zip(_labels(function, len(args)), args, strict=True),
+                *kwargs.items(),
+            ):
+                survey.add(value, label)
+            returned = with_stand_ins(watch(survey, tracer, lambda: function.fn(*args, **kwargs)))
+            changes = Changes(survey)
+            stores = [(place, with_stand_ins(place.read())) for place in changes.stores]
+            tracer.finish()
+        changes.check(function.name)
+        for place in changes.stores:
+            place.set(place.value)
+    except BaseException:
+        Changes(survey).undo()
+        raise
+    finally:
+        for place, value in zip(places.values(), inputs, strict=True):
+            place.set(value)
+    with executed_by(None):
+        variant = Variant(tracer, arguments, returned, stores, changes.guards(places), function.jit)
+    return variant, changes.remover(), changes.added_labels()
+
+
+def _varying(tracer: Tracer, place: Place) -> Any:
+    read = place.read
+    return tracer.vary(lambda log: today(read()))
+
+
+def _labels(function: Function, count: int) -> list[str]:
+    return [
+        *function.parameters,
+        *(f"argument {at}" for at in range(len(function.parameters), count)),
+    ][:count]
+
+
+def _own_label(fn: object) -> str:
+    return "self" if hasattr(fn, "__self__") or not hasattr(fn, "__name__") else fn.__name__
+
+
+def _have_escaped(placeholders: WeakMap[Array, TensorIr], variant: Variant) -> bool:
+    """Whether something holds a finished trace's tensors, other than its own tape."""
+    return bool({*placeholders.living()} - {*variant.pullback.saved})
