@@ -21,6 +21,14 @@ class IndexingError(PullbackError, IndexError, ValueError):
     """An index or a dimension is out of range, or of a kind that is not supported."""
 
 
+class DomainError(PullbackError, ValueError, RuntimeError):
+    """A tensor holds a value for which the op is not defined."""
+
+
+class ZeroDivisorError(DomainError, ZeroDivisionError):
+    """An integer is divided by 0."""
+
+
 class DeviceError(PullbackError, RuntimeError):
     """A device is unavailable, differs between inputs or reported a failure."""
 

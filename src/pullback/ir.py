@@ -12,6 +12,7 @@ from pullback.graph import Graph, Leaf, Node, Op, TensorId, TensorIr
 from pullback.ops import OPS
 from pullback.ops.activations import *  # noqa: F403
 from pullback.ops.arithmetic import *  # noqa: F403
+from pullback.ops.checks import *  # noqa: F403
 from pullback.ops.convolution import *  # noqa: F403
 from pullback.ops.creation import *  # noqa: F403
 from pullback.ops.elementwise import *  # noqa: F403

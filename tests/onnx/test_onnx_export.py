@@ -58,6 +58,27 @@ def test_every_row_of_the_table(row, path):
         table.assert_close(ours, theirs, tolerance_for(path, dtype, inputs))
 
 
+@pytest.mark.parametrize(
+    ("pick", "good", "bad"),
+    [
+        (lambda x, at: x[at], [-3, 2], [-4, 3]),
+        (lambda x, at: x.index_select(0, at), [0, 2], [-1, 3]),
+        (lambda x, at: x.scatter_add(0, at, x[:1]), [0, 2], [-1, 3]),
+    ],
+)
+def test_a_bad_index_raises_in_an_exported_model(pick, good, bad, path):
+    x = pb.arange(3.0)
+    pb.onnx.export(pick, (x, pb.tensor([0])), path)
+    loaded = pb.onnx.load(path)
+    for at in (pb.tensor([position]) for position in good):
+        assert run_file(path, x, at)[0].tolist() == loaded(x, at).tolist() == pick(x, at).tolist()
+    for at in (pb.tensor([position]) for position in bad):
+        with pytest.raises(Exception, match=r"out of (data )?bounds"):
+            run_file(path, x, at)
+        with pytest.raises(pb.PullbackError, match="out of range"):
+            loaded(x, at)
+
+
 class ResNet(nn.Module):
     def __init__(self):
         self.stem = nn.Sequential(

@@ -1,5 +1,6 @@
 """Gathers and scatters beyond the table: random shapes, bad indices, accuracy and errors."""
 
+import functools
 import math
 import random
 
@@ -11,6 +12,7 @@ import pullback as pb
 import table
 from cases.gathering import CASES
 from foreign import compiling_device
+from pullback.autodiff.dispatch import apply
 from pullback.backends import get_device
 
 INF, NAN = float("inf"), float("nan")
@@ -107,8 +109,9 @@ BAD = {pb.int32: [-1, 3, 2**31 - 1, -(2**31)], pb.int64: [-1, 3, 2**32, 2**63 - 
 
 @pytest.mark.parametrize("dtype", BAD, ids=str)
 @pytest.mark.parametrize("is_row", [False, True])
-def test_a_bad_index_reads_nan_writes_nothing_and_has_no_derivative(dtype, is_row, device):
-    read, add = (pb.index_select, pb.index_add) if is_row else (pb.gather, pb.scatter_add)
+def test_with_no_caller_a_bad_index_reads_nan_and_adds_nothing(dtype, is_row, device):
+    """Stored graphs rely on it: their cross entropy gathers at `ignore_index`."""
+    read, add = (functools.partial(apply, kind(0)) for kind in (pb.ir.Gather, pb.ir.ScatterAdd))
     index, bad = pb.tensor([2, *BAD[dtype]], dtype=dtype, device=device), len(BAD[dtype])
     index = index if is_row else index[:, None].repeat(1, 8)
     x = pb.ones(3, 8, device=device, requires_grad=True)
@@ -117,19 +120,19 @@ def test_a_bad_index_reads_nan_writes_nothing_and_has_no_derivative(dtype, is_ro
     def check(actual, column):
         np.testing.assert_array_equal(actual.numpy(), np.transpose([column] * 8))
 
-    out, tangent = pb.jvp(lambda x: read(x, 0, index), (x,), (x,))
+    out, tangent = pb.jvp(lambda x: read(x, index), (x,), (x,))
     check(out, [1] + [NAN] * bad)
     check(tangent, [1] + [0] * bad)
     check(pb.grad([out], [x], [source])[0], [0, 0, 1])
-    check(read(x.int(), 0, index), [1] + [0] * bad)
-    check(add(x, 0, index, source), [1, 1, 2])
-    check(pb.grad([add(x, 0, index, source)], [source], [x])[0], [1] + [0] * bad)
+    check(read(x.int(), index), [1] + [0] * bad)
+    check(add(x, index, source), [1, 1, 2])
+    check(pb.grad([add(x, index, source)], [source], [x])[0], [1] + [0] * bad)
 
 
 def test_bad_indices_are_dropped_from_a_sorted_scatter():
     rng = np.random.default_rng(0)
     index = rng.choice([*BAD[pb.int64][2:], -1, 50_000, 0, 20_000, 49_999], 40_000)
-    out = pb.zeros(50_000).scatter_add(0, pb.tensor(index), pb.ones(40_000))
+    out = apply(pb.ir.ScatterAdd(0), pb.zeros(50_000), pb.tensor(index), pb.ones(40_000))
     good = index[(index >= 0) & (index < 50_000)]
     np.testing.assert_array_equal(out.numpy(), np.bincount(good))
 
@@ -139,8 +142,6 @@ def test_empty_tensors_and_scalars(device):
     zero = pb.tensor(0, device=device)
     assert x.index_select(0, nothing).shape == (0, 2)
     assert x.index_add(0, nothing, x[:0]).tolist() == x.tolist()
-    assert x[:0].index_select(0, zero).isnan().tolist() == [[True, True]]
-    assert x[:0].index_add(0, zero, x[:1]).shape == (0, 2)
     one = x[0, 0]
     assert one.gather(0, zero).tolist() == one.index_select(0, zero).tolist() == 1
     assert one.scatter_add(0, zero, one).tolist() == one.index_add(0, zero, one).tolist() == 2
@@ -164,9 +165,9 @@ def test_indexing_by_positions_is_pytorch_s(pick):
         assert pick(pb.tensor(values), at).tolist() == expected
 
 
-def test_indexing_by_a_tensor_wraps_once_and_never_raises(device):
+def test_indexing_by_a_tensor_counts_from_either_end(device):
     x = pb.tensor([1.0, 2.0], device=device)
-    np.testing.assert_array_equal(x[pb.tensor([-3, -2, 1, 2])].numpy(), [NAN, 1, 2, NAN])
+    assert x[pb.tensor([-2, -1, 0, 1])].tolist() == [1, 2, 1, 2]
     assert x[[]].shape == (0,)
 
 

@@ -155,19 +155,27 @@ def test_nothing_to_pool(function, device):
         assert out.shape == (0, 3, 2, 4)
         assert_close(dx, np.zeros(x.shape), 0)
     assert function(x[:, :0], one, 2).shape == (1, 0, 2, 2)
-    assert_close(function(x[:0], one, 2).numpy(), np.full((1, 3, 2, 2), NAN), 0)
+    with pytest.raises(IndexError, match="batch index"):
+        function(x[:0], one, 2).numpy()
 
 
 @both_poolings
 def test_lost_boxes_give_nan_and_no_gradient(function, device):
-    good = [1, 0.5, 1, 4, 5]
-    lost = [[index, *good[1:]] for index in (-1, 2, 0.5, -0.5, 2**32, 1e30, NAN, INF)]
+    good, lost = [1, 0.5, 1, 4, 5], []
     for at in range(1, 5):
         lost += [[*good[:at], x, *good[at + 1 :]] for x in (NAN, INF, -INF, 1e30, -1e30, 2**25)]
     x, alone, among = floats(device, noise((2, 3, 6, 7)), [good], [*lost, good])
     out, dx = with_gradient(function, x, among, 2)
     assert np.isnan(out[:-1]).all()
     assert bits([(out[-1:], dx)]) == bits([with_gradient(function, x, alone, 2)])
+
+
+@both_poolings
+def test_a_box_with_no_image_raises(function, device):
+    for index in (-1, 2, 0.5, -0.5, 2**32, 1e30, NAN, INF):
+        x, boxes = floats(device, noise((2, 3, 6, 7)), [[index, 0.5, 1, 4, 5]])
+        with pytest.raises(IndexError, match="batch index"):
+            function(x, boxes, 2).numpy()
 
 
 def test_a_vast_box_costs_no_more_than_the_image(device):

@@ -28,6 +28,7 @@ from pullback import ir
 from pullback.autodiff.dispatch import apply_all
 from pullback.backends import get_device, registry
 from pullback.dtypes import to_numpy
+from pullback.errors import DomainError
 
 MOST_BYTES = 4 << 30
 MOST_SECONDS = 60
@@ -130,7 +131,8 @@ def exercise(path, number, device):
             outcome = "ran"
             for result in () if device.startswith("dry") else results:
                 result.numpy()
-    pb.synchronize()  # A GPU's trap is a PullbackError too, but it does not go away.
+    with contextlib.suppress(IndexError, DomainError):  # Of a result that was never read.
+        pb.synchronize()  # A GPU's trap is a PullbackError too, but it does not go away.
     return outcome
 
 

@@ -138,10 +138,10 @@ def test_a_loss_keeps_its_weights_as_state():
     assert loss(pb.zeros(2, 2), pb.tensor([0, 1])).item() == pytest.approx(4 * np.log(2))
 
 
-def test_a_bad_class_gives_nan_and_an_ignored_one_no_gradient():
+def test_an_ignored_class_has_no_loss_and_no_gradient():
     x = pb.zeros(3, 2, requires_grad=True)
-    losses = pb.cross_entropy(x, pb.tensor([2, -100, -1]), reduction="none")
-    np.testing.assert_array_equal(losses.numpy(), [np.nan, 0, np.nan])
+    losses = pb.cross_entropy(x, pb.tensor([1, -100, 0]), reduction="none")
+    np.testing.assert_allclose(losses.numpy(), [np.log(2), 0, np.log(2)], rtol=1e-6)
     assert not pb.grad(pb.cross_entropy(x, pb.tensor([-100] * 3)), x)[0].numpy().any()
 
 

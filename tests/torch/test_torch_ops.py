@@ -135,6 +135,19 @@ def test_vmap_of_values_and_gradients(name, place):
         assert_close(torch.vmap(both, dims)(*stacked), expected)
 
 
+@on_each_device
+def test_a_box_with_no_image_raises_by_the_next_call(place):
+    (x,) = draw(IMAGE, place=place)
+    good, bad = (x.new_tensor([[image, 0, 0, 2, 2]]) for image in (1, 2))
+    for _ in range(6):  # Enough for the launches of a backward pass to become a CUDA graph.
+        expected = with_gradients(lambda x: pbt.roi_align(x, good, 2), x)
+    if place == "cuda":
+        assert pbt.roi_align(x, bad, 2).isnan().all()
+    with pytest.raises(IndexError, match=r"^roi_align: "):
+        pbt.roi_align(x, good if place == "cuda" else bad, 2)
+    assert all(map(torch.equal, with_gradients(lambda x: pbt.roi_align(x, good, 2), x), expected))
+
+
 def test_vmap_over_boxes_and_over_nothing():
     (x,) = draw(IMAGE)
     boxes = torch.tensor([[[0, 0, 0, 2, 2.0]], [[1, 1, 0, 3, 2]]], dtype=torch.float64)
@@ -447,6 +460,28 @@ for _ in range(2):
     graph.replay()
     assert all(map(torch.equal, captured, step()))
 """
+
+
+CAPTURE_BOXES = """
+import pytest, torch, pullback as pb, pullback.torch as pbt
+x, boxes = torch.ones(2, 3, 8, 8, device="cuda"), torch.ones(1, 5, device="cuda")
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    out = pbt.roi_align(x, boxes, 2)
+boxes[0, 0] = 2
+graph.replay()
+with pytest.raises(IndexError, match="roi_align"):
+    pb.synchronize()
+boxes[0, 0] = 1
+graph.replay()
+pb.synchronize()
+assert (out == 1).all()
+"""
+
+
+@needs_cuda
+def test_a_cuda_graph_reports_a_box_with_no_image():
+    subprocess.run([sys.executable, "-c", CAPTURE_BOXES], check=True)
 
 
 @needs_cuda

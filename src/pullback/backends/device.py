@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pullback.backends.allocator import Allocator
 from pullback.backends.array import Array, Block, Layout, dense_strides
+from pullback.backends.flags import Flag
 from pullback.dtypes import TENSOR_DTYPES, DType, Number, float32, float64, int32, int64, uint32
 from pullback.errors import DTypeError
 from pullback.graph import Shape
@@ -65,6 +66,7 @@ class Device(ABC):
         self.dtypes = tuple(dtypes)
         self.index = index
         self.memory = Allocator(name, self.reserve, self.release)
+        self.flag = Flag()
 
     @abstractmethod
     def reserve(self, nbytes: int) -> Block | None:
@@ -108,10 +110,13 @@ class Device(ABC):
 
     @abstractmethod
     def read(self, array: Array, data: Bytes) -> None:
-        """Fills `data` from the memory that starts at `array`, after the work given so far."""
+        """Fills `data` from the memory that starts at `array`, after the work given so far.
+
+        It raises if that work has set the flag.
+        """
 
     def synchronize(self) -> None:  # noqa: B027 - a device that works at once has no queue.
-        """Waits for all the work given so far."""
+        """Waits for all the work given so far. It leaves the flag as it is."""
 
     def order_streams(self, first: int, then: int) -> None:  # noqa: B027 - only CUDA has streams.
         """Makes later work on the stream `then` wait for the work now on `first`."""

@@ -1,6 +1,7 @@
 """A program as plain data, and the one placer of launches in memory.
 
-A run's arrays are those that it is given, then one for each result, and then the scratch.
+A run's arrays are those that it is given, then one for each result, and then the scratch. The
+device's flag comes last, for the kernels that can fault.
 """
 
 from collections.abc import Mapping, Sequence
@@ -40,6 +41,10 @@ class Program(NamedTuple):
     results: list[Result]
     scratch_bytes: int
     """How much of the allocations holds no result."""
+
+    @property
+    def can_fault(self) -> bool:
+        return any(command.kernel.can_fault for command in self.commands)
 
 
 def place(
@@ -108,4 +113,6 @@ def _command(launch: PlannedLaunch, places: Mapping[int, Binding]) -> Command:
     for x in launch.values.operands:
         array, start = places[x.slot]
         bindings.append(Binding(array, start + x.offset * x.dtype.itemsize))
+    if launch.kernel.can_fault:
+        bindings.append(Binding(-1, 0))
     return Command(launch.kernel, launch.groups, launch.values.numbers, bindings)

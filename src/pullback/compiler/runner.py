@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from pullback.backends import Array, Device, Launch, Layout
+from pullback.backends import Array, Command, Device, Launch, Layout
 from pullback.compiler.lowering import compile_in_parallel, new_builder, plan_graph
 from pullback.compiler.program import Program, place
 from pullback.dtypes import Number
@@ -35,7 +35,12 @@ _LAUNCH_OPTIONS: dict[type[Op], str] = {Full: "value", Scale: "factor"}
 
 def bind(program: Program) -> list[Launch]:
     """Compiles each launch."""
-    return [program.device.bind(*command) for command in program.commands]
+    return [_bind(program.device, command) for command in program.commands]
+
+
+def _bind(device: Device, command: Command) -> Launch:
+    launch = device.bind(*command)
+    return device.flag.given_to(launch) if command.kernel.can_fault else launch
 
 
 def runner(program: Program, launches: Sequence[Launch] | None = None) -> Runner:
@@ -102,7 +107,7 @@ def _with_number(program: Program, number: Number) -> list[Launch]:
         numbers = list(given)
         for position in planned.values.typed:
             numbers[position] = number
-        launches.append(program.device.bind(kernel, groups, numbers, bindings))
+        launches.append(_bind(program.device, Command(kernel, groups, numbers, bindings)))
     return launches
 
 
@@ -120,7 +125,12 @@ class Executable:
         self.program = place(p, results)
         commands = self.program.commands
         replay = device.record(commands) if commands else lambda arrays: None
-        self._run = runner(self.program, [lambda arrays, stream: replay(arrays)])
+
+        def launch(arrays: Sequence[Array], stream: int) -> None:
+            replay(arrays)
+
+        can_fault = self.program.can_fault
+        self._run = runner(self.program, [device.flag.given_to(launch) if can_fault else launch])
 
     def run(self, inputs: list[Array], watch: Watch | None = None) -> list[Array]:
         run = self._run if watch is None else watched_runner(self.program, watch)

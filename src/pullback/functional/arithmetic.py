@@ -20,6 +20,7 @@ from pullback.dtypes import (
 from pullback.errors import AutodiffError, OptionError
 from pullback.functional.arguments import read_choice
 from pullback.functional.autocast import raised
+from pullback.functional.checking import divide
 from pullback.graph import Op
 from pullback.ops import arithmetic as ops
 from pullback.ops import unary
@@ -82,17 +83,17 @@ def div(input: Tensor, other: Tensor | Number, *, rounding_mode: str | None = No
     if rounding_mode is None:
         return dispatch.apply_elementwise(_DIV, input, other)
     is_floor = read_choice("div", "rounding_mode", rounding_mode, ("floor", "trunc")) == "floor"
-    return dispatch.apply_elementwise(ops.FloorDiv() if is_floor else ops.TruncDiv(), input, other)
+    return divide("div", ops.FloorDiv() if is_floor else ops.TruncDiv(), input, other)
 
 
 def floor_divide(input: Tensor, other: Tensor | Number) -> Tensor:
-    """input // other. An integer over 0 gives 0."""
-    return div(input, other, rounding_mode="floor")
+    """input // other. An integer over 0 raises."""
+    return divide("floor_divide", ops.FloorDiv(), input, other)
 
 
 def remainder(input: Tensor, other: Tensor | Number) -> Tensor:
-    """input % other, with the sign of `other`. An integer modulo 0 gives 0."""
-    return dispatch.apply_elementwise(ops.Remainder(), input, other)
+    """input % other, with the sign of `other`. An integer modulo 0 raises."""
+    return divide("remainder", ops.Remainder(), input, other)
 
 
 def pow(input: Tensor, exponent: Tensor | Number) -> Tensor:

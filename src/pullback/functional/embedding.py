@@ -4,9 +4,12 @@ from pullback.autodiff import dispatch
 from pullback.dtypes import bool_, int64
 from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.arguments import read_int
+from pullback.functional.checking import apply_checked
 from pullback.functional.creation import arange
-from pullback.functional.gathering import index_select
+from pullback.functional.gathering import read_at
 from pullback.functional.logic import where
+from pullback.ops.checks import CheckClass, Checked
+from pullback.ops.logic import Equal
 from pullback.tensors.core import Tensor
 
 __all__ = ["embedding", "one_hot"]
@@ -19,15 +22,12 @@ def read_padding_index(name: str, padding_idx: int, count: int) -> int:
 
 
 def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
-    """The row of `weight` for each index in `input`; NaN for one that is out of range.
-
-    The row `padding_idx` gets no gradient.
-    """
+    """The row of `weight` for each index in `input`. The row `padding_idx` gets no gradient."""
     dispatch.check_tensor("embedding", input, weight)
     if weight.ndim != 2:
         raise ShapeError(f"embedding: the weight must have 2 axes; got shape {weight.shape}")
     indices = input.reshape(input.numel())
-    rows = index_select(weight, 0, indices)
+    rows = read_at("embedding", weight, 0, indices)
     if padding_idx is not None:
         is_padding = indices == read_padding_index("embedding", padding_idx, len(weight))
         rows = where(is_padding.unsqueeze(1), rows.detach(), rows)
@@ -35,7 +35,7 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """int64 with a new last axis that is 1 at each label; all 0 for one that is out of range.
+    """int64 with a new last axis that is 1 at each label.
 
     Without `num_classes` it reads the largest label on the host, which `jit` does not allow.
     """
@@ -46,4 +46,6 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
         count = int(tensor.max()) + 1
     if count < 1:
         raise OptionError(f"one_hot: there must be at least one class; got {count}")
-    return tensor.unsqueeze(-1).eq(arange(count, device=tensor.device)).to(int64)
+    classes = arange(count, device=tensor.device)
+    is_hot = apply_checked(Checked(CheckClass(count), Equal()), tensor.unsqueeze(-1), classes)
+    return is_hot.to(int64)

@@ -1,7 +1,7 @@
 """Reading and adding at the positions that a tensor of indices gives.
 
-Indices are int32 or int64. One that is negative or past the end is never an error: it reads NaN (0
-from a tensor that is not of floats), adds nothing, and passes no gradient.
+Indices are int32 or int64. One that is negative or past the end raises: on the CPU at once, and on
+a GPU at the next read or `synchronize`.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from pullback.autodiff import dispatch
 from pullback.dtypes import Number
 from pullback.errors import DTypeError, ShapeError
 from pullback.functional.arguments import read_axis
-from pullback.ops.gathering import Gather, ScatterAdd
+from pullback.ops.gathering import Caller, Gather, ScatterAdd
 from pullback.ops.movement import Slice
 from pullback.tensors.core import Tensor
 
@@ -35,24 +35,29 @@ def _row_index(where: str, index: Tensor) -> Tensor:
     return _with_an_axis(index)
 
 
-def _add(input: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
-    out = dispatch.apply(ScatterAdd(axis), _with_an_axis(input), index, source)
+def read_at(caller: Caller, x: Tensor, axis: int, index: Tensor) -> Tensor:
+    """What `Gather` reads. A bad index is an error that names `caller`."""
+    return dispatch.apply_all(Gather(axis, False, caller), (x, index))[0]
+
+
+def _add(caller: Caller, input: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
+    out = dispatch.apply_all(ScatterAdd(axis, caller), (_with_an_axis(input), index, source))[0]
     return out if input.shape else out.reshape(())
 
 
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """out[i, j] = input[index[i, j], j] for dim 0, and likewise for any dim and rank."""
     dispatch.check_tensor("gather", input, index)
-    op = Gather(read_axis("gather", dim, input.ndim))
-    out = dispatch.apply(op, _with_an_axis(input), _full_index("gather", input, index))
+    axis = read_axis("gather", dim, input.ndim)
+    out = read_at("gather", _with_an_axis(input), axis, _full_index("gather", input, index))
     return out if index.shape else out.reshape(())
 
 
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices at the positions `index` along one axis."""
     dispatch.check_tensor("index_select", input, index)
-    op = Gather(read_axis("index_select", dim, input.ndim))
-    out = dispatch.apply(op, _with_an_axis(input), _row_index("index_select", index))
+    axis = read_axis("index_select", dim, input.ndim)
+    out = read_at("index_select", _with_an_axis(input), axis, _row_index("index_select", index))
     return out if input.shape else out.reshape(())
 
 
@@ -69,7 +74,7 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
                 f"no smaller; got {src.shape}"
             )
         src = dispatch.apply(Slice((0,) * src.ndim, (1,) * src.ndim, index.shape), src)
-    return _add(input, axis, index, src)
+    return _add("scatter_add", input, axis, index, src)
 
 
 def index_add(
@@ -83,4 +88,4 @@ def index_add(
         if scaled.dtype is not source.dtype:
             raise DTypeError(f"index_add: alpha must suit a source of {source.dtype}; got {alpha}")
         source = scaled
-    return _add(input, axis, _row_index("index_add", index), _with_an_axis(source))
+    return _add("index_add", input, axis, _row_index("index_add", index), _with_an_axis(source))

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from pullback.autodiff import dispatch
 from pullback.dtypes import bool_, int32, int64
 from pullback.errors import IndexingError, OptionError
-from pullback.functional import creation, logic
+from pullback.functional import creation
 from pullback.functional.arguments import read_axis, read_int, read_ints
 from pullback.functional.shaping import cat, rank_of
 from pullback.graph import Shape
+from pullback.ops.checks import WrapIndex
 from pullback.ops.gathering import Gather
 from pullback.ops.movement import Flip, Reshape, Slice, Split, narrowing
 from pullback.rounding import ceil_div
@@ -28,7 +29,7 @@ def getitem(input: Tensor, index: Any) -> Tensor:
 
     Those broadcast together, and their axes replace the ones that they index, or come first if
     those are not neighbours. Negative positions count from the end. A position out of range
-    raises, unless a tensor holds it: that reads as it does in `gather`.
+    raises: if a GPU's tensor holds it, at the next read or `synchronize`.
     """
     sizes = input.shape
     starts: list[int] = []
@@ -71,7 +72,7 @@ def _read_positions(item: Any, input: Tensor, axis: int) -> Tensor:
         if item.dtype not in (int32, int64):
             raise _not_positions(item.dtype)
         positions = item.to(input.device, item.dtype if size < 2**31 else int64)
-        return logic.where(positions < 0, positions + size, positions)
+        return dispatch.apply(WrapIndex(size), positions)
     try:
         values = np.asarray(item)
     except ValueError:
@@ -108,25 +109,24 @@ def _take(x: Tensor, arrays: dict[int, Tensor]) -> Tensor:
 
 
 def _take_along(x: Tensor, axis: int, positions: Tensor) -> Tensor:
+    op = Gather(axis, caller="indexing")
     if positions.ndim == 1:
-        return dispatch.apply(Gather(axis), x, positions)
-    picked = dispatch.apply(Gather(axis), x, positions.flatten())
+        return dispatch.apply(op, x, positions)
+    picked = dispatch.apply(op, x, positions.flatten())
     return picked.reshape((*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :]))
 
 
 def _flat_positions(axes: list[tuple[Tensor, int]]) -> Tensor:
-    """From the positions and size of each axis, those on all as one; -1 if any is out of range."""
+    """From the positions and size of each axis, those on all as one."""
     shapes = [positions.shape for positions, _ in axes]
     try:
         np.broadcast_shapes(*shapes)
     except ValueError:
         raise IndexingError(f"the tensors in an index must broadcast; got {shapes}") from None
     flat: Any = 0
-    is_inside: Any = True
     for positions, size in axes:
         flat = flat * size + positions.to(int64)
-        is_inside = is_inside & (positions >= 0) & (positions < size)
-    return logic.where(is_inside, flat, -1)
+    return cast(Tensor, flat)
 
 
 def _spell_out(items: tuple[Any, ...], sizes: Shape) -> list[Any]:

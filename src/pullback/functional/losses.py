@@ -1,6 +1,7 @@
 """Losses. `reduction` is "mean", "sum", or "none" for the loss of each element.
 
-Half types are computed in float32, and under autocast the result stays float32.
+Half types are computed in float32, and under autocast the result stays float32. What has a weight
+or a probability of 0, or is ignored, adds nothing to a loss or to its gradient, even if infinite.
 """
 
 from pullback.autodiff import dispatch
@@ -9,7 +10,12 @@ from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.activations import log_softmax, logsigmoid
 from pullback.functional.arguments import read_choice, read_float, read_int
 from pullback.functional.autocast import raised
-from pullback.functional.logic import where
+from pullback.functional.checking import apply_checked
+from pullback.functional.gathering import read_at
+from pullback.graph import Shape
+from pullback.ops.arithmetic import Weigh
+from pullback.ops.checks import Checked, CheckProbabilities
+from pullback.ops.gathering import Caller
 from pullback.ops.losses import BinaryCrossEntropy, MseLoss
 from pullback.tensors.core import Tensor
 
@@ -19,6 +25,8 @@ __all__ = [
 ]  # fmt: skip
 
 _REDUCTIONS = ("mean", "sum", "none")
+_WEIGH = Weigh()
+_BINARY_CROSS_ENTROPY = Checked(CheckProbabilities(), BinaryCrossEntropy())
 
 
 def _wide(name: str, input: Tensor, *others: Tensor | None) -> tuple[Tensor, DType]:
@@ -36,10 +44,41 @@ def _reduced(name: str, losses: Tensor, reduction: str, dtype: DType) -> Tensor:
     return losses.to(dtype)
 
 
+def _weighed(x: Tensor, weight: Tensor | None) -> Tensor:
+    return x if weight is None else dispatch.apply(_WEIGH, x, weight)
+
+
+def _expands(shape: Shape, to: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(size in (1, full) for size, full in pairs)
+
+
+def _check_target(name: str, input: Tensor, target: Tensor) -> None:
+    """Shapes such as (4, 1) and (4,) would compare each element with every other."""
+    dispatch.check_tensor(name, input, target)
+    a, b = input.shape, target.shape
+    if not (a == b or _expands(b, a) or _expands(a, b)):
+        raise ShapeError(
+            f"{name}: the input and the target must have one shape, or one must expand to the "
+            f"other's; got {a} and {b}"
+        )
+
+
 def _difference(name: str, input: Tensor, target: Tensor) -> tuple[Tensor, DType]:
-    dispatch.check_tensor(name, target)
+    _check_target(name, input, target)
     x, dtype = _wide(name, input)
-    return x - target, promote(dtype, target.dtype)
+    # Beside a 0-d input, a half target would decide the dtype.
+    wide = target if x.shape else target.to(widened(target.dtype))
+    return x - wide, promote(dtype, target.dtype)
+
+
+def _spreading(name: str, role: str, input: Tensor, other: Tensor | None) -> Tensor | None:
+    """`other`, which must expand to the input's shape, in its dtype."""
+    if other is not None and not _expands(other.shape, input.shape):
+        raise ShapeError(
+            f"{name}: {role} must expand to the input's shape {input.shape}; got {other.shape}"
+        )
+    return None if other is None else other.to(input.dtype)
 
 
 def _matching(name: str, role: str, input: Tensor, other: Tensor) -> Tensor:
@@ -61,11 +100,15 @@ def _positive(name: str, option: str, value: float) -> float:
 def _weighted_mean(
     name: str, losses: Tensor, weight: Tensor, reduction: str, dtype: DType
 ) -> Tensor:
-    """`_reduced` of weighted losses, whose mean divides by the sum of the weights."""
-    weight = _matching(name, "weight", losses, weight)
+    """`_reduced` of losses that are already weighed, whose mean divides by the weights' sum."""
     if reduction == "mean":
-        return ((losses * weight).sum() / weight.sum()).to(dtype)
-    return _reduced(name, losses * weight, reduction, dtype)
+        return (losses.mean() / weight.mean()).to(dtype)
+    return _reduced(name, losses, reduction, dtype)
+
+
+def _product(slope: Tensor, span: Tensor, weight: Tensor | None) -> Tensor:
+    """slope · span · weight, in the order in which a weight of 0 shields both gradients."""
+    return slope * span if weight is None else _weighed(slope, _weighed(span, weight))
 
 
 def mse_loss(
@@ -74,7 +117,10 @@ def mse_loss(
     """The squared differences. With a `weight` for each, the mean divides by the weights' sum."""
     if weight is not None:
         difference, dtype = _difference("mse_loss", input, target)
-        return _weighted_mean("mse_loss", difference.square(), weight, reduction, dtype)
+        weight = _matching("mse_loss", "weight", difference, weight)
+        losses = _product(difference, difference, weight)
+        return _weighted_mean("mse_loss", losses, weight, reduction, dtype)
+    _check_target("mse_loss", input, target)
     choice = read_choice("mse_loss", "reduction", reduction, _REDUCTIONS)
     return dispatch.apply(MseLoss(choice), raised(input), target)
 
@@ -85,13 +131,15 @@ def l1_loss(
     """The absolute differences. With a `weight` for each, the mean divides by the weights' sum."""
     difference, dtype = _difference("l1_loss", input, target)
     if weight is not None:
-        return _weighted_mean("l1_loss", difference.abs(), weight, reduction, dtype)
+        weight = _matching("l1_loss", "weight", difference, weight)
+        losses = _product(difference.detach().sign(), difference, weight)
+        return _weighted_mean("l1_loss", losses, weight, reduction, dtype)
     return _reduced("l1_loss", difference.abs(), reduction, dtype)
 
 
-def _huber(difference: Tensor, delta: float) -> Tensor:
+def _huber_factors(difference: Tensor, delta: float) -> tuple[Tensor, Tensor]:
     near = difference.clamp(-delta, delta)
-    return near * (difference - 0.5 * near)
+    return near, difference - 0.5 * near
 
 
 def huber_loss(
@@ -103,31 +151,32 @@ def huber_loss(
 ) -> Tensor:
     """Half the squared difference up to `delta`, and straight lines beyond; times `weight`."""
     difference, dtype = _difference("huber_loss", input, target)
-    losses = _huber(difference, _positive("huber_loss", "delta", delta))
+    slope, span = _huber_factors(difference, _positive("huber_loss", "delta", delta))
     if weight is not None:
-        losses = losses * _matching("huber_loss", "weight", losses, weight)
-    return _reduced("huber_loss", losses, reduction, dtype)
+        weight = _matching("huber_loss", "weight", difference, weight)
+    return _reduced("huber_loss", _product(slope, span, weight), reduction, dtype)
 
 
 def smooth_l1_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
 ) -> Tensor:
     """`l1_loss` with its corner rounded within `beta`."""
-    if beta == 0:
-        return l1_loss(input, target, reduction=reduction)
     difference, dtype = _difference("smooth_l1_loss", input, target)
-    losses = _huber(difference, _positive("smooth_l1_loss", "beta", beta)) / beta
-    return _reduced("smooth_l1_loss", losses, reduction, dtype)
+    if beta == 0:
+        return _reduced("smooth_l1_loss", difference.abs(), reduction, dtype)
+    slope, span = _huber_factors(difference, _positive("smooth_l1_loss", "beta", beta))
+    return _reduced("smooth_l1_loss", slope / beta * span, reduction, dtype)
 
 
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
-    """The cross entropy of probabilities, with logarithms held above -100; NaN outside [0, 1]."""
+    """The cross entropy of probabilities, which must lie in [0, 1]. Logarithms stop at -100."""
     name = "binary_cross_entropy"
     x, dtype = _wide(name, input, weight)
-    losses = dispatch.apply(BinaryCrossEntropy(), x, _matching(name, "target", x, target))
-    return _reduced(name, losses if weight is None else losses * weight, reduction, dtype)
+    target, weight = _matching(name, "target", x, target), _spreading(name, "weight", x, weight)
+    losses = apply_checked(_BINARY_CROSS_ENTROPY, x, target)
+    return _reduced(name, _weighed(losses, weight), reduction, dtype)
 
 
 def binary_cross_entropy_with_logits(
@@ -141,10 +190,11 @@ def binary_cross_entropy_with_logits(
     """`binary_cross_entropy` of sigmoid(input), accurate for any logits."""
     name = "binary_cross_entropy_with_logits"
     x, dtype = _wide(name, input, weight, pos_weight)
-    target = _matching(name, "target", x, target)
-    positive = target if pos_weight is None else target * pos_weight
-    losses = (target - 1.0) * logsigmoid(-x) - positive * logsigmoid(x)
-    return _reduced(name, losses if weight is None else losses * weight, reduction, dtype)
+    target, weight = _matching(name, "target", x, target), _spreading(name, "weight", x, weight)
+    positive = _weighed(target, _spreading(name, "pos_weight", x, pos_weight))
+    false, true = _weighed(target - 1.0, weight), _weighed(positive, weight)
+    losses = _weighed(logsigmoid(-x), false) - _weighed(logsigmoid(x), true)
+    return _reduced(name, losses, reduction, dtype)
 
 
 def _class_axis(name: str, input: Tensor, weight: Tensor | None) -> int:
@@ -159,12 +209,12 @@ def _class_axis(name: str, input: Tensor, weight: Tensor | None) -> int:
     return axis
 
 
-def _by_class(logs: Tensor, axis: int, weight: Tensor | None) -> Tensor:
-    return logs if weight is None else logs * weight.reshape(-1, *(1,) * (logs.ndim - axis - 1))
+def _by_class(x: Tensor, axis: int, weight: Tensor | None) -> Tensor:
+    return x if weight is None else _weighed(x, weight.reshape(-1, *(1,) * (x.ndim - axis - 1)))
 
 
 def _labelled(
-    name: str,
+    name: Caller,
     logs: Tensor,
     target: Tensor,
     weight: Tensor | None,
@@ -184,19 +234,17 @@ def _labelled(
         raise DTypeError(f"{name}: class numbers must be integers; got {target.dtype}")
     labels = target.to(int64) if target.dtype is uint8 else target
     counts = labels != read_int(name, "ignore_index", ignore_index)
-    losses = -logs.gather(axis, labels.unsqueeze(axis)).reshape(shape)
-    shares = counts.to(logs.dtype)
+    labels = labels * counts  # What is ignored reads class 0, and is given no share.
+    picked = read_at(name, logs, axis, labels.unsqueeze(axis)).reshape(shape)
+    shares = counted = counts.to(logs.dtype)
     if weight is not None:
-        weight = weight.detach()  # As in PyTorch, it is a constant.
-        picked = weight.index_select(0, labels.reshape(labels.numel())).reshape(shape)
-        shares = where(counts, picked, 0.0)
-    losses = losses * shares
+        weight = weight.detach().to(logs.dtype)  # As in PyTorch, it is a constant.
+        own = read_at(name, weight, 0, labels.reshape(labels.numel())).reshape(shape)
+        shares = _weighed(own, counted)
+    losses = _weighed(-picked, shares * (1 - smoothing) if smoothing else shares)
     if smoothing:
-        losses = losses * (1 - smoothing) - _by_class(logs, axis, weight).mean(axis) * smoothing
-    losses = where(counts, losses, 0.0)
-    if read_choice(name, "reduction", reduction, _REDUCTIONS) == "none":
-        return losses
-    return losses.sum() if reduction == "sum" else losses.sum() / shares.sum()
+        losses = losses - _weighed(_by_class(logs, axis, weight).mean(axis), counted * smoothing)
+    return _weighted_mean(name, losses, shares, reduction, logs.dtype)
 
 
 def nll_loss(
@@ -207,7 +255,7 @@ def nll_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Tensor:
-    """Minus the log-probability of each target class; NaN for a class that is out of range."""
+    """Minus the log-probability of each target class, which must be in range or `ignore_index`."""
     dispatch.check_tensor("nll_loss", target)
     logs, dtype = _wide("nll_loss", input, weight)
     return _labelled("nll_loss", logs, target, weight, ignore_index, reduction, 0.0).to(dtype)
@@ -224,9 +272,9 @@ def cross_entropy(
 ) -> Tensor:
     """The cross entropy of logits (N, C, spatial), for class numbers or for probabilities.
 
-    Class numbers are (N, spatial). One that is out of range, and is not `ignore_index`, gives NaN.
+    Class numbers are (N, spatial). One that is out of range, and is not `ignore_index`, raises.
     """
-    name = "cross_entropy"
+    name: Caller = "cross_entropy"
     dispatch.check_tensor(name, target)
     x, dtype = _wide(name, input, weight)
     if not 0 <= (smoothing := dispatch.as_number(f"{name}: label_smoothing", label_smoothing)) <= 1:
@@ -235,6 +283,9 @@ def cross_entropy(
     logs = log_softmax(x, axis)
     if target.shape != x.shape or not target.dtype.is_floating_point:
         return _labelled(name, logs, target, weight, ignore_index, reduction, smoothing).to(dtype)
+    if read_int(name, "ignore_index", ignore_index) >= 0:
+        raise OptionError(f"{name}: ignore_index needs class numbers, but the target holds floats")
     if smoothing:
         target = target.to(x.dtype) * (1 - smoothing) + smoothing / max(x.shape[axis], 1)
-    return _reduced(name, -(_by_class(logs, axis, weight) * target).sum(axis), reduction, dtype)
+    losses = -_weighed(logs, _by_class(target.to(x.dtype), axis, weight)).sum(axis)
+    return _reduced(name, losses, reduction, dtype)

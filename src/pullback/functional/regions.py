@@ -64,8 +64,8 @@ def roi_align(
     moves boxes back by half a pixel and lets them be smaller than one; a box of no area then has
     no adaptive samples, and gives 0.
 
-    A box gives NaN and adds nothing to the gradient if its batch index is not one of 0 to N - 1,
-    or if a corner times `spatial_scale` is NaN or beyond ±2²⁴.
+    A batch index that is not one of 0 to N - 1 raises. A box gives NaN, and adds nothing to the
+    gradient, if a corner times `spatial_scale` is NaN or beyond ±2²⁴.
     """
     op = read_roi_align(output_size, spatial_scale, sampling_ratio, aligned)
     return dispatch.apply(op, input, _read_boxes("roi_align", input, boxes))

@@ -59,9 +59,13 @@ def _describe(name: str, backend: str) -> DeviceInfo:
 
 
 def synchronize(device: str | None = None) -> None:
-    """Waits for the work given to one device, or to all. Reading a tensor waits by itself."""
+    """Waits for the work given to one device, or to all. Reading a tensor waits by itself.
+
+    As a read does, it raises if that work has met a bad index or the like.
+    """
     for chosen in opened_devices() if device is None else [get_device(device)]:
         chosen.synchronize()
+        chosen.flag.check()
 
 
 def set_num_threads(count: int, /) -> None:

@@ -5,13 +5,14 @@ from pullback.kernels.fusion import batches, maps
 from pullback.kernels.fusion import planners as fusion
 from pullback.kernels.gathering import gather, scatter
 from pullback.kernels.matmul import planners as matmul
-from pullback.kernels.pointwise import creation, elementwise, movement
+from pullback.kernels.pointwise import checks, creation, elementwise, movement
 from pullback.kernels.pooling import average, maximum
 from pullback.kernels.reduction import planners as reduction
 from pullback.kernels.regions import align, nms, pool
 from pullback.kernels.resampling import interpolation, padding
 from pullback.kernels.sampling import planners as sampling
 from pullback.ops.arithmetic import Scale
+from pullback.ops.checks import Check, Checked
 from pullback.ops.convolution import BiasBackward, Conv, ConvTranspose, ConvWeightBackward
 from pullback.ops.creation import Full, Ramp, Random
 from pullback.ops.elementwise import Elementwise
@@ -59,6 +60,8 @@ PLANNERS: Planners = {
     Unslice: movement.plan_unslice,
     **dict.fromkeys((Sum, Mean, Max, Min), reduction.plan_reduction),
     **dict.fromkeys((Moments, Projections, SumExp), reduction.plan_statistics),
+    Check: checks.plan_check,
+    Checked: checks.plan_checked,
     Gather: gather.plan_gather,
     ScatterAdd: scatter.plan_scatter,
     Matmul: matmul.plan_matmul,

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pullback.dtypes import DType, Number, bool_, int32, uint32
-from pullback.lang.functions import mul_high, where
+from pullback.lang.faults import fault_code
+from pullback.lang.functions import all_of, any_lane, mul_high, where
 from pullback.lang.instructions import (
     Instruction,
     Kernel,
@@ -53,6 +54,7 @@ class Builder:
         self._choices: dict[int, tuple[Value, Sequence[Value]]] = {}
         self._reciprocals: dict[int, tuple[Value, Value]] = {}
         self._used: set[int] = set()
+        self._flag: Buffer | None = None
         self.group = Value(next(self._ids), index)
         self.thread = Value(next(self._ids), index)
         self._kernel = Kernel(name, self.group, self.thread, threads)
@@ -65,6 +67,9 @@ class Builder:
         finally:
             current_builder.reset(token)
         kernel = self._kernel
+        if self._flag is not None:
+            kernel.buffers.append(self._flag.memory)
+            kernel.can_fault = True
         used = [p for p in kernel.parameters if p.register.id in self._used]
         kernel.parameters = sorted(used, key=lambda p: -p.register.dtype.itemsize)
         _, shared = kernel.shared_layout()
@@ -167,6 +172,20 @@ class Builder:
 
     def break_if(self, condition: Value) -> None:
         self.effect(Opcode.BREAK_IF, (condition,))
+
+    def fault(self, caller: str) -> None:
+        """Reports the fault of `caller`. The kernel goes on, so it must still be safe.
+
+        An earlier fault stays, since it may well be the cause of this one.
+        """
+        self._flag = self._flag or Buffer(Memory(next(self._ids), "global", int32, size=1))
+        with self.when(self._flag[0] == 0):
+            self._flag[0] = fault_code(caller)
+
+    def require(self, condition: Value, caller: str, mask: Value | None = None) -> None:
+        """A fault if `condition` fails in a lane that is not masked off."""
+        with self.when(any_lane(all_of([~condition, mask]))):
+            self.fault(caller)
 
     def barrier(self) -> None:
         """Waits for the whole workgroup, every thread of which must get here."""

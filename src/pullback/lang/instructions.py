@@ -215,6 +215,8 @@ class Kernel:
     body: list[Instruction] = field(default_factory=list)
     resident: int = 0
     """How many workgroups must fit the registers of a multiprocessor, if that matters."""
+    can_fault: bool = False
+    """Whether its last buffer is the device's flag; see `Builder.require`."""
 
     def shared_layout(self) -> tuple[dict[int, int], int]:
         """The first byte of each shared array, by its id, and the bytes that they take in all."""

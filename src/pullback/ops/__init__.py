@@ -8,6 +8,7 @@ from pullback.graph import Leaf, Op
 from pullback.ops import (
     activations,
     arithmetic,
+    checks,
     convolution,
     creation,
     elementwise,
@@ -27,9 +28,9 @@ from pullback.ops import (
     unary,
 )
 
-_FAMILIES = (activations, arithmetic, convolution, creation, elementwise, gathering, logic, losses,
-             matmul, movement, normalization, pooling, reduction, regions, resampling, sampling,
-             softmax, training, unary)  # fmt: skip
+_FAMILIES = (activations, arithmetic, checks, convolution, creation, elementwise, gathering, logic,
+             losses, matmul, movement, normalization, pooling, reduction, regions, resampling,
+             sampling, softmax, training, unary)  # fmt: skip
 
 OPS: dict[str, type[Op]] = {
     "Leaf": Leaf,

@@ -10,7 +10,7 @@ from pullback.ops.unary import Log
 
 __all__ = [
     "Add", "Atan2", "Clamp", "Div", "FloorDiv", "Maximum", "Minimum", "Mul", "Pow", "Remainder",
-    "Scale", "Sub", "TruncDiv",
+    "Scale", "Sub", "TruncDiv", "Weigh",
 ]  # fmt: skip
 
 
@@ -61,6 +61,23 @@ class Mul(_Binary, frozen=True):
 
     def grad_b(self, e: Emitter, g: Term, a: Term) -> Term:
         return e(self, g, a)
+
+
+class Weigh(Smooth, frozen=True):
+    """x · weight, but 0 where the weight is 0, even if `x` is infinite or NaN."""
+
+    input_names = ("x", "weight")
+    always_float = True
+    fuses_rules = False
+
+    def formula(self, x: Value, weight: Value) -> Value:
+        return lang.where(weight == 0.0, 0.0, x * weight)
+
+    def grad_x(self, e: Emitter, g: Term, weight: Term) -> Term:
+        return e(self, g, weight)
+
+    def grad_weight(self, e: Emitter, g: Term, x: Term) -> Term:
+        return e(self, x, g)
 
 
 class Scale(NumericOp, Linear, frozen=True, eq=False):

@@ -1,21 +1,35 @@
 """Reading and adding at the positions that a tensor of indices gives. Each is the other's adjoint.
 
 An index either has the rank of `x` and is no larger off `axis`, or is one row of positions that
-serves every line along `axis`. A position that is negative or past the end is bad, but no error.
+serves every line along `axis`. A position that is negative or past the end is bad. It raises
+if the op has a `caller`, which is the function that the error names. Derivatives keep the caller,
+since a compiled step that returns no loss may hold nothing else that reads the index.
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, Literal
 
 from pullback.dtypes import int32, int64
 from pullback.graph import Shape, TensorType, Typed
+from pullback.lang.faults import fault_error
 from pullback.ops.movement import check_axes, resized
 from pullback.ops.rules import Call, Differentiable, Emitter, MaybeTerms, Needs, only
 
 __all__ = ["Gather", "ScatterAdd"]
 
+Caller = Literal[
+    "indexing", "gather", "index_select", "scatter_add", "index_add", "embedding", "cross_entropy",
+    "nll_loss",
+]  # fmt: skip
+
 
 class _Indexed(Differentiable, frozen=True):
     axis: int
+
+    if TYPE_CHECKING:
+
+        @property
+        def caller(self) -> Caller | None: ...
 
     def picked_shape(self, x: Typed, index: Typed) -> Shape:
         """The shape of the elements of `x` that `index` names."""
@@ -23,6 +37,8 @@ class _Indexed(Differentiable, frozen=True):
         self.require_dtype(
             index.dtype in (int32, int64), f"the index must be int32 or int64; got {index.dtype}"
         )
+        if self.caller and x.shape[self.axis] == 0 and 0 not in index.shape:
+            raise fault_error(self.caller)  # No kernel would read it, but it can only be bad.
         if len(index.shape) == 1:
             return resized(x.shape, self.axis, index.shape[0])
         pairs = zip(resized(index.shape, self.axis, 0), x.shape, strict=False)
@@ -39,6 +55,7 @@ class Gather(_Indexed, frozen=True):
 
     bad_reads_zero: bool = False
     """Floats too read 0, as derivatives need: nothing depends on what has a bad index."""
+    caller: Caller | None = None
 
     input_names = ("x", "index")
 
@@ -51,14 +68,17 @@ class Gather(_Indexed, frozen=True):
     def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
         grad = only(grads)
         zeros = e.zeros(grad, call.types[0].shape, grad.dtype)
-        return e(ScatterAdd(self.axis), zeros, call.values["index"], grad), None
+        return e(ScatterAdd(self.axis, self.caller), zeros, call.values["index"], grad), None
 
     def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
-        return (e(Gather(self.axis, True), only(tangents[:1]), call.values["index"]),)
+        read = Gather(self.axis, True, self.caller)
+        return (e(read, only(tangents[:1]), call.values["index"]),)
 
 
 class ScatterAdd(_Indexed, frozen=True):
     """`x` with source[i, j] added at [index[i, j], j], for axis 0. A bad index adds nothing."""
+
+    caller: Caller | None = None
 
     input_names = ("x", "index", "source")
 
@@ -78,9 +98,8 @@ class ScatterAdd(_Indexed, frozen=True):
         return ("index",) if needs[2] else ()
 
     def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
-        grad = only(grads)
-        picked = e(Gather(self.axis, True), grad, call.values["index"]) if needs[2] else None
-        return grad, None, picked
+        grad, read = only(grads), Gather(self.axis, True, self.caller)
+        return grad, None, e(read, grad, call.values["index"]) if needs[2] else None
 
     def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
         base, _, added = tangents

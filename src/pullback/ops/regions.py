@@ -4,6 +4,7 @@ A box is (batch index, x1, y1, x2, y2), and is a constant to autodiff.
 """
 
 from collections.abc import Iterable
+from typing import ClassVar
 
 from pullback.dtypes import int32, int64, widened
 from pullback.graph import NumericOp, Shape, TensorType, Typed
@@ -27,6 +28,9 @@ class Pooling(NumericOp, Differentiable, frozen=True, eq=False):
 
     output_size: Shape
     spatial_scale: float
+
+    caller: ClassVar[str] = "roi_pool"
+    """Whose fault a bad batch index is."""
 
     def pooled_type(self, x: Typed, boxes: Typed) -> TensorType:
         """Checks the options and these inputs, and returns the type of the bins."""
@@ -56,6 +60,8 @@ class Alignment(Pooling, frozen=True, eq=False):
 
     sampling_ratio: int
     aligned: bool
+
+    caller: ClassVar[str] = "roi_align"
 
     def pooled_type(self, x: Typed, boxes: Typed) -> TensorType:
         self.require_option(

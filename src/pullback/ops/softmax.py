@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from pullback.graph import Shape, TensorType, Typed
+from pullback.ops.arithmetic import Weigh
 from pullback.ops.movement import Detach
 from pullback.ops.normalization import LikeFirst, Projections, statistic_type, wide
 from pullback.ops.reduction import Max, Sum
@@ -45,7 +46,9 @@ class SoftmaxBackward(LikeFirst, frozen=True):
     input_names = ("result", "output_grad", "total")
 
     def decompose(self, e: Emitter, result: Term, grad: Term, total: Term) -> Term:
-        return grad - e(Exp(), result) * total if self.log else (grad - total) * result
+        if self.log:  # A row that a loss ignores gets no gradient, whatever it holds.
+            return grad - e(Weigh(), e(Exp(), result), total)
+        return (grad - total) * result
 
 
 class Softmax(Composite, frozen=True):

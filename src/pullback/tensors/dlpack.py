@@ -105,6 +105,7 @@ def export(array: Array, stream: int | None, max_version: tuple[int, int] | None
     where it is safe from any thread, during an exception and while the interpreter exits.
     """
     device, (device_type, device_id) = array.layout.device, export_device(array)
+    device.flag.check()
     if stream is not None and stream not in (_DO_NOT_WAIT, 0, _LEGACY_STREAM):
         device.order_streams(0, stream)
     device.memory.retire(array)

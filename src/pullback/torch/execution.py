@@ -15,6 +15,7 @@ from pullback.backends import Device, Layout, get_device
 from pullback.backends.array import ALIGNMENT
 from pullback.backends.cpu.device import CpuDevice
 from pullback.backends.cpu.machine import Machine
+from pullback.backends.flags import StickyFlag
 from pullback.compiler.lowering import new_builder, plan_graph
 from pullback.compiler.program import Program
 from pullback.compiler.runner import bind
@@ -118,7 +119,10 @@ class Launcher:
         commands, workspace = program.commands, program.scratch_bytes
         self._launches = bind(program)
         is_long = device.target.is_gpu and len(commands) >= FEWEST_LAUNCHES
-        self._replays = Replays(device, commands) if is_long else None
+        flag = device.flag
+        self._flag = flag if program.can_fault and isinstance(flag, StickyFlag) else None
+        flags = [self._flag.array()] if self._flag else []
+        self._replays = Replays(device, commands, flags) if is_long else None
         self._allocations = [(tuple(x.shape), x.stride(), x.dtype) for x in results]
         self._allocations += [((workspace,), (1,), torch.uint8)] * (workspace > 0)
         self._count, self._index = len(results), device.index if device.target.is_gpu else None
@@ -134,6 +138,8 @@ class Launcher:
             if stream and torch._C._cuda_isCurrentStreamCapturing():
                 _captured.add(self)
                 replays = None
+            elif self._flag and self._flag.is_seen_set():
+                self._flag.check()  # PyTorch's reads know nothing of it, so a later call raises.
         elif (pool := _cpu().pool).threads != (threads := torch.get_num_threads()):
             pool.resize(threads)
         made = (*starmap(empty, self._allocations),)

@@ -20,8 +20,9 @@ _MOST_MISSES = 2048
 
 
 class Replays:
-    def __init__(self, device: Device, commands: Sequence[Command]) -> None:
-        self._device, self._commands = device, commands
+    def __init__(self, device: Device, commands: Sequence[Command], flags: Sequence[Any]) -> None:
+        """`flags` holds the device's flag, if a kernel takes it."""
+        self._device, self._commands, self._flags = device, commands, flags
         self._forget()
 
     def _forget(self) -> None:
@@ -37,4 +38,4 @@ class Replays:
         count = self._sightings[addresses] = self._sightings.get(addresses, 0) + 1
         if count >= _SIGHTINGS and len(self.graphs) < _MOST_GRAPHS:
             graph: Any = self._device.record(self._commands)
-            self.graphs[addresses] = graph.fixed_to(arrays)
+            self.graphs[addresses] = graph.fixed_to([*arrays, *self._flags])

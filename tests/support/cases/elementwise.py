@@ -55,6 +55,12 @@ CASES = [
     *(named(f"logical_{name}", MASK, TIES) for name in ("and", "or", "xor")),
     named("div", SHAPE, POSITIVE, dtypes=FLOATS),
     named("remainder", In(SHAPE, -20, 20), NOT_ZERO, dtypes=(*WHOLE, pb.uint8)),
+    case(
+        "integer-division",
+        lambda m, a, b: [a // b, a % b, m.div(a, b, rounding_mode="trunc")],
+        *(In(SHAPE, -20, 20), NOT_ZERO),
+        dtypes=(pb.int64,),
+    ),
     named("pow", POSITIVE, SHAPE, dtypes=PRECISE),
     named("atan2", SHAPE, SHAPE),
     case("lerp", lambda m, a, b, t: [m.lerp(a, b, x) for x in (t, 0.25, 0.75)], *[SHAPE] * 3),

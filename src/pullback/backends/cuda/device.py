@@ -18,6 +18,7 @@ from pullback.backends.cuda import driver
 from pullback.backends.cuda.compiler import compile_cubin, cuda_target, nvrtc_version
 from pullback.backends.cuda.driver import LaunchConfig, check, cu
 from pullback.backends.cuda.emit import dynamic_shared_bytes, entry_point
+from pullback.backends.cuda.flag import CudaFlag
 from pullback.backends.cuda.replay import CudaGraph
 from pullback.backends.device import (
     Binding,
@@ -86,6 +87,7 @@ class CudaDevice(Device):
         model = check(cu.cuDeviceGetName(256, handle)).split(b"\0")[0].decode()
         super().__init__(name, model, target, index=index)
         self._context = check(cu.cuDevicePrimaryCtxRetain(handle))
+        self.flag = CudaFlag(name, self.current)
         self._is_inherited = False
         after_fork(lambda: setattr(self, "_is_inherited", True))
 
@@ -179,6 +181,7 @@ class CudaDevice(Device):
     def read(self, array: Array, data: Bytes) -> None:
         with self.current():
             check(cu.cuMemcpyDtoH(data.ctypes.data, array.address, data.nbytes))
+        self.flag.check()
 
     def synchronize(self) -> None:
         with self.current():

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from pullback.backends.allocator import size_class
-from pullback.backends.array import Array, Block
+from pullback.backends.array import Array, Block, Layout
 from pullback.backends.cache import LOADED_KERNELS
 from pullback.backends.device import (
     Binding,
@@ -23,6 +23,7 @@ from pullback.backends.device import (
     Replay,
     pack_parameters,
 )
+from pullback.backends.flags import StickyFlag
 from pullback.backends.webgpu.emit import STRAYED, Dialect, emit_wgsl
 from pullback.backends.webgpu.gpu import PARAMETER_BYTES, Gpu
 from pullback.backends.webgpu.limits import (
@@ -35,7 +36,7 @@ from pullback.backends.webgpu.limits import (
 from pullback.backends.webgpu.native import Handle, adapters, lib, process
 from pullback.backends.webgpu.queue import Dispatch, Queue
 from pullback.backends.webgpu.storage import Binds
-from pullback.dtypes import TENSOR_DTYPES, Number, float64
+from pullback.dtypes import TENSOR_DTYPES, Number, float64, int32
 from pullback.errors import DeviceError, OutOfMemoryError
 from pullback.lang import Kernel, Target
 from pullback.rounding import ceil_div
@@ -84,6 +85,26 @@ class _Pipeline(NamedTuple):
     reports_faults: bool
 
 
+class _Flag(StickyFlag):
+    def __init__(self, device: Device, gpu: Gpu, queue: Queue, lock: threading.Lock) -> None:
+        super().__init__(device.name)
+        self._queue, self._lock = queue, lock
+        block = Block(0, WINDOW_BYTES, gpu.buffer(WINDOW_BYTES, _USAGE))
+        self._array = Array(Layout.of(device, int32, (1,), (1,), True), block, 0, None)
+
+    def array(self) -> Array:
+        return self._array
+
+    def take(self) -> int:
+        process.check()
+        word, buffer = np.zeros(4, np.uint8), self._array.block.handle
+        with self._lock:
+            self._queue.read(buffer, 0, word)
+            if word.any():
+                self._queue.write(buffer, 0, np.zeros_like(word))
+        return int(word.view(np.int32)[0])
+
+
 class WebGpuDevice(Device):
     """A `portable` one uses nothing that WebGPU does not promise, so tensors end at 128 MiB."""
 
@@ -96,6 +117,7 @@ class WebGpuDevice(Device):
         self._queue = Queue(self._gpu)
         self._fault = self._gpu.buffer(4, _USAGE)
         self._lock = threading.Lock()
+        self.flag = _Flag(self, self._gpu, self._queue, self._lock)
         is_vulkan = adapter.api == lib.WGPUBackendType_Vulkan
         self._dialect = Dialect() if portable else Dialect(is_vulkan, adapter.is_software)
         self._pipeline = functools.lru_cache(LOADED_KERNELS)(self._compile)
@@ -228,6 +250,7 @@ class WebGpuDevice(Device):
             self._queue.read(array.block.handle, array.address, data)
             if self._dialect.is_software:
                 self._check_faults()
+        self.flag.check()
 
     def _check_faults(self) -> None:
         flag = np.zeros(4, np.uint8)

@@ -33,7 +33,7 @@ def plan_gather(p: PlanBuilder, op: Gather, x: Operand, index: Operand) -> Opera
     views = collapse([view.permute(order) for view in (lines, index, out)])
     views = with_long_rows(p, views)
     low, high = reach(x.shape, x.strides)
-    arguments = (*views, Scalar(size), Scalar(stride), Scalar(high - low), reads_nan)
+    arguments = (*views, Scalar(size), Scalar(stride), Scalar(high - low), reads_nan, op.caller)
     launch_map(p, _gather, views[0].shape, *arguments, lanes=_lanes(p, stride, *views), cost=2)
     return out
 
@@ -59,6 +59,7 @@ def _gather(
     stride: Value,
     _span: Value,
     reads_nan: bool,
+    caller: str | None,
 ) -> None:
     """A run that shares its index is one load. A bad index reads position 0, and drops it.
 
@@ -66,6 +67,8 @@ def _gather(
     """
     position = at.load(index)
     good = is_good(position, size)
+    if caller is not None:
+        k.require(good, caller)  # A spare lane holds 0, which is good.
     jump = lang.where(good, position, 0).to(k.index) * stride
     wide = k.target.is_gpu
     if position.lanes == 1:

@@ -28,7 +28,7 @@ def plan_scatter(
 
     sums = p.empty(part.shape, x.dtype, order)
     scatter = scatter_in_fixed_point if p.target.is_gpu else scatter_in_tiles
-    scatter(p, *map(folded, (part, index, source, sums)))
+    scatter(p, op.caller, *map(folded, (part, index, source, sums)))
     if part.shape == x.shape:
         return sums
     out = fresh_copy(p, x, order)

@@ -12,7 +12,7 @@ from pullback import lang
 from pullback.dtypes import DType, float64, int32, int64
 from pullback.kernels.common.counting_sort import SegmentSort, plan_ends, span
 from pullback.kernels.common.mapping import TASK_ELEMENTS, Position, launch_map
-from pullback.kernels.gathering.indices import is_good
+from pullback.kernels.gathering.indices import is_good, when_good
 from pullback.lang import Builder, Value
 from pullback.planning.arguments import Scalar, TensorRef, scalars
 from pullback.planning.builder import PlanBuilder
@@ -46,10 +46,12 @@ class _Entries(NamedTuple):
     chunk: Any = None
     origins: Any = None
     """Rows of terms stay in place when their keys are sorted. This says where each is."""
+    caller: str | None = None
+    """Whose fault a bad key is. Sorted entries have none that are bad."""
 
 
 def scatter_in_tiles(
-    p: PlanBuilder, x: Operand, index: Operand, source: Operand, out: Operand
+    p: PlanBuilder, caller: str | None, x: Operand, index: Operand, source: Operand, out: Operand
 ) -> None:
     lines, _, width = source.shape
     if width > 1 and index.strides[2] != 0:
@@ -61,7 +63,7 @@ def scatter_in_tiles(
         index = index.narrow(2, 0, 1)
     if width == 1:
         x, source, out = (p.reshape(y, (lines, y.size // lines)) for y in (x, source, out))
-    entries = _Entries(p.reshape(index, source.shape[:2]), source)
+    entries = _Entries(p.reshape(index, source.shape[:2]), source, caller=caller)
     rows, count = x.shape[1], source.shape[1]
     pieces = ceil_div(width, _TILE_COLUMNS)
     columns = ceil_div(width, pieces)
@@ -119,7 +121,7 @@ def _scatter_sort(
     for places in sort.passes():
         for entry in k.range(first, lang.minimum(first + ordered.chunk, entries.keys.shape[1])):
             key = entries.keys.load((line, entry)).to(k.index)
-            with k.when(is_good(key, rows)):
+            with when_good(k, key, rows, entries.caller):
                 at = line, first + sort.take(key >> shift)
                 with k.when(places):
                     ordered.keys.store(at, key)
@@ -182,5 +184,8 @@ def _scatter_tiles(
             key = entries.keys.load((line, entry)).to(k.index)
             with k.when((key >= top) & (key < top + height)):
                 add(line, entry, key - top)
+            if entries.caller is not None:
+                with k.otherwise():
+                    k.require(is_good(key, x.shape[1]), entries.caller)
         for cell, at, lanes in cells(line):
             out.store(at, tile.load(cell, lanes))

@@ -13,7 +13,7 @@ from pullback.dtypes import DType, float32, int32, int64, uint32, widened
 from pullback.kernels.common import fixed_point
 from pullback.kernels.common.fixed_point import MINUS_INFINITY, NOT_A_NUMBER, PLUS_INFINITY
 from pullback.kernels.common.mapping import Position, launch_map
-from pullback.kernels.gathering.indices import is_good
+from pullback.kernels.gathering.indices import when_good
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.lang import Builder, Value
 from pullback.planning.arguments import Scalar, TensorRef
@@ -34,7 +34,7 @@ Words = Sequence[Value]
 
 
 def scatter_in_fixed_point(
-    p: PlanBuilder, x: Operand, index: Operand, source: Operand, out: Operand
+    p: PlanBuilder, caller: str | None, x: Operand, index: Operand, source: Operand, out: Operand
 ) -> None:
     dtype = widened(x.dtype)
     words = _word_count(dtype)
@@ -47,7 +47,7 @@ def scatter_in_fixed_point(
     runs = (lines, ceil_div(count, run), width)
     if dtype.is_floating_point:
         launch_map(p, _scatter_exponents, runs, index, source, sums, Scalar(run), lanes=1)
-    launch_map(p, _scatter_words, runs, index, source, sums, Scalar(run), lanes=1)
+    launch_map(p, _scatter_words, runs, index, source, sums, Scalar(run), caller, lanes=1)
     launch_map(p, _scatter_finish, x.shape, x, sums, out, Scalar(count), lanes=1)
 
 
@@ -68,6 +68,7 @@ def _merge_run(
     encode: Callable[[Value, Value], Words],
     merge: Callable[[Words, Words], Words],
     flush: Callable[[Value, Words], None],
+    caller: str | None = None,
 ) -> None:
     """A thread takes a run along the indexed axis, and merges neighbours that have one index.
 
@@ -83,7 +84,7 @@ def _merge_run(
 
     for entry in k.range(number * run, lang.minimum((number + 1) * run, source.shape[1])):
         position, term = (y.load((line, entry, column)) for y in (index, source))
-        with k.when(is_good(position, sums.shape[2])):
+        with when_good(k, position, sums.shape[2], caller):
             cell = sums.offset((0, line, position.to(k.index), column))
             words = encode(cell, term)
             with k.when(cell != held_cell.value):
@@ -128,7 +129,13 @@ def _plus(a: Words, b: Words) -> Words:
 
 
 def _scatter_words(
-    k: Builder, at: Position, index: TensorRef, source: TensorRef, sums: TensorRef, run: Value
+    k: Builder,
+    at: Position,
+    index: TensorRef,
+    source: TensorRef,
+    sums: TensorRef,
+    run: Value,
+    caller: str | None,
 ) -> None:
     """Adds each term to the words of its element, at that one's scale, a run to a thread."""
     dtype = widened(source.dtype)
@@ -149,7 +156,7 @@ def _scatter_words(
     def flush(cell: Value, words: Words) -> None:
         fixed_point.add_words(sums.buffer, cell, sums.strides[0], words)
 
-    _merge_run(k, at, index, source, sums, run, _word_count(dtype), encode, _plus, flush)
+    _merge_run(k, at, index, source, sums, run, _word_count(dtype), encode, _plus, flush, caller)
 
 
 def _is_negative(x: Value) -> Value:

@@ -19,12 +19,17 @@ from pullback.planning.arguments import Scalar, TensorRef, launch_dtype
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand, collapse, shared_order
 
+Test = Callable[[Builder, Position, Sequence[Value]], object]
+"""Is shown each run of the inputs, so that it can report a bad value."""
 
-def plan_elementwise(p: PlanBuilder, op: Elementwise, *inputs: Operand) -> list[Operand]:
+
+def plan_elementwise(
+    p: PlanBuilder, op: Elementwise, *inputs: Operand, test: Test | None = None
+) -> list[Operand]:
     types = op.output_types(*inputs)
     order = shared_order(inputs, types[0].shape)
     outputs = [p.empty(shape, dtype, order) for shape, dtype in types]
-    launch_elementwise(p, op, op.compute_dtype(*inputs), inputs, outputs)
+    launch_elementwise(p, op, op.compute_dtype(*inputs), inputs, outputs, test=test)
     return outputs
 
 
@@ -47,9 +52,10 @@ def launch_elementwise(
     inputs: Sequence[Operand | Scalar],
     outputs: Sequence[Operand],
     name: str = "",
+    test: Test | None = None,
 ) -> None:
     """Writes `op.formula` of the inputs, taken as `dtype`, to outputs that have one shape."""
-    launch_formula(p, _InOneDType(op, dtype), dtype, inputs, outputs, name or op.name.lower())
+    launch_formula(p, _InOneDType(op, dtype), dtype, inputs, outputs, name or op.name.lower(), test)
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,7 @@ def launch_formula(
     inputs: Sequence[Operand | Scalar],
     outputs: Sequence[Operand],
     name: str,
+    test: Test | None = None,
 ) -> None:
     """Writes `formula` of the inputs, whose widest arithmetic is in `dtype`, to the outputs.
 
@@ -81,7 +88,7 @@ def launch_formula(
     # With one axis, a scalar is seen to be one as the kernel is built, so WebGPU can bind it apart.
     remaining = (x if any(x.strides) else x.with_axes([(1, 0)]) for x in views[len(outputs) :])
     sources = [next(remaining) if isinstance(x, Operand) else x for x in inputs]
-    arguments = (formula, sources, views[: len(outputs)])
+    arguments = (formula, sources, views[: len(outputs)], test)
     launch_map(
         p, _elementwise, views[0].shape, *arguments, lanes=_lanes(p, dtype, views), name=name
     )
@@ -103,9 +110,12 @@ def _elementwise(
     formula: Callable[..., Sequence[Value]],
     inputs: Sequence[TensorRef | Value],
     outputs: Sequence[TensorRef],
+    test: Test | None,
 ) -> None:
     """Loads a run of each input, and stores a run of each result. A broadcast input is one load."""
     wide = k.target.is_gpu  # A GPU is given several lanes only where they are aligned.
     loaded = [at.load(x, aligned=wide) if isinstance(x, TensorRef) else x for x in inputs]
+    if test is not None:
+        test(k, at, loaded)
     for out, value in zip(outputs, formula(*loaded), strict=True):
         at.store(out, value, aligned=wide)

@@ -18,6 +18,7 @@ from pullback.kernels.regions.boxes import (
 from pullback.kernels.regions.channels import Run, by_channel, compute
 from pullback.kernels.sampling.taps import Rule, locate
 from pullback.lang import Builder, Term, Value, Variable
+from pullback.lang.faults import fault_error
 from pullback.ops.creation import Full
 from pullback.ops.regions import Alignment, RoiAlign, RoiAlignBackward
 from pullback.planning.arguments import Scalar, TensorRef
@@ -123,7 +124,7 @@ def _spacing(op: Alignment) -> Spacing:
 def plan_roi_align(p: PlanBuilder, op: RoiAlign, input: Operand, boxes: Operand) -> Operand:
     result = op.infer(input, boxes)
     if input.size == 0:
-        return p.apply(Full(result.shape, math.nan, result.dtype))
+        raise fault_error(op.caller)  # There are boxes, but no image.
     image = by_channel(p, input, boxes.shape[0] * math.prod(op.output_size) * _TYPICAL_TAPS)
     described = describe(op, boxes, input.shape)
     return compute(p, _roi_align, result, [image], described, _spacing(op), like=input)

@@ -33,6 +33,7 @@ class Boxes(NamedTuple):
     batch: Any
     sizes: tuple[Any, ...]
     bins: tuple[Any, ...]
+    caller: str
 
 
 class Extent(NamedTuple):
@@ -53,7 +54,8 @@ class Box(NamedTuple):
 
 def describe(op: Pooling, boxes: Operand, input: Shape) -> Boxes:
     scale = Scalar(float(op.spatial_scale), widened(boxes.dtype))
-    return Boxes(boxes, scale, Scalar(input[0]), scalars(input[2:]), scalars(op.output_size))
+    sizes = Scalar(input[0]), scalars(input[2:]), scalars(op.output_size)
+    return Boxes(boxes, scale, *sizes, op.caller)
 
 
 def load_extents(boxes: Boxes, number: Value) -> list[Extent]:
@@ -67,6 +69,7 @@ def load_box(k: Builder, boxes: Boxes, number: Value) -> Box:
     index, extents = boxes.tensor.load((number, 0)), load_extents(boxes, number)
     checks = [lang.isfinite(index), index == lang.floor(index)]
     checks += [index >= 0.0, index < boxes.batch.to(index.dtype)]
+    k.require(lang.all_of(checks), boxes.caller)
     checks += [lang.isfinite(x) & (abs(x) <= FARTHEST) for extent in extents for x in extent[:2]]
     lost = ~lang.all_of(checks)
     safe = [

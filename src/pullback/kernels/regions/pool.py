@@ -18,6 +18,7 @@ from pullback.kernels.regions.boxes import (
 )
 from pullback.kernels.regions.channels import Run, by_channel, compute
 from pullback.lang import Builder, Value, Variable
+from pullback.lang.faults import fault_error
 from pullback.ops.creation import Full
 from pullback.ops.regions import Pooling, RoiPool, RoiPoolBackward
 from pullback.planning.arguments import TensorRef
@@ -96,7 +97,7 @@ def plan_roi_pool(
 ) -> Operand:
     result = op.infer(input, boxes, *values)
     if input.size == 0:
-        return p.apply(Full(result.shape, math.nan, result.dtype))
+        raise fault_error(op.caller)  # There are boxes, but no image.
     images = [_image(p, op, x, boxes) for x in (input, *values)]
     return compute(p, _roi_pool, result, images, describe(op, boxes, input.shape), like=input)
 

@@ -43,6 +43,11 @@ def scale(w: Writer, op: ir.Scale, x: Tensor) -> Tensor:
     return dispatch.apply_elementwise(ir.Mul(), x, op.factor)
 
 
+@writes(ir.Weigh)
+def weigh(w: Writer, op: Op, x: Tensor, weight: Tensor) -> Tensor:
+    return pb.where(pb.eq(weight, 0), 0.0, x * weight)
+
+
 @writes(ir.BitwiseAnd, ir.BitwiseOr, ir.BitwiseXor)
 def bitwise(w: Writer, op: Op, a: Tensor, b: Tensor) -> Ref:
     return w.node(op.name.removeprefix("Bitwise") if a.dtype is pb.bool else op.name, a, b)

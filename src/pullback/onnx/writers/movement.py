@@ -111,18 +111,35 @@ def reduce(w: Writer, op: Reduction, x: Tensor) -> Tensor:
 
 
 def _guarded(op: ir.Gather | ir.ScatterAdd, x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
-    """A runtime would raise on a bad index, or wrap it. Gives safe indices and which were good."""
-    safe = index.clamp(0, max(x.shape[op.axis] - 1, 0))
+    """The indices for a runtime, and where their terms count.
+
+    It raises on an index past the end, but wraps a negative one. So a bad index goes past the end
+    if the op raises too, and otherwise into range.
+    """
+    size = x.shape[op.axis]
+    given = pb.where(index < 0, size, index) if op.caller else index.clamp(0, max(size - 1, 0))
     trailing = [1] * (x.ndim - op.axis - 1) if index.ndim == 1 else []
-    return safe, pb.eq(safe, index).reshape((*index.shape, *trailing))
+    return given, pb.eq(given, index).reshape((*index.shape, *trailing))
+
+
+@writes(ir.CheckClass, ir.CheckDivisor, ir.CheckProbabilities)
+def check(w: Writer, op: Op, x: Tensor, *others: Tensor) -> Tensor:
+    """ONNX has no way to raise."""
+    return x
+
+
+@writes(ir.WrapIndex)
+def wrap_index(w: Writer, op: ir.WrapIndex, x: Tensor) -> Tensor:
+    return pb.where(x < 0, x + op.size, x)
 
 
 @writes(ir.Gather)
 def gather(w: Writer, op: ir.Gather, x: Tensor, index: Tensor) -> Tensor:
     safe, is_good = _guarded(op, x, index)
-    picked = w.node("Gather" if index.ndim == 1 else "GatherElements", x, safe, axis=op.axis)
+    read = w.node("Gather" if index.ndim == 1 else "GatherElements", x, safe, axis=op.axis)
+    picked = w.typed(read, op.infer(x, index).shape, x)
     bad = np.nan if x.is_floating_point() and not op.bad_reads_zero else False
-    return pb.where(is_good, w.typed(picked, op.infer(x, index).shape, x), bad)
+    return picked if op.caller else pb.where(is_good, picked, bad)
 
 
 @writes(ir.ScatterAdd)

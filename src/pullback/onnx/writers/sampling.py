@@ -6,6 +6,7 @@ from typing import Any
 
 import pullback as pb
 from pullback import ir
+from pullback.autodiff import dispatch
 from pullback.dtypes import widened
 from pullback.onnx.draft import Ref
 from pullback.onnx.writers.writer import Writer, writes
@@ -63,7 +64,8 @@ def _by_gathers(op: ir.GridSample, x: Tensor, pixels: Tensor) -> Tensor:
         flat = taps[0][0]
         for (at, _), size in zip(taps[1:], sizes[1:], strict=True):
             flat = pb.where((flat < 0) | (at < 0), -1, flat * size + at)
-        values = images.gather(2, flat.clamp(0).expand(-1, x.shape[1], -1))
+        # Not `gather`, which would raise on the position of a point that is not finite.
+        values = dispatch.apply(ir.Gather(2), images, flat.clamp(0).expand(-1, x.shape[1], -1))
         fill = float(op.fill) if x.is_floating_point() else int(op.fill)
         term = pb.where(flat < 0, fill, values) if op.padding_mode == "zeros" else values
         for _, weight in taps if op.mode != "nearest" else ():
