@@ -13,6 +13,7 @@ from pullback.ops import OPS
 from pullback.ops.activations import *  # noqa: F403
 from pullback.ops.arithmetic import *  # noqa: F403
 from pullback.ops.assignment import *  # noqa: F403
+from pullback.ops.checks import *  # noqa: F403
 from pullback.ops.convolution import *  # noqa: F403
 from pullback.ops.creation import *  # noqa: F403
 from pullback.ops.elementwise import *  # noqa: F403

@@ -9,6 +9,7 @@ from pullback.ops import (
     activations,
     arithmetic,
     assignment,
+    checks,
     convolution,
     creation,
     elementwise,
@@ -28,9 +29,9 @@ from pullback.ops import (
     unary,
 )
 
-_FAMILIES = (activations, arithmetic, convolution, creation, elementwise, gathering, logic, losses,
-             matmul, movement, normalization, pooling, reduction, regions, resampling, sampling,
-             softmax, training, unary, assignment)  # fmt: skip
+_FAMILIES = (activations, arithmetic, checks, convolution, creation, elementwise, gathering, logic,
+             losses, matmul, movement, normalization, pooling, reduction, regions, resampling,
+             sampling, softmax, training, unary, assignment)  # fmt: skip
 
 OPS: dict[str, type[Op]] = {
     "Leaf": Leaf,
