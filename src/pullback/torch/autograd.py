@@ -8,6 +8,7 @@ again for the levels below. Plain tensors skip the dispatcher, which would doubl
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
@@ -22,10 +23,11 @@ from pullback.torch import shortcuts
 from pullback.torch.derivatives import Recipe, Rules
 from pullback.torch.execution import Launcher, is_plain, launcher_for
 from pullback.torch.schemas import OPERATORS
-from pullback.torch.shapes import TORCH_DTYPES, result_types, type_of
+from pullback.torch.shapes import TORCH_DTYPES, result_types, type_of, wants_contiguous_gradient
 from pullback.torch.tracing import untraced
 
 _is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
+_encode = msgspec.msgpack.Encoder().encode
 
 # The rules also add terms, sum and spread a bias, and make zeros. These need no operators of ours.
 _LEFT_TO_PYTORCH: dict[type[Op], Callable[..., Tensor]] = {
@@ -44,10 +46,10 @@ def apply(op: Op, *inputs: Tensor) -> Sequence[Tensor]:
 
 def call(read: Callable[..., Op], inputs: Sequence[Tensor], *options: Any) -> Tensor:
     """The output of the op `read(inputs, *options)`, which must depend on nothing else."""
-    text = repr(options)  # As text, lists can be hashed, and 1 differs from 1.0 and True.
-    if "tensor(" in text:  # A tensor's text is rounded, so it cannot stand for the value.
+    try:
+        key = read, _encode(options)  # As bytes, lists can be hashed, and 1 differs from 1.0.
+    except (TypeError, OverflowError):  # Not plain data, but such as a tensor or a symbol.
         return apply(read(inputs, *options), *inputs)[0]
-    key = read, text
     launcher = shortcuts.find(key, inputs)
     return (
         _run(launcher, inputs) if launcher else _apply_anew(key, read(inputs, *options), inputs)
@@ -88,6 +90,7 @@ class _Redispatch:
 
     def __init__(self, op: Any, inputs: Sequence[Tensor]) -> None:
         self.rules = Rules(op, [type_of(op.name, x) for x in inputs])
+        self.wants_contiguous_gradient = wants_contiguous_gradient(op, inputs[0])
         self._modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
     def run(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -118,6 +121,7 @@ def _follow(recipe: Recipe, given: list[Tensor]) -> list[Tensor | None]:
 
 def _forward(ctx: Any, launcher: Any, *inputs: Tensor) -> Any:
     ctx.rules = rules = launcher.rules
+    ctx.wants_contiguous_gradient = launcher.wants_contiguous_gradient
     # What `save_for_backward`, `save_for_forward` and `set_materialize_grads` do, but sooner.
     ctx.to_save = tuple(map(inputs.__getitem__, rules.saved))
     ctx.saved_for_forward = inputs
@@ -131,14 +135,19 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return (None,) * len(ctx.needs_input_grad)
     present = (True,) if len(grads) == 1 else tuple(grad is not None for grad in grads)
     recipe = ctx.rules.reverse(ctx.needs_input_grad[1:], present)
-    values = [*ctx.saved_tensors, *given]
+    # As in PyTorch, an op that saves nothing allows a second pass without `retain_graph`.
+    values = [*ctx.saved_tensors, *given] if ctx.rules.saved else given
     # If nothing will differentiate the steps, they make one launcher, and so one launch of a graph.
     is_last = recipe.steps and not _is_grad_enabled() and forward_ad._current_level < 0
     if is_last and (
         launcher := shortcuts.find(recipe, values) or _prepared(recipe, recipe, values)
     ):
-        return None, *recipe.arrange(launcher.run(values))
-    return None, *_follow(recipe, values)
+        results = recipe.arrange(launcher.run(values))
+    else:
+        results = _follow(recipe, values)
+    if ctx.wants_contiguous_gradient and results[0] is not None:
+        results[0] = results[0].contiguous()
+    return None, *results
 
 
 def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:

@@ -12,6 +12,7 @@ from pullback.autodiff import dispatch
 from pullback.autodiff.emitter import emit
 from pullback.autodiff.mode import GradMode, executed_by, observed_by, restores_mode
 from pullback.backends import Array, Device, Layout, get_device
+from pullback.compiler.passes.lifetimes import prune
 from pullback.graph import Graph, Leaf, Node, Op, TensorIr, TensorType, Typed
 from pullback.ops.rules import Call, Composite, Differentiable, Needs
 from pullback.tensors.core import Tensor, wrap
@@ -64,7 +65,8 @@ def record(fn: Callable[..., Any], types: Sequence[Typed | None]) -> Recipe:
 
     numbers = itertools.count()
     result = tuple(None if x is None else next(numbers) for x in returned)
-    return Recipe(tuple(recorder.nodes), values(given), values(returned), result=result)
+    graph = prune(Graph(tuple(recorder.nodes), values(given), values(returned)))
+    return Recipe(graph.nodes, graph.inputs, graph.outputs, result=result)
 
 
 class Rules:
@@ -74,7 +76,9 @@ class Rules:
         self.op, self.types = op, types
         self.outputs = infer(op, types)
         # Saving all that any gradient reads, as PyTorch does, spares the rules their stand-ins.
-        self.saved = [op.input_names.index(name) for name in op.reads((True,) * len(types))]
+        # It does not save a bias, which a program may therefore change before the backward pass.
+        read = [name for name in op.reads((True,) * len(types)) if name != "bias"]
+        self.saved = [op.input_names.index(name) for name in read]
         self._known: dict[object, Recipe] = {}
 
     def reverse(self, needs: Needs, present: Needs) -> Recipe:
@@ -100,6 +104,9 @@ class Rules:
 
         def apply(*given: Any) -> Any:
             values = dict(zip(names, given, strict=False))
+            for name, kind in zip(self.op.input_names, self.types, strict=False):
+                if name == "bias" and name not in values:  # Only its type is read.
+                    values[name] = emit.zeros(given[0], kind.shape, kind.dtype)
             return rule(emit, Call(values, self.types), given[len(names) :])
 
         moving = [seed if is_there else None for seed, is_there in zip(seeds, present, strict=True)]

@@ -23,7 +23,7 @@ from pullback.planning.operand import Operand
 from pullback.plans.landing import place_in_buffers
 from pullback.torch.derivatives import Recipe, Rules, record
 from pullback.torch.replays import FEWEST_LAUNCHES, Replays
-from pullback.torch.shapes import check_devices, empty_results, type_of
+from pullback.torch.shapes import check_devices, empty_results, type_of, wants_contiguous_gradient
 
 _CACHED_LAUNCHERS = 4096
 
@@ -101,6 +101,7 @@ class Launcher:
 
     rules: Rules
     """Those of its op, if it is for one."""
+    wants_contiguous_gradient: bool
 
     def __init__(self, work: Any, *descriptions: Any) -> None:
         given = [*map(_Description._make, descriptions)]
@@ -111,6 +112,7 @@ class Launcher:
             types = [type_of(work.name, x) for x in inputs]
             work.output_types(*types)
             self.rules, op = Rules(work, types), work
+            self.wants_contiguous_gradient = wants_contiguous_gradient(op, inputs[0])
             work = record(lambda *given: dispatch.apply_all(op, given), types)
         check_devices(work.steps[-1].op.name, [x.device for x in given])
         device = _cpu() if given[0].device.type == "cpu" else get_device(str(given[0].device))

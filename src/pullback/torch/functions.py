@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import pullback.torch.flops
 import pullback.torch.registration  # noqa: F401
 from pullback.dtypes import Number, widened
 from pullback.functional import convolution, deformable, regions, resampling, sampling

@@ -17,8 +17,10 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 import pullback
+from pullback.backends.forking import delaying_forks
 from pullback.errors import MissingExtraError, PullbackError
 from pullback.torch import routes
 from pullback.torch.routes import Route
@@ -51,7 +53,7 @@ class Patch:
     def __init__(self) -> None:
         global _active
         self.taken, self.declined = collections.Counter(), collections.Counter()
-        with _lock:
+        with delaying_forks(), _lock:
             if not _active:
                 with contextlib.ExitStack() as undoing:
                     _install(undoing)
@@ -62,7 +64,7 @@ class Patch:
     def undo(self) -> None:
         """Ends this patch. PyTorch is as it was once no other is in force."""
         global _active
-        with _lock:
+        with delaying_forks(), _lock:
             _active = tuple(other for other in _active if other is not self)
             if not _active:
                 _undoing.close()
@@ -100,6 +102,8 @@ def _kernel(route: Route, original: Callable[..., Tensor]) -> Callable[..., Tens
             if isinstance(error, MissingExtraError):
                 warnings.warn(f"pullback leaves {name} to PyTorch: {error}", stacklevel=1)
             result = str(error).split("; got")[0]
+        except GuardOnDataDependentSymNode:
+            result = "a size depends on a tensor's values"
         if type(result) is str:
             for each in _active:
                 each.declined[name, result] += 1

@@ -92,7 +92,8 @@ def _average(rank: int, input: Tensor, size: Sequence[int]) -> Tensor | str:
         return "a plain mean is already reproducible"
     if input.ndim == rank + 2:
         return _interpolate("area", False, input, size, None)
-    return _interpolate("area", False, input[None], size, None)[0].contiguous()
+    out = _interpolate("area", False, input[None], size, None)[0]
+    return out.clone(memory_format=torch.contiguous_format)  # A view forbids some in-place ops.
 
 
 def _read_pad(inputs: Sequence[Tensor], pad: Sequence[int], *options: Any) -> Op:

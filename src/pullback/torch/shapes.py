@@ -84,6 +84,15 @@ def _result_orders(op: Op, inputs: Sequence[Tensor]) -> list[Shape | None]:
     return [_order(inputs[0]) if isinstance(op, Interpolation | Pad | PadBackward) else None]
 
 
+def wants_contiguous_gradient(op: Op, x: Tensor) -> bool:
+    """Whether PyTorch gives the first input a contiguous gradient, whatever the one upstream.
+
+    Programs rely on it: a gradient penalty takes a `view` of the gradient.
+    """
+    is_pool = isinstance(op, Interpolation) and op.mode == "area"
+    return (is_pool or isinstance(op, Layer | Pad)) and _order(x) is None
+
+
 def _order(x: Tensor) -> Shape | None:
     return None if suggest_memory_format(x) == torch.contiguous_format else channels_last(x.ndim)
 
