@@ -63,6 +63,10 @@ def test_ctrl_c_in_a_finaliser_is_not_lost(tmp_path):
     run("interrupt_finalisers", PULLBACK_CACHE_DIR=str(tmp_path))
 
 
+def test_dropping_tensors_and_kernels_runs_no_python_that_could_lose_ctrl_c(device):
+    assert run("drop_everything", device) == []
+
+
 @needs_posix
 def test_forked_workers_use_and_compile_jitted_functions():
     run("use_workers", "fork", "cpu")
@@ -76,6 +80,25 @@ def test_spawned_workers_use_any_device(device):
 @needs_posix
 def test_a_fork_waits_for_threads_that_are_compiling(tmp_path):
     run("fork_while_threads_compile", 10, PULLBACK_CACHE_DIR=str(tmp_path))
+
+
+@needs_posix
+@pytest.mark.parametrize(
+    ("module", "first_use"),
+    [
+        ("pullback.tracing.jitted", "pb.jit(pb.sin)(pb.ones(2))"),
+        ("concurrent.futures.thread", "pb.jit(pb.sin)(pb.ones(2))"),
+        ("pullback.kernels.registry", "pb.ones(2).sin()"),
+        ("pullback.optim", "import pullback.optim"),
+    ],
+)
+def test_a_fork_waits_for_lazy_imports(module, first_use):
+    run_python(f"import forks; forks.fork_during_an_import({module!r}, {first_use!r})")
+
+
+@needs_posix
+def test_a_forked_child_does_not_inherit_the_lock_of_a_cached_property():
+    run_python("import forks; forks.fork_inside_a_cached_property()")
 
 
 @needs_posix

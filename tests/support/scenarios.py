@@ -109,6 +109,28 @@ def interrupt_compiling(device, times):
     compile_another()
 
 
+def drop_everything(device):
+    """Prints each function written in Python that runs because one of our objects dies."""
+    x = pb.ones(77, 3, device=device)
+    step = pb.jit(lambda x: x.cumsum(0).sin().sum())
+    kept = [step, step(x), step(x), x.t()[5:], pb.from_dlpack(np.ones(79)), x]
+    if device == "cuda":
+        kept.append(pb.from_dlpack(x))
+    pb.synchronize()
+    gc.collect()
+    caches = [x for x in gc.get_objects() if type(x) is type(_build)]
+    # The caches that can evict. LLVM's machines leave theirs only while interrupts are delayed.
+    caches = [x for x in caches if hasattr(x, "__name__") and x.cache_parameters()["maxsize"]]
+    caches = [x for x in caches if "pullback" in x.__module__ and x.__name__ != "_target_machine"]
+    del x, step
+    sys.setprofile(lambda frame, event, _: event == "call" and print(frame.f_code.co_qualname))
+    kept.clear()
+    for cache in caches:
+        cache.cache_clear()
+    gc.collect()
+    sys.setprofile(None)
+
+
 def interrupt_finalisers():
     """Presses Ctrl-C as each finaliser that is written in Python begins, in each place in turn."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -127,8 +149,7 @@ def interrupt_finalisers():
         name = frame.f_code.co_name
         if event == "call" and name in ("__del__", "remove", "_remove", "weakref_cb"):
             place = frame.f_code, frame.f_back.f_code
-            # A jitted function that is dropped takes its layouts along.
-            if place not in pressed and frame.f_back.f_code is not new_kernels.__code__:
+            if place not in pressed:
                 pressed.add(place)
                 sys.setprofile(None)
                 signal.raise_signal(signal.SIGINT)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from pullback.backends.forking import hold_during_fork
 from pullback.dtypes import DType
 from pullback.graph import Shape
 
@@ -34,10 +36,30 @@ class Layout:
     @staticmethod
     def of(device: Device, dtype: DType, shape: Shape, strides: Shape, aligned: bool) -> Layout:
         key = (device, dtype, shape, strides, aligned)
-        return _layouts.get(key) or _layouts.setdefault(key, Layout(*key))
+        return _living(key) or _intern(key)
 
 
-_layouts: weakref.WeakValueDictionary[object, Layout] = weakref.WeakValueDictionary()
+_layouts: dict[object, weakref.ref[Layout]] = {}
+"""The dead are swept out now and then, since a callback in Python could swallow Ctrl-C."""
+_sweep_at = _FIRST_SWEEP = 1024
+_interning = threading.RLock()
+hold_during_fork(_interning)
+
+
+def _living(key: object) -> Layout | None:
+    reference = _layouts.get(key)
+    return None if reference is None else reference()
+
+
+def _intern(key: tuple[Device, DType, Shape, Shape, bool]) -> Layout:
+    global _layouts, _sweep_at
+    with _interning:
+        if len(_layouts) >= _sweep_at:
+            _layouts = {old: found for old, found in _layouts.copy().items() if found()}
+            _sweep_at = _FIRST_SWEEP + 2 * len(_layouts)
+        layout = _living(key) or Layout(*key)
+        _layouts[key] = weakref.ref(layout)
+        return layout
 
 
 def dense_strides(shape: Shape, order: Shape | None = None) -> Shape:

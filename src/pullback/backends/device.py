@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pullback.backends.allocator import Allocator
 from pullback.backends.array import Array, Block, Layout, dense_strides
+from pullback.backends.finalising import Step
 from pullback.dtypes import TENSOR_DTYPES, DType, Number, float32, float64, int32, int64, uint32
 from pullback.errors import DTypeError
 from pullback.graph import Shape
@@ -73,6 +74,10 @@ class Device(ABC):
     @abstractmethod
     def release(self, block: Block) -> None:
         """Gives memory back to the system, once the work that uses it is done."""
+
+    def waiting_steps(self) -> Sequence[Step]:
+        """How a `Finaliser` waits for the work that may use another library's memory."""
+        return ()
 
     @abstractmethod
     def bind(

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterable, Sequence
 
 from pullback.backends import Device
-from pullback.backends.forking import delaying_forks
 from pullback.backends.interrupts import delays_interrupts, raise_if_interrupted
 from pullback.graph import Graph, Leaf, Op, TensorId
 from pullback.planning.builder import PlanBuilder, PlannedLaunch, Planners, find_planner
@@ -16,8 +15,8 @@ from pullback.planning.operand import Operand
 @functools.cache
 def _planners() -> Planners:
     """Kernels are imported at the first op, which takes a fifth off `import pullback`."""
-    with delaying_forks():
-        from pullback.kernels.registry import PLANNERS
+    from pullback.kernels.registry import PLANNERS
+
     return PLANNERS
 
 

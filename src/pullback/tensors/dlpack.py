@@ -1,6 +1,5 @@
 """Sharing memory with other libraries through DLPack."""
 
-import contextlib
 import ctypes
 from typing import Any, NamedTuple
 
@@ -8,9 +7,10 @@ import numpy as np
 
 from pullback.backends import Array, Layout, get_device
 from pullback.backends.array import ALIGNMENT, Block, dense_strides
+from pullback.backends.finalising import Finaliser
 from pullback.backends.registry import device_name
 from pullback.dtypes import TENSOR_DTYPES, DType, Kind, bfloat16, kind_of, uint8
-from pullback.errors import DTypeError, ExchangeError, PullbackError
+from pullback.errors import DTypeError, ExchangeError
 
 CPU = 1
 _BACKENDS = {CPU: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned memory, and 13 managed.
@@ -159,18 +159,8 @@ def _request(source: Any, stream: int) -> object:
         raise ExchangeError(f"cannot share this {type(source).__name__}: {error}") from error
 
 
-class _Loan:
-    """Holds borrowed memory until the device has finished with it."""
-
-    def __init__(self, array: Array) -> None:
-        self.array = array
-
-    def __del__(self) -> None:
-        with contextlib.suppress(PullbackError):  # After a fork there is nothing to wait for.
-            self.array.layout.device.synchronize()
-
-
 def adopt(source: Any) -> Array:
     """`borrow` for a tensor, whose kernels may still be queued when it is dropped."""
     array = borrow(source).array
-    return Array(array.layout, array.block, array.address, _Loan(array))
+    loan = Finaliser(array.layout.device.waiting_steps(), held=array)
+    return Array(array.layout, array.block, array.address, loan)

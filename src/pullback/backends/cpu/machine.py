@@ -12,6 +12,7 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from pullback.backends.cache import compile_cached
+from pullback.backends.finalising import Finaliser
 from pullback.backends.forking import delaying_forks, hold_during_fork
 from pullback.backends.interrupts import delays_interrupts
 from pullback.errors import DeviceError
@@ -127,6 +128,17 @@ def _linker() -> Any:
 _library_numbers = itertools.count()
 
 
+class _Library(dict[str, int]):
+    """Takes over from llvmlite's tracker of loaded code, whose finaliser is written in Python."""
+
+    def __init__(self, tracker: Any, exports: list[str]) -> None:
+        super().__init__((name, tracker[name]) for name in exports)
+        dispose, lock = ffi.lib.LLVMPY_LLJIT_Dylib_Tracker_Dispose._cfn, ffi.lib._lock._lock
+        unload = functools.partial(dispose, tracker._ptr, ctypes.pointer(ctypes.c_char_p()))
+        tracker.detach()
+        self._unloader = Finaliser([lock.acquire, unload, lock.release])
+
+
 @delays_interrupts
 def link(binary: bytes, exports: list[str], imports: Mapping[str, int] | None = None) -> Any:
     """Loads an object file. The result maps `exports` to addresses, and unloads when dropped."""
@@ -135,7 +147,7 @@ def link(binary: bytes, exports: list[str], imports: Mapping[str, int] | None = 
         builder.export_symbol(name)
     for name, address in (imports or {}).items():
         builder.import_symbol(name, address)
-    return builder.link(_linker(), f"library{next(_library_numbers)}")
+    return _Library(builder.link(_linker(), f"library{next(_library_numbers)}"), exports)
 
 
 def keep_forever(thing: Any) -> Any:

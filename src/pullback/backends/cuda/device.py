@@ -8,7 +8,6 @@ import ctypes
 import functools
 import struct
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -29,6 +28,7 @@ from pullback.backends.device import (
     Timing,
     pack_parameters,
 )
+from pullback.backends.finalising import Finaliser, Step
 from pullback.backends.forking import after_fork
 from pullback.dtypes import Number
 from pullback.errors import ShapeError
@@ -47,6 +47,8 @@ class _Arguments(threading.local):
 
 
 _arguments = _Arguments()
+_popped = ctypes.c_void_p()
+"""For a result of the driver that nothing reads."""
 
 
 class _Function:
@@ -62,7 +64,7 @@ class _Function:
                 limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 check(cu.cuFuncSetAttribute(function, limit, self.shared_bytes))
         self.handle = ctypes.c_void_p(int(function))
-        weakref.finalize(self, device.unload, module).atexit = False
+        self._unloader = Finaliser(device.waiting_steps(driver.step("cuModuleUnload", module)))
 
 
 _load = functools.lru_cache(LOADED_KERNELS)(_Function)
@@ -113,11 +115,11 @@ class CudaDevice(Device):
             check(cu.cuCtxSynchronize())
             check(cu.cuMemFree(block.address))
 
-    def unload(self, module: object) -> None:
-        if not self._is_inherited:
-            with self.current():
-                check(cu.cuCtxSynchronize())
-                check(cu.cuModuleUnload(module))
+    def waiting_steps(self, *then: Step) -> Sequence[Step]:
+        """Those of `then` follow the wait, while this device is still current."""
+        enter = driver.step("cuCtxPushCurrent", self._context)
+        leave = functools.partial(driver.direct("cuCtxPopCurrent"), ctypes.pointer(_popped))
+        return enter, driver.step("cuCtxSynchronize"), *then, leave
 
     def bind(
         self, kernel: Kernel, groups: int, numbers: Sequence[Number], bindings: Sequence[Binding]

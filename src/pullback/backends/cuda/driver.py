@@ -5,6 +5,7 @@ import functools
 import os
 from typing import Any
 
+from pullback.backends.finalising import Step
 from pullback.errors import DeviceError, MissingExtraError
 
 try:
@@ -20,7 +21,7 @@ __all__ = [
     "direct",
     "extra_options",
     "initialize",
-    "is_forked",
+    "step",
 ]
 
 _NEEDS = "It needs an NVIDIA GPU, with the NVIDIA driver 580 or newer installed"
@@ -47,12 +48,8 @@ def initialize() -> int:
     return os.getpid()
 
 
-def is_forked() -> bool:
-    return initialize() != os.getpid()
-
-
 def check_not_forked() -> None:
-    if is_forked():
+    if initialize() != os.getpid():
         raise DeviceError("CUDA cannot be used after fork; start workers with 'spawn'")
 
 
@@ -82,3 +79,8 @@ def direct(name: str) -> Any:
     address = check(cu.cuGetProcAddress(name.encode(), 12000, 0))
     # With no declared arguments, ctypes passes its own objects on without converting them.
     return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+
+
+def step(name: str, *handles: Any) -> Step:
+    """A call of the driver for a `Finaliser` to make."""
+    return functools.partial(direct(name), *(ctypes.c_void_p(int(x)) for x in handles))

@@ -4,14 +4,14 @@ import collections
 import ctypes
 import struct
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from pullback.backends.array import Array
-from pullback.backends.cuda.driver import check, cu, direct, extra_options, is_forked
+from pullback.backends.cuda.driver import check, cu, direct, extra_options, step
 from pullback.backends.device import Command, pack_parameters
+from pullback.backends.finalising import Finaliser
 
 
 class Function(Protocol):
@@ -80,6 +80,7 @@ class CudaGraph:
         self._executable: ctypes.c_void_p | None = None
         self._addresses: list[int] = []
         self._lock = threading.Lock()
+        self._finalisers: list[Finaliser] = []
 
     def __call__(self, arrays: Sequence[Array]) -> None:
         addresses = [array.address for array in arrays]
@@ -112,7 +113,9 @@ class CudaGraph:
             check((add(ctypes.byref(node.handle), handle, *after, node.parameters(addresses)),))
             after = ctypes.byref(node.handle), ctypes.c_size_t(1)
         executable = check(cu.cuGraphInstantiate(graph, 0))
-        weakref.finalize(self, _destroy, graph, executable).atexit = False
+        # The driver waits with this until the graph's launches are done.
+        destroy = step("cuGraphExecDestroy", executable), step("cuGraphDestroy", graph)
+        self._finalisers.append(Finaliser(destroy, held=self._nodes))  # Its kernels outlive it.
         return ctypes.c_void_p(int(executable))
 
     def _update(self, addresses: Sequence[int]) -> None:
@@ -122,10 +125,3 @@ class CudaGraph:
         for node in set[_Node]().union(*(self._users[slot] for slot in moved)):
             if status := update(self._executable, node.handle, node.parameters(addresses)):
                 check((status,))
-
-
-def _destroy(graph: object, executable: object) -> None:
-    """The driver waits with this until the graph's launches are done."""
-    if not is_forked():
-        cu.cuGraphExecDestroy(executable)
-        cu.cuGraphDestroy(graph)

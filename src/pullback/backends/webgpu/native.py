@@ -7,11 +7,13 @@ off the checks that wgpu adds to loops. Its C interface is the standard webgpu.h
 import contextlib
 import ctypes
 import functools
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from pullback.backends.finalising import Finaliser
 from pullback.backends.forking import after_fork
 from pullback.errors import DeviceError, MissingExtraError
 
@@ -56,13 +58,8 @@ def text(view: Any) -> str:
 
 def owned(handle: Handle, release: Callable[[Handle], None]) -> Handle:
     """`handle`, to be released when the last reference to it goes."""
-    state, is_finalizing = process, sys.is_finalizing  # Globals may be gone at exit.
-
-    def finish(dead: Handle) -> None:
-        if not (state.is_fork or is_finalizing()):
-            release(dead)
-
-    return ffi.gc(handle, finish)
+    finaliser = Finaliser([functools.partial(release, handle)])
+    return ffi.gc(handle, functools.partial(operator.is_, finaliser))  # It only has to hold it.
 
 
 class Adapter(NamedTuple):
