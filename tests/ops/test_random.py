@@ -1,8 +1,11 @@
+import json
+
 import numpy as np
 import pytest
 
 import pullback as pb
 from foreign import compiling_device
+from processes import needs_posix, run_python
 from pullback.autodiff import dispatch
 
 COUNT = 200_000
@@ -57,3 +60,46 @@ def test_constructors_compile_for_cuda(dtype):
     options = {"dtype": dtype, "device": compiling_device("sm_90")}
     made = pb.rand(9, **options), pb.randn(9, **options), pb.arange(9, **options)
     assert [x.shape for x in (*made, pb.randint(3, (9,), **options))] == [(9,)] * 4
+
+
+@needs_posix
+@pytest.mark.slow
+def test_each_worker_has_its_own_stream_however_it_starts():
+    def run(method):
+        code = f"import subprocess, sys; subprocess.run([sys.executable, 'workers.py', {method!r}])"
+        return json.loads(*run_python(code))
+
+    drawn = run("fork")
+    assert len({*drawn["first"], *drawn["second"], drawn["parent"], drawn["reseeded"]}) == 6
+    assert drawn["resumed"] == drawn["second"][:1]
+    pb.manual_seed(2)
+    assert drawn["parent"] == drawn["seeded"] == pb.randint(2**62, ()).item()
+    assert run("spawn") == run("forkserver") == drawn
+
+
+@needs_posix
+@pytest.mark.slow
+def test_workers_differ_when_their_parent_has_not_imported_pullback():
+    code = """
+        import multiprocessing
+        def work():
+            import pullback as pb
+            print(pb.rand(()).item())
+        for _ in range(2):
+            worker = multiprocessing.get_context("fork").Process(target=work)
+            worker.start()
+            worker.join()
+    """
+    assert len(set(run_python(code))) == 2
+
+
+def test_a_trace_refuses_to_freeze_a_draw_unless_the_function_does():
+    def seeded(x):
+        pb.manual_seed(4)
+        return pb.dropout(x)
+
+    x = pb.ones(50)
+    with pytest.raises(pb.PullbackError, match="would repeat"):
+        pb.trace(pb.nn.Dropout(), x)
+    assert pb.trace(pb.nn.Dropout().eval(), x)(x).tolist() == x.tolist()
+    assert pb.trace(seeded, x)(x).tolist() == seeded(x).tolist()

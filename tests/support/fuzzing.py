@@ -58,6 +58,7 @@ def _other_ops(device):
     optimisers = [kind(norm.parameters(), 0.1) for kind in (pb.optim.Adam, pb.optim.SGD, momentum)]
 
     def step(x, boxes):
+        pb.manual_seed(0)
         norm(x * pb.rand_like(x) + pb.arange(4, device=device)).sum().backward()
         for optimiser in optimisers:
             optimiser.step()

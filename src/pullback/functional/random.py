@@ -1,7 +1,5 @@
 """Seeded random numbers. Each call takes the next key of one stream, whatever the device."""
 
-import hashlib
-import itertools
 from typing import Literal, Unpack
 
 import numpy as np
@@ -11,6 +9,7 @@ from pullback.autodiff.mode import is_staging
 from pullback.backends import get_device
 from pullback.dtypes import DType, float32, int64, integer_range
 from pullback.errors import AutodiffError, DTypeError, OptionError
+from pullback.functional import stream
 from pullback.functional.arguments import Ints, read_int, read_ints, read_size
 from pullback.functional.creation import Options, read_options, tensor
 from pullback.graph import Shape
@@ -25,51 +24,35 @@ __all__ = [
 Distribution = Literal["uniform", "normal", "bits"]
 
 
-def _first_key(seed: int) -> int:
-    # Hashed, so that the streams of neighbouring seeds do not run into each other.
-    return int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8])
-
-
-_stream = itertools.count(_first_key(0))
-
-
-def _restart(key: int) -> None:
-    global _stream
-    _stream = itertools.count(key)
-
-
-def _next_key() -> int:
-    return next(_stream) % 2**64 - 2**63
-
-
 def manual_seed(seed: int) -> None:
-    """Restarts the random stream. A process begins as if seeded with 0."""
-    key = _first_key(read_int("manual_seed", "seed", seed))
-    live.effect(lambda: _restart(key))
+    """Restarts the random stream. A program begins as if seeded with 0.
+
+    Each worker process begins with a stream of its own, which follows from its parent's.
+    """
+    key = stream.hashed(read_int("manual_seed", "seed", seed))
+    live.effect(lambda: stream.restart(key))
 
 
 def get_rng_state() -> Tensor:
-    """Where the random stream stands, as one int64 on the CPU."""
+    """Where the random stream stands, and how many workers it has seeded: two int64 on the CPU."""
     if is_staging():
         raise AutodiffError("get_rng_state: a jitted function would freeze it; call it outside")
-    key = _next_key()
-    _restart(key + 2**63)
-    return tensor(np.array([key], np.int64))
+    return tensor(np.array(stream.position(), np.int64))
 
 
 def set_rng_state(new_state: Tensor) -> None:
     """Takes the random stream back to where `get_rng_state` found it."""
     dispatch.check_tensor("set_rng_state", new_state)
-    if (new_state.shape, new_state.dtype) != ((1,), int64):
+    if new_state.shape not in ((1,), (2,)) or new_state.dtype is not int64:
         raise DTypeError(
-            "set_rng_state: takes what get_rng_state gave, one int64; "
+            "set_rng_state: takes what get_rng_state gave, one or two int64; "
             f"got {new_state.dtype} of shape {new_state.shape}"
         )
-    _restart(new_state.item() + 2**63)
+    stream.restart(*new_state.tolist())
 
 
 def _draw(shape: Shape, distribution: Distribution, dtype: DType, device: str | None) -> Tensor:
-    key = live.number(_next_key, int64, get_device(device))
+    key = live.number(stream.next_key, int64, get_device(device))
     return dispatch.apply(Random(shape, distribution, dtype), key)
 
 

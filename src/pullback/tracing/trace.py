@@ -8,7 +8,9 @@ from pullback.autodiff.mode import Observer, mode, observed_by, restores_mode
 from pullback.backends import Array
 from pullback.compiler.passes.lifetimes import prune
 from pullback.errors import AutodiffError, DTypeError
+from pullback.functional import stream
 from pullback.graph import Graph, Leaf, Op, Result, TensorId, TensorIr
+from pullback.ops.creation import Random
 from pullback.ops.movement import Detach, Reshape, Transfer
 from pullback.tensors import host
 from pullback.tensors.core import Tensor, wrap
@@ -74,13 +76,13 @@ class _Tracer(Recorder, Observer):
 def trace(fn: Callable[..., Any], *inputs: Tensor) -> CallableGraph:
     """Runs `fn(*inputs)` once, and returns the ops that it ran, backward ops included.
 
-    `fn` returns a tensor, or tuples and lists of tensors and None. Other tensors that it uses,
-    and its random numbers, become constants. Ops that lead neither to its result nor to a
-    `.grad` are left out.
+    `fn` returns a tensor, or tuples and lists of tensors and None. Other tensors that it uses
+    become constants. Ops that lead neither to its result nor to a `.grad` are left out. It may
+    draw random numbers only after its own `manual_seed`.
     """
     dispatch.check_callable("trace", fn)
     dispatch.check_tensor("trace", *inputs)
-    tracer = _Tracer()
+    tracer, has_drawn = _Tracer(), stream.watch()
     # Leaves of their own keep the inputs' `.grad` as it is, and tell apart one that is given twice.
     aliases = [wrap(dispatch.apply(Reshape(x.shape), x)._array) for x in inputs]
     leaves = tuple(tracer.leaf(alias) for alias in aliases)
@@ -95,6 +97,12 @@ def trace(fn: Callable[..., Any], *inputs: Tensor) -> CallableGraph:
         raise AutodiffError(f"trace: a graph runs on one device; got {', '.join(devices)}")
     constants = {key: host.download(array).tobytes() for key, array in tracer.captured.items()}
     graph = Graph(tuple(tracer.nodes), leaves, tuple(outputs), constants, result)
+    if has_drawn() and any(isinstance(node.op, Random) for node in prune(graph).nodes):
+        raise AutodiffError(
+            "trace: the function draws random numbers, which every call of the graph would repeat; "
+            "call eval() on a model with dropout, pass the noise as an input, or use pb.jit. "
+            "To keep one draw, call pb.manual_seed in the function"
+        )
     return on_device(prune(graph, keep=tracer.gradients), devices[0])
 
 
