@@ -91,6 +91,10 @@ def check_sums(device, rank, size):
     for dtype, value in ((pb.bool, 1), (pb.uint8, 255), (pb.int32, 2**31 - 1), (pb.int64, 2**60)):
         total = dist.all_reduce(pb.full((2,), value, dtype=dtype, device=device))
         assert (total.tolist(), total.device) == ([value * size] * 2, device)
+    count, loss = pb.ones(2, dtype=pb.int32, device=device), pb.ones((), requires_grad=True) * rank
+    dist.all_reduce(count)
+    dist.all_reduce(loss, "mean")
+    assert (count.tolist(), count.dtype, loss.item()) == ([size] * 2, pb.int32, (size - 1) / 2)
     halves = pb.tensor([60000.0, np.inf if rank else 0], dtype=pb.float16, device=device)
     assert dist.all_reduce(halves, "mean").tolist() == [60000, np.inf]
 

@@ -88,9 +88,9 @@ def average_gradients(parameters: Tensors) -> None:
 
 
 def all_reduce(tensor: Tensor, op: Literal["sum", "mean"] = "sum") -> Tensor:
-    """The sum or mean of `tensor` over the ranks, with no history. Integers sum to int64.
+    """Gives `tensor` its sum or mean over the ranks, as PyTorch's does, and also returns that.
 
-    Unlike PyTorch's, it returns the result, and leaves `tensor` as it was.
+    What it returns has no history, and is int64 for integers and bool.
     """
     dispatch.check_tensor("all_reduce", tensor)
     is_mean = read_choice("all_reduce", "op", op, ("sum", "mean")) == "mean"
@@ -99,6 +99,7 @@ def all_reduce(tensor: Tensor, op: Literal["sum", "mean"] = "sum") -> Tensor:
     job = _begin(f"all_reduce to a {op}", [("a tensor", tensor)])
     terms = [tensor if tensor.dtype.is_floating_point else tensor.to(int64)]
     ((_, total),) = exchange.summed(job, terms, job.size if is_mean else 1)
+    tensor._array = stored_like(total, tensor)._array  # As in PyTorch, its history stays.
     return total
 
 
