@@ -255,6 +255,49 @@ def test_random_numbers_are_drawn_by_the_runtime(path):
     assert not model(x).equal(model(x))
 
 
+def test_modules_that_a_function_calls_are_evaluated_too(path):
+    model, x = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout()), pb.randn(6, 4)
+    pb.onnx.export(lambda x: model(x) * 2, x, path)
+    assert all(module.training for module in model.modules())
+    np.testing.assert_allclose(run_file(path, x)[0], (model.eval()(x) * 2).numpy(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_state_that_a_file_would_forget_is_refused(path, is_replaced):
+    class Running(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", pb.zeros(2))
+
+        def forward(self, x):
+            if is_replaced:
+                self.total = self.total + x
+            else:
+                self.total.assign(self.total + x)
+            return self.total
+
+    model = Running()
+    with pytest.raises(pb.PullbackError, match="changes a tensor that it keeps"):
+        pb.onnx.export(model, pb.ones(2), path)
+    assert model.total.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "on = Constant<value = bool {1}>() y = Dropout(x, , on)",
+        "y, m, v = BatchNormalization<training_mode = 1>(x, one, one, one, one)",
+    ],
+)
+def test_a_graph_for_training_cannot_pretend_to_evaluate(body):
+    head = '<ir_version: 9, opset_import: ["" : 20]> g (float[8,1] x) => (float[8,1] y)'
+    model = pb.onnx.load(onnx.parser.parse_model(f"{head} <float[1] one = {{1}}> {{ {body} }}"))
+    x = pb.randn(8, 1)
+    assert model(x).shape == x.shape
+    with pytest.raises(pb.PullbackError, match="fixed in training mode"):
+        model.eval()(x)
+
+
 def test_a_failure_leaves_the_old_file_and_the_model_as_they_were(path):
     path.write_bytes(b"old")
     x = pb.ones(1, 1, 4, 4, requires_grad=True)

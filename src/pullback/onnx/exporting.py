@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import onnx
 
 import pullback as pb
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import executed_by, observed_by
+from pullback.backends import Array
 from pullback.errors import AutodiffError, DTypeError, OptionError
 from pullback.files import save_file
 from pullback.nn.module import Module
@@ -34,10 +34,10 @@ def export(
 ) -> None:
     """Traces `model(*args)` and writes it to the file `f`, whole or not at all.
 
-    `model` is a function, what `pb.trace` returned, or a module or its method, jitted or not. A
-    module is traced in evaluation mode and left as it was. Only the shapes and dtypes of `args`
-    matter, and the file takes those alone; with `dynamic_batch` it takes any size on their first
-    axis.
+    `model` is a function, what `pb.trace` returned, or a module or its method, jitted or not. Each
+    module that it calls is traced in evaluation mode and left as it was. Only the shapes and dtypes
+    of `args` matter, and the file takes those alone; with `dynamic_batch` it takes any size on
+    their first axis.
     """
     inputs: list[Any] = list(args) if isinstance(args, tuple | list) else [args]
     dispatch.check_tensor("onnx.export", *inputs)
@@ -71,28 +71,61 @@ def _module_of(model: object) -> Module | None:
     return _module_of(getattr(model, "__self__", getattr(model, "__wrapped__", None)))
 
 
-@contextmanager
-def _evaluating(model: Module | None) -> Iterator[None]:
-    """Puts back every attribute, since a tensor that a trace caches in one has no values."""
-    before = [] if model is None else [(x, dict(vars(x))) for x in model.modules()]
-    try:
-        for module, _ in before:
-            module.training = False
-        yield
-    finally:
-        for module, attributes in before:
+class _Evaluator(Writer):
+    """Puts each module that it meets in evaluation mode, and notes what the model changes."""
+
+    def __init__(self, module: Module | None) -> None:
+        super().__init__(module)
+        self._attributes: dict[int, tuple[Module, dict[str, Any]]] = {}
+        self._arrays: dict[Tensor, Array] = {}
+        self._meet(module)
+
+    def choice(self, read: Callable[[], Any]) -> Any:
+        self._meet(getattr(read, "__self__", None))
+        return read()
+
+    def _meet(self, model: object) -> None:
+        if isinstance(model, Module) and id(model) not in self._attributes:
+            with executed_by(None):
+                for module in model.modules():
+                    self._attributes.setdefault(id(module), (module, dict(vars(module))))
+                    module.training = False
+
+    def stand_in(self, x: Tensor) -> Tensor:
+        found = super().stand_in(x)
+        if found is not x:
+            self._arrays.setdefault(x, found._array)
+        return found
+
+    def has_changed_state(self) -> bool:
+        """Whether a tensor that the model took from outside has been written, or replaced."""
+        return any(self.stand_in(x)._array is not old for x, old in self._arrays.items()) or any(
+            isinstance(x, Tensor) and x in self._arrays and vars(module).get(name) is not x
+            for module, attributes in self._attributes.values()
+            for name, x in attributes.items()
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Puts back every attribute, since a tensor that a trace caches in one has no values."""
+        for module, attributes in self._attributes.values():
             module.__dict__ = attributes
 
 
 def _traced(model: Callable[..., Any], inputs: Sequence[Tensor], batch_factor: int) -> Draft:
-    module = _module_of(model)
-    writer = Writer(module)
-    with _evaluating(module), observed_by(()), executed_by(writer):
+    with _Evaluator(_module_of(model)) as writer, observed_by(()), executed_by(writer):
         try:
             result = model(*(writer.input(x, batch_factor) for x in inputs))
         except AutodiffError as error:
             error.args = (f"onnx.export traces as jit does. {error}",)
             raise
+        if writer.has_changed_state():
+            raise UnsupportedError(
+                "onnx.export: the model changes a tensor that it keeps, but a file would start "
+                "from the same value on every call; take that state as an input, and return it"
+            )
         outputs = list(_flattened(result))
         if not outputs:
             raise DTypeError("onnx.export: the model returns no tensor")

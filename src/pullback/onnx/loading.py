@@ -14,7 +14,7 @@ from pullback.errors import DeviceError, DTypeError, FormatError, ShapeError
 from pullback.functional.creation import tensor
 from pullback.nn.module import Module, Parameter
 from pullback.onnx.parsing import Parser
-from pullback.onnx.protos import BUFFER_NOTE, DTYPES, Proto, read_model
+from pullback.onnx.protos import BUFFER_NOTE, DTYPES, Proto, UnsupportedError, read_model
 from pullback.onnx.readers.registry import READERS, SETTINGS, Role
 from pullback.onnx.running import Block, Known, Operation, Place, Values, as_tensor
 from pullback.tensors.core import Tensor
@@ -85,14 +85,14 @@ class _Input(NamedTuple):
 
 
 class OnnxModule(Module):
-    """What `load` returns. `train` and `eval` change nothing, since the graph fixes the mode."""
+    """What `load` returns. The graph fixes the mode: one that trains raises after `eval`."""
 
     _shown = ("input_names", "output_names")
     _floats: Tensor
     """Holds nothing, but shows the device and the float type that `to` has chosen."""
 
     def __init__(self, graph: Proto, block: Block, buffers: set[str], device: str) -> None:
-        self._block = block
+        self._block, self._training_step = block, _training_step(block)
         self._inputs = [_Input.of(x) for x in graph.input if x.name not in block.constants]
         self.input_names = [x.name for x in self._inputs]
         self.output_names = list(block.outputs)
@@ -128,6 +128,11 @@ class OnnxModule(Module):
                 f"this ONNX model takes the inputs {self.input_names}; got {len(inputs)} in order"
                 + (f", and {list(named)} by name" if named else "")
             )
+        if self._training_step and not self.training:
+            raise UnsupportedError(
+                f"this ONNX model cannot follow eval(), since {self._training_step} is fixed in "
+                "training mode; export the model again in evaluation mode, or call train()"
+            )
         device, floats = self._floats.device, self._floats.dtype
         place = Place(device, None if floats is self._file_floats else (self._file_floats, floats))
         given = dict(zip(self.input_names, inputs, strict=False)) | named
@@ -150,6 +155,24 @@ def _sources(block: Block, inputs: list[str], roles: set[Role]) -> set[str]:
         counted = set(Role) - {Role.TYPE} if found.intersection(step.outputs) else roles
         found.update(name for name, role in step.uses() if role in counted and name not in varying)
     return found
+
+
+def _training_step(block: Block) -> str | None:
+    """The label of a dropout or a batch norm that always acts as in training."""
+    known = {name: x.array for name, x in block.constants.items()}
+    for step in block.steps:
+        if not isinstance(step, Operation):
+            continue
+        if step.reader is READERS["Constant"]:
+            known[step.outputs[0]] = step.attributes.get("value", False)
+        elif step.reader is READERS["Dropout"]:
+            if any(np.any(known.get(name, False)) for name in step.inputs[2:]):
+                return step.label
+        elif step.reader is READERS["BatchNormalization"] and (
+            step.attributes.get("training_mode") or any(step.outputs[1:])
+        ):
+            return step.label
+    return None
 
 
 def _is_uniform(value: Known) -> bool:
