@@ -54,6 +54,9 @@ class Executor:
     def grad_of(self, x: Tensor) -> Tensor | None:
         return x._grad
 
+    def note_module(self, module: object) -> None:
+        """A module is about to be called, or asked whether it is training."""
+
     def note_write(self, x: Tensor) -> None:
         """An in-place op is about to change `x`."""
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
 from pullback.autodiff import dispatch, live, mutation, views
 from pullback.autodiff.leaves import clear_grad
+from pullback.autodiff.mode import mode as state
 from pullback.autodiff.mode import no_grad
 from pullback.dtypes import DType, bfloat16, check_dtype, float16, float32, float64
 from pullback.errors import AutodiffError, DTypeError, OptionError, ShapeError
@@ -77,6 +78,8 @@ class Module(ModuleAdvice, live.Stateful):
             raise NotImplementedError(f"{type(self).__name__} defines no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if state.executor is not None:
+            state.executor.note_module(self)
         return self.forward(*args, **kwargs)
 
     def _is_read(self, name: str, value: object) -> bool | None:
@@ -211,6 +214,9 @@ class Module(ModuleAdvice, live.Stateful):
     @property
     def training(self) -> bool:
         """Whether layers such as dropout and batch norm act as in training."""
+        if state.executor is None:
+            return self._training
+        state.executor.note_module(self)
         return bool(live.choice(functools.partial(vars(self).__getitem__, "_training")))
 
     @training.setter

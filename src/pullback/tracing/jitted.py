@@ -16,6 +16,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from pullback.autodiff.dispatch import check_callable
 from pullback.autodiff.live import Stateful
 from pullback.autodiff.mode import is_staging, mode
+from pullback.backends.forking import delaying_forks
 from pullback.errors import AutodiffError
 from pullback.graph import Graph
 from pullback.tensors.core import Tensor
@@ -105,14 +106,14 @@ class Jitted(Stateful, Generic[_P, _R]):
         self, family: Family, arguments: Arguments, log: Log
     ) -> tuple[Variant, list[Tensor]]:
         function = self._function()
-        with self._lock:
+        with delaying_forks(), self._lock:
             changed = family.learn()
         with family.lock if family.inputs else _NO_LOCK:
             arguments.add(inputs := family.read_inputs())
             variant, is_reusable = trace_variant(function, family, arguments, inputs, log)
         tensors = variant.sources.find(arguments.tensors)
         assert tensors is not None, "a trace applies to the call that made it"
-        with self._lock:
+        with delaying_forks(), self._lock:
             previous, self._last_signature = self._last_signature, arguments.signature
             self._traces += 1
             if is_reusable:

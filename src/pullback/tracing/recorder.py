@@ -57,7 +57,7 @@ class Recorder:
         return value
 
 
-@functools.lru_cache(4096)  # A layout that dies runs a callback, which could swallow Ctrl-C.
+@functools.lru_cache(4096)
 def _row_major(device: Device, dtype: DType, shape: Shape) -> Layout:
     return Layout.of(device, dtype, shape, dense_strides(shape), True)
 
