@@ -90,7 +90,7 @@ def test_under_jit_it_lowers_the_memory_of_a_step():
             return pb.grad(y.sum(), w)
 
         step()
-        ((_, variant),) = step._kept
+        (variant,) = step._variants()
         return variant._executable(*(y._array.layout for y in (x, w))).program.scratch_bytes
 
     assert scratch(pb.checkpoint) < 0.6 * scratch(direct)

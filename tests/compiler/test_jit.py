@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import gc
 import pickle
+import queue
 import threading
 import warnings
 
@@ -40,19 +41,16 @@ def check_against_eager(scenario, *arguments):
 
 
 def test_a_function_is_traced_once_for_each_signature(device):
-    calls = []
-
     @pb.jit
     def fn(x, scale, *, shift=0):
-        calls.append(x.shape)
         return {"y": x * scale + shift, "extra": [None, "text", x.ndim]}
 
     for size, scale, shift in [(3, 2, 0), (3, 2, 0), (4, 2, 0), (3, 2.5, 0), (3, 2, 1), (4, 2, 0)]:
-        x = values(size, seed=len(calls), device=device)
+        x = values(size, seed=len(fn.graphs), device=device)
         result = fn(x, scale, shift=shift)
         assert_close([result["y"]], [x * scale + shift])
         assert result["extra"] == [None, "text", 1]
-    assert len(calls) == 4
+    assert len(fn.graphs) == 4
 
 
 def test_arguments_that_python_finds_equal_are_told_apart():
@@ -317,9 +315,10 @@ def test_misuse_gets_a_clear_error(call, message):
 
 
 def test_a_tensor_that_escapes_a_trace_is_reported_and_cannot_be_used():
-    kept = []
-    with pytest.warns(RuntimeWarning, match="stores 1 of its tensors"):
-        pb.jit(lambda x: kept.append(x * 2.0))(pb.ones(2))
+    kept = queue.SimpleQueue()  # No guard can see into it.
+    with pytest.raises(pb.PullbackError, match="stores a tensor in something outside"):
+        pb.jit(lambda x: kept.put(x * 2.0))(pb.ones(2))
+    kept = [kept.get()]
     for use in (kept[0].numpy, lambda: kept[0] + 1.0, lambda: pb.jit(pb.exp)(kept[0])):
         with pytest.raises(pb.PullbackError, match="has no values"):
             use()
@@ -486,8 +485,8 @@ def test_a_kind_of_dict_stays_that_kind():
 
 
 def test_an_argument_that_hides_tensors_is_named_when_it_keeps_compiling():
-    batch = dataclasses.make_dataclass("Batch", ["x"], frozen=True)
+    batch = dataclasses.make_dataclass("Batch", ["x"], eq=False)
     function = pb.jit(lambda batch: batch.x * 2)
     with pytest.warns(RuntimeWarning, match="argument 'batch' changed"):
-        found = [function(batch(pb.full((2,), n))).tolist() for n in range(8)]
+        found = [function(x).tolist() for x in [batch(pb.full((2,), n)) for n in range(8)]]
     assert found == [[2 * n] * 2 for n in range(8)]

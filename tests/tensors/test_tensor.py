@@ -174,7 +174,7 @@ def test_views_share_memory_and_layouts_carry_through():
     assert x.stride() == (x * 2 + 1).stride() == (60, 1, 15, 3)
     assert x.is_contiguous(memory_format=pb.channels_last)
     assert not x.is_contiguous()
-    for view in (x[1, :, ::2], x.mT, x.flatten(2), x.detach(), x.split(1, 1)[2]):
+    for view in (x[1, :, ::2], x.mT, x.flatten(2), x.data, x.split(1, 1)[2]):
         assert np.shares_memory(np.from_dlpack(view), np.from_dlpack(x))
 
 

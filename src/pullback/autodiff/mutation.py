@@ -226,12 +226,12 @@ def outdate(x: Tensor) -> None:
 
 
 def lend(x: Tensor) -> Array:
-    """The memory of `x`, for another library or a plan to write. Only its aliases share that."""
+    """The memory of `x`, for another library or a plan to write. No snapshot shares that."""
     x = views.current(x)
     if x._array.block.is_shared:
         return x._array
     link = x._link
-    if link is not None and (source := link.source) is not None and not views.is_outdated(link):
+    if link is not None and (source := link.source) is not None and link.tie is not SNAPSHOT:
         steps, x._array, link.seen = listed(link.steps), _nothing(x), None
         try:
             lend(source)

@@ -11,6 +11,7 @@ from pullback.autodiff import dispatch
 from pullback.autodiff.mode import GradMode, executed_by, mode, observed_by, restores_mode
 from pullback.backends import Array
 from pullback.graph import Op, Shape
+from pullback.ops.arithmetic import Scale
 from pullback.ops.convolution import Layer
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.gathering import ScatterAdd
@@ -42,7 +43,7 @@ from pullback.tensors.links import (
 
 _DETACH = Detach()
 # As in PyTorch, the results of these follow any order of their inputs' axes, or only channels last.
-_KEEP_ANY_ORDER = Elementwise, Flip, ScatterAdd, Transfer
+_KEEP_ANY_ORDER = Elementwise, Scale, Flip, ScatterAdd, Transfer
 _KEEP_CHANNELS_LAST = Layer, Averaging, Maximising, Interpolation, Pad, Norm, Cat
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pullback.autodiff import dispatch, views
-from pullback.autodiff.mode import is_staging
+from pullback.autodiff.mode import is_staging, mode
 from pullback.dtypes import int32, int64
 from pullback.errors import ShapeError
 from pullback.functional import creation, indexing, inplace, logic
@@ -60,7 +60,7 @@ def _set_masked(input: Tensor, items: tuple[Any, ...], at: int, value: Tensor) -
 def _spread(value: Tensor, axis: int, mask: Tensor) -> Tensor:
     """The slices of `value` along `axis`, each in turn at a place where `mask` holds."""
     count, total = value.shape[axis], mask.sum()
-    if not is_staging() and total.item() != count:
+    if not (is_staging() or mode.observers) and total.item() != count:
         raise ShapeError(f"{_WHERE}: the mask picks {total.item()} places; got {count} values")
     # A trace cannot read the total, so one that is wrong becomes an index that is out of range.
     ranks = logic.where(mask, mask.cumsum(0) - 1, count) + (total != count) * (count + 1)

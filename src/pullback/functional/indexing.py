@@ -313,7 +313,7 @@ def diff(
         raise OptionError(f"diff: n must not be negative; got {n}")
     if n and (prepend is not None or append is not None):
         input = cat([x for x in (prepend, input, append) if x is not None], axis)
-    for _ in range(min(n, input.shape[axis])):
+    for _ in range(count := min(n, input.shape[axis])):
         later, earlier = (narrow(input, axis, start, input.shape[axis] - 1) for start in (1, 0))
         input = later ^ earlier if input.dtype is bool_ else later - earlier
-    return input
+    return input if count else views.copy_of(input)

@@ -62,7 +62,7 @@ class Module(ModuleAdvice, live.Stateful):
     """Names that a checkpoint may lack."""
     _shown: ClassVar[tuple[str, ...]] = ()
     """The attributes that `repr` lists."""
-    _training: bool
+    _training = True
     _is_persistent: Mapping[str, bool] = {}
     """For each buffer, whether `state_dict` holds it."""
 
@@ -95,12 +95,6 @@ class Module(ModuleAdvice, live.Stateful):
         return name in self._is_persistent
 
     # Its parts.
-
-    def __new__(cls, *_: object, **__: object) -> Self:
-        """Subclasses need not call `__init__`, and a later name would look like a new part."""
-        module = object.__new__(cls)
-        vars(module)["_training"] = True
-        return module
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Anything else would drop out of the state unnoticed.
@@ -217,7 +211,7 @@ class Module(ModuleAdvice, live.Stateful):
         if state.executor is None:
             return self._training
         state.executor.note_module(self)
-        return bool(live.choice(functools.partial(vars(self).__getitem__, "_training")))
+        return bool(live.choice(functools.partial(vars(self).get, "_training", True)))
 
     @training.setter
     def training(self, mode: bool) -> None:

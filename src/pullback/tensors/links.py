@@ -10,7 +10,6 @@ import enum
 import functools
 import weakref
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from pullback.backends import Array
 from pullback.backends.array import dense_strides
@@ -18,9 +17,7 @@ from pullback.dtypes import uint8
 from pullback.graph import Op, Shape
 from pullback.ops.movement import Copy, Expand, Flip, Permute, Reshape, Slice
 from pullback.planning.operand import Operand
-
-if TYPE_CHECKING:
-    from pullback.tensors.core import Tensor
+from pullback.tensors.core import Tensor
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -153,6 +150,6 @@ def is_view(x: Tensor) -> bool:
 def follows_source(x: Tensor) -> bool:
     """Whether it is no more than a way to see its source, and so can be taken again."""
     link = x._link
-    if link is None or link.held is None or link.tie is SNAPSHOT:
+    if link is None or link.source is None or link.tie is SNAPSHOT:
         return False
-    return link.tie in VIEWS or (x._edge is None and type(x).__name__ == "Tensor")
+    return link.tie in VIEWS or (x._edge is None and type(x) is Tensor)

@@ -47,10 +47,7 @@ def trace_variant(
         return trace_variant(function, family, arguments, inputs, log)
     placeholders = tracer.values
     del tracer
-    if (
-        _have_escaped(placeholders, variant)
-        and (gc.collect(), _have_escaped(placeholders, variant))[1]
-    ):
+    if _have_escaped(placeholders, variant):
         undo()
         raise AutodiffError(
             f"jit: a replay would not repeat this: {function.name} stores a tensor in "
@@ -74,15 +71,9 @@ def _trace(
         with executed_by(tracer):
             args, kwargs = substitute(arguments.args), substitute(arguments.kwargs)
             for place, value in zip(places.values(), inputs, strict=True):
-                place.set(
-                    _varying(tracer, place) if type(value) in (int, float) else substitute(value)
-                )
-            survey.add(function.fn, _own_label(function.fn))
-            for label, value in (
-                *zip(_labels(function, len(args)), args, strict=True),
-                *kwargs.items(),
-            ):
-                survey.add(value, label)
+                is_number = type(value) in (int, float)
+                place.set(_varying(tracer, place) if is_number else substitute(value))
+            _survey_call(survey, function, args, kwargs)
             returned = with_stand_ins(watch(survey, tracer, lambda: function.fn(*args, **kwargs)))
             changes = Changes(survey)
             stores = [(place, with_stand_ins(place.read())) for place in changes.stores]
@@ -106,17 +97,20 @@ def _varying(tracer: Tracer, place: Place) -> Any:
     return tracer.vary(lambda log: today(read()))
 
 
-def _labels(function: Function, count: int) -> list[str]:
-    return [
-        *function.parameters,
-        *(f"argument {at}" for at in range(len(function.parameters), count)),
-    ][:count]
-
-
-def _own_label(fn: object) -> str:
-    return "self" if hasattr(fn, "__self__") or not hasattr(fn, "__name__") else fn.__name__
+def _survey_call(survey: Survey, function: Function, args: Any, kwargs: Any) -> None:
+    is_plain = hasattr(function.fn, "__name__") and not hasattr(function.fn, "__self__")
+    survey.add(function.fn, function.name if is_plain else "self")
+    names = dict(enumerate(function.parameters))
+    for at, value in enumerate(args):
+        survey.add(value, names.get(at, f"argument {at}"))
+    for name, value in kwargs.items():
+        survey.add(value, name)
 
 
 def _have_escaped(placeholders: WeakMap[Array, TensorIr], variant: Variant) -> bool:
     """Whether something holds a finished trace's tensors, other than its own tape."""
-    return bool({*placeholders.living()} - {*variant.pullback.saved})
+    saved = {*variant.pullback.saved}
+    if saved.issuperset(placeholders.living()):
+        return False
+    gc.collect()  # They may only be in cycles.
+    return not saved.issuperset(placeholders.living())

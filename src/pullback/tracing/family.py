@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
@@ -36,11 +37,12 @@ class Family:
     def learn(self) -> list[str]:
         """No trace fits. Makes inputs of what keeps changing, and names all that has changed."""
         changed = [list(variant.guards.changed()) for variant in self.variants]
+        stored = self.variants[0].stored if changed else ()
         for place in changed[0] if changed else ():
             if place.write is not None and _can_be_input(place):
                 self._changes[place.key] += 1
-                if place.is_buffer or self._changes[place.key] >= _CHANGES_BEFORE_INPUT:
-                    blank = Place(place.label, place.read, None, place.key, place.write)
+                if place.key in stored or self._changes[place.key] >= _CHANGES_BEFORE_INPUT:
+                    blank = dataclasses.replace(place, value=None)
                     self.inputs, self.variants = {**self.inputs, place.key: blank}, ()
         pairs = zip(self.variants, changed, strict=False)
         displaced = [variant for variant, places in pairs if any(map(_held_an_object, places))]

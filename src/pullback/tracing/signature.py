@@ -109,7 +109,9 @@ class Arguments:
                 return _Repeat(self._numbers[id(x)])
             if (link := x._link) is not None:
                 if self._by_sources and follows_source(x):
-                    return _View(self._describe(name, link.held), link.tie, (*listed(link.steps),))
+                    return _View(
+                        self._describe(name, link.source), link.tie, (*listed(link.steps),)
+                    )
                 views.refresh(x)
             self._numbers[id(x)] = len(self.tensors)
             self.tensors.append(x)
@@ -151,7 +153,9 @@ class Substitution:
         if isinstance(x, Tensor):
             if id(x) not in self._made:  # A view, whose source counts in its place.
                 link = cast(Link, x._link)
-                self._made[id(x)] = views.retaken(self(link.held), link.tie, link.steps, link.form)
+                self._made[id(x)] = views.retaken(
+                    self(link.source), link.tie, link.steps, link.form
+                )
             return self._made[id(x)]
         made: Any
         if isinstance(x, tuple | list):

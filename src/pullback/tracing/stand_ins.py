@@ -107,8 +107,8 @@ class Tracer(StagingRecorder):
         """A view from outside is taken again, so that it sees the trace's writes and gradients."""
         if x not in self._views:
             link = cast(Link, x._link)
-            tie, source = link.tie, cast(Tensor, link.held)
-            self.expect(lambda log: x._link is link and link.held is source and follows_source(x))
+            tie, source = link.tie, cast(Tensor, link.source)
+            self.expect(lambda log: x._link is link and link.source is source and follows_source(x))
             self._views[x] = views.retaken(self.stand_in(source), tie, link.steps, link.form)
         return self._views[x]
 

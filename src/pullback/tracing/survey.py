@@ -13,6 +13,7 @@ import io
 import operator
 import sys
 import types
+import weakref
 import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -34,6 +35,8 @@ _WRAPPED = "__func__", "__self__", "__wrapped__", "fget", "fset", "func", "args"
 _WRAPPERS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, staticmethod,
              classmethod, property, functools.partial, functools.partialmethod,
              functools.cached_property)  # fmt: skip
+_ANY_NAME = "*"
+"""Stands among the names once the user's code may compute one, as for `getattr`."""
 _COPIED_BYTES = 1 << 16
 """A larger array is known by its checksum."""
 
@@ -48,8 +51,16 @@ class Namespace:
 
     def added(self) -> set[str]:
         """The new names, of those that the trace can see."""
-        new: set[str] = self.names.keys() - self.first
-        return new if isinstance(self.owner, Stateful) else new & self.wanted
+        return _added(self.names, self.first, self.wanted, self.owner)
+
+
+def _added(names: Any, first: frozenset[str], wanted: set[str], owner: object) -> set[str]:
+    found = set()
+    for name in names.keys() - first:
+        verdict = owner._is_read(name, names[name]) if isinstance(owner, Stateful) else None
+        if verdict or (verdict is None and (name in wanted or _ANY_NAME in wanted)):
+            found.add(name)
+    return found
 
 
 class Survey:
@@ -68,7 +79,6 @@ class Survey:
         self._seen: dict[int, tuple[object, str]] = {}
         self._pending: list[tuple[object, str]] = []
         self._attributes = {"forward"}
-        self._has_any_attribute = False
         self._started: set[types.CodeType] = set()
         self._idle: dict[types.CodeType, list[types.FunctionType]] = collections.defaultdict(list)
         self._globals: dict[int, Namespace] = {}
@@ -97,15 +107,14 @@ class Survey:
             return
         self._started.add(code)
         reach = reach_of(code)
-        new = reach.attributes - self._attributes
+        is_open = author is Author.USER and reach.has_any_attribute
+        new = (reach.attributes - {_ANY_NAME}).union([_ANY_NAME] * is_open) - self._attributes
         self._attributes |= new
         if author is Author.USER:
             self._note_globals(frame.f_globals, reach.globals)
             for function in self._idle.pop(code, ()):
                 self._note_closure(function)
-        widens = author is Author.USER and reach.has_any_attribute > self._has_any_attribute
-        self._has_any_attribute |= widens
-        if new or widens:
+        if new:
             for namespace in [*self.namespaces]:
                 self._take(namespace)
             for slotted in self._slotted:
@@ -235,8 +244,11 @@ class Survey:
             functools.partial(len, names),
             is_size=True,
         )
-        if not isinstance(namespace.owner, Stateful):
-            place.is_harmless = lambda: wanted.isdisjoint(names.keys() - first)
+        # A guard must not keep an argument alive.
+        owner = (
+            weakref.ref(namespace.owner) if isinstance(namespace.owner, Stateful) else type(None)
+        )
+        place.is_harmless = lambda: not _added(names, first, wanted, owner())
         self._take(namespace)
 
     def _take(self, namespace: Namespace) -> None:
@@ -258,11 +270,11 @@ class Survey:
         if isinstance(owner, Stateful) and (verdict := owner._is_read(name, value)) is not None:
             return verdict
         is_special = name == "__wrapped__" or (str(name).startswith("__") and callable(value))
-        is_any = self._has_any_attribute and not str(name).startswith("__")
+        is_any = _ANY_NAME in self._attributes and not str(name).startswith("__")
         return name in self._attributes or is_special or is_any
 
     def _take_slots(self, value: object, label: str, slots: set[str]) -> None:
-        for name in [x for x in slots if self._has_any_attribute or x in self._attributes]:
+        for name in [x for x in slots if _ANY_NAME in self._attributes or x in self._attributes]:
             slots.remove(name)
             self._attribute(value, name, f"{label}.{name}")
 

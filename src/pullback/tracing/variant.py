@@ -92,7 +92,7 @@ class Variant:
         written: list[Array] = []
         outputs: list[Tensor] = []
         self._writes, self._has_written = Writes(live, written, outputs), tracer.has_written
-        self._stores = [place.write for place, _ in stores if place.write]
+        self.stored = {place.key: place.write for place, _ in stores if place.write}
         self._new_data = [at for at, source in live.items() if source.has_new_data]
         data = [_twin(live[at].stand_in) for at in self._new_data]
         numbers = {id(source.stand_in): at for at, source in live.items()}
@@ -128,7 +128,7 @@ class Variant:
             outputs = list(map(wrap, returned))
         self._writes.apply(tensors, arrays[self._returned :], outputs)
         result, stored, data = self._results.build(tensors, outputs, log)
-        for store, value in zip(self._stores, stored, strict=True):
+        for store, value in zip(self.stored.values(), stored, strict=True):
             store(value)
         for at, value in zip(self._new_data, data, strict=True):
             mutation.set_data(tensors[at], value)

@@ -10,7 +10,7 @@ from typing import Any
 from pullback.autodiff.mode import Stage, mode
 from pullback.errors import AutodiffError
 from pullback.tensors.core import Tensor
-from pullback.tracing.guards import ABSENT, Guards, Place
+from pullback.tracing.guards import ABSENT, Guards, Place, is_same
 from pullback.tracing.reach import Author
 from pullback.tracing.survey import Survey
 
@@ -59,7 +59,7 @@ class Changes:
         """The buffers that have taken other tensors."""
         self._written = [x for x in written if x not in self.stores]
         self._filled = [x for x in survey.namespaces if x.added()]
-        self._resized = [x for x in survey.containers if len(x[1]) != len(x[2])]
+        self._resized = [x for x in survey.containers if _is_resized(*x, survey.own)]
         facts = (x for x in survey.places if not (x.write or x.is_size))
         self._altered = [x for x in facts if x.has_changed()]
 
@@ -123,6 +123,14 @@ class Changes:
     def guards(self, inputs: Collection[Hashable]) -> Guards:
         """For all but the places that are inputs of the trace."""
         return Guards(x for x in self._survey.places if x.key is None or x.key not in inputs)
+
+
+def _is_resized(label: str, container: Any, before: Any, own: Collection[int]) -> bool:
+    """To read a `defaultdict` adds to it, which in the copy of an argument means nothing."""
+    if id(container) in own and (default := getattr(container, "default_factory", None)):
+        new = [container[key] for key in container.keys() - before.keys()]
+        return len(container) < len(before) or not all(is_same(x, default()) for x in new)
+    return len(container) != len(before)
 
 
 def _advice(place: Place) -> str:
