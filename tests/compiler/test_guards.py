@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextvars
 import copy
 import cProfile
 import dataclasses
@@ -10,6 +11,7 @@ import gc
 import itertools
 import logging
 import math
+import os
 import random
 import sys
 import time
@@ -90,6 +92,18 @@ def by_library():
     return lambda: chain["gain"], functools.partial(chain.__setitem__, "gain")
 
 
+def by_environment():
+    return lambda: float(os.environ["TEST_GAIN"]), lambda value: os.environ.update(
+        TEST_GAIN=str(value)
+    )
+
+
+def by_hidden_closure():
+    (read, write), box = by_cell(), contextvars.ContextVar("box")
+    box.set(read)
+    return lambda: box.get()(), write
+
+
 def by_layer():
     layer = pb.nn.LeakyReLU()
     return lambda: layer(-ONE), functools.partial(setattr, layer, "negative_slope")
@@ -115,6 +129,8 @@ ROUTES = {
     "PyTorch's tensor": lambda: by_item(torch.ones(1), 0),
     "nesting": by_nesting,
     "library": by_library,
+    "environment": by_environment,
+    "hidden closure": by_hidden_closure,
     "layer": by_layer,
     "tensor": lambda: by_tensor(Holder()),
     "buffer": lambda: by_tensor(pb.nn.Module()),
@@ -122,7 +138,9 @@ ROUTES = {
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_a_value_is_read_again_however_it_is_reached(route):
+def test_a_value_is_read_again_however_it_is_reached(route, monkeypatch):
+    monkeypatch.setenv("TEST_GAIN", "1")
+
     def scenario(wrap):
         read, write = ROUTES[route]()
         scaled, seen = wrap(pb.no_grad()(functools.partial(lambda x: x * read(), ONE))), []

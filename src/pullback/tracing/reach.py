@@ -47,16 +47,20 @@ class Reach(NamedTuple):
     globals: frozenset[str]
     attributes: frozenset[str]
     """Its texts count too, since `getattr`, `hasattr` and `format` take names as text."""
+    imports: frozenset[str]
     has_any_attribute: bool
 
 
 @functools.lru_cache(4096)
 def reach_of(code: types.CodeType) -> Reach:
-    named, attributes = set[str](), {x for x in code.co_consts if type(x) is str}
+    texts = {x for x in code.co_consts if type(x) is str}
+    named, attributes, imports = set[str](), set(texts), set[str]()
     for instruction in dis.get_instructions(code):
-        if instruction.opcode in dis.hasname:
+        if instruction.opname == "IMPORT_NAME":
+            imports.add(instruction.argval)
+        elif instruction.opcode in dis.hasname:
             is_global = instruction.opname.endswith(("_GLOBAL", "_NAME"))
             (named if is_global else attributes).add(instruction.argval)
-    return Reach(
-        frozenset(named), frozenset(attributes), not _ANY_ATTRIBUTE.isdisjoint(code.co_names)
-    )
+    named |= texts if "globals" in named else set()
+    is_open = not _ANY_ATTRIBUTE.isdisjoint(code.co_names)
+    return Reach(frozenset(named), frozenset(attributes), frozenset(imports), is_open)

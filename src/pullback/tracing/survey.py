@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import collections
 import functools
+import gc
 import io
 import operator
 import sys
 import types
-import weakref
 import zlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,8 @@ from pullback.dtypes import DType
 from pullback.tensors.core import Tensor
 from pullback.tracing.guards import ABSENT, SCALARS, Place
 from pullback.tracing.hazards import Hazards
-from pullback.tracing.reach import Author, author_of, reach_of
+from pullback.tracing.namespaces import ANY_NAME, Judge, Namespace, judge_attributes, judge_library
+from pullback.tracing.reach import Author, Reach, author_of, reach_of
 
 _LEAVES = Tensor, DType, np.generic, np.dtype, np.ufunc, slice, types.CodeType
 _PRINTERS = ("logging", "rich", "threading", "tqdm", "_pytest")
@@ -35,32 +36,8 @@ _WRAPPED = "__func__", "__self__", "__wrapped__", "fget", "fset", "func", "args"
 _WRAPPERS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, staticmethod,
              classmethod, property, functools.partial, functools.partialmethod,
              functools.cached_property)  # fmt: skip
-_ANY_NAME = "*"
-"""Stands among the names once the user's code may compute one, as for `getattr`."""
 _COPIED_BYTES = 1 << 16
 """A larger array is known by its checksum."""
-
-
-class Namespace:
-    """The attributes of an object, a class or a module, of which only some are read."""
-
-    def __init__(self, label: str, names: Any, wanted: set[str], owner: object = None) -> None:
-        self.label, self.names, self.wanted, self.owner = label, names, wanted, owner
-        self.first = frozenset(names)
-        self.taken: set[str] = set()
-
-    def added(self) -> set[str]:
-        """The new names, of those that the trace can see."""
-        return _added(self.names, self.first, self.wanted, self.owner)
-
-
-def _added(names: Any, first: frozenset[str], wanted: set[str], owner: object) -> set[str]:
-    found = set()
-    for name in names.keys() - first:
-        verdict = owner._is_read(name, names[name]) if isinstance(owner, Stateful) else None
-        if verdict or (verdict is None and (name in wanted or _ANY_NAME in wanted)):
-            found.add(name)
-    return found
 
 
 class Survey:
@@ -71,7 +48,8 @@ class Survey:
         self.places: list[Place] = []
         self.unguarded: list[Place] = []
         """Those in copies, which matter only if the trace changes them."""
-        self.namespaces: list[Namespace] = []
+        self.namespaces: list[tuple[Namespace, object]] = []
+        """Each with its owner."""
         self.containers: list[tuple[str, Any, Any]] = []
         """Each with its label, and a copy from before the trace."""
         self.hazards = Hazards()
@@ -81,7 +59,9 @@ class Survey:
         self._attributes = {"forward"}
         self._started: set[types.CodeType] = set()
         self._idle: dict[types.CodeType, list[types.FunctionType]] = collections.defaultdict(list)
-        self._globals: dict[int, Namespace] = {}
+        self._globals: dict[int, tuple[Namespace, set[str]]] = {}
+        self._known_code: set[types.CodeType] = set()
+        """That of the functions that have been found, or that one which has started can define."""
         self._slotted: list[tuple[object, str, set[str]]] = []
         self._authors: dict[int, tuple[Author, object]] = {}
 
@@ -108,15 +88,15 @@ class Survey:
         self._started.add(code)
         reach = reach_of(code)
         is_open = author is Author.USER and reach.has_any_attribute
-        new = (reach.attributes - {_ANY_NAME}).union([_ANY_NAME] * is_open) - self._attributes
+        new = (reach.attributes - {ANY_NAME}).union([ANY_NAME] * is_open) - self._attributes
         self._attributes |= new
         if author is Author.USER:
-            self._note_globals(frame.f_globals, reach.globals)
-            for function in self._idle.pop(code, ()):
-                self._note_closure(function)
+            self._note_globals(frame.f_globals, reach)
+            self._note_closures(code)
         if new:
-            for namespace in [*self.namespaces]:
-                self._take(namespace)
+            for namespace, owner in [*self.namespaces]:
+                if namespace.prefix:
+                    self._take(namespace, owner)
             for slotted in self._slotted:
                 self._take_slots(*slotted)
         self._walk()
@@ -127,7 +107,7 @@ class Survey:
         return bool(code.co_argcount and self.label_of(frame.f_locals.get(code.co_varnames[0])))
 
     def mentions(self, name: str) -> bool:
-        return name in self._attributes or any(name in x.wanted for x in self._globals.values())
+        return name in self._attributes or any(name in x for _, x in self._globals.values())
 
     # The walk.
 
@@ -147,8 +127,7 @@ class Survey:
         if isinstance(value, np.ndarray):
             self._place(value, label, functools.partial(_fingerprint, value))
         elif isinstance(value, types.ModuleType):
-            if self.author(vars(value)) is Author.USER:
-                self._open(Namespace(f"{label}.", vars(value), self._attributes))
+            self._visit_module(value, label)
         elif isinstance(value, type):
             self._visit_class(value)
         elif isinstance(value, _WRAPPERS):
@@ -192,15 +171,24 @@ class Survey:
         if self.author(function.__globals__) is not Author.USER:  # It may wrap one of the user's.
             cells = (_contents(cell) for cell in function.__closure__ or ())
             self._pending += [(x, label) for x in cells if callable(x)]
-        elif function.__code__ in self._started:
+            return
+        self._known_code.add(function.__code__)
+        if function.__code__ in self._started:
             self._note_closure(function)
         else:
             self._idle[function.__code__].append(function)
 
+    def _note_closures(self, code: types.CodeType) -> None:
+        """Those of the functions that have this code."""
+        self._known_code.update(x for x in code.co_consts if isinstance(x, types.CodeType))
+        if code.co_freevars and code not in self._known_code:  # It came by a way that is hidden.
+            self._idle[code] += [x for x in gc.get_referrers(code) if type(x) is types.FunctionType]
+        for function in self._idle.pop(code, ()):
+            self._note_closure(function)
+
     def _note_closure(self, function: types.FunctionType) -> None:
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
+        names, cells = function.__code__.co_freevars, function.__closure__ or ()
+        for name, cell in zip(names, cells, strict=True):
             if id(cell) not in self._seen:
                 self._seen[id(cell)] = cell, name
                 if _contents(cell) is not ABSENT:
@@ -208,22 +196,34 @@ class Survey:
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         self._pending += [(x, f"a default of {function.__name__}") for x in defaults]
 
-    def _note_globals(self, names: dict[str, Any], wanted: Iterable[str]) -> None:
+    def _note_globals(self, names: dict[str, Any], reach: Reach) -> None:
         if id(names) not in self._globals:
-            self._open(self._globals.setdefault(id(names), Namespace("", names, set())))
-        self._globals[id(names)].wanted.update(wanted)
-        self._take(self._globals[id(names)])
+            named = set[str]()
+            self._globals[id(names)] = self._open("", names, lambda name, _: name in named), named
+        namespace, wanted = self._globals[id(names)]
+        wanted |= reach.globals
+        self._take(namespace, None)
+        self._pending += [(sys.modules.get(name), name) for name in reach.imports]
+
+    def _visit_module(self, module: types.ModuleType, label: str) -> None:
+        author = self.author(vars(module))
+        if author is Author.USER:
+            self._open(f"{label}.", vars(module), judge_attributes(module, self._attributes))
+        elif author is Author.LIBRARY and module is not sys:
+            self._open(f"{label}.", vars(module), judge_library(self._attributes))
 
     def _visit_class(self, kind: type) -> None:
         self._pending += [(base, base.__name__) for base in kind.__bases__]
         module = sys.modules.get(kind.__module__)
         if module is None or self.author(vars(module)) is Author.USER:
-            self._open(Namespace(f"{kind.__name__}.", vars(kind), self._attributes, kind))
+            self._open(
+                f"{kind.__name__}.", vars(kind), judge_attributes(kind, self._attributes), kind
+            )
 
     def _visit_attributes(self, value: Any, label: str) -> None:
         self._pending.append((type(value), type(value).__name__))
         if type(names := _own_names(value)) is dict:
-            self._open(Namespace(f"{label}.", names, self._attributes, value))
+            self._open(f"{label}.", names, judge_attributes(value, self._attributes), value)
         slots = {
             name
             for base in type(value).__mro__
@@ -235,46 +235,26 @@ class Survey:
             self._slotted.append((value, label, slots))
             self._take_slots(value, label, slots)
 
-    def _open(self, namespace: Namespace) -> None:
-        self.namespaces.append(namespace)
-        names, first, wanted = namespace.names, namespace.first, namespace.wanted
-        place = self._place(
-            namespace.owner,
-            namespace.label.rstrip("."),
-            functools.partial(len, names),
-            is_size=True,
-        )
-        # A guard must not keep an argument alive.
-        owner = (
-            weakref.ref(namespace.owner) if isinstance(namespace.owner, Stateful) else type(None)
-        )
-        place.is_harmless = lambda: not _added(names, first, wanted, owner())
-        self._take(namespace)
+    def _open(self, prefix: str, names: Any, is_read: Judge, owner: object = None) -> Namespace:
+        namespace = Namespace(prefix, names, is_read)
+        self.namespaces.append((namespace, owner))
+        size = self._place(owner, prefix[:-1], functools.partial(len, names), is_size=True)
+        size.is_harmless = lambda: not namespace.added()
+        self._take(namespace, owner)
+        return namespace
 
-    def _take(self, namespace: Namespace) -> None:
-        names, owner = namespace.names, namespace.owner
-        is_global = not namespace.label
-        candidates = namespace.first & namespace.wanted if is_global else namespace.first
-        for name in sorted(candidates - namespace.taken, key=str):
-            if is_global or self._is_read(owner, name, names.get(name, ABSENT)):
-                namespace.taken.add(name)
-                label = f"{namespace.label}{name}"
-                if isinstance(owner, type):
-                    read = functools.partial(names.get, name, ABSENT)
-                    self._place(owner, label, read, name, functools.partial(setattr, owner, name))
-                else:
-                    place = self._item(names, name, label, owner)
-                    place.is_buffer = isinstance(owner, Stateful) and owner._is_buffer(name)
-
-    def _is_read(self, owner: object, name: str, value: object) -> bool:
-        if isinstance(owner, Stateful) and (verdict := owner._is_read(name, value)) is not None:
-            return verdict
-        is_special = name == "__wrapped__" or (str(name).startswith("__") and callable(value))
-        is_any = _ANY_NAME in self._attributes and not str(name).startswith("__")
-        return name in self._attributes or is_special or is_any
+    def _take(self, namespace: Namespace, owner: object) -> None:
+        for name in namespace.take():
+            label = f"{namespace.prefix}{name}"
+            if isinstance(owner, type):
+                read = functools.partial(namespace.names.get, name, ABSENT)
+                self._place(owner, label, read, name, functools.partial(setattr, owner, name))
+            else:
+                place = self._item(namespace.names, name, label, owner)
+                place.is_buffer = isinstance(owner, Stateful) and owner._is_buffer(name)
 
     def _take_slots(self, value: object, label: str, slots: set[str]) -> None:
-        for name in [x for x in slots if _ANY_NAME in self._attributes or x in self._attributes]:
+        for name in [x for x in slots if ANY_NAME in self._attributes or x in self._attributes]:
             slots.remove(name)
             self._attribute(value, name, f"{label}.{name}")
 

@@ -58,7 +58,7 @@ class Changes:
         self.stores = [x for x in written if x.is_buffer and isinstance(x.read(), Tensor | None)]
         """The buffers that have taken other tensors."""
         self._written = [x for x in written if x not in self.stores]
-        self._filled = [x for x in survey.namespaces if x.added()]
+        self._filled = [(x, owner) for x, owner in survey.namespaces if x.added()]
         self._resized = [x for x in survey.containers if _is_resized(*x, survey.own)]
         facts = (x for x in survey.places if not (x.write or x.is_size))
         self._altered = [x for x in facts if x.has_changed()]
@@ -79,13 +79,13 @@ class Changes:
             yield f"changes {place.label}. {_advice(place)}"
         for place in self._altered:
             yield f"changes {place.label}. Change it outside"
-        for namespace in self._filled:
-            if id(namespace.owner) in self._survey.own:
-                yield f"sets {namespace.label}{min(namespace.added())}. Return the value instead"
+        for namespace, owner in self._filled:
+            if id(owner) in self._survey.own:
+                yield f"sets {namespace.prefix}{min(namespace.added())}. Return the value instead"
 
     def added_labels(self) -> list[str]:
         """Of new names and keys, as in a cache. A trace that adds any serves only its own call."""
-        names = [f"{x.label}{name}" for x in self._filled for name in sorted(x.added())]
+        names = [f"{x.prefix}{name}" for x, _ in self._filled for name in x.added()]
         return names + [label for label, _, _ in self._resized]
 
     def undo(self) -> None:
@@ -101,7 +101,7 @@ class Changes:
     def remover(self) -> Callable[[], None]:
         """A function that takes out the new names and keys, and holds none of the trace."""
         added = [
-            (x.names, name) for x in self._filled if type(x.names) is dict for name in x.added()
+            (x.names, name) for x, _ in self._filled if type(x.names) is dict for name in x.added()
         ]
         for _, container, before in self._resized:
             added += [
