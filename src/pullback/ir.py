@@ -28,7 +28,9 @@ from pullback.ops.reduction import *  # noqa: F403
 from pullback.ops.regions import *  # noqa: F403
 from pullback.ops.resampling import *  # noqa: F403
 from pullback.ops.sampling import *  # noqa: F403
+from pullback.ops.scans import *  # noqa: F403
 from pullback.ops.softmax import *  # noqa: F403
+from pullback.ops.squares import *  # noqa: F403
 from pullback.ops.training import *  # noqa: F403
 from pullback.ops.unary import *  # noqa: F403
 

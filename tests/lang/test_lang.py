@@ -264,6 +264,7 @@ UNARY = {
     "sin": (lang.sin, np.sin, 4),
     "cos": (lang.cos, np.cos, 4),
     "erf": (lang.erf, np.vectorize(math.erf), 5),
+    "erfc": (lang.erfc, np.vectorize(math.erfc), 8),
     "asin": (platform("asin"), np.arcsin, 4),
     "acos": (platform("acos"), np.arccos, 4),
     "atan": (platform("atan"), np.arctan, 4),

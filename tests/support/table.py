@@ -71,6 +71,10 @@ class _Torch:
         return getattr(F if hasattr(F, name) else torch, name)
 
 
+TORCH = _Torch()
+"""Has the functions of `torch` and of its `nn.functional`, as pullback does."""
+
+
 class Results(NamedTuple):
     """Lists of NumPy arrays. None is a derivative that autodiff found to be zero."""
 
@@ -146,7 +150,7 @@ def _inputs(row, dtype):
 
 
 def reference(row, *inputs):
-    return row.reference(*inputs) if row.reference else row.function(_Torch(), *inputs)
+    return row.reference(*inputs) if row.reference else row.function(TORCH, *inputs)
 
 
 def run_reference(row, dtype, higher):

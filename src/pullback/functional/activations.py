@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from pullback.autodiff import dispatch
-from pullback.dtypes import DType
+from pullback.dtypes import DType, widened
 from pullback.errors import OptionError, ShapeError
 from pullback.functional.arguments import read_axes, read_axis, read_choice, read_float, read_int
 from pullback.functional.autocast import lowered, raised
@@ -129,8 +129,9 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     axis = read_axis("glu", dim, input.ndim, 0)
     if input.shape[axis] % 2:
         raise ShapeError(f"glu: dim {dim} must have an even size; got shape {input.shape}")
-    values, gates = input.chunk(2, axis)
-    return values * gates.sigmoid()
+    values, gates = input.to(widened(input.dtype)).chunk(2, axis)
+    gated = values * gates.sigmoid()
+    return gated.to(input.dtype) if input.dtype.is_floating_point else gated
 
 
 def _softmax(where: str, input: Tensor, dim: int | None, dtype: DType | None) -> Tensor:

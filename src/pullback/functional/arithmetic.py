@@ -123,7 +123,8 @@ def pow(input: Tensor, exponent: Tensor | Number) -> Tensor:
         if exponent in _POWERS:
             return dispatch.apply(_POWERS[exponent], input)
         if exponent in (3, 4):  # Far quicker than the general function.
-            return pow(input, 2) * input if exponent == 3 else pow(pow(input, 2), 2)
+            x = input.to(widened(input.dtype))
+            return (pow(x, 2) * x if exponent == 3 else pow(pow(x, 2), 2)).to(input.dtype)
     return dispatch.apply_elementwise(ops.Pow(), input, exponent)
 
 
@@ -145,13 +146,7 @@ def minimum(input: Tensor, other: Tensor | Number) -> Tensor:
 def lerp(input: Tensor, end: Tensor, weight: Tensor | Number) -> Tensor:
     """input + weight · (end - input), measured from the nearer end so that both are exact."""
     dispatch.check_tensor("lerp", input, end)
-    span = end - input
-    if isinstance(weight, Tensor):
-        is_far = weight >= 0.5
-        return end.where(is_far, input) + span * (weight - is_far.to(weight.dtype))
-    if dispatch.as_factor("lerp", weight) < 0.5:
-        return add(input, span * weight)
-    return add(end, span * (weight - 1))
+    return dispatch.apply_elementwise(ops.Lerp(), input, end, weight)
 
 
 def clamp(

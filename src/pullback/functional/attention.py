@@ -3,18 +3,21 @@
 import math
 
 from pullback.autodiff import dispatch
-from pullback.dtypes import bool_
+from pullback.dtypes import bfloat16, bool_, float16, float32
 from pullback.errors import DTypeError, OptionError, ShapeError
+from pullback.functional.arithmetic import mul
 from pullback.functional.autocast import lowered
 from pullback.functional.creation import arange
 from pullback.functional.dropout import dropout
 from pullback.functional.logic import where
+from pullback.ops.matmul import MixedMatmul
 from pullback.ops.softmax import Softmax
 from pullback.tensors.core import Tensor
 
 __all__ = ["scaled_dot_product_attention"]
 
 _WHERE = "scaled_dot_product_attention"
+_HALVES = (float16, bfloat16)
 
 
 def scaled_dot_product_attention(
@@ -32,14 +35,24 @@ def scaled_dot_product_attention(
 
     A bool `attn_mask` is True where a query may look, and a float one is added. A query that may
     look nowhere gives 0. With `enable_gqa`, a head of keys serves several heads of queries.
+    The scores and weights of half types are float32.
     """
     dispatch.check_tensor(_WHERE, query, key, value)
     query, key, value = lowered(query, key, value)
     _check_shapes(query, key, value, 3 if enable_gqa else 2)
+    if not (query.dtype is key.dtype is value.dtype and query.dtype.is_floating_point):
+        raise DTypeError(
+            f"{_WHERE}: query, key and value must have one float dtype; "
+            f"got {query.dtype}, {key.dtype} and {value.dtype}"
+        )
     if enable_gqa:
         key, value = (_repeat_heads(x, query.shape[-3]) for x in (key, value))
-    weights = _weights(query, key, attn_mask, is_causal, scale)
-    return dropout(weights, dropout_p) @ value
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else dispatch.as_number(_WHERE, scale)
+    scores = _masked(_scores(query, key, scale), attn_mask, is_causal)
+    weights = dropout(dispatch.apply(Softmax((scores.ndim - 1,), safe=True), scores), dropout_p)
+    if value.dtype in _HALVES:
+        return dispatch.apply(MixedMatmul(value.dtype, value.dtype), weights, value)
+    return weights @ value
 
 
 def _check_shapes(query: Tensor, key: Tensor, value: Tensor, least_rank: int) -> None:
@@ -58,26 +71,25 @@ def _repeat_heads(x: Tensor, heads: int) -> Tensor:
     return x.repeat_interleave(heads // own, -3)
 
 
-def _weights(
-    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
-) -> Tensor:
-    """How much of each key each query takes, in the query's dtype."""
-    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else dispatch.as_number(_WHERE, scale)
-    scores = (query * scale) @ key.mT  # Scaled first, or float16 could overflow.
-    softmax = Softmax((scores.ndim - 1,))
+def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
+    """Scaling the query is less work, but a half type would round it."""
+    if query.dtype in _HALVES:
+        return mul(dispatch.apply(MixedMatmul(query.dtype, float32), query, key.mT), scale)
+    return mul(query, scale) @ key.mT
+
+
+def _masked(scores: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
     if is_causal:
         if mask is not None:
             raise OptionError(f"{_WHERE}: give attn_mask or is_causal, not both")
-        rows, columns = (arange(size, device=query.device) for size in scores.shape[-2:])
-        return dispatch.apply(softmax, where(rows.unsqueeze(1) >= columns, scores, -math.inf))
+        rows, columns = (arange(size, device=scores.device) for size in scores.shape[-2:])
+        mask = rows.unsqueeze(1) >= columns
     if mask is None:
-        return dispatch.apply(softmax, scores)
+        return scores
     dispatch.check_tensor(_WHERE, mask)
     if not (mask.dtype is bool_ or mask.dtype.is_floating_point):
         raise DTypeError(f"{_WHERE}: attn_mask must be bool or floats; got {mask.dtype}")
-    bias = where(mask, 0.0, -math.inf).to(scores.dtype) if mask.dtype is bool_ else mask
-    is_blind = bias.eq(-math.inf).all(-1, keepdim=True)
-    biased = scores + where(is_blind, 0.0, bias)
-    if biased.shape != scores.shape:
+    masked = where(mask, scores, -math.inf) if mask.dtype is bool_ else scores + mask
+    if masked.shape != scores.shape:
         raise ShapeError(f"{_WHERE}: attn_mask must broadcast to {scores.shape}; got {mask.shape}")
-    return (dispatch.apply(softmax, biased) * ~is_blind).to(scores.dtype)
+    return masked.to(scores.dtype)

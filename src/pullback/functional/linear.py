@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from pullback.autodiff import dispatch
+from pullback.dtypes import bfloat16, float16, float32
 from pullback.errors import ShapeError
 from pullback.functional.autocast import lowered
 from pullback.ops.arithmetic import Add
-from pullback.ops.matmul import Matmul
+from pullback.ops.matmul import BiasedMatmul, Matmul, MixedMatmul
 from pullback.ops.movement import Permute
 from pullback.tensors.core import Tensor
 
@@ -32,8 +33,21 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             f"got an input of shape {input.shape} and a weight of shape {weight.shape}"
         )
     input, weight, bias = lowered(input, weight, bias)
-    product = matmul(input, dispatch.apply(_TRANSPOSE, weight) if weight.ndim == 2 else weight)
-    return product if bias is None else dispatch.apply(_ADD, product, bias)
+    columns = dispatch.apply(_TRANSPOSE, weight) if weight.ndim == 2 else weight
+    if bias is None:
+        return matmul(input, columns)
+    dispatch.check_tensor("linear", bias)
+    if input.dtype in (float16, bfloat16) and input.dtype is weight.dtype is bias.dtype:
+        return _rounded_once(input, columns, bias)
+    return dispatch.apply(_ADD, matmul(input, columns), bias)
+
+
+def _rounded_once(input: Tensor, columns: Tensor, bias: Tensor) -> Tensor:
+    """In a half type the product alone could overflow, or lose what the bias leaves of it."""
+    if columns.ndim == 2 and bias.shape == columns.shape[1:]:
+        return dispatch.apply(BiasedMatmul(), input, columns, bias)
+    product = dispatch.apply(MixedMatmul(input.dtype, float32), input, columns)
+    return dispatch.apply(_ADD, product, bias).to(input.dtype)
 
 
 def _check_ranks(where: str, rank: int, a: Tensor, b: Tensor) -> None:

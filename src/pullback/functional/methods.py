@@ -194,6 +194,7 @@ class Methods(TensorAdvice):
     sin, cos, tan = unary.sin, unary.cos, unary.tan
     asin, acos, atan = unary.asin, unary.acos, unary.atan
     sinh, cosh, tanh, erf = unary.sinh, unary.cosh, unary.tanh, unary.erf
+    erfc = unary.erfc
     floor, ceil, round, trunc = unary.floor, unary.ceil, unary.round, unary.trunc
     sigmoid, softmax, log_softmax = unary.sigmoid, activations.softmax, activations.log_softmax
 
@@ -208,6 +209,7 @@ class Methods(TensorAdvice):
     masked_fill, nan_to_num = logic.masked_fill, logic.nan_to_num
 
     sum, mean, prod, cumsum = reduction.sum, reduction.mean, reduction.prod, reduction.cumsum
+    cumprod = reduction.cumprod
     max, min, amax, amin = reduction.max, reduction.min, reduction.amax, reduction.amin
     argmax, argmin, any, all = reduction.argmax, reduction.argmin, reduction.any, reduction.all
     var, std, norm, logsumexp = reduction.var, reduction.std, reduction.norm, reduction.logsumexp

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import builtins
 import math
+import sys
 from typing import Any, NamedTuple
 
 from pullback.autodiff import dispatch
-from pullback.dtypes import DType, bool_, float32, int64, widened
+from pullback.dtypes import DType, bool_, float32, float64, int64, widened
 from pullback.errors import DTypeError
 from pullback.functional import arithmetic, creation, logic, shaping
 from pullback.functional.arguments import Ints, read_axes, read_axis, read_float
 from pullback.functional.autocast import raised
 from pullback.graph import Shape
 from pullback.ops.reduction import Max, Mean, Min, Reduction, Sum
+from pullback.ops.scans import CumulativeProduct, CumulativeSum, Prod, Scan
+from pullback.ops.squares import SumSquares
 from pullback.tensors.core import Tensor
 
 __all__ = [
-    "all", "amax", "amin", "any", "argmax", "argmin", "cumsum", "logsumexp", "max", "mean", "min",
-    "norm", "prod", "std", "sum", "var",
+    "all", "amax", "amin", "any", "argmax", "argmin", "cumprod", "cumsum", "logsumexp", "max",
+    "mean", "min", "norm", "prod", "std", "sum", "var",
 ]  # fmt: skip
+
+_LARGEST_FLOAT32 = (2 - 2.0**-23) * 2.0**127
 
 
 class ValuesAndIndices(NamedTuple):
@@ -57,36 +62,41 @@ def mean(
     return _reduce(Mean, _as(input, dtype), dim, keepdim)
 
 
-def _accumulating(input: Tensor, dtype: DType | None) -> tuple[Tensor, DType]:
-    """The input in the dtype of a product or a sum that takes several steps, and the result's."""
+def _accumulating(where: str, input: Tensor, dtype: DType | None) -> tuple[Tensor, DType]:
+    """The input of a product or a running sum, and the dtype of the result."""
+    dispatch.check_tensor(where, input)
     x = _as(raised(input), dtype)
-    result = dtype or (x.dtype if x.dtype.is_floating_point else int64)
-    return x.to(widened(result)), result
+    return x, dtype or (x.dtype if x.dtype.is_floating_point else int64)
+
+
+def _factors(x: Tensor) -> Tensor:
+    """A product's derivatives read partial products, which a half type would round."""
+    return x.to(widened(x.dtype))
 
 
 def prod(
     input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
-    """The product. It multiplies in a tree, so its derivatives are right at zeros too."""
-    axes, (x, result) = _axes("prod", input, dim), _accumulating(input, dtype)
-    for axis in axes:
-        while x.shape[axis] != 1:
-            if x.shape[axis] % 2 or x.shape[axis] == 0:
-                x = shaping.cat([x, x.new_ones(*x.shape[:axis], 1, *x.shape[axis + 1 :])], axis)
-            if x.shape[axis] > 1:
-                x = arithmetic.mul(*x.chunk(2, axis))
-    return (x if keepdim else x.squeeze(axes)).to(result)
+    """The product. It overflows only if the result does, and its derivatives are right at zeros."""
+    x, result = _accumulating("prod", input, dtype)
+    return _reduce(Prod, _factors(x), dim, keepdim).to(result)
+
+
+def _scan(where: str, op: type[Scan], x: Tensor, dim: int) -> Tensor:
+    scan = op(read_axis(where, dim, x.ndim))
+    return dispatch.apply(scan, x) if x.ndim else dispatch.apply(scan, x.reshape(1)).reshape(())
 
 
 def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
-    """The running sums along an axis. They are added in a tree, with a pass for each level."""
-    axis = read_axis("cumsum", dim, shaping.rank_of("cumsum", input))
-    x, result = _accumulating(input, dtype)
-    reach, size = 1, x.shape[axis] if x.ndim else 1
-    while reach < size:
-        done, rest = x.split((reach, size - reach), axis)
-        x, reach = shaping.cat([done, rest + x.narrow(axis, 0, size - reach)], axis), 2 * reach
-    return x.to(result)
+    """The running sums along an axis. A term that is not negative never lowers them."""
+    x, result = _accumulating("cumsum", input, dtype)
+    return _scan("cumsum", CumulativeSum, x, dim).to(result)
+
+
+def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    """The running products along an axis. Their derivatives are right at zeros too."""
+    x, result = _accumulating("cumprod", input, dtype)
+    return _scan("cumprod", CumulativeProduct, _factors(x), dim).to(result)
 
 
 def amax(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
@@ -182,13 +192,7 @@ def var(
     correction: float | None = None,
 ) -> Tensor:
     """The variance, over the count less `correction`: 1, or 0 if not `unbiased`."""
-    if dim is True or dim is False:  # PyTorch's var(unbiased).
-        return var(input, None, bool(dim), keepdim, correction=correction)
-    x, axes = _widened_floats("var", input), _axes("var", input, dim)
-    count = math.prod(x.shape[axis] for axis in axes)
-    lost = bool(unbiased) if correction is None else read_float("var", "correction", correction)
-    freedom = builtins.max(count - lost, 0)
-    return (sum((x - mean(x, axes, True)).square(), axes, keepdim) / freedom).to(input.dtype)
+    return _spread("var", input, dim, unbiased, keepdim, correction)
 
 
 def std(
@@ -200,8 +204,25 @@ def std(
     correction: float | None = None,
 ) -> Tensor:
     """The square root of `var`."""
-    variance = var(_widened_floats("std", input), dim, unbiased, keepdim, correction=correction)
-    return _power(variance, 0.5).to(input.dtype)
+    return _spread("std", input, dim, unbiased, keepdim, correction)
+
+
+def _spread(
+    where: str,
+    input: Tensor,
+    dim: Ints | None,
+    unbiased: bool,
+    keepdim: bool,
+    correction: float | None,
+) -> Tensor:
+    if dim is True or dim is False:  # PyTorch's var(unbiased).
+        dim, unbiased = None, bool(dim)
+    x, axes = _widened_floats(where, input), _axes(where, input, dim)
+    count = math.prod(x.shape[axis] for axis in axes)
+    lost = bool(unbiased) if correction is None else read_float(where, "correction", correction)
+    freedom = float(builtins.max(count - lost, 0))
+    op = SumSquares(axes, bool(keepdim), freedom, centred=True, root=where == "std")
+    return dispatch.apply(op, x).to(input.dtype)
 
 
 def _power(x: Tensor, exponent: float) -> Tensor:
@@ -226,22 +247,35 @@ def norm(
         _widened_floats("norm", input),
         2 if p in ("fro", None) else read_float("norm", "p", p),
     )
+    axes = _axes("norm", x, dim)
     if math.isinf(order):
-        result = _reduce(Max if order > 0 else Min, x.abs(), dim, keepdim)
+        result = _reduce(Max if order > 0 else Min, x.abs(), axes, keepdim)
     elif order in (0, 1):
-        result = sum(x.abs() if order else x != 0, dim, keepdim)
+        result = sum(x.abs() if order else x != 0, axes, keepdim)
+    elif order == 2:
+        result = dispatch.apply(SumSquares(axes, bool(keepdim), root=True), x)
     else:
-        powers = x.square() if order == 2 else _power(x.abs(), order)
-        result = _power(sum(powers, dim, keepdim), 1 / order)
+        result = _power_norm(x.abs(), order, axes)
+        result = result if keepdim else result.squeeze(axes)
     return result.to(input.dtype)
 
 
+def _power_norm(sizes: Tensor, order: float, axes: Shape) -> Tensor:
+    """Large powers are taken in units of the element that counts most, so they stay in range."""
+    if abs(order) < 1 or sizes.numel() == 0:
+        return _power(sum(_power(sizes, order), axes, True), 1 / order)
+    unit = _reduce(Max if order > 0 else Min, sizes.detach(), axes, True)
+    unit = logic.where(unit.isfinite() & (unit > 0), unit, 1.0)
+    return _power(sum(_power(sizes / unit, order), axes, True), 1 / order) * unit
+
+
 def logsumexp(input: Tensor, dim: Ints | None, keepdim: bool = False) -> Tensor:
-    """log(sum(exp(x))), without overflow."""
+    """log(sum(exp(x))), without overflow. An element of -inf has a gradient of 0."""
     input, axes = raised(input), _axes("logsumexp", input, dim)
     dtype = input.dtype if input.dtype.is_floating_point else float32
     x = input.to(widened(dtype))
-    peak = amax(x.detach(), axes, True) if x.numel() else sum(x.detach(), axes, True)
-    peak = logic.where(peak.isfinite(), peak, 0.0)
-    result = sum((x - peak).exp(), axes, True).log() + peak
+    peak = amax(x.detach(), axes, True) if x.numel() else sum(x.detach(), axes, True) - math.inf
+    largest = sys.float_info.max if x.dtype is float64 else _LARGEST_FLOAT32
+    total = sum((x - peak.clamp(-largest, largest)).exp(), axes, True)
+    result = total.masked_fill(total == 0, 1.0).log() + peak
     return (result if keepdim else result.squeeze(axes)).to(dtype)

@@ -22,6 +22,7 @@ __all__ = [
     "cos",
     "cosh",
     "erf",
+    "erfc",
     "exp",
     "exp2",
     "expm1",
@@ -151,6 +152,11 @@ def tanh(input: Tensor) -> Tensor:
 def erf(input: Tensor) -> Tensor:
     """The error function."""
     return dispatch.apply(ops.Erf(), input)
+
+
+def erfc(input: Tensor) -> Tensor:
+    """1 - erf(x), accurate where that is small."""
+    return dispatch.apply(ops.Erfc(), input)
 
 
 def floor(input: Tensor) -> Tensor:

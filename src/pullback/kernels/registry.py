@@ -11,6 +11,7 @@ from pullback.kernels.reduction import planners as reduction
 from pullback.kernels.regions import align, nms, pool
 from pullback.kernels.resampling import interpolation, padding
 from pullback.kernels.sampling import planners as sampling
+from pullback.kernels.scan import planners as scan
 from pullback.ops.arithmetic import Scale
 from pullback.ops.assignment import LastMention
 from pullback.ops.checks import Check, Checked
@@ -40,7 +41,9 @@ from pullback.ops.reduction import Max, Mean, Min, Sum
 from pullback.ops.regions import Nms, RoiAlign, RoiAlignBackward, RoiPool, RoiPoolBackward
 from pullback.ops.resampling import Interpolation, Pad, PadBackward
 from pullback.ops.sampling import GridSample, GridSampleBackward
+from pullback.ops.scans import Prod, Scan
 from pullback.ops.softmax import SumExp
+from pullback.ops.squares import SumSquares
 from pullback.planning.builder import Planners
 
 PLANNERS: Planners = {
@@ -61,10 +64,11 @@ PLANNERS: Planners = {
     Slice: movement.plan_slice,
     Split: movement.plan_split,
     Unslice: movement.plan_unslice,
-    **dict.fromkeys((Sum, Mean, Max, Min), reduction.plan_reduction),
+    **dict.fromkeys((Sum, Mean, Max, Min, Prod, SumSquares), reduction.plan_reduction),
     **dict.fromkeys((Moments, Projections, SumExp), reduction.plan_statistics),
     Check: checks.plan_check,
     Checked: checks.plan_checked,
+    Scan: scan.plan_scan,
     Gather: gather.plan_gather,
     LastMention: mentions.plan_last_mention,
     ScatterAdd: scatter.plan_scatter,

@@ -2,7 +2,19 @@
 
 from pullback.lang import warp, warpgroup
 from pullback.lang.builder import Builder
-from pullback.lang.elementary import call, cos, erf, exp, expm1, log, log1p, polynomial, sin, tanh
+from pullback.lang.elementary import (
+    call,
+    cos,
+    erf,
+    erfc,
+    exp,
+    expm1,
+    log,
+    log1p,
+    polynomial,
+    sin,
+    tanh,
+)
 from pullback.lang.functions import (
     all_lanes,
     all_of,
@@ -57,6 +69,7 @@ __all__ = [
     "count_bits",
     "current_builder",
     "erf",
+    "erfc",
     "exp",
     "expm1",
     "first_lanes",

@@ -146,3 +146,18 @@ def erf(x: Value) -> Value:
     tail = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
     magnitude = 1.0 - polynomial(1.0 / fma(abs(x), 0.3275911, 1.0), tail) * exp(-(x * x))
     return where(abs(x) < 1.0, x * polynomial(x * x, taylor), where(x < 0.0, -magnitude, magnitude))
+
+
+@_unless_native
+def erfc(x: Value) -> Value:
+    """exp(-x²) times a slow function, which is fitted in 1 / (1 + 0.4 x) for relative error."""
+    fit = [0.225639135, 0.226355851, 0.202535823, 0.190765455, 0.0861275122, 0.0784775838,
+           0.0924860463, -0.144520417, 0.0421330743]  # fmt: skip
+    size = minimum(11.0, abs(x))
+    t = 1.0 / fma(size, 0.4, 1.0)
+    # The square of the head is exact. Rounding x² would cost x² units in the last place.
+    head = (size.bitcast(int32) & -4096).bitcast(float32)
+    rest = (head - size) * (head + size)
+    correction = polynomial(rest, [1 / math.factorial(n) for n in range(5)])
+    tail = t * polynomial(t, fit) * correction * exp(-(head * head))
+    return where(x < 0.0, 2.0 - tail, tail)

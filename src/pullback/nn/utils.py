@@ -33,9 +33,8 @@ def clip_grad_norm_(
     grads = _gradients("clip_grad_norm_", parameters, max_norm)
     if not grads:
         return zeros(())
-    parts = [_part(grad.to(widened(grad.dtype)), order) for grad in grads.values()]
-    joined = stack([part.to(parts[0].device) for part in parts])
-    norm: Tensor = joined.amax() if order == math.inf else joined.sum() ** (1 / order)
+    parts = [grad.to(widened(grad.dtype)).norm(order) for grad in grads.values()]
+    norm: Tensor = stack([part.to(parts[0].device) for part in parts]).norm(order)
     if error_if_nonfinite and not norm.isfinite():
         raise AutodiffError(f"clip_grad_norm_: the gradients' norm is {norm.item()}")
     scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
@@ -51,13 +50,6 @@ def clip_grad_value_(
     """Holds each element of each gradient between -`clip_value` and `clip_value`."""
     for parameter, grad in _gradients("clip_grad_value_", parameters, clip_value).items():
         parameter.grad = grad.clamp(-clip_value, clip_value).to(grad.dtype)
-
-
-def _part(grad: Tensor, order: float) -> Tensor:
-    """What one gradient brings to the norm, before the root."""
-    if order == math.inf:
-        return grad.abs().amax()
-    return (grad.square() if order == 2 else grad.abs() ** order).sum()
 
 
 def _gradients(

@@ -24,14 +24,16 @@ from pullback.ops import (
     regions,
     resampling,
     sampling,
+    scans,
     softmax,
+    squares,
     training,
     unary,
 )
 
 _FAMILIES = (activations, arithmetic, checks, convolution, creation, elementwise, gathering, logic,
              losses, matmul, movement, normalization, pooling, reduction, regions, resampling,
-             sampling, softmax, training, unary, assignment)  # fmt: skip
+             sampling, scans, softmax, squares, training, unary, assignment)  # fmt: skip
 
 OPS: dict[str, type[Op]] = {
     "Leaf": Leaf,

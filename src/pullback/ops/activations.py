@@ -8,12 +8,26 @@ from pullback.lang import Value
 from pullback.ops.elementwise import Smooth
 from pullback.ops.logic import Where
 from pullback.ops.rules import Emitter, Term
-from pullback.ops.unary import Erf, Exp, Sigmoid, Tanh
+from pullback.ops.unary import Erfc, Exp, Sigmoid, Tanh
 
 __all__ = [
     "Elu", "Gelu", "GeluTanh", "Hardsigmoid", "Hardswish", "Hardtanh", "LeakyRelu", "Mish", "Prelu",
     "Softplus",
 ]  # fmt: skip
+
+
+_FAR = 1e3
+"""Beyond this, each gate is 0 or 1 and level even in float64."""
+
+
+def _gated(x: Value, gate: Value) -> Value:
+    """x · gate. A gate that is shut gives 0 even for -inf, as a mask leaves it."""
+    return lang.maximum(-_FAR, x) * gate
+
+
+def _near(e: Emitter, x: Term) -> Term:
+    """`x` for a gate's derivative, in which a far value would make 0 · inf."""
+    return e(Hardtanh(-_FAR, _FAR), x)
 
 
 class _Activation(Smooth, frozen=True):
@@ -72,11 +86,12 @@ class Gelu(_Activation, frozen=True):
     """`x` times the standard normal distribution function at `x`."""
 
     def formula(self, x: Value) -> Value:
-        return x * 0.5 * (1.0 + lang.erf(x * math.sqrt(0.5)))
+        return _gated(x, 0.5 * lang.erfc(x * -math.sqrt(0.5)))
 
     def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        x = _near(e, x)
         density = e(Exp(), x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
-        return g * (0.5 + 0.5 * e(Erf(), x * math.sqrt(0.5)) + x * density)
+        return g * (0.5 * e(Erfc(), x * -math.sqrt(0.5)) + x * density)
 
 
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -87,9 +102,10 @@ class GeluTanh(_Activation, frozen=True):
     """GELU's approximation by tanh, written with the equal sigmoid so that nothing cancels."""
 
     def formula(self, x: Value) -> Value:
-        return x * Sigmoid().formula(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
+        return _gated(x, Sigmoid().formula(x * (_GELU_LINEAR + _GELU_CUBIC * x * x)))
 
     def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        x = _near(e, x)
         gate = e(Sigmoid(), x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
         return g * (gate + gate * (1.0 - gate) * x * (_GELU_LINEAR + 3 * _GELU_CUBIC * x * x))
 
@@ -113,9 +129,10 @@ class Mish(_Activation, frozen=True):
     """x · tanh(softplus(x))."""
 
     def formula(self, x: Value) -> Value:
-        return x * lang.tanh(Softplus().formula(x))
+        return _gated(x, lang.tanh(Softplus().formula(x)))
 
     def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        x = _near(e, x)
         gate = e(Tanh(), e(Softplus(), x))
         return g * (gate + x * e(Sigmoid(), x) * (1.0 - gate * gate))
 
@@ -147,7 +164,7 @@ class Hardswish(_Activation, frozen=True):
     """x · hardsigmoid(x)."""
 
     def formula(self, x: Value) -> Value:
-        return x * Hardsigmoid().formula(x)
+        return _gated(x, Hardsigmoid().formula(x))
 
     def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
         return e(Where(), x <= -3.0, 0.0, e(Where(), x < 3.0, g * (x / 3.0 + 0.5), g))

@@ -6,11 +6,11 @@ from pullback.lang import Value
 from pullback.ops.elementwise import Smooth
 from pullback.ops.logic import Equal, Where
 from pullback.ops.rules import Emitter, Linear, Term
-from pullback.ops.unary import Log
+from pullback.ops.unary import Abs, Log
 
 __all__ = [
-    "Add", "Atan2", "Clamp", "Div", "FloorDiv", "Maximum", "Minimum", "Mul", "Pow", "Remainder",
-    "Scale", "Sub", "TruncDiv", "Weigh",
+    "Add", "Atan2", "Clamp", "Div", "FloorDiv", "Lerp", "Maximum", "Minimum", "Mul", "Pow",
+    "Remainder", "Scale", "Sub", "TruncDiv", "Weigh",
 ]  # fmt: skip
 
 
@@ -194,16 +194,40 @@ class Atan2(_Binary, frozen=True):
         return lang.call("atan2", a, b)
 
     def grad_a(self, e: Emitter, g: Term, a: Term, b: Term) -> Term:
-        return g * b / _squared_radius(e, a, b)
+        return g * _over_squared_radius(e, b, a)
 
     def grad_b(self, e: Emitter, g: Term, a: Term, b: Term) -> Term:
-        return -g * a / _squared_radius(e, a, b)
+        return -g * _over_squared_radius(e, a, b)
 
 
-def _squared_radius(e: Emitter, a: Term, b: Term) -> Term:
-    """1 at the origin, so that the gradient there is 0."""
-    squared = a * a + b * b
-    return e(Where(), e(Equal(), squared, 0.0), 1.0, squared)
+def _over_squared_radius(e: Emitter, a: Term, b: Term) -> Term:
+    """a / (a² + b²), and 0 at the origin. In units of the larger, no square leaves the range."""
+    larger = e(Maximum(), e(Abs(), a), e(Abs(), b))
+    is_origin = e(Equal(), larger, 0.0)
+    unit = e(Where(), is_origin, 1.0, larger)
+    a, b = a / unit, b / unit
+    return a / e(Where(), is_origin, 1.0, a * a + b * b) / unit
+
+
+class Lerp(Smooth, frozen=True):
+    """start + weight · (end - start), measured from the nearer end so that both are exact."""
+
+    input_names = ("start", "end", "weight")
+    always_float = True
+
+    def formula(self, start: Value, end: Value, weight: Value) -> Value:
+        span, is_far = end - start, weight >= 0.5
+        near = lang.where(is_far, end, start) + span * lang.where(is_far, weight - 1.0, weight)
+        return lang.where(lang.isfinite(span), near, start * (1.0 - weight) + end * weight)
+
+    def grad_start(self, e: Emitter, g: Term, weight: Term) -> Term:
+        return g * (1.0 - weight)
+
+    def grad_end(self, e: Emitter, g: Term, weight: Term) -> Term:
+        return g * weight
+
+    def grad_weight(self, e: Emitter, g: Term, start: Term, end: Term) -> Term:
+        return g * (end - start)
 
 
 def _share(e: Emitter, g: Term, loses: Term, a: Term, b: Term) -> Term:

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from math import prod
+from typing import ClassVar
 
+from pullback.dtypes import DType, bfloat16, float16, float32
 from pullback.graph import Shape, TensorType, Typed
 from pullback.ops.elementwise import broadcast_shapes
 from pullback.ops.movement import Permute, Reshape
@@ -16,9 +18,10 @@ from pullback.ops.rules import (
     Term,
     only,
     product_rule,
+    total,
 )
 
-__all__ = ["Matmul"]
+__all__ = ["BiasedMatmul", "Matmul", "MixedMatmul"]
 
 
 class Matmul(Differentiable, frozen=True):
@@ -27,7 +30,7 @@ class Matmul(Differentiable, frozen=True):
     A 1-D `a` is a row and a 1-D `b` a column, and the result lacks that axis.
     """
 
-    input_names = ("a", "b")
+    input_names: ClassVar[tuple[str, ...]] = ("a", "b")
 
     def matrix_shapes(self, a: Shape, b: Shape) -> tuple[Shape, Shape, Shape]:
         """The shapes of the inputs and the result, with each vector as a matrix."""
@@ -40,9 +43,11 @@ class Matmul(Differentiable, frozen=True):
 
     def infer(self, a: Typed, b: Typed) -> TensorType:
         self.require_one_float(a, b)
+        return TensorType(self.result_shape(a, b), a.dtype)
+
+    def result_shape(self, a: Typed, b: Typed) -> Shape:
         *batch, rows, columns = self.matrix_shapes(a.shape, b.shape)[2]
-        kept = [size for size, x in ((rows, a), (columns, b)) if len(x.shape) > 1]
-        return TensorType((*batch, *kept), a.dtype)
+        return (*batch, *(size for size, x in ((rows, a), (columns, b)) if len(x.shape) > 1))
 
     def reads(self, needs: Needs) -> Iterable[str]:
         return [name for name, need in zip(("b", "a"), needs, strict=True) if need]
@@ -65,6 +70,57 @@ class Matmul(Differentiable, frozen=True):
 
     def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
         return (product_rule(e, self, call.values["a"], call.values["b"], tangents),)
+
+
+class MixedMatmul(Matmul, frozen=True):
+    """`Matmul` where each input, and the `result`, has the type `half` or float32.
+
+    Tensor cores, if they run it, take both inputs rounded to `half`. Each gradient is summed
+    straight into the dtype of its input.
+    """
+
+    half: DType
+    result: DType
+
+    def infer(self, a: Typed, b: Typed) -> TensorType:
+        dtypes = {a.dtype, b.dtype, self.result}
+        self.require_dtype(
+            self.half in (float16, bfloat16) and dtypes <= {self.half, float32},
+            f"takes float32 and one half type; got {self.half}, {a.dtype} and {b.dtype}",
+        )
+        return TensorType(self.result_shape(a, b), self.result)
+
+    def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
+        to_a, to_b = (MixedMatmul(self.half, x.dtype) for x in call.types)
+        return (
+            Matmul.vjp(to_a, e, call, grads, (needs[0], False))[0],
+            Matmul.vjp(to_b, e, call, grads, (False, needs[1]))[1],
+        )
+
+
+class BiasedMatmul(Matmul, frozen=True):
+    """`Matmul` by a matrix, with a `bias` for each column that is added before any rounding."""
+
+    input_names = ("a", "b", "bias")
+
+    def infer(self, *inputs: Typed) -> TensorType:
+        a, b, bias = inputs
+        self.require_one_float(*inputs)
+        self.require_shape(
+            len(b.shape) == 2 and bias.shape == b.shape[1:],
+            f"b must be a matrix with a bias for each column; got shapes {b.shape}, {bias.shape}",
+        )
+        return super().infer(a, b)
+
+    def reads(self, needs: Needs) -> Iterable[str]:
+        return super().reads(needs[:2])
+
+    def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
+        by_factors = Matmul().vjp(e, Call(call.values, call.types[:2]), grads, needs[:2])
+        return *by_factors, only(grads) if needs[2] else None
+
+    def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
+        return (total([*Matmul().jvp(e, call, tangents), tangents[2]]),)
 
 
 def _reshaped(e: Emitter, x: Term, shape: Shape) -> Term:

@@ -1,9 +1,11 @@
 """Softmax and its logarithm. As in the norms, sums are at least float32 and no copy is made."""
 
+import math
 from collections.abc import Iterable
 
 from pullback.graph import Shape, TensorType, Typed
 from pullback.ops.arithmetic import Weigh
+from pullback.ops.logic import Equal, Where
 from pullback.ops.movement import Detach
 from pullback.ops.normalization import LikeFirst, Projections, statistic_type, wide
 from pullback.ops.reduction import Max, Sum
@@ -56,6 +58,8 @@ class Softmax(Composite, frozen=True):
 
     axes: Shape
     log: bool = False
+    safe: bool = False
+    """Whether a row of only -inf has shares of 0, as in attention, and not NaN."""
 
     def infer(self, x: Typed) -> TensorType:
         statistic_type(self, self.axes, x)
@@ -65,7 +69,12 @@ class Softmax(Composite, frozen=True):
         if 0 in x.shape:
             return x
         peak = e(Max(self.axes, keepdim=True), e(Detach(), x))
+        if self.safe:
+            is_masked = e(Equal(), peak, -math.inf)
+            peak = e(Where(), is_masked, 0.0, wide(e, peak))
         total = e(SumExp(self.axes), x, peak)
+        if self.safe:
+            total = e(Where(), is_masked, 1.0, total)
         return e(SoftmaxShare(self.log), x, peak, e(Log(), total) if self.log else total)
 
     def reads(self, needs: Needs) -> Iterable[str]:

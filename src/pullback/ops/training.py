@@ -3,7 +3,7 @@
 from pullback.graph import TensorType, Typed
 from pullback.ops.arithmetic import Maximum
 from pullback.ops.elementwise import Fused
-from pullback.ops.logic import Where
+from pullback.ops.logic import IsFinite, Where
 from pullback.ops.rules import Emitter, Term
 from pullback.ops.unary import Expm1, Log1p, Rsqrt, Sqrt
 
@@ -111,7 +111,9 @@ class AdamUpdate(_Update, frozen=True):
         else:
             grad = grad + weight_decay * parameter
         exp_avg = exp_avg + rate1 * (grad - exp_avg)
-        exp_avg_sq = exp_avg_sq + rate2 * (grad * grad - exp_avg_sq)
+        # The square alone may overflow. A moment that has done so stays inf, which stops the steps.
+        fading = e(Where(), e(IsFinite(), exp_avg_sq), rate2 * exp_avg_sq, 0.0)
+        exp_avg_sq = exp_avg_sq + (rate2 * grad * grad - fading)
         squares = e(Maximum(), inputs[4], exp_avg_sq) if self.amsgrad else exp_avg_sq
         spread = e(Sqrt(), squares) * spread_scale + eps
         return parameter - step_size * (exp_avg / spread), exp_avg, exp_avg_sq

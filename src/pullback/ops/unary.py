@@ -9,8 +9,8 @@ from pullback.ops.logic import Where
 from pullback.ops.rules import Emitter, Term
 
 __all__ = [
-    "Abs", "Acos", "Asin", "Atan", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Expm1", "Floor", "Log",
-    "Log1p", "Neg", "Reciprocal", "Relu", "Round", "Rsqrt", "Sigmoid", "Sign", "Sin", "Sinh",
+    "Abs", "Acos", "Asin", "Atan", "Ceil", "Cos", "Cosh", "Erf", "Erfc", "Exp", "Expm1", "Floor",
+    "Log", "Log1p", "Neg", "Reciprocal", "Relu", "Round", "Rsqrt", "Sigmoid", "Sign", "Sin", "Sinh",
     "Sqrt", "Square", "Swish", "Tan", "Tanh", "Trunc",
 ]  # fmt: skip
 
@@ -210,7 +210,7 @@ class Asin(_Real, frozen=True):
         return lang.call("asin", x)
 
     def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
-        return g * e(Rsqrt(), 1.0 - x * x)
+        return g * e(Rsqrt(), (1.0 - x) * (1.0 + x))
 
 
 class Acos(_Real, frozen=True):
@@ -220,7 +220,7 @@ class Acos(_Real, frozen=True):
         return lang.call("acos", x)
 
     def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
-        return -g * e(Rsqrt(), 1.0 - x * x)
+        return -g * e(Rsqrt(), (1.0 - x) * (1.0 + x))
 
 
 class Atan(_Real, frozen=True):
@@ -271,6 +271,16 @@ class Erf(_Real, frozen=True):
 
     def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
         return g * (2 / math.sqrt(math.pi)) * e(Exp(), -x * x)
+
+
+class Erfc(_Real, frozen=True):
+    """1 - erf(x), precise where that is small."""
+
+    def formula(self, x: Value) -> Value:
+        return lang.erfc(x)
+
+    def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
+        return -Erf().grad_x(e, g, x)
 
 
 class Sigmoid(_Real, frozen=True):

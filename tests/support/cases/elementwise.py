@@ -35,7 +35,7 @@ def mse(m, x, target):
 
 
 CASES = [
-    *(named(name, SHAPE, dtypes=PRECISE) for name in ("exp", "expm1", "sin", "cos", "erf")),
+    *(named(name, SHAPE, dtypes=PRECISE) for name in ("exp", "expm1", "sin", "cos", "erf", "erfc")),
     *(named(name, SHAPE) for name in ("atan", "sinh", "cosh", "exp2", "square")),
     *(named(name, SHAPE, dtypes=FLOATS) for name in ("sigmoid", "tanh", "silu")),
     *(named(name, POSITIVE, dtypes=PRECISE) for name in ("sqrt", "log", "log1p")),

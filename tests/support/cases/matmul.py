@@ -1,3 +1,4 @@
+import pullback as pb
 from table import FLOATS, In, case
 
 
@@ -24,5 +25,12 @@ CASES = [
         "linear",
         lambda m, *inputs: m.linear(*inputs),
         *((2, 18, 40), (44, 40), (44,)),
+        dtypes=(pb.float32, pb.bfloat16),
+    ),
+    case(
+        "linear-half",
+        lambda m, x, w, b: (m.linear(x, w, b), m.linear(x[..., :0], w[:, :0], b)),
+        *((2, 18, 40), (44, 40), (44,)),
+        dtypes=(pb.float16,),
     ),
 ]

@@ -69,6 +69,7 @@ CASES = [
     case("normalize", lambda m, x: m.normalize(x), SHAPE),
     case("softmax", softmaxes, In(SHAPE, 95.0, 105.0)),
     case("softmax-half", softmaxes, SHAPE, dtypes=(pb.float16,), second_order=False),
+    case("attention-half", attention(), QUERY, KEY, VALUE, dtypes=(pb.bfloat16, pb.float16)),
     case("attention-causal", attention(is_causal=True), QUERY, KEY, VALUE),
     case(
         "attention-masked",

@@ -1,6 +1,6 @@
 """Plans contractions, and `Matmul` as one of them."""
 
-from pullback.dtypes import bfloat16, float16
+from pullback.dtypes import bfloat16, float16, widened
 from pullback.kernels.matmul.contraction import Axis, Contraction, Factor
 from pullback.kernels.matmul.cpu import contract_on_cpu
 from pullback.kernels.matmul.gpu import contract_on_gpu
@@ -8,8 +8,9 @@ from pullback.kernels.matmul.tensor_cores.packing import Packing
 from pullback.kernels.matmul.tensor_cores.schedule import multiply
 from pullback.kernels.matmul.tensor_cores.tiles import COSTS
 from pullback.kernels.matmul.tensor_cores.walks import product_of
-from pullback.kernels.pointwise.elementwise import fill
-from pullback.ops.matmul import Matmul
+from pullback.kernels.pointwise.elementwise import fill, launch_elementwise
+from pullback.ops.logic import Cast
+from pullback.ops.matmul import Matmul, MixedMatmul
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand, size_in_bytes
 
@@ -25,16 +26,23 @@ def contract(p: PlanBuilder, c: Contraction, room: int) -> None:
     (contract_on_gpu if p.target.is_gpu else contract_on_cpu)(p, c.simplified(), room)
 
 
-def plan_matmul(p: PlanBuilder, op: Matmul, a: Operand, b: Operand) -> Operand:
-    result = p.empty(*op.infer(a, b))
+def plan_matmul(
+    p: PlanBuilder, op: Matmul, a: Operand, b: Operand, bias: Operand | None = None
+) -> Operand:
+    result = p.empty(*op.infer(a, b, *([] if bias is None else [bias])))
     if a.size == 0:
-        fill(p, result, 0)
+        if bias is None:
+            fill(p, result, 0)
+        else:
+            launch_elementwise(p, Cast(bias.dtype), widened(bias.dtype), [bias], [result])
         return result
     a, b, out = map(p.reshape, (a, b, result), op.matrix_shapes(a.shape, b.shape))
     rows, columns = out.shape[-2:]
-    is_half = a.dtype in (bfloat16, float16)
+    dtype = op.half if isinstance(op, MixedMatmul) else a.dtype
+    is_half = dtype in (bfloat16, float16)
     if p.target.has_tensor_cores and is_half and rows * columns >= _LEAST_TENSOR_RESULTS:
-        _multiply_on_tensor_cores(p, a, b, out)
+        a, b = (x if x.dtype is dtype else p.apply(Cast(dtype), x) for x in (a, b))
+        _multiply_on_tensor_cores(p, a, b, out, bias)
         return result
     room = size_in_bytes(a, b, out) // 2
     is_reread = out.size // columns >= ROWS_WORTH_PACKING * (b.size // (b.shape[-2] * columns))
@@ -42,29 +50,35 @@ def plan_matmul(p: PlanBuilder, op: Matmul, a: Operand, b: Operand) -> Operand:
         b, room = p.packed(b), room - size_in_bytes(b) // 2
     if not p.target.is_gpu and columns >= ROWS_WORTH_PACKING and a.strides[-1] != 1:
         a, room = p.packed(a), room - size_in_bytes(a) // 2
-    contract(p, _contraction(Factor(a), Factor(b), out), room)
+    contract(p, _contraction(Factor(a), Factor(b), out, bias), room)
     return result
 
 
-def _contraction(left: Factor, right: Factor, out: Operand) -> Contraction:
+def _contraction(left: Factor, right: Factor, out: Operand, bias: Operand | None) -> Contraction:
     *batch, rows, columns = out.shape
     a, b = (x.data.expand((*batch, *x.data.shape[-2:])) for x in (left, right))
     return Contraction(
         left._replace(data=a),
         right._replace(data=b),
         out,
-        bias=None,
+        bias,
         batch=tuple(map(Axis, batch, a.strides, b.strides, out.strides)),
         rows=(Axis(rows, a=a.strides[-2], out=out.strides[-2]),),
-        columns=(Axis(columns, b=b.strides[-1], out=out.strides[-1]),),
+        columns=(
+            Axis(
+                columns, b=b.strides[-1], out=out.strides[-1], bias=bias.strides[0] if bias else 0
+            ),
+        ),
         depth=(Axis(a.shape[-1], a=a.strides[-1], b=b.strides[-2]),),
     )
 
 
-def _multiply_on_tensor_cores(p: PlanBuilder, a: Operand, b: Operand, out: Operand) -> None:
+def _multiply_on_tensor_cores(
+    p: PlanBuilder, a: Operand, b: Operand, out: Operand, bias: Operand | None
+) -> None:
     """A factor with short runs is repacked along the depth, if several tiles read it."""
     room, factors = size_in_bytes(a, b, out), [Factor(a), Factor(b)]
-    product = product_of([_contraction(factors[0], factors[1], out).simplified()])
+    product = product_of([_contraction(factors[0], factors[1], out, bias).simplified()])
     _, rows, columns, depth = product.sizes()[0]
     choices = [
         (Packing(a, a.rank - 1), product.a, columns),
@@ -74,4 +88,4 @@ def _multiply_on_tensor_cores(p: PlanBuilder, a: Operand, b: Operand, out: Opera
         if not matrices.is_quick and readers > _LARGEST_TILE and packing.nbytes < room:
             factors[side] = Factor(packing.plan(p).narrow(packing.axis, 0, depth), is_padded=True)
             room -= packing.nbytes
-    multiply(p, product_of([_contraction(factors[0], factors[1], out).simplified()]), room)
+    multiply(p, product_of([_contraction(factors[0], factors[1], out, bias).simplified()]), room)

@@ -67,7 +67,7 @@ class GpuPass:
         if x.size < _SMALL or any(other.strides[-1] not in (0, 1) for other in self._inputs):
             return 1
         shared = GROUP_THREADS * len(reducer.empty_state) * reducer.dtype.itemsize
-        most = min(self._p.target.lanes(x.dtype), self._p.target.shared_bytes // shared)
+        most = min(self._p.target.lanes(x.dtype), self._p.target.shared_bytes // shared - 1)
         return next(n for n in (8, 4, 2, 1) if n <= most and x.shape[-1] % n == 0)
 
     def _choose_team(self, sharing: int) -> int:

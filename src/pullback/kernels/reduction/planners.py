@@ -7,7 +7,7 @@ How they are split follows from the shapes and the target alone, so the order of
 import math
 from collections.abc import Sequence
 
-from pullback.dtypes import DType, arithmetic_dtype, float64, int64, widened
+from pullback.dtypes import DType, arithmetic_dtype, float16, float64, int64, widened
 from pullback.graph import Op
 from pullback.kernels.common.mapping import TASK_ELEMENTS
 from pullback.kernels.pointwise.elementwise import fill
@@ -17,9 +17,11 @@ from pullback.kernels.reduction.gpu import GpuPass
 from pullback.kernels.reduction.reducers import Reducer
 from pullback.kernels.reduction.sweep import Axes, Sink
 from pullback.ops.arithmetic import Maximum, Minimum
-from pullback.ops.normalization import Moments, Projections
+from pullback.ops.normalization import Moments
 from pullback.ops.reduction import Max, Mean, Reduction, Sum
+from pullback.ops.scans import Prod
 from pullback.ops.softmax import SumExp
+from pullback.ops.squares import SumSquares
 from pullback.planning.arguments import Scalar
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand, collapse
@@ -30,38 +32,66 @@ _SHORT_RUN_BYTES, _MANY_RUNS = 256, 16
 """See `_has_short_rows`."""
 
 
-def _sum_dtype(p: PlanBuilder, dtype: DType) -> DType:
+def sum_dtype(p: PlanBuilder, dtype: DType) -> DType:
     if not dtype.is_floating_point:
         return int64
     # A CPU adds long runs in sequence, so it needs the range that a GPU's trees do not.
     return widened(dtype) if p.target.is_gpu else float64
 
 
+def needs_guard(p: PlanBuilder, dtype: DType) -> bool:
+    """Whether sums of such values, or of their squares, can leave the range of `sum_dtype`."""
+    is_narrow = not dtype.is_floating_point or dtype is float16
+    return not is_narrow and sum_dtype(p, dtype) is widened(dtype)
+
+
+def sum_for(p: PlanBuilder, dtype: DType) -> Reducer:
+    """A sum that overflows only if its result does."""
+    return (reducers.GuardedSum if needs_guard(p, dtype) else Reducer)(sum_dtype(p, dtype))
+
+
+def product_for(p: PlanBuilder, dtype: DType) -> Reducer:
+    kind = reducers.Product if dtype.is_floating_point else reducers.IntegerProduct
+    return kind(sum_dtype(p, dtype))
+
+
 def plan_reduction(p: PlanBuilder, op: Reduction, x: Operand) -> Operand:
     shape, dtype = op.infer(x)
-    out = p.empty(op.kept_shape(x), dtype, x.order)
+    out, inputs = p.empty(op.kept_shape(x), dtype, x.order), [x]
     if x.size == 0:
-        fill(p, out, math.nan if isinstance(op, Mean) else 0)
-    elif isinstance(op, Sum | Mean):
-        factor = [op.factor(x)] if isinstance(op, Mean) else []
-        _reduce(p, Reducer(_sum_dtype(p, x.dtype)), [x], [out], factor, op.name.lower())
-    else:
-        held = arithmetic_dtype(x.dtype)
-        reducer = reducers.Extreme(held, Maximum() if isinstance(op, Max) else Minimum())
-        _reduce(p, reducer, [x], [out], [], op.name.lower())
+        fill(p, out, _of_nothing(op))
+        return p.reshape(out, shape)
+    if isinstance(op, SumSquares) and op.centred:
+        inputs.append(p.apply(Mean(op.axes, keepdim=True), x))
+    reducer, numbers = _reducer(p, op, x)
+    _reduce(p, reducer, inputs, [out], numbers, op.name.lower())
     return p.reshape(out, shape)
+
+
+def _of_nothing(op: Reduction) -> float:
+    is_undefined = isinstance(op, Mean) or (isinstance(op, SumSquares) and op.centred)
+    return math.nan if is_undefined else int(isinstance(op, Prod))
+
+
+def _reducer(p: PlanBuilder, op: Reduction, x: Operand) -> tuple[Reducer, list[float]]:
+    """With the numbers that it finishes with."""
+    dtype = sum_dtype(p, x.dtype)
+    if isinstance(op, Sum):
+        return Reducer(dtype), []
+    if isinstance(op, Mean):
+        return sum_for(p, x.dtype), [op.factor(x)]
+    if isinstance(op, Prod):
+        return product_for(p, x.dtype), []
+    if isinstance(op, SumSquares):
+        squares = reducers.SquareSums(dtype, needs_guard(p, x.dtype), op.centred, op.root)
+        return squares, [float(op.count(x)), op.divisor]
+    pick = Maximum() if isinstance(op, Max) else Minimum()
+    return reducers.Extreme(arithmetic_dtype(x.dtype), pick), []
 
 
 def sum_into(p: PlanBuilder, x: Operand, out: Operand) -> None:
     """Writes to `out` the sum of a non-empty `x` over the axes on which `out` has size 1."""
-    _reduce(p, Reducer(_sum_dtype(p, x.dtype)), [x], [out], [], "sum")
-
-
-_STATISTICS: dict[type[Op], type[Reducer]] = {
-    Moments: reducers.MomentSums,
-    Projections: reducers.ProjectionSums,
-    SumExp: reducers.ExponentialSum,
-}
+    _reduce(p, Reducer(sum_dtype(p, x.dtype)), [x], [out], [], "sum")
 
 
 def plan_statistics(p: PlanBuilder, op: Op, x: Operand, *others: Operand) -> list[Operand]:
@@ -69,10 +99,16 @@ def plan_statistics(p: PlanBuilder, op: Op, x: Operand, *others: Operand) -> lis
     if x.size == 0:
         for out in outputs:
             fill(p, out, math.nan if isinstance(op, Moments) else 0)
+        return outputs
+    dtype, numbers = sum_dtype(p, x.dtype), []
+    if isinstance(op, Moments):
+        reducer: Reducer = reducers.MomentSums(dtype, needs_guard(p, x.dtype))
+        numbers = [op.eps]
     else:
-        reducer = _STATISTICS[type(op)](_sum_dtype(p, x.dtype))
-        numbers = [op.eps] if isinstance(op, Moments) else []
-        _reduce(p, reducer, [x, *others], outputs, numbers, op.name.lower())
+        reducer = (reducers.ExponentialSum if isinstance(op, SumExp) else reducers.ProjectionSums)(
+            dtype
+        )
+    _reduce(p, reducer, [x, *others], outputs, numbers, op.name.lower())
     return outputs
 
 

@@ -6,11 +6,13 @@ import string
 from collections.abc import Callable
 
 import pullback as pb
+from pullback.autodiff import dispatch
 from pullback.dtypes import integer_range, widened
 from pullback.errors import OptionError
 from pullback.functional.arguments import read_axes, read_axis
 from pullback.graph import Shape
 from pullback.onnx.readers.registry import Ints, reads
+from pullback.ops.scans import CumulativeSum
 from pullback.tensors.core import Tensor
 
 _Reduce = Callable[[Tensor, Shape], Tensor]
@@ -101,16 +103,11 @@ reads("Hardmax")(functools.partial(_along, _hardmax))
 
 @reads("CumSum")
 def running_sum(x: Tensor, axis: int, *, exclusive: int, reverse: int) -> Tensor:
-    """Each round adds the sums so far to themselves, shifted twice as far as in the last."""
     axis = read_axis("CumSum", axis, x.ndim)
-    sums = _wide(x).movedim(axis, -1)
-
-    def shifted(by: int) -> Tensor:
-        return pb.pad(sums, (-by, by) if reverse else (by, -by))
-
-    sums = shifted(1) if exclusive and x.numel() else sums
-    for power in range(max(x.shape[axis] - 1, 0).bit_length()):
-        sums = sums + shifted(1 << power)
+    terms = x.movedim(axis, -1)
+    if exclusive and x.numel():
+        terms = pb.pad(terms, (-1, 1) if reverse else (1, -1))
+    sums = dispatch.apply(CumulativeSum(x.ndim - 1, bool(reverse)), terms)
     return sums.movedim(-1, axis).to(x.dtype)
 
 

@@ -6,6 +6,7 @@ from pullback.onnx.writers import (  # noqa: F401 - they register their function
     movement,
     resampling,
     sampling,
+    scans,
 )
 from pullback.onnx.writers.writer import Writer
 

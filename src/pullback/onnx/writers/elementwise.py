@@ -6,6 +6,7 @@ from typing import Any
 import pullback as pb
 from pullback import ir
 from pullback.autodiff import dispatch
+from pullback.dtypes import widened
 from pullback.graph import Op
 from pullback.onnx.draft import Ref
 from pullback.onnx.protos import CODES
@@ -109,6 +110,22 @@ def log1p(w: Writer, op: Op, x: Tensor) -> Tensor:
     """Near 0 the rounding of 1 + x would swamp the result, so a series takes over."""
     series = x * (1 - x * (1 / 2 - x * (1 / 3 - x * (1 / 4 - x / 5))))
     return pb.where(x.abs() < (1e-3 if x.dtype is pb.float64 else 0.05), series, (x + 1).log())
+
+
+@writes(ir.Erfc)
+def erfc(w: Writer, op: Op, x: Tensor) -> Tensor:
+    """Where 1 - erf(x) would cancel, a continued fraction takes over."""
+    far = fraction = x.to(widened(x.dtype)).clamp(2.0, 30.0)
+    for n in range(60 if x.dtype is pb.float64 else 16, 0, -1):
+        fraction = far + (n / 2) / fraction
+    return pb.where(x > 2, (-far * far).exp() / (fraction * math.sqrt(math.pi)), 1 - x.erf())
+
+
+@writes(ir.Lerp)
+def lerp(w: Writer, op: Op, *inputs: Tensor) -> Tensor:
+    start, end, weight = (x.to(widened(x.dtype)) for x in inputs)
+    span = end - start
+    return pb.where(weight < 0.5, start + span * weight, end + span * (weight - 1))
 
 
 @writes(ir.Atan2)

@@ -23,6 +23,16 @@ def matmul(w: Writer, op: Op, a: Tensor, b: Tensor) -> Ref:
     return w.node("MatMul", a, b)
 
 
+@writes(ir.MixedMatmul)
+def mixed_matmul(w: Writer, op: Op, a: Tensor, b: Tensor) -> Tensor:
+    return dispatch.apply(ir.Matmul(), a.float(), b.float())
+
+
+@writes(ir.BiasedMatmul)
+def biased_matmul(w: Writer, op: Op, a: Tensor, b: Tensor, bias: Tensor) -> Tensor:
+    return pb.add(dispatch.apply(ir.Matmul(), a, b), bias)
+
+
 def _window(op: Convolution, weight: Tensor) -> dict[str, Any]:
     """The attributes, without any negative padding."""
     pads = [max(pair[side], 0) for side in (0, 1) for pair in op.padding]
@@ -55,7 +65,11 @@ def conv_transpose(
 def softmax(w: Writer, op: ir.Softmax, x: Tensor) -> Any:
     if len(op.axes) != 1:
         return NotImplemented
-    return w.node("LogSoftmax" if op.log else "Softmax", x, axis=op.axes[0])
+    if not op.safe or x.numel() == 0:
+        return w.node("LogSoftmax" if op.log else "Softmax", x, axis=op.axes[0])
+    is_masked = pb.eq(x.amax(op.axes, True), -math.inf)
+    shares = dispatch.apply(ir.Softmax(op.axes, op.log), x.masked_fill(is_masked, 0.0))
+    return shares.masked_fill(is_masked, -math.inf if op.log else 0.0)
 
 
 def _is_per_channel(x: Tensor, *parameters: Tensor) -> bool:

@@ -128,7 +128,7 @@ def cat(w: Writer, op: ir.Cat, *parts: Tensor) -> Ref:
     return w.node("Concat", *(x.to(dtype) for x in parts), axis=op.axis)
 
 
-@writes(ir.Sum, ir.Mean, ir.Max, ir.Min)
+@writes(ir.Sum, ir.Mean, ir.Max, ir.Min, ir.Prod)
 def reduce(w: Writer, op: Reduction, x: Tensor) -> Tensor:
     shape, dtype = op.infer(x)
     x = x.to(pb.int32 if dtype is pb.bool else widened(dtype))
@@ -136,6 +136,8 @@ def reduce(w: Writer, op: Reduction, x: Tensor) -> Tensor:
         return x
     if isinstance(op, ir.Mean) and op.count(x) == 0:
         return x.new_full(shape, np.nan)
+    if isinstance(op, ir.Prod) and op.count(x) == 0:
+        return x.new_ones(shape)
     return w.typed(w.node(f"Reduce{op.name}", x, op.axes, keepdims=int(op.keepdim)), shape, x)
 
 
