@@ -104,6 +104,16 @@ def on_one_tensor(name, function, shapes, targets=(None, None), gpu_dtype=torch.
     return Row(name, function, inputs, targets, gpu_dtype=gpu_dtype)
 
 
+def along_rows(name, function, width, weights=0):
+    """An op on a matrix of this width, and on so many vectors with a weight for each column."""
+
+    def inputs(on_gpu):
+        rows = (2**25 if on_gpu else 2**22) // width
+        return torch.randn(rows, width), *torch.randn(weights, width)
+
+    return Row(name, function, inputs, images=0)
+
+
 def doubling(mode, targets, shapes=((2, 64, 128, 128), (16, 64, 128, 128)), dtype=torch.float32):
     def function(m, x):
         return m.interpolate(x, scale_factor=2, mode=mode)
@@ -289,6 +299,16 @@ ROWS = [
         lambda m, x, weight, bias: m.batch_norm(x, None, None, weight, bias, training=True),
         lambda on_gpu: (torch.randn(128 if on_gpu else 16, 64, 56, 56), *torch.randn(2, 64)),
         (None, None),
+    ),
+    along_rows("cumsum, short rows", lambda m, x: x.cumsum(1), 192),
+    along_rows("cumsum, long rows", lambda m, x: x.cumsum(1), 2**20),
+    along_rows("cumsum, columns", lambda m, x: x.cumsum(0), 2048),
+    along_rows("softmax, short rows", lambda m, x: x.softmax(1), 10),
+    along_rows("softmax", lambda m, x: x.softmax(1), 1024),
+    along_rows("log_softmax, long rows", lambda m, x: x.log_softmax(1), 32000),
+    *(
+        along_rows(f"layer norm of {n}", lambda m, x, w, b: m.layer_norm(x, w.shape, w, b), n, 2)
+        for n in (96, 768)
     ),
     Row(
         "elementwise silu(a · b)",

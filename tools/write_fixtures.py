@@ -85,6 +85,15 @@ def other_rows():
     def sample(m, image, grid):
         return m.grid_sample(image, grid, align_corners=False)
 
+    def mixed(a, b):
+        return apply(pb.ir.MixedMatmul(pb.bfloat16, pb.float32), a, b)
+
+    def biased(a, b, bias):
+        return apply(pb.ir.BiasedMatmul(), a, b, bias)
+
+    def backwards(x):
+        return apply(pb.ir.CumulativeProduct(0, reverse=True), x)
+
     suppress, crop = pb.ir.Nms(0.4), pb.ir.PadBackward((1,), (2,), "constant")
     return [
         optimiser_row("SGD", weight_decay=0.1),
@@ -100,6 +109,9 @@ def other_rows():
         case("fixed grid", sample, (1, 1, 3, 3), In((1, 2, 2, 2), -1, 1, constant=True)),
         through("checkpoint", functools.partial(pb.checkpoint, twice_sine), twice_sine, (4,)),
         through("nms", functools.partial(apply, suppress), kept_then_minus_ones, boxes, (6,)),
+        through("mixed product", mixed, torch.matmul, (2, 3), (3, 2)),
+        through("biased product", biased, lambda a, b, bias: a @ b + bias, (2, 3), (3, 2), (2,)),
+        through("products backwards", backwards, lambda x: x.flip(0).cumprod(0).flip(0), (4,)),
         through("crop", functools.partial(apply, crop), lambda x: x[1:-2], (6,)),
     ]
 

@@ -95,7 +95,7 @@ def test_a_nan_spoils_only_its_own_channel(device):
     assert (out[:, [0, 3, 4, 5]] == 0).all()
 
 
-def test_a_norm_makes_no_float32_copy_and_passes_over_activations_four_times():
+def test_a_norm_makes_no_float32_copy_and_is_one_op_each_way():
     def step(x, weight, bias, grad):
         out = batch_norm(pb, x, weight, bias)
         return out, pb.grad(out, [x, weight, bias], grad)
@@ -105,8 +105,7 @@ def test_a_norm_makes_no_float32_copy_and_passes_over_activations_four_times():
     nodes = pb.trace(step, x, *affine, x.detach()).nodes
     large = [(n.op.name, y.dtype) for n in nodes for y in n.outputs if y.shape == x.shape]
     assert {dtype for _, dtype in large} == {pb.bfloat16}
-    assert [name for name, _ in large if name not in ("Leaf", "Detach")] == ["Norm", "NormBackward"]
-    assert [n.op.name for n in nodes].count("Projections") == 1
+    assert [name for name, _ in large if name not in ("Leaf", "Detach")] == ["Norm", "NormGradient"]
 
 
 @pytest.mark.parametrize("function", [batch_norm, group_norm, layer_norm])

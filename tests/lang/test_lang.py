@@ -257,6 +257,7 @@ def platform(name):
 UNARY = {
     "sqrt": (lang.sqrt, np.sqrt, 2),
     "exp": (lang.exp, np.exp, 2.5),
+    "exp_of_negative": (lambda x: lang.exp_of_negative(-abs(x)), lambda x: np.exp(-abs(x)), 2.5),
     "expm1": (lang.expm1, np.expm1, 3),
     "log": (lang.log, np.log, 3),
     "log1p": (lang.log1p, np.log1p, 4),

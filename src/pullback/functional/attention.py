@@ -9,6 +9,7 @@ from pullback.functional.arithmetic import mul
 from pullback.functional.autocast import lowered
 from pullback.functional.creation import arange
 from pullback.functional.dropout import dropout
+from pullback.functional.linear import matmul
 from pullback.functional.logic import where
 from pullback.ops.matmul import MixedMatmul
 from pullback.ops.softmax import Softmax
@@ -75,7 +76,7 @@ def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
     """Scaling the query is less work, but a half type would round it."""
     if query.dtype in _HALVES:
         return mul(dispatch.apply(MixedMatmul(query.dtype, float32), query, key.mT), scale)
-    return mul(query, scale) @ key.mT
+    return matmul(mul(query, scale), key.mT)
 
 
 def _masked(scores: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:

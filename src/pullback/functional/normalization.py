@@ -66,9 +66,14 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape)
     """The weight and the bias in `shape`, with 1 and 0 for those that are missing."""
     dtype, device = widened(x.dtype), x._array.layout.device
     return [
-        dispatch.scalar(default, dtype, device) if given is None else given.reshape(shape)
+        dispatch.scalar(default, dtype, device) if given is None else _shaped(given, shape)
         for given, default in ((weight, 1.0), (bias, 0.0))
     ]
+
+
+def _shaped(x: Tensor, shape: Shape) -> Tensor:
+    """A view that changes nothing would still cost a small call a third of its time."""
+    return x if x.shape == shape else x.reshape(shape)
 
 
 def _channel_norm(
@@ -174,7 +179,7 @@ def group_norm(
     x = input.reshape(len(input), groups, channels // groups, *input.shape[2:])
     shape = (groups, channels // groups, *(1,) * (input.ndim - 2))
     # Weights of this shape, even if all are 1, tell the op where the channels are.
-    affine = (term.expand(shape) for term in _affine(x, weight, bias, shape))
+    affine = (term if term.ndim else term.expand(shape) for term in _affine(x, weight, bias, shape))
     op = Norm(tuple(range(2, x.ndim)), _read_eps("group_norm", eps))
     return dispatch.apply(op, x, *affine).reshape(input.shape)
 

@@ -10,6 +10,7 @@ from pullback.kernels.pooling import average, maximum
 from pullback.kernels.reduction import planners as reduction
 from pullback.kernels.regions import align, nms, pool
 from pullback.kernels.resampling import interpolation, padding
+from pullback.kernels.rows import planners as rows
 from pullback.kernels.sampling import planners as sampling
 from pullback.kernels.scan import planners as scan
 from pullback.ops.arithmetic import Scale
@@ -35,14 +36,14 @@ from pullback.ops.movement import (
     Split,
     Unslice,
 )
-from pullback.ops.normalization import Moments, Projections
+from pullback.ops.normalization import Moments, Norm, NormGradient, Projections
 from pullback.ops.pooling import Averaging, Maximising, Routing
 from pullback.ops.reduction import Max, Mean, Min, Sum
 from pullback.ops.regions import Nms, RoiAlign, RoiAlignBackward, RoiPool, RoiPoolBackward
 from pullback.ops.resampling import Interpolation, Pad, PadBackward
 from pullback.ops.sampling import GridSample, GridSampleBackward
 from pullback.ops.scans import Prod, Scan
-from pullback.ops.softmax import SumExp
+from pullback.ops.softmax import Softmax, SoftmaxGradient, SumExp
 from pullback.ops.squares import SumSquares
 from pullback.planning.builder import Planners
 
@@ -68,6 +69,10 @@ PLANNERS: Planners = {
     **dict.fromkeys((Moments, Projections, SumExp), reduction.plan_statistics),
     Check: checks.plan_check,
     Checked: checks.plan_checked,
+    Softmax: rows.plan_softmax,
+    SoftmaxGradient: rows.plan_softmax_gradient,
+    Norm: rows.plan_norm,
+    NormGradient: rows.plan_norm_gradient,
     Scan: scan.plan_scan,
     Gather: gather.plan_gather,
     LastMention: mentions.plan_last_mention,

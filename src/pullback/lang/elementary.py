@@ -71,6 +71,20 @@ def exp(x: Value) -> Value:
     return (fraction + 1.0) * _power_of_two(half) * _power_of_two(count - half)
 
 
+def exp_of_negative(x: Value) -> Value:
+    """`exp` where x <= 0 or is NaN, in half the instructions on a CPU."""
+    if x.dtype is not float32 or current_builder.get().target.is_gpu:
+        return exp(x)
+    # Adding this rounds to a whole number, and leaves it in the low bits as an exponent plus 32.
+    rounder = 1.5 * 2**23 + 127 + 32
+    vanishes = x < -104.0
+    x = where(vanishes, 0.0, x)  # Arithmetic that underflows is slow.
+    rounded = fma(x, 1 / math.log(2), rounder)
+    rest = _subtract_multiple(x, rounded - rounder, math.log(2), parts=2)
+    near_one = polynomial(rest, [2.0**-32 / math.factorial(n) for n in range(8)])
+    return where(vanishes, 0.0, near_one * (rounded.bitcast(int32) << 23).bitcast(float32))
+
+
 def _bounded_expm1(x: Value) -> Value:
     count, fraction = _split_exp(x)
     scale = _power_of_two(count)

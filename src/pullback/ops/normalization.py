@@ -10,6 +10,7 @@ from typing import Any
 
 from pullback.dtypes import DType, widened
 from pullback.graph import NumericOp, Op, Shape, TensorType, Typed
+from pullback.ops.arithmetic import Mul
 from pullback.ops.elementwise import Fused, broadcast_shapes
 from pullback.ops.logic import Cast
 from pullback.ops.movement import Copy, Expand
@@ -17,7 +18,9 @@ from pullback.ops.reduction import Mean, Sum
 from pullback.ops.rules import Call, Composite, Emitter, MaybeTerms, Needs, Term, only
 from pullback.ops.unary import Rsqrt, Square
 
-__all__ = ["Moments", "Norm", "NormBackward", "Normalize", "Projections", "RunningMoments"]
+__all__ = [
+    "Moments", "Norm", "NormBackward", "NormGradient", "Normalize", "Projections", "RunningMoments",
+]  # fmt: skip
 
 
 def statistic_type(op: Op, axes: Shape, x: Typed, *others: Typed) -> TensorType:
@@ -148,6 +151,67 @@ class NormBackward(LikeFirst, frozen=True):
         return (grad - projected) * (inverse_std * weight)
 
 
+def _shared_axes(axes: Shape, x: Typed, *parameters: Typed) -> Shape:
+    """Those along which neither statistics nor weights change, such as an image's."""
+    constant = _constant_axes(x, *parameters)
+    return tuple(axis for axis in axes if axis in constant and x.shape[axis] != 1)
+
+
+def _spread(e: Emitter, x: Typed, shared: Shape, terms: Sequence[Term]) -> Sequence[Term]:
+    """Repeats the statistics of a group for each channel, so that kernels see long rows."""
+    shape = Sum(shared, keepdim=True).kept_shape(x)
+    if not shared or shape == terms[0].shape:
+        return terms
+    return [e(Copy(tuple(range(len(shape)))), e(Expand(shape), term)) for term in terms]
+
+
+class NormGradient(Composite, frozen=True):
+    """The gradient of `Norm` for `x`; and if `affine`, its `Projections` over the axes `summed`.
+
+    Those are the gradients of the bias and the weight, which must be constant along `summed`.
+    """
+
+    axes: Shape
+    summed: Shape
+    affine: bool
+
+    input_names = Projections.input_names
+    output_names = ("x_grad", *Projections.output_names)
+
+    @property
+    def present_outputs(self) -> tuple[str, ...]:
+        return self.output_names if self.affine else self.output_names[:1]
+
+    def infer(self, *inputs: Typed) -> tuple[TensorType, ...]:
+        x, _, mean, inverse_std, weight = inputs
+        statistic = Projections(self.axes).infer(*inputs)[0]
+        sums = Projections(self.summed).infer(*inputs)
+        for name, given in (("mean", mean), ("inverse_std", inverse_std)):
+            self.require_like(name, given, "statistics of x", statistic)
+        self.require_shape(
+            set(self.summed) <= set(_constant_axes(x, weight)),
+            f"a weight of shape {weight.shape} is not constant along {self.summed} of {x.shape}",
+        )
+        return TensorType(x.shape, x.dtype), *(sums if self.affine else ())
+
+    def decompose(self, e: Emitter, *given: Term) -> tuple[Term, ...]:
+        """One pass for the sums, where the weights allow, and one for the gradient of `x`."""
+        x, grad, mean, inverse_std, weight = given
+        is_shared = bool(self.summed) and set(self.summed) <= set(self.axes)
+        shared = self.summed if is_shared else ()
+        inputs = (x, grad, *_spread(e, x, shared, (mean, inverse_std)))
+        parts = e.outputs(Projections(self.summed), *inputs) if shared or self.affine else ()
+        sums, is_weighted = parts, not shared or parts[0].shape != mean.shape
+        if not shared:
+            sums = e.outputs(Projections(self.axes), *inputs, weight)
+        elif is_weighted:
+            total = Sum(self.axes, keepdim=True)
+            sums = _spread(e, x, shared, [e(total, e(Mul(), part, weight)) for part in parts])
+        share = 1 / max(math.prod(x.shape[axis] for axis in self.axes), 1)
+        x_grad = e(NormBackward(is_weighted), *inputs, weight, *sums, share)
+        return x_grad, *(parts if self.affine else ())
+
+
 class Norm(NumericOp, Composite, frozen=True, eq=False):
     """`x` standardised over `axes`, times `weight`, plus `bias`; and the `Moments` of `x`."""
 
@@ -163,46 +227,24 @@ class Norm(NumericOp, Composite, frozen=True, eq=False):
 
     def decompose(self, e: Emitter, x: Term, weight: Term, bias: Term) -> tuple[Term, ...]:
         mean, variance, inverse_std = e.outputs(Moments(self.axes, self.eps), x)
-        statistics = self._spread(e, (x, weight, bias), (mean, inverse_std))
+        statistics = _spread(e, x, _shared_axes(self.axes, x, weight, bias), (mean, inverse_std))
         return e(Normalize(), x, *statistics, weight, bias), mean, variance, inverse_std
-
-    def _shared_axes(self, inputs: Sequence[Typed]) -> Shape:
-        """Those along which neither statistics nor weights change, such as an image's."""
-        constant = _constant_axes(*inputs)
-        return tuple(a for a in self.axes if a in constant and inputs[0].shape[a] != 1)
-
-    def _spread(self, e: Emitter, inputs: Sequence[Typed], terms: Sequence[Term]) -> Sequence[Term]:
-        """Repeats the statistics of a group for each channel, so that kernels see long rows."""
-        shared = self._shared_axes(inputs)
-        shape = Sum(shared, keepdim=True).kept_shape(inputs[0])
-        if not shared or shape == terms[0].shape:
-            return terms
-        return [e(Copy(tuple(range(len(shape)))), e(Expand(shape), term)) for term in terms]
 
     def reads(self, needs: Needs) -> Iterable[str]:
         return (*self.input_names, "mean", "inverse_std")
 
     def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
-        """One pass for the sums, where the weights allow, and one for the gradient of `x`."""
         if any(grad is not None for grad in grads[1:]):  # As in higher derivatives.
             return super().vjp(e, call, grads, needs)
-        grad, values, shared = only(grads[:1]), call.values, self._shared_axes(call.types)
-        statistics = self._spread(e, call.types, (values["mean"], values["inverse_std"]))
-        inputs, weight = (values["x"], grad, *statistics), values["weight"]
-        x_grad = bias_grad = weight_grad = None
-        if shared or any(needs[1:]):  # Autodiff sums these over whatever else is broadcast.
-            sums = e.outputs(Projections(shared or _constant_axes(*call.types)), *inputs)
-            bias_grad, weight_grad = sums
-        if needs[0]:
-            is_weighted = not shared or sums[0].shape != values["mean"].shape
-            if not shared:
-                sums = e.outputs(Projections(self.axes), *inputs, weight)
-            elif is_weighted:
-                total = Sum(self.axes, keepdim=True)
-                sums = self._spread(e, call.types, [e(total, part * weight) for part in sums])
-            share = 1 / max(math.prod(grad.shape[axis] for axis in self.axes), 1)
-            x_grad = e(NormBackward(is_weighted), *inputs, weight, *sums, share)
-        return x_grad, weight_grad, bias_grad
+        values = call.values
+        inputs = (values["x"], only(grads[:1]), values["mean"], values["inverse_std"])
+        # Autodiff sums the weights' gradients over whatever else is broadcast.
+        summed = _shared_axes(self.axes, *call.types) or _constant_axes(*call.types)
+        if not needs[0]:
+            return None, *e.outputs(Projections(summed), *inputs)[::-1]
+        op = NormGradient(self.axes, summed, any(needs[1:]))
+        x_grad, *sums = e.outputs(op, *inputs, values["weight"])
+        return x_grad, *(sums[::-1] or (None, None))
 
 
 class RunningMoments(Fused, frozen=True):

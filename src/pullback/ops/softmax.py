@@ -12,7 +12,7 @@ from pullback.ops.reduction import Max, Sum
 from pullback.ops.rules import Call, Composite, Emitter, MaybeTerms, Needs, Term, only
 from pullback.ops.unary import Exp, Log
 
-__all__ = ["Softmax", "SoftmaxBackward"]  # Only their kernels and the compiler see the others.
+__all__ = ["Softmax", "SoftmaxBackward", "SoftmaxGradient"]  # The others reach no trace.
 
 
 class SumExp(Composite, frozen=True):
@@ -53,6 +53,27 @@ class SoftmaxBackward(LikeFirst, frozen=True):
         return (grad - total) * result
 
 
+class SoftmaxGradient(Composite, frozen=True):
+    """The gradient of `Softmax`."""
+
+    axes: Shape
+    log: bool
+
+    input_names = ("result", "output_grad")
+
+    def infer(self, result: Typed, grad: Typed) -> TensorType:
+        self.require_like("output_grad", grad, "result", result)
+        statistic_type(self, self.axes, result)
+        return TensorType(result.shape, result.dtype)
+
+    def decompose(self, e: Emitter, result: Term, grad: Term) -> Term:
+        if self.log:  # The result may hold -inf, so it stays out of the sum.
+            total = e(Sum(self.axes, keepdim=True), wide(e, grad))
+        else:
+            total = e.outputs(Projections(self.axes), result, grad)[1]
+        return e(SoftmaxBackward(self.log), result, grad, total)
+
+
 class Softmax(Composite, frozen=True):
     """exp(x) over its sum along `axes`, or if `log` the logarithm of that."""
 
@@ -81,13 +102,7 @@ class Softmax(Composite, frozen=True):
         return ("out",)
 
     def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
-        out, grad = call.values["out"], only(grads)
-        return (e(SoftmaxBackward(self.log), out, grad, self._total(e, out, grad)),)
-
-    def _total(self, e: Emitter, out: Term, grad: Term) -> Term:
-        if self.log:  # The result may hold -inf, so it stays out of the sum.
-            return e(Sum(self.axes, keepdim=True), wide(e, grad))
-        return e.outputs(Projections(self.axes), out, grad)[1]
+        return (e(SoftmaxGradient(self.axes, self.log), call.values["out"], only(grads)),)
 
     def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
         out, tangent = wide(e, call.values["out"]), only(tangents)

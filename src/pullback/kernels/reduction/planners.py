@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from pullback.dtypes import DType, arithmetic_dtype, float16, float64, int64, widened
-from pullback.graph import Op
+from pullback.graph import Op, Shape
 from pullback.kernels.common.mapping import TASK_ELEMENTS
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.reduction import reducers
@@ -51,7 +51,7 @@ def sum_for(p: PlanBuilder, dtype: DType) -> Reducer:
 
 
 def product_for(p: PlanBuilder, dtype: DType) -> Reducer:
-    kind = reducers.Product if dtype.is_floating_point else reducers.IntegerProduct
+    kind = reducers.Product if dtype.is_floating_point else reducers.PlainProduct
     return kind(sum_dtype(p, dtype))
 
 
@@ -162,12 +162,20 @@ def _arrange(
     p: PlanBuilder, inputs: Sequence[Operand], outputs: Sequence[Operand]
 ) -> tuple[Axes, list[Operand], list[Operand]]:
     """The inputs with their axes sorted, and the outputs as one split of the kept axes."""
-    # A leading axis of size 1 stands in if none is kept, or none is reduced.
     inputs, outputs = ([x.unsqueeze(0) for x in xs] for xs in (inputs, outputs))
-    strides, last = outputs[0].strides, outputs[0].rank - 1
+    axes, order = choose_axes(p, outputs[0].expand(inputs[0].shape), _SHORT_ROW)
+    split = (0, *axes.split(order)[0])
+    return axes, [x.permute(order) for x in inputs], [x.permute(split) for x in outputs]
+
+
+def choose_axes(p: PlanBuilder, result: Operand, short_row: int) -> tuple[Axes, Shape]:
+    """The order in which a pass takes the axes of a result that is broadcast over those reduced.
+
+    Its first axis has size 1, and stands in if none is kept or none is reduced.
+    """
+    strides, last = result.strides, result.rank - 1
     kept = [axis for axis in range(1, last + 1) if strides[axis]] or [0]
     reduced = [axis for axis in range(1, last + 1) if not strides[axis]] or [0]
-    is_short = inputs[0].shape[last] < _SHORT_ROW and kept != [0] and not p.target.is_gpu
+    is_short = result.shape[last] < short_row and kept != [0] and not p.target.is_gpu
     axes = Axes(len(kept), last in reduced and not is_short)
-    arranged = [x.permute(axes.join(kept, reduced)) for x in inputs]
-    return axes, arranged, [x.permute((0, *kept)) for x in outputs]
+    return axes, axes.join(kept, reduced)

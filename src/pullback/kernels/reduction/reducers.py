@@ -62,6 +62,12 @@ class Reducer:
     def add(self, a: State, b: State) -> State:
         return [x + y for x, y in zip(a, b, strict=True)]
 
+    def add_lanes(self, totals: State) -> State:
+        while half := totals[0].lanes // 2:
+            halves = (range(half), range(half, 2 * half))
+            totals = self.add(*([lang.shuffle(x, x, h) for x in totals] for h in halves))
+        return totals
+
     def close(self, totals: State, count: Value, *first: Value) -> State:
         return totals
 
@@ -91,7 +97,7 @@ class GuardedSum(Reducer):
 
 
 @dataclass(frozen=True)
-class IntegerProduct(Reducer):
+class PlainProduct(Reducer):
     @property
     def empty_totals(self) -> tuple[Number, ...]:
         return (1,)
@@ -119,8 +125,25 @@ class Product(Reducer):
 
 
 @dataclass(frozen=True)
+class PlainAffineMaps(Reducer):
+    """Composes maps s → factor · s + term, for scans. A zero absorbs even an infinity."""
+
+    @property
+    def empty_totals(self) -> tuple[Number, ...]:
+        return (1, 0)
+
+    def add(self, a: State, b: State) -> State:
+        is_cut = (a[1] == 0.0) | (b[0] == 0.0)
+        return a[0] * b[0], lang.where(is_cut, b[1], lang.fma(a[1], b[0], b[1]))
+
+    def finish(self, state: State, *numbers: Value) -> State:
+        scale = numbers[0].to(self.dtype)
+        return [lang.where(scale == 0.0, 0.0, state[1] * scale)]
+
+
+@dataclass(frozen=True)
 class AffineMaps(Reducer):
-    """Composes maps s → factor · s + term, each held as two `Unbounded` numbers, for scans."""
+    """As `PlainAffineMaps`, in `Unbounded` numbers."""
 
     @property
     def empty_totals(self) -> tuple[Number, ...]:
@@ -132,12 +155,13 @@ class AffineMaps(Reducer):
     def add(self, a: State, b: State) -> State:
         factor, term = Unbounded(*b[:2]), Unbounded(*b[2:])
         mantissa, exponent = Unbounded(*a[2:]).times(factor)
-        # Where nothing has come in yet, an infinite factor has nothing to multiply.
-        carried = Unbounded(lang.where(a[2] == 0.0, 0.0, mantissa), exponent)
+        carried = Unbounded(lang.where((a[2] == 0.0) | (b[0] == 0.0), 0.0, mantissa), exponent)
         return *Unbounded(*a[:2]).times(factor), *carried.plus(term)
 
     def finish(self, state: State, *numbers: Value) -> State:
-        return [Unbounded(*state[2:]).times(Unbounded.of(numbers[0].to(self.dtype))).rounded()]
+        scale = numbers[0].to(self.dtype)
+        product = Unbounded(*state[2:]).times(Unbounded.of(scale))
+        return [lang.where(scale == 0.0, 0.0, product.rounded())]
 
 
 @dataclass(frozen=True)
@@ -166,6 +190,10 @@ class SquareSums(Reducer):
             terms += [_scaled_square(half), grown * grown]
         return terms + [distance] * self.centred
 
+    def distances(self, state: State) -> Value:
+        """Their sum. It is only a correction, so it is dropped if it has overflowed."""
+        return lang.where(lang.isfinite(state[-1]), state[-1], 0.0)
+
     def scaled(self, state: State, count: Value) -> tuple[Value, Value]:
         """The sum for the distances times some scale, and that scale."""
         squares, scale = state[0], lang.constant(1.0, self.dtype)
@@ -175,7 +203,7 @@ class SquareSums(Reducer):
             squares = lang.where(is_tiny, state[2], lang.where(fits, squares, state[1]))
             scale = lang.where(is_tiny, 1 / small, lang.where(fits, scale, small / 2))
         if self.centred:
-            offset = lang.opaque(lang.where(lang.isfinite(state[-1]), state[-1], 0.0) * scale)
+            offset = lang.opaque(self.distances(state) * scale)
             squares = lang.maximum(0.0, squares - offset * (offset / count))
         return squares, scale
 
@@ -198,6 +226,18 @@ class Extreme(Reducer):
 
     def add(self, a: State, b: State) -> State:
         return [self.op.formula(*a, *b)]
+
+
+@dataclass(frozen=True)
+class Peak(Reducer):
+    """The largest float, where a NaN will show anyway and so may be missed."""
+
+    @property
+    def empty_totals(self) -> tuple[Number, ...]:
+        return (-math.inf,)
+
+    def add(self, a: State, b: State) -> State:
+        return [lang.maximum(*b, *a)]
 
 
 @dataclass(frozen=True)

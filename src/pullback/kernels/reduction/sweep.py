@@ -64,6 +64,11 @@ def write(reducer: Reducer, sink: Sink, at: Position, state: State, aligned: boo
         at.store(out, value, aligned=aligned)
 
 
+def assign(variables: Sequence[lang.Variable], state: State) -> None:
+    for variable, value in zip(variables, state, strict=True):
+        variable.value = value
+
+
 class Run:
     """The totals of one thread, over elements that it adds one vector at a time."""
 
@@ -89,16 +94,12 @@ class Run:
         if self._axes.along_rows and at.mask is not None:
             empty = self._reducer.empty_totals
             terms = [lang.where(at.mask, *pair) for pair in zip(terms, empty, strict=True)]
-        sums = self._reducer.add([total.value for total in self.totals], terms)
-        for total, value in zip(self.totals, sums, strict=True):
-            total.value = value
+        assign(self.totals, self._reducer.add([total.value for total in self.totals], terms))
 
     def close(self, count: Value) -> State:
         """The state of each result, which has taken `count` elements."""
         totals: State = [total.value for total in self.totals]
-        while self._axes.along_rows and (half := totals[0].lanes // 2):
-            halves = (range(half), range(half, 2 * half))
-            totals = self._reducer.add(*([lang.shuffle(x, x, h) for x in totals] for h in halves))
+        totals = self._reducer.add_lanes(totals) if self._axes.along_rows else totals
         return self._reducer.close(totals, count, *self._first)
 
 

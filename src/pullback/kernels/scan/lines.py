@@ -7,6 +7,7 @@ from pullback import lang
 from pullback.kernels.common.mapping import Position
 from pullback.kernels.common.team import Team
 from pullback.kernels.reduction.reducers import Reducer, State
+from pullback.kernels.reduction.sweep import assign
 from pullback.lang import Builder, Value
 from pullback.planning.arguments import TensorRef
 
@@ -101,7 +102,7 @@ class _Chunk:
         before = self._variables()
         for chunk in self._k.range(chunks, unroll=8):
             total = [totals.load((part, chunk, column), self.width) for part in range(len(before))]
-            _assign(before, self._join([x.value for x in before], total))
+            assign(before, self._join([x.value for x in before], total))
         self._before = [x.value for x in before]
 
     def take(self, kept: Sequence[Value], tile: Value, is_real: Value | None) -> None:
@@ -130,7 +131,7 @@ class _Chunk:
             state = state if at.mask is None else self._only(at.mask, state)
             state, total = self._across_team(self._along_lanes(list(map(self._in_order, state))))
         running = [x.value for x in self.running]
-        _assign(self.running, self._join(running, total))
+        assign(self.running, self._join(running, total))
         if self._out is not None:
             state = self._join(running, state)
             state = state if self._before is None else self._join(self._before, state)
@@ -163,8 +164,3 @@ class _Chunk:
             state = self._join(earlier, state)
             total = self._join(self._join(earlier, total), self._only(~is_later, other))
         return state, total
-
-
-def _assign(variables: Sequence[lang.Variable], state: State) -> None:
-    for variable, value in zip(variables, state, strict=True):
-        variable.value = value

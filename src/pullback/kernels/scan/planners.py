@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
-from pullback.dtypes import float32
+from pullback.dtypes import float32, float64
 from pullback.kernels.common.mapping import GROUP_THREADS, SHORT_ROW, TASK_ELEMENTS, gpu_lanes
 from pullback.kernels.reduction import reducers
 from pullback.kernels.reduction.planners import product_for, sum_dtype, sum_for
@@ -23,6 +23,8 @@ _LEAST_TILES = 16
 _CPU_TASKS = 16
 """With fewer lines than this, long ones are cut, although that reads them twice."""
 _CPU_CHUNK = 4 * TASK_ELEMENTS
+_SAFE_FACTORS = 4
+"""The product of so many float32 always fits a float64."""
 _FEW_COLUMNS = 16
 """A GPU reads so few of them no better across than along."""
 
@@ -32,10 +34,13 @@ def plan_scan(p: PlanBuilder, op: Scan, *inputs: Operand) -> Operand:
     out, reducer = p.empty(*op.infer(*inputs), x.order), _reducer(p, op, x)
     along, (*sources, target) = _arrange(p, op.axis, [*inputs, out])
     tiling = _choose_tiling(p, along, op.reverse, [*sources, target])
+    if (is_stepwise := _is_stepwise(p, op, x)) and along:
+        tiling = tiling._replace(lanes=_SAFE_FACTORS)
     *outer, width = target.shape[:-1] if along else target.shape[1:]
     kept = (*outer, width if along else ceil_div(width, tiling.lanes))
     tiles = ceil_div(x.shape[op.axis], tiling.lanes * tiling.team if along else 1)
     cut = _choose_cut(p, tiling, prod(kept), tiles)
+    cut = cut._replace(chunk=tiles, chunks=1) if is_stepwise else cut
 
     def launch(totals: Operand | None, target: Operand | None, name: str) -> None:
         groups = ceil_div(cut.lines, cut.group_lines) * cut.chunks
@@ -52,12 +57,23 @@ def plan_scan(p: PlanBuilder, op: Scan, *inputs: Operand) -> Operand:
     return out
 
 
+def _is_stepwise(p: PlanBuilder, op: Scan, x: Operand) -> bool:
+    """Whether it multiplies plain float64, a few factors at a time and from left to right.
+
+    That leaves the range only where a whole partial product does, and is several times quicker
+    on a CPU than numbers whose exponent is held apart.
+    """
+    is_narrow = x.dtype.is_floating_point and x.dtype is not float64
+    return is_narrow and not p.target.is_gpu and not isinstance(op, CumulativeSum)
+
+
 def _reducer(p: PlanBuilder, op: Scan, x: Operand) -> reducers.Reducer:
+    dtype, is_plain = sum_dtype(p, x.dtype), _is_stepwise(p, op, x)
     if isinstance(op, CumulativeSum):
         return sum_for(p, x.dtype)
     if isinstance(op, CumulativeProduct):
-        return product_for(p, x.dtype)
-    return reducers.AffineMaps(sum_dtype(p, x.dtype))
+        return reducers.PlainProduct(dtype) if is_plain else product_for(p, x.dtype)
+    return (reducers.PlainAffineMaps if is_plain else reducers.AffineMaps)(dtype)
 
 
 def _arrange(p: PlanBuilder, axis: int, tensors: Sequence[Operand]) -> tuple[bool, list[Operand]]:

@@ -1,0 +1,102 @@
+"""Softmax and the norms at sizes and layouts that reach each way through the row schedules."""
+
+import numpy as np
+import pytest
+
+import pullback as pb
+import table
+from foreign import compiling_device
+from pullback.compiler.lowering import new_builder
+from table import In, case, channels_last
+
+
+def softmaxes(x, axis=-1, dtype=pb.float32):
+    def function(m, x):
+        return x.softmax(axis), x.log_softmax(axis)
+
+    return case(f"softmax {x.shape} {axis}", function, x, dtypes=(dtype,), second_order=False)
+
+
+def affine(name, function, x, channels, dtype=pb.float32):
+    weights = [In((channels,), dtype=pb.float32)] * 2
+    return case(f"{name} {x.shape}", function, x, *weights, dtypes=(dtype,), second_order=False)
+
+
+def layer_norm(m, x, weight, bias):
+    return m.layer_norm(x, weight.shape, weight, bias)
+
+
+def group_norm(m, x, weight, bias):
+    return m.group_norm(x, 4, weight, bias)
+
+
+def instance_norm(m, x, weight, bias):
+    return m.instance_norm(x, weight=weight, bias=bias)
+
+
+ROWS = [
+    *(softmaxes(In((rows, width))) for rows, width in [(70, 1), (301, 3), (99, 10), (33, 197)]),
+    softmaxes(In((5, 1024)), dtype=pb.bfloat16),
+    softmaxes(In((3, 9001))),
+    softmaxes(In((1, 140_000))),
+    softmaxes(In((2, 21, 9, 11)), 1),
+    softmaxes(In((1100, 37)), 0),
+    softmaxes(channels_last(2, 21, 9, 12), 1),
+    case(
+        "softmax of views",
+        lambda m, x: x[1:, ::2].softmax(1) + x[:1, :20].expand(8, 20).softmax(0),
+        (9, 40),
+    ),
+    *(affine("layer", layer_norm, In((37, width)), width) for width in (3, 24, 770)),
+    affine("layer", layer_norm, In((2, 1300, 64)), 64, pb.float16),
+    affine("layer", layer_norm, In((3, 9000)), 9000),
+    affine("layer", layer_norm, In((1, 50)), 50),
+    affine("group", group_norm, In((1, 12, 30)), 12),
+    affine("group", group_norm, In((5, 24)), 24),
+    affine("group", group_norm, In((3, 12, 7, 9)), 12),
+    affine("group", group_norm, In((2, 8, 40, 52)), 8, pb.bfloat16),
+    affine("group", group_norm, channels_last(2, 80, 5, 6), 80),
+    affine("instance", instance_norm, In((3, 5, 20, 21)), 5),
+    affine("instance", instance_norm, channels_last(2, 37, 9, 8), 37),
+]
+every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+
+
+@every_row
+def test_rows_match_pytorch(row, device):
+    table.check(row, row.dtypes[0], device)
+
+
+@every_row
+def test_rows_compile_for_cuda(row):
+    pytest.importorskip("cuda.core")
+    assert table.run(row, row.dtypes[0], compiling_device("sm_90"), higher=False).gradients
+
+
+@every_row
+def test_rows_give_the_same_bits_under_jit_and_on_any_threads(row, threads):
+    threads(1)
+    eager = table.run(row, row.dtypes[0], "cpu", higher=False)
+    threads(5)
+    assert table.bits(table.run(row, row.dtypes[0], "cpu", False, pb.jit)) == table.bits(eager)
+
+
+@pytest.mark.parametrize("shape", [(5000, 3), (5000, 10), (600, 768), (256, 32_000)])
+def test_a_row_that_fits_takes_one_launch_each_way(shape, device):
+    x, weight, mean = (pb.zeros(s, device=device) for s in (shape, shape[1:], (shape[0], 1)))
+    for op, *inputs in [
+        (pb.ir.Softmax((1,)), x),
+        (pb.ir.SoftmaxGradient((1,), log=True), x, x),
+        (pb.ir.Norm((1,), 1e-5), x, weight, weight),
+        (pb.ir.NormGradient((1,), (0,), affine=False), x, x, mean, mean, weight),
+    ]:
+        p = new_builder(x._array.layout.device)
+        p.outputs(op, *(p.argument(y._array.layout) for y in inputs))
+        assert len(p.launches) == 1
+
+
+@pytest.mark.parametrize("width", [7, 140_000])
+def test_a_safe_softmax_gives_a_masked_row_no_shares(width, device):
+    x = pb.tensor([[-np.inf], [0.0], [np.nan]], device=device).expand(3, width).contiguous()
+    shares = pb.autodiff.dispatch.apply(pb.ir.Softmax((1,), safe=True), x).numpy()
+    np.testing.assert_allclose(shares, np.full((width, 3), [0, 1 / width, np.nan]).T, rtol=1e-6)
