@@ -61,11 +61,13 @@ def fused(graph):
 
 def test_composites_are_decomposed_unless_they_have_kernels():
     def fn(x, y):
-        return pb.mse_loss(pb.silu(x), y), pb.layer_norm(x, (4,))
+        return pb.mse_loss(pb.silu(x), y), pb.batch_norm(x, None, None, training=True)
 
     graph, _ = check(lambda g: decompose(g, CPU), fn, values(3, 4), values(1, 4))
     assert not {"MseLoss", "Norm"} & set(kinds(graph))
     assert {"Swish", "Mean", "Moments", "Normalize"} <= set(kinds(graph))
+    graph, _ = check(lambda g: decompose(g, CPU), lambda x: pb.layer_norm(x, (4,)), values(3, 4))
+    assert "Norm" in kinds(graph)
 
 
 def test_dead_code_goes():

@@ -5,6 +5,7 @@ import pytest
 
 import pullback as pb
 import table
+from emulator import emulator
 from foreign import compiling_device
 from pullback.compiler.lowering import new_builder
 from table import In, case, channels_last
@@ -65,6 +66,11 @@ every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 @every_row
 def test_rows_match_pytorch(row, device):
     table.check(row, row.dtypes[0], device)
+
+
+@every_row
+def test_rows_match_pytorch_in_emulated_warps(row):
+    table.check(row, row.dtypes[0], emulator(9))
 
 
 @every_row

@@ -5,8 +5,10 @@ import pytest
 
 import pullback as pb
 import table
+from emulator import emulator
 from foreign import compiling_device
 from pullback.autodiff import dispatch
+from pullback.compiler.lowering import new_builder
 from table import In, case, channels_last
 
 SHAPES = [
@@ -51,6 +53,17 @@ def test_a_sum_never_falls_and_zeros_leave_it_level(shape, axis, device, threads
         np.testing.assert_allclose(sums, values.cumsum(axis, np.float64), rtol=5e-6)
         threads(5)
         np.testing.assert_array_equal(scan(pb.ir.CumulativeSum(axis), values, device), sums)
+
+
+@pytest.mark.parametrize("shape", [(1, 40_000), (3, 1501), (20, 100), (70, 12)], ids=str)
+def test_emulated_warps_keep_the_order_too(shape):
+    rng = np.random.default_rng(0)
+    values = (rng.random(shape) * rng.integers(0, 2, shape)).astype(np.float32)
+    for reverse, step in ((False, 1), (True, -1)):
+        sums = scan(pb.ir.CumulativeSum(1, reverse), values, emulator(9))[:, ::step]
+        np.testing.assert_allclose(sums, values[:, ::step].cumsum(1, np.float64), rtol=5e-6)
+        assert (np.diff(sums) >= 0).all()
+        assert (np.diff(sums)[values[:, ::step][:, 1:] == 0] == 0).all()
 
 
 def near_one(rng, shape):
@@ -99,8 +112,6 @@ def test_third_derivatives_of_a_product_are_right_at_zeros(device):
 @every_shape
 def test_a_scan_takes_at_most_two_launches_and_compiles_for_cuda(shape, axis):
     pytest.importorskip("cuda.core")
-    from pullback.compiler.lowering import new_builder
-
     for device in ("cpu", compiling_device("sm_90")):
         x = pb.zeros(shape, device=device)
         p = new_builder(x._array.layout.device)

@@ -13,6 +13,7 @@ import torch
 
 import pullback as pb
 import table
+from emulator import emulator
 from foreign import compiling_device
 
 INF = math.inf
@@ -93,7 +94,8 @@ HARD = [
     hard("log_softmax", lambda m, x: x.log_softmax(1), [[-INF, 1, 2], [0, -1e30, -1]]),
     hard("lerp", lambda m, a, b: m.lerp(a, b, 0.25), [3e38, 1], [-3e38, 2]),
     hard("lerp", lambda m, a, b: m.lerp(a, b, 0.3), [6e4, 301], [-6e4, -700], dtype=pb.float16),
-    hard("atan2", lambda m, a, b: m.atan2(a, b), [3e20, 3e-25, 0], [1e20, -1e-25, 1]),
+    hard("atan2", lambda m, a, b: m.atan2(a, b), [3e20, 3e-25, 0, INF], [1e20, -1e-25, 1, 2]),
+    hard("power-0", lambda m, x: x**0, [math.nan, 0, INF]),
     hard("asin", lambda m, x: [x.asin(), x.acos()], [0.9999, -0.99993]),
     *(hard(name, normalised(name), TAILS) for name in ("softplus", "logsigmoid", "mish", "elu")),
     hard("erfc", normalised("erfc"), [-3, 0.1, 4, 9]),
@@ -270,3 +272,17 @@ def test_half_attention_and_linear_compile_for_tensor_cores(arch):
     )
     out = pb.linear(pb.scaled_dot_product_attention(x, x, x), x[0, 0], x[0, 0, :, 0])
     assert pb.grad(out, x, out)[0].dtype is pb.bfloat16
+
+
+@pytest.mark.parametrize("major", [8, 9])
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (attend(), [(2, 40, 32), (2, 27, 32), (2, 27, 24)]),
+        (lambda m, *xs: m.linear(*xs), [(2, 35, 40), (72, 40), (72,)]),
+        (lambda m, *xs: m.linear(*xs), [(17, 2048), (19, 2048), (19,)]),
+    ],
+    ids=["attention", "linear", "deep-linear"],
+)
+def test_half_attention_and_linear_on_emulated_tensor_cores(function, shapes, major):
+    table.check(table.case("half", function, *shapes), pb.bfloat16, emulator(major), higher=False)

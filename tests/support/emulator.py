@@ -24,6 +24,7 @@ _LANE_BY_LANE = {
     Opcode.NOT_EQUAL: np.not_equal, Opcode.SELECT: np.where, Opcode.NEG: np.negative,
     Opcode.NOT: np.invert, Opcode.MIN: np.minimum, Opcode.MAX: np.maximum,
     Opcode.CAST: np.asarray, Opcode.SPLAT: np.asarray, Opcode.FMA: lambda a, b, c: a * b + c,
+    Opcode.ABS: np.abs, Opcode.SQRT: np.sqrt, Opcode.FLOOR: np.floor, Opcode.IS_NAN: np.isnan,
     Opcode.MUL_HIGH: lambda a, b: a.astype(np.uint64) * b >> np.uint64(32),
     Opcode.PACK: lambda *lanes: np.concatenate(np.broadcast_arrays(*lanes), -1),
 }  # fmt: skip
@@ -122,6 +123,9 @@ class _Workgroup:
 
     def run_bitcast(self, x, value):
         return value.view(_numpy(x.result.dtype))
+
+    def run_call(self, x, value):
+        return getattr(np, x.detail)(value)
 
     def run_extract(self, x, value):
         return value[:, [x.detail]]

@@ -1,10 +1,12 @@
 """Elementwise arithmetic on several inputs."""
 
+import math
+
 from pullback import lang
 from pullback.graph import NumericOp, TensorType, Typed
 from pullback.lang import Value
 from pullback.ops.elementwise import Smooth
-from pullback.ops.logic import Equal, Where
+from pullback.ops.logic import Equal, IsNan, Where
 from pullback.ops.rules import Emitter, Linear, Term
 from pullback.ops.unary import Abs, Log
 
@@ -178,6 +180,7 @@ class Pow(_Binary, frozen=True):
     def grad_a(self, e: Emitter, g: Term, a: Term, b: Term) -> Term:
         # At a = b = 0 the slope is 0 · ∞. Raising to 1 instead makes it 0, at every order.
         flat = e(Equal(), a, 0.0) & e(Equal(), b, 0.0)
+        a = e(Where(), e(IsNan(), a) & e(Equal(), b, 0.0), 1.0, a)  # Even NaN ** 0 is 1.
         return g * b * e(Pow(), a, e(Where(), flat, 1.0, b - 1.0))
 
     def grad_b(self, e: Emitter, g: Term, a: Term, b: Term, out: Term) -> Term:
@@ -201,12 +204,15 @@ class Atan2(_Binary, frozen=True):
 
 
 def _over_squared_radius(e: Emitter, a: Term, b: Term) -> Term:
-    """a / (a² + b²), and 0 at the origin. In units of the larger, no square leaves the range."""
+    """a / (a² + b²), and 0 at the origin and at infinity.
+
+    It is found in units of the larger, in which no square leaves the range.
+    """
     larger = e(Maximum(), e(Abs(), a), e(Abs(), b))
-    is_origin = e(Equal(), larger, 0.0)
-    unit = e(Where(), is_origin, 1.0, larger)
-    a, b = a / unit, b / unit
-    return a / e(Where(), is_origin, 1.0, a * a + b * b) / unit
+    is_flat = e(Equal(), larger, 0.0) | e(Equal(), larger, math.inf)
+    unit = e(Where(), is_flat, 1.0, larger)
+    a, b = e(Where(), is_flat, 0.0, a) / unit, e(Where(), is_flat, 1.0, b) / unit
+    return a / (a * a + b * b) / unit
 
 
 class Lerp(Smooth, frozen=True):

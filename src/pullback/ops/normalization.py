@@ -13,7 +13,7 @@ from pullback.graph import NumericOp, Op, Shape, TensorType, Typed
 from pullback.ops.arithmetic import Mul
 from pullback.ops.elementwise import Fused, broadcast_shapes
 from pullback.ops.logic import Cast
-from pullback.ops.movement import Copy, Expand
+from pullback.ops.movement import Copy, Expand, Reshape
 from pullback.ops.reduction import Mean, Sum
 from pullback.ops.rules import Call, Composite, Emitter, MaybeTerms, Needs, Term, only
 from pullback.ops.unary import Rsqrt, Square
@@ -244,7 +244,15 @@ class Norm(NumericOp, Composite, frozen=True, eq=False):
             return None, *e.outputs(Projections(summed), *inputs)[::-1]
         op = NormGradient(self.axes, summed, any(needs[1:]))
         x_grad, *sums = e.outputs(op, *inputs, values["weight"])
-        return x_grad, *(sums[::-1] or (None, None))
+        if not sums:
+            return x_grad, None, None
+        return x_grad, _fitted(e, sums[1], call.types[1]), _fitted(e, sums[0], call.types[2])
+
+
+def _fitted(e: Emitter, grad: Term, parameter: Typed) -> Term:
+    """A view, if only axes of size 1 are in the way. Autodiff would launch a sum for those."""
+    is_whole = math.prod(grad.shape) == math.prod(parameter.shape) > 0
+    return e(Reshape(parameter.shape), grad) if is_whole else grad
 
 
 class RunningMoments(Fused, frozen=True):

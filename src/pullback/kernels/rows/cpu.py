@@ -34,7 +34,8 @@ class CpuRows:
         self._p, self.axes, self.views = p, axes, views
         x, full = views[0], p.target.lanes(widened(views[0].dtype))
         (kept, reduced), width = axes.split(x.shape), x.shape[-1]
-        self._lanes = lanes = min(max(next_power_of_two(width), 4), full * (1 + (width > 4 * full)))
+        vectors = 1 if width <= 4 * full else 2 if axes.along_rows or width <= 16 * full else 4
+        self._lanes = lanes = min(max(next_power_of_two(width), 4), vectors * full)
         if axes.along_rows:
             self._kept, self._room = kept, prod(reduced[:-1]) * round_up(width, lanes)
         else:

@@ -23,8 +23,8 @@ _LEAST_TILES = 16
 _CPU_TASKS = 16
 """With fewer lines than this, long ones are cut, although that reads them twice."""
 _CPU_CHUNK = 4 * TASK_ELEMENTS
-_SAFE_FACTORS = 4
-"""The product of so many float32 always fits a float64."""
+_SAFE_FACTORS = 8
+"""The product of so many float32 never overflows a float64."""
 _FEW_COLUMNS = 16
 """A GPU reads so few of them no better across than along."""
 
@@ -35,7 +35,7 @@ def plan_scan(p: PlanBuilder, op: Scan, *inputs: Operand) -> Operand:
     along, (*sources, target) = _arrange(p, op.axis, [*inputs, out])
     tiling = _choose_tiling(p, along, op.reverse, [*sources, target])
     if (is_stepwise := _is_stepwise(p, op, x)) and along:
-        tiling = tiling._replace(lanes=_SAFE_FACTORS)
+        tiling = tiling._replace(lanes=min(tiling.lanes, _SAFE_FACTORS))
     *outer, width = target.shape[:-1] if along else target.shape[1:]
     kept = (*outer, width if along else ceil_div(width, tiling.lanes))
     tiles = ceil_div(x.shape[op.axis], tiling.lanes * tiling.team if along else 1)
