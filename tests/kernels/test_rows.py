@@ -106,3 +106,47 @@ def test_a_safe_softmax_gives_a_masked_row_no_shares(width, device):
     x = pb.tensor([[-np.inf], [0.0], [np.nan]], device=device).expand(3, width).contiguous()
     shares = pb.autodiff.dispatch.apply(pb.ir.Softmax((1,), safe=True), x).numpy()
     np.testing.assert_allclose(shares, np.full((width, 3), [0, 1 / width, np.nan]).T, rtol=1e-6)
+
+
+def along(name):
+    return lambda m, x, axis: getattr(x, name)(axis)
+
+
+def with_weights(function, axis_of_weights):
+    """The weights are a strided view of the input, so that their gradients count too."""
+
+    def normalise(m, x, axis):
+        weights = x.movedim(axis_of_weights, 0)[:, 0, 0]
+        return function(m, x, weights, weights * weights)
+
+    return normalise
+
+
+FUNCTIONS = [
+    *map(along, ("softmax", "log_softmax", "cumsum", "cumprod", "prod", "std")),
+    with_weights(layer_norm, -1),
+    with_weights(instance_norm, 1),
+    with_weights(lambda m, x, *affine: m.group_norm(x, 2 - x.shape[1] % 2, *affine), 1),
+    with_weights(lambda m, x, *affine: m.batch_norm(x, None, None, *affine, training=True), 1),
+]
+
+
+def random_row(seed):
+    """Any function along any axis of a view with any layout. The seed's layout differs again."""
+    rng = np.random.default_rng(seed)
+    sizes = rng.choice([1, 2, 3, 4, 8, 17, 40]), rng.choice([1, 4, 6, 33]), rng.choice([5, 16, 130])
+    function, axis, step = (
+        FUNCTIONS[seed % len(FUNCTIONS)],
+        int(rng.integers(3)),
+        int(rng.integers(1, 3)),
+    )
+    axis = axis if sizes[axis] > 1 else 2
+    shape = (int(sizes[0]), int(sizes[1]), int(sizes[2]) * step)
+    x = In(shape, 0.5, 1.5, order=tuple(map(int, rng.permutation(3))))
+    return case(f"{seed}", lambda m, x: function(m, x[..., ::step], axis).transpose(0, -1), x)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_rows_and_scans_match_pytorch_eagerly_and_compiled(seed, device):
+    for wrap in (lambda fn: fn, pb.jit):
+        table.check(random_row(seed), pb.float32, device, higher=False, wrap=wrap)

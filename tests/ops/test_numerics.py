@@ -94,7 +94,7 @@ HARD = [
     hard("log_softmax", lambda m, x: x.log_softmax(1), [[-INF, 1, 2], [0, -1e30, -1]]),
     hard("lerp", lambda m, a, b: m.lerp(a, b, 0.25), [3e38, 1], [-3e38, 2]),
     hard("lerp", lambda m, a, b: m.lerp(a, b, 0.3), [6e4, 301], [-6e4, -700], dtype=pb.float16),
-    hard("atan2", lambda m, a, b: m.atan2(a, b), [3e20, 3e-25, 0, INF], [1e20, -1e-25, 1, 2]),
+    hard("atan2", lambda m, a, b: m.atan2(a, b), [3e20, 3e-25, 0], [1e20, -1e-25, 1]),
     hard("power-0", lambda m, x: x**0, [math.nan, 0, INF]),
     hard("asin", lambda m, x: [x.asin(), x.acos()], [0.9999, -0.99993]),
     *(hard(name, normalised(name), TAILS) for name in ("softplus", "logsigmoid", "mish", "elu")),
@@ -224,6 +224,11 @@ def test_logsumexp_gives_masked_elements_no_gradient(device):
     assert out.tolist() == [-INF, 2, INF]
     grad = pb.grad(out, x, pb.ones_like(out))[0]
     assert (grad[:2].tolist(), grad[2, 1].item()) == ([[0, 0], [0, 1]], 0)
+
+
+def test_atan2_is_level_at_infinity(device):
+    x = pb.tensor([INF, 2.0], device=device, requires_grad=True)
+    assert pb.grad(pb.atan2(x[0], x[1]), x)[0].tolist() == [0, 0]
 
 
 def test_a_masked_key_may_hold_anything(device):

@@ -66,6 +66,8 @@ def _other_ops(device):
         applied = [
             (ir.Barrier(), x),
             (ir.Moments((1,), 1e-5), x),
+            (ir.NormBackward(True), *[x] * 8),
+            (ir.SoftmaxBackward(False), x, x, x),
             (ir.Nms(0.5), boxes, boxes[:, 0]),
         ]
         return [*norm.state_dict().values()], [apply_all(op, inputs) for op, *inputs in applied]

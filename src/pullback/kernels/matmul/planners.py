@@ -57,6 +57,7 @@ def plan_matmul(
 def _contraction(left: Factor, right: Factor, out: Operand, bias: Operand | None) -> Contraction:
     *batch, rows, columns = out.shape
     a, b = (x.data.expand((*batch, *x.data.shape[-2:])) for x in (left, right))
+    bias_stride = 0 if bias is None else bias.strides[0]
     return Contraction(
         left._replace(data=a),
         right._replace(data=b),
@@ -64,11 +65,7 @@ def _contraction(left: Factor, right: Factor, out: Operand, bias: Operand | None
         bias,
         batch=tuple(map(Axis, batch, a.strides, b.strides, out.strides)),
         rows=(Axis(rows, a=a.strides[-2], out=out.strides[-2]),),
-        columns=(
-            Axis(
-                columns, b=b.strides[-1], out=out.strides[-1], bias=bias.strides[0] if bias else 0
-            ),
-        ),
+        columns=(Axis(columns, b=b.strides[-1], out=out.strides[-1], bias=bias_stride),),
         depth=(Axis(a.shape[-1], a=a.strides[-1], b=b.strides[-2]),),
     )
 

@@ -105,9 +105,8 @@ def plan_statistics(p: PlanBuilder, op: Op, x: Operand, *others: Operand) -> lis
         reducer: Reducer = reducers.MomentSums(dtype, needs_guard(p, x.dtype))
         numbers = [op.eps]
     else:
-        reducer = (reducers.ExponentialSum if isinstance(op, SumExp) else reducers.ProjectionSums)(
-            dtype
-        )
+        kind = reducers.ExponentialSum if isinstance(op, SumExp) else reducers.ProjectionSums
+        reducer = kind(dtype)
     _reduce(p, reducer, [x, *others], outputs, numbers, op.name.lower())
     return outputs
 

@@ -40,7 +40,7 @@ class CpuRows:
             self._kept, self._room = kept, prod(reduced[:-1]) * round_up(width, lanes)
         else:
             self._kept, self._room = (*kept[:-1], ceil_div(width, lanes)), prod(reduced) * lanes
-        rows = prod(self._kept)
+        rows, self.steps = prod(self._kept), self._room // lanes
         self._task_rows = min(max(TASK_ELEMENTS // self._room, rows // _TASKS, 1), _MOST_TASK_ROWS)
         self.tasks = ceil_div(rows, self._task_rows)
         # Neighbouring rows share the cache lines of short runs, and would each fetch them.

@@ -36,7 +36,7 @@ class _Tiling(NamedTuple):
 
 class GpuRows:
     def __init__(self, p: PlanBuilder, axes: Axes, views: Sequence[Operand]) -> None:
-        self._p, self._axes, self._views = p, axes, views
+        self._p, self._axes, self.views = p, axes, views
         x, lanes = views[0], 1
         if axes.along_rows and x.strides[-1] == 1:
             most = gpu_lanes(p.target, x.dtype)
@@ -59,9 +59,7 @@ class GpuRows:
 
     def launch(self, program: Callable[..., None], *arguments: object, name: str) -> None:
         axes, lanes = self._axes, self._tiling.lanes
-        views = [
-            Source.of(x, axes, lanes > 1 and x.has_aligned_vectors(lanes)) for x in self._views
-        ]
+        views = [Source.of(x, axes, lanes > 1 and x.has_aligned_vectors(lanes)) for x in self.views]
         sizes = scalars(self._shape), scalars((self._rows, self._steps))
         given = (program, axes, self._tiling, *sizes, views, arguments)
         self._p.launch(_rows, self._groups, *given, threads=GROUP_THREADS, name=name)

@@ -26,16 +26,16 @@ Results = Operand | Sequence[Operand]
 
 _SHORT_ROW = 4
 """On a CPU, shorter rows take a lane each."""
-_FEW_TERMS = 2048
-"""Each lane of a CPU adds so few of these that float32 does as well as a GPU's tree."""
+_FEW_TERMS = 128
+"""A lane of a CPU that adds no more than these does so in float32, as a GPU's thread would."""
 
 
 def plan_softmax(p: PlanBuilder, op: Softmax, x: Operand) -> Results:
     if not _fits(p, op.axes, [x]):
         return _in_parts(p, op, x)
     out = p.empty(x.shape, x.dtype, x.order)
-    options = _sums(p, x, _count(op.axes, x)), op.log, op.safe
-    _schedule(p, op.axes, [x, out]).launch(programs.softmax, *options, name="softmax")
+    rows = _schedule(p, op.axes, [x, out])
+    rows.launch(programs.softmax, _sums(p, rows), op.log, op.safe, name="softmax")
     return out
 
 
@@ -43,8 +43,8 @@ def plan_softmax_gradient(p: PlanBuilder, op: SoftmaxGradient, *inputs: Operand)
     if not _fits(p, op.axes, inputs):
         return _in_parts(p, op, *inputs)
     out = p.empty(*op.infer(*inputs), inputs[0].order)
-    rows, sums = _schedule(p, op.axes, [*inputs, out]), _sums(p, out, _count(op.axes, out))
-    rows.launch(programs.softmax_gradient, sums, op.log, name="softmax_gradient")
+    rows = _schedule(p, op.axes, [*inputs, out])
+    rows.launch(programs.softmax_gradient, _sums(p, rows), op.log, name="softmax_gradient")
     return out
 
 
@@ -66,19 +66,19 @@ def plan_norm_gradient(p: PlanBuilder, op: NormGradient, *inputs: Operand) -> Re
         return _in_parts(p, op, *inputs)
     x, weight, count = inputs[0], inputs[4].expand(inputs[0].shape), _count(op.axes, inputs[0])
     out, *sums = (p.empty(*output, x.order) for output in op.infer(*inputs))
-    share, dtype, name = Scalar(1 / count, widened(x.dtype)), _sums(p, x, count), "norm_gradient"
+    share, name = Scalar(1 / count, widened(x.dtype)), "norm_gradient"
     is_weighted = any(weight.strides[axis] and x.shape[axis] > 1 for axis in op.axes)
     rows = _schedule(p, op.axes, [*inputs, out, *sums])
     if not sums or (not is_weighted and sums[0].shape == _kept_shape(op.axes, x)):
-        rows.launch(programs.norm_gradient, dtype, share, is_weighted, name=name)
+        rows.launch(programs.norm_gradient, _sums(p, rows), share, is_weighted, name=name)
     elif isinstance(rows, CpuRows) and _sums_change(rows) == ({True}, (True, False)):
-        dtype = _sums(p, x, x.size // sums[0].size)
+        dtype = _sums(p, rows, runs=rows.views[0].shape[-2])
         rows.launch(programs.norm_gradient_by_runs, dtype, share, name=name)
     elif isinstance(rows, CpuRows) and _sums_change(rows) == ({False}, (True,)):
-        _sum_down_columns(p, rows, dtype, share, name=name)
+        _sum_down_columns(p, rows, _sums(p, rows), share, name=name)
     else:
         rows = _schedule(p, op.axes, [*inputs, out])
-        rows.launch(programs.norm_gradient, dtype, share, is_weighted, name=name)
+        rows.launch(programs.norm_gradient, _sums(p, rows), share, is_weighted, name=name)
         return out, *p.outputs(Projections(op.summed), *inputs[:4])
     return out, *sums
 
@@ -91,10 +91,8 @@ def _sums_change(rows: CpuRows) -> tuple[set[bool], tuple[bool, ...]] | None:
 
 def _sum_down_columns(p: PlanBuilder, rows: CpuRows, *options: object, name: str) -> None:
     """The last two views are sums over all the rows, to which each task brings a share."""
-    rows.views, sums = (
-        rows.views[:-2],
-        [x.with_axes([(1, 0), x.axes()[-1]]) for x in rows.views[-2:]],
-    )
+    sums = [x.with_axes([(1, 0), x.axes()[-1]]) for x in rows.views[-2:]]
+    rows.views = rows.views[:-2]
     if rows.tasks == 1:
         rows.launch(programs.norm_gradient_down_columns, *options, sums, name=name)
         return
@@ -104,8 +102,11 @@ def _sum_down_columns(p: PlanBuilder, rows: CpuRows, *options: object, name: str
         sum_into(p, parts, total)
 
 
-def _sums(p: PlanBuilder, x: Operand, count: int) -> DType:
-    return widened(x.dtype) if count <= _FEW_TERMS else sum_dtype(p, x.dtype)
+def _sums(p: PlanBuilder, rows: CpuRows | GpuRows, runs: int = 1) -> DType:
+    """The dtype in which to sum a row, or each of its `runs`."""
+    dtype = rows.views[0].dtype
+    is_short = isinstance(rows, CpuRows) and rows.steps <= _FEW_TERMS * runs
+    return widened(dtype) if is_short else sum_dtype(p, dtype)
 
 
 def _count(axes: Shape, x: Operand) -> int:
