@@ -245,6 +245,7 @@ class Methods(TensorAdvice):
     bitwise_xor_, bitwise_not_ = _in_place(bitwise_xor), _in_place(bitwise_not)
     tril_, triu_, masked_fill_ = _in_place(tril), _in_place(triu), _in_place(masked_fill)
     nan_to_num_, cumsum_ = _in_place(nan_to_num), _in_place(cumsum)
+    cumprod_, erfc_ = _in_place(cumprod), _in_place(erfc)
     scatter_add_, index_add_ = _in_place(scatter_add), _in_place(index_add)
     __iadd__, __isub__, __imul__, __itruediv__, __ipow__ = add_, sub_, mul_, div_, pow_
     __ifloordiv__, __imod__ = floor_divide_, remainder_
