@@ -257,6 +257,7 @@ def platform(name):
 UNARY = {
     "sqrt": (lang.sqrt, np.sqrt, 2),
     "exp": (lang.exp, np.exp, 2.5),
+    "exp_of_negative": (lambda x: lang.exp_of_negative(-abs(x)), lambda x: np.exp(-abs(x)), 2.5),
     "expm1": (lang.expm1, np.expm1, 3),
     "log": (lang.log, np.log, 3),
     "log1p": (lang.log1p, np.log1p, 4),
@@ -264,6 +265,7 @@ UNARY = {
     "sin": (lang.sin, np.sin, 4),
     "cos": (lang.cos, np.cos, 4),
     "erf": (lang.erf, np.vectorize(math.erf), 5),
+    "erfc": (lang.erfc, np.vectorize(math.erfc), 8),
     "asin": (platform("asin"), np.arcsin, 4),
     "acos": (platform("acos"), np.arccos, 4),
     "atan": (platform("atan"), np.arctan, 4),

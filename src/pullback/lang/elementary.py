@@ -71,6 +71,20 @@ def exp(x: Value) -> Value:
     return (fraction + 1.0) * _power_of_two(half) * _power_of_two(count - half)
 
 
+def exp_of_negative(x: Value) -> Value:
+    """`exp` where x <= 0 or is NaN, in half the instructions on a CPU."""
+    if x.dtype is not float32 or current_builder.get().target.is_gpu:
+        return exp(x)
+    # Adding this rounds to a whole number, and leaves it in the low bits as an exponent plus 32.
+    rounder = 1.5 * 2**23 + 127 + 32
+    vanishes = x < -104.0
+    x = where(vanishes, 0.0, x)  # Arithmetic that underflows is slow.
+    rounded = fma(x, 1 / math.log(2), rounder)
+    rest = _subtract_multiple(x, rounded - rounder, math.log(2), parts=2)
+    near_one = polynomial(rest, [2.0**-32 / math.factorial(n) for n in range(8)])
+    return where(vanishes, 0.0, near_one * (rounded.bitcast(int32) << 23).bitcast(float32))
+
+
 def _bounded_expm1(x: Value) -> Value:
     count, fraction = _split_exp(x)
     scale = _power_of_two(count)
@@ -146,3 +160,18 @@ def erf(x: Value) -> Value:
     tail = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
     magnitude = 1.0 - polynomial(1.0 / fma(abs(x), 0.3275911, 1.0), tail) * exp(-(x * x))
     return where(abs(x) < 1.0, x * polynomial(x * x, taylor), where(x < 0.0, -magnitude, magnitude))
+
+
+@_unless_native
+def erfc(x: Value) -> Value:
+    """exp(-x²) times a slow function, which is fitted in 1 / (1 + 0.4 x) for relative error."""
+    fit = [0.225639135, 0.226355851, 0.202535823, 0.190765455, 0.0861275122, 0.0784775838,
+           0.0924860463, -0.144520417, 0.0421330743]  # fmt: skip
+    size = minimum(11.0, abs(x))
+    t = 1.0 / fma(size, 0.4, 1.0)
+    # The square of the head is exact. Rounding x² would cost x² units in the last place.
+    head = (size.bitcast(int32) & -4096).bitcast(float32)
+    rest = (head - size) * (head + size)
+    correction = polynomial(rest, [1 / math.factorial(n) for n in range(5)])
+    tail = t * polynomial(t, fit) * correction * exp(-(head * head))
+    return where(x < 0.0, 2.0 - tail, tail)

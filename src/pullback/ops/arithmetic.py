@@ -1,16 +1,18 @@
 """Elementwise arithmetic on several inputs."""
 
+import math
+
 from pullback import lang
 from pullback.graph import NumericOp, TensorType, Typed
 from pullback.lang import Value
 from pullback.ops.elementwise import Smooth
-from pullback.ops.logic import Equal, Where
+from pullback.ops.logic import Equal, IsNan, Where
 from pullback.ops.rules import Emitter, Linear, Term
-from pullback.ops.unary import Log
+from pullback.ops.unary import Abs, Log
 
 __all__ = [
-    "Add", "Atan2", "Clamp", "Div", "FloorDiv", "Maximum", "Minimum", "Mul", "Pow", "Remainder",
-    "Scale", "Sub", "TruncDiv", "Weigh",
+    "Add", "Atan2", "Clamp", "Div", "FloorDiv", "Lerp", "Maximum", "Minimum", "Mul", "Pow",
+    "Remainder", "Scale", "Sub", "TruncDiv", "Weigh",
 ]  # fmt: skip
 
 
@@ -178,6 +180,7 @@ class Pow(_Binary, frozen=True):
     def grad_a(self, e: Emitter, g: Term, a: Term, b: Term) -> Term:
         # At a = b = 0 the slope is 0 · ∞. Raising to 1 instead makes it 0, at every order.
         flat = e(Equal(), a, 0.0) & e(Equal(), b, 0.0)
+        a = e(Where(), e(IsNan(), a) & e(Equal(), b, 0.0), 1.0, a)  # Even NaN ** 0 is 1.
         return g * b * e(Pow(), a, e(Where(), flat, 1.0, b - 1.0))
 
     def grad_b(self, e: Emitter, g: Term, a: Term, b: Term, out: Term) -> Term:
@@ -194,16 +197,43 @@ class Atan2(_Binary, frozen=True):
         return lang.call("atan2", a, b)
 
     def grad_a(self, e: Emitter, g: Term, a: Term, b: Term) -> Term:
-        return g * b / _squared_radius(e, a, b)
+        return g * _over_squared_radius(e, b, a)
 
     def grad_b(self, e: Emitter, g: Term, a: Term, b: Term) -> Term:
-        return -g * a / _squared_radius(e, a, b)
+        return -g * _over_squared_radius(e, a, b)
 
 
-def _squared_radius(e: Emitter, a: Term, b: Term) -> Term:
-    """1 at the origin, so that the gradient there is 0."""
-    squared = a * a + b * b
-    return e(Where(), e(Equal(), squared, 0.0), 1.0, squared)
+def _over_squared_radius(e: Emitter, a: Term, b: Term) -> Term:
+    """a / (a² + b²), and 0 at the origin and at infinity.
+
+    It is found in units of the larger, in which no square leaves the range.
+    """
+    larger = e(Maximum(), e(Abs(), a), e(Abs(), b))
+    is_flat = e(Equal(), larger, 0.0) | e(Equal(), larger, math.inf)
+    unit = e(Where(), is_flat, 1.0, larger)
+    a, b = e(Where(), is_flat, 0.0, a) / unit, e(Where(), is_flat, 1.0, b) / unit
+    return a / (a * a + b * b) / unit
+
+
+class Lerp(Smooth, frozen=True):
+    """start + weight · (end - start), measured from the nearer end so that both are exact."""
+
+    input_names = ("start", "end", "weight")
+    always_float = True
+
+    def formula(self, start: Value, end: Value, weight: Value) -> Value:
+        span, is_far = end - start, weight >= 0.5
+        near = lang.where(is_far, end, start) + span * lang.where(is_far, weight - 1.0, weight)
+        return lang.where(lang.isfinite(span), near, start * (1.0 - weight) + end * weight)
+
+    def grad_start(self, e: Emitter, g: Term, weight: Term) -> Term:
+        return g * (1.0 - weight)
+
+    def grad_end(self, e: Emitter, g: Term, weight: Term) -> Term:
+        return g * weight
+
+    def grad_weight(self, e: Emitter, g: Term, start: Term, end: Term) -> Term:
+        return g * (end - start)
 
 
 def _share(e: Emitter, g: Term, loses: Term, a: Term, b: Term) -> Term:
