@@ -193,7 +193,7 @@ def nan_to_num(
     """Replaces NaN and the infinities, the latter by the dtype's finite limits unless given."""
     dispatch.check_tensor("nan_to_num", input)
     if not input.dtype.is_floating_point:
-        return input
+        return input.clone()
     largest = math.ldexp(255, 120) if input.dtype is bfloat16 else np.finfo(str(input.dtype)).max
     high = read_float("nan_to_num", "posinf", largest if posinf is None else posinf)
     low = read_float("nan_to_num", "neginf", -largest if neginf is None else neginf)
