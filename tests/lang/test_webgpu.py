@@ -178,7 +178,7 @@ def test_a_released_buffer_finishes_its_work_and_is_then_freed(device):
     x = pb.tensor(np.ones(1000, np.float32), device=device)
     y, buffer = x * 3, weakref.ref(x._array.block.handle)
     memory = get_device(device).memory
-    memory.retire(x._array)
+    memory.share(x._array)
     del x
     memory._drain(memory._retired, 0)
     assert y.numpy().tolist() == [3] * 1000
