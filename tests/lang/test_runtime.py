@@ -194,3 +194,18 @@ def test_kernels_link_and_run_as_they_would_on_windows():
 def test_the_thread_pool_compiles_for_other_systems(triple, cpu, start):
     machine = Machine(triple, cpu, "")
     assert machine.compile(pool_source(machine)).startswith(start)
+
+
+def test_memory_that_dies_in_a_cycle_can_be_used_again(device):
+    """The collector finalises all of a cycle, even what a finaliser has put back in the pool."""
+    code = f"""
+        import gc, numpy as np, pullback as pb
+        for number in range(20):
+            cycle = [pb.tensor(np.full(1000, number), device={device!r}) for _ in range(4)]
+            assert cycle[0].tolist() == [number] * 1000
+            cycle.append(cycle)
+            del cycle
+            gc.collect()
+        print((pb.tensor(np.ones(1000, int), device={device!r}) + 1).sum().item())
+    """
+    assert run_python(code) == ["2000"]

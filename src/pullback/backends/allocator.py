@@ -45,6 +45,8 @@ class Allocator:
         self._release = release
         self._free: OrderedDict[int, list[Block]] = OrderedDict()
         self._retired: list[Block] = []
+        # A block that only a dead cycle held would have its handle finalised on its way back here.
+        self._blocks: set[Block] = set()
         self.reserved_bytes = 0
         self._peak_bytes = 0
         self._reset_lock()
@@ -102,6 +104,7 @@ class Allocator:
                     f"{self._device_name} is out of memory: asked for {nbytes:,} bytes, "
                     f"with {self.reserved_bytes:,} bytes in use by tensors"
                 )
+            self._blocks.add(block)
             self._peak_bytes = peak
             self.reserved_bytes += size
             # The sizes that grew last are the ones in use, so they are trimmed last.
@@ -119,4 +122,5 @@ class Allocator:
             except IndexError:
                 return
             self.reserved_bytes -= block.size
+            self._blocks.discard(block)
             self._release(block)
