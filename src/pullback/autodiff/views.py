@@ -104,7 +104,7 @@ def _bare(x: Tensor) -> Tensor:
     return x if x._link is None else wrap(x._array, x._edge)
 
 
-def take(op: Op, x: Tensor, *, always: bool = False) -> Tensor:
+def take(op: Op, x: Tensor, always: bool = False) -> Tensor:
     """`op(x)` as a view of `x`; or as a copy where PyTorch makes one, unless `always`."""
     if type(x) is not Tensor or x._link is not None or mode.executor is not None:
         dispatch.check_tensor(op.name, x)

@@ -92,11 +92,6 @@ def reshape(input: Tensor, shape: Any, *more: int) -> Tensor:
     return shaping.reshape(input, (shape, *more) if more else shape)
 
 
-def view(input: Tensor, size: Any, *more: int) -> Tensor:
-    """`reshape` that is always a view."""
-    return shaping.view(input, (size, *more) if more else size)
-
-
 def expand(input: Tensor, size: Any, *more: int) -> Tensor:
     """A broadcast view. A size of -1 stays as it is."""
     return shaping.broadcast_to(input, (size, *more) if more else size)
@@ -173,7 +168,14 @@ class Methods(TensorAdvice):
     requires_grad_, assign, backward = leaves.requires_grad_, leaves.assign, reverse.backward
 
     size, stride, where, type_as, relu, split = size, stride, where, type_as, relu, split
-    reshape, view, expand, permute, flip, squeeze = reshape, view, expand, permute, flip, squeeze
+    reshape, view, expand, permute, flip, squeeze = (
+        reshape,
+        shaping.view,
+        expand,
+        permute,
+        flip,
+        squeeze,
+    )
     T = property(shaping.reverse_axes)
     mT = property(shaping.swap_last_axes)  # noqa: N815
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 from pullback.autodiff import dispatch, views
 from pullback.errors import DTypeError, OptionError, ShapeError
@@ -23,6 +24,8 @@ __all__ = [
     "broadcast_to", "cat", "flatten", "flip", "movedim", "permute", "repeat_interleave", "reshape",
     "roll", "squeeze", "stack", "t", "transpose", "unflatten", "unsqueeze",
 ]  # fmt: skip
+
+_INTS = frozenset({int})
 
 
 def rank_of(where: str, x: Tensor) -> int:
@@ -48,15 +51,16 @@ def reshape(input: Tensor, shape: Ints) -> Tensor:
     return views.take(_reshaping("reshape", input, shape), input)
 
 
-def view(input: Tensor, size: Ints) -> Tensor:
+def view(input: Tensor, size: Any, *more: int) -> Tensor:
     """`reshape` that is always a view."""
-    return views.take(_reshaping("view", input, size), input, always=True)
+    return views.take(_reshaping("view", input, (size, *more) if more else size), input, True)
 
 
 def _reshaping(where: str, input: Tensor, shape: Ints) -> Reshape:
     if not isinstance(input, Tensor):
         raise dispatch.not_a_tensor(where, input)
-    sizes = read_ints(where, "shape", shape)
+    is_plain = type(shape) is tuple and _INTS.issuperset(map(type, shape))
+    sizes: Any = shape if is_plain else read_ints(where, "shape", shape)
     return Reshape(_fill_in(where, sizes, input.numel()) if -1 in sizes else sizes)
 
 
