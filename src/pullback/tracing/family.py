@@ -36,7 +36,7 @@ class Family:
 
     def learn(self) -> list[str]:
         """No trace fits. Makes inputs of what keeps changing, and names all that has changed."""
-        changed = [list(variant.guards.changed()) for variant in self.variants]
+        changed = [variant.guards.changed() for variant in self.variants]
         stored = self.variants[0].stored if changed else ()
         for place in changed[0] if changed else ():
             if place.write is not None and _can_be_input(place):

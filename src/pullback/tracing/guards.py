@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,9 @@ class Place:
             value = self.read()
         except (LookupError, ValueError):  # A list has shrunk, or a cell is empty.
             return True
+        return self.differs_from(value)
+
+    def differs_from(self, value: Any) -> bool:
         return not (is_same(value, self.value) or (self.is_harmless and self.is_harmless()))
 
 
@@ -64,21 +67,16 @@ class Guards:
         self._values = [place.value for place in self._places]
 
     def hold(self) -> bool:
-        try:
-            if all(map(operator.is_, map(operator.call, self._reads), self._values)):
-                return True
-        except (LookupError, ValueError):
-            return False
-        return next(self.changed(), None) is None
+        return not self.changed()
 
-    def changed(self) -> Iterator[Place]:
+    def changed(self) -> list[Place]:
         try:
-            values = list(map(operator.call, self._reads))
+            values = [*map(operator.call, self._reads)]
         except (LookupError, ValueError):
-            yield from (place for place in self._places if place.has_changed())
-            return
-        for at in itertools.compress(itertools.count(), map(operator.is_not, values, self._values)):
-            if self._places[at].has_changed():
-                yield self._places[at]
-            elif type(values[at]) in SCALARS and self._places[at].is_harmless is None:
-                self._values[at] = values[at]  # It is equal, and may well stay.
+            return [place for place in self._places if place.has_changed()]
+        if all(map(operator.is_, values, self._values)):
+            return []
+        moved = itertools.compress(
+            zip(self._places, values, strict=True), map(operator.is_not, values, self._values)
+        )
+        return [place for place, value in moved if place.differs_from(value)]

@@ -109,6 +109,11 @@ class Survey:
     def mentions(self, name: str) -> bool:
         return name in self._attributes or any(name in x for _, x in self._globals.values())
 
+    def matters(self, place: Place) -> bool:
+        """A special method, such as `__repr__`, counts only if it has run."""
+        is_special = place.label.endswith("__") and isinstance(place.value, types.FunctionType)
+        return not is_special or place.value.__code__ in self._started
+
     # The walk.
 
     def _walk(self) -> None:
@@ -238,8 +243,9 @@ class Survey:
     def _open(self, prefix: str, names: Any, is_read: Judge, owner: object = None) -> Namespace:
         namespace = Namespace(prefix, names, is_read)
         self.namespaces.append((namespace, owner))
-        size = self._place(owner, prefix[:-1], functools.partial(len, names), is_size=True)
-        size.is_harmless = lambda: not namespace.added()
+        if not isinstance(owner, types.FunctionType):  # They are many, and gain no attributes.
+            size = self._place(owner, prefix[:-1], functools.partial(len, names), is_size=True)
+            size.is_harmless = lambda: not namespace.added()
         self._take(namespace, owner)
         return namespace
 

@@ -122,7 +122,9 @@ class Changes:
 
     def guards(self, inputs: Collection[Hashable]) -> Guards:
         """For all but the places that are inputs of the trace."""
-        return Guards(x for x in self._survey.places if x.key is None or x.key not in inputs)
+        return Guards(
+            x for x in filter(self._survey.matters, self._survey.places) if x.key not in inputs
+        )
 
 
 def _is_resized(label: str, container: Any, before: Any, own: Collection[int]) -> bool:
