@@ -3,6 +3,7 @@
 Each tensor is stored under its path, such as "model.conv.weight". The metadata entry "pullback" is
 JSON with a version, a checksum and a tree that puts the containers and plain values back. In the
 tree, lists and JSON's scalars stand for themselves, and all else is an object with one tag.
+A tensor's may have a second, if it is a parameter or requires a gradient.
 """
 
 import json
@@ -21,6 +22,7 @@ from pullback.files import PathLike, reading, save_file
 from pullback.functional.creation import tensor
 from pullback.graph.file import MAGIC
 from pullback.graph.tensor_ir import check_shape
+from pullback.nn.module import Parameter
 from pullback.tensors.core import Tensor
 
 VERSION = 1
@@ -74,7 +76,9 @@ def _encode(item: Any, place: tuple[object, ...], arrays: Arrays) -> Any:
         while name in arrays or name == _METADATA:
             name += "'"
         arrays[name] = item.numpy()
-        return {"tensor": name}
+        if isinstance(item, Parameter):
+            return {"tensor": name, "parameter": item.requires_grad}
+        return {"tensor": name} | ({"requires_grad": True} if item.requires_grad else {})
     if isinstance(item, Mapping):
         pairs = [
             (_encode(k, place, arrays), _encode(v, (*place, k), arrays)) for k, v in item.items()
@@ -100,6 +104,10 @@ def _name(place: tuple[object, ...]) -> str:
 
 def _decode(tree: Any, tensors: dict[str, Tensor]) -> Any:
     match tree:
+        case {"tensor": name, "parameter": bool(requires_grad)}:
+            return Parameter(tensors[name], requires_grad)
+        case {"tensor": name, "requires_grad": True}:
+            return tensors[name].requires_grad_()
         case {"tensor": name}:
             return tensors[name]
         case {"dict": pairs}:

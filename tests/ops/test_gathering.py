@@ -197,7 +197,7 @@ X, ROW, FULL = pb.ones(2, 3), pb.tensor([0, 1]), pb.tensor([[0, 1]])
         (lambda: X[[True, False]], "pb.where"),
         (lambda: X[ROW.byte()], "pb.where"),
         (lambda: X[[0.5]], "got float64"),
-        (lambda: X[[[0], [0, 1]]], "unequal lengths"),
+        (lambda: X[[[0], [0, 1]], ...], "unequal lengths"),
         (lambda: X[:, [0, -4]], "index -4 is out of range for axis 1 of size 3"),
     ],
 )

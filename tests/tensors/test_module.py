@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 import pullback as pb
 from pullback import nn
@@ -110,3 +111,45 @@ def test_a_child_may_point_back_to_its_owner():
     model[0].owner = model
     assert [name for name, _ in model.named_parameters()] == ["0.weight", "0.bias"]
     del model[0].owner
+
+
+def test_modes_and_apply_do_not_return_to_an_owner():
+    class Frozen(nn.Module):
+        def train(self, mode=True):
+            return super().train(False)
+
+    owner, seen = nn.Sequential(nn.ReLU(), Frozen()), []
+    owner[0].owner = owner[1].owner = owner
+    assert [x.training for x in owner.train().modules()] == [True, True, False]
+    assert not any(x.training for x in owner.eval().modules())
+    owner.apply(seen.append)
+    assert seen == [*owner, owner]
+    assert "(owner): ..." in repr(owner)
+
+
+def test_extra_state_is_saved_under_pytorchs_name():
+    def model(library, names):
+        class Named(library.Module):
+            def get_extra_state(self):
+                return self.names
+
+            def set_extra_state(self, state):
+                self.names = state
+
+        made = library.Sequential(Named())
+        made[0].names = names
+        return made
+
+    state, other = model(nn, ["cat"]).state_dict(), model(nn, [])
+    assert state == model(torch.nn, ["cat"]).state_dict()
+    other.load_state_dict(state)
+    assert other[0].names == ["cat"]
+    with pytest.raises(pb.PullbackError, match=r"missing: \['0._extra_state'\]"):
+        other.load_state_dict({})
+
+
+@pytest.mark.parametrize("name", ["state_dict", "_save_to_state_dict", "_load_from_state_dict"])
+def test_an_override_that_would_be_passed_by_raises(name):
+    model = nn.Sequential(type("Own", (nn.Module,), {name: lambda *_: None})())
+    with pytest.raises(pb.PullbackError, match=f"Own.{name} would not be called"):
+        model.load_state_dict(model.state_dict())

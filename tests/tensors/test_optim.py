@@ -431,3 +431,48 @@ SGD, SCHEDULERS = pb.optim.SGD, pb.optim.lr_scheduler
 def test_errors(call, message):
     with pytest.raises(pb.PullbackError, match=message):
         call()
+
+
+def test_state_that_belongs_to_no_parameter_is_saved():
+    first, second = (pb.optim.Optimizer([pb.ones(1, requires_grad=True)], {}) for _ in range(2))
+    first.state["steps"] = 3
+    second.load_state_dict(first.state_dict())
+    assert second.state["steps"] == 3
+
+
+class Halving:
+    """A factor that counts its own calls."""
+
+    def __init__(self):
+        self.factor = 2.0
+
+    def __call__(self, _):
+        self.factor /= 2
+        return self.factor
+
+
+class Late(pb.optim.lr_scheduler.LRScheduler):
+    """A schedule that makes an attribute after its first step."""
+
+    def get_lr(self):
+        if self.last_epoch:
+            self.rate = getattr(self, "rate", 1.0) / 2
+        return [getattr(self, "rate", 1.0)]
+
+
+@pytest.mark.parametrize("make", [Late, lambda x: pb.optim.lr_scheduler.LambdaLR(x, Halving())])
+def test_a_schedule_resumes_with_all_its_state(make, tmp_path):
+    first, second = (make(pb.optim.SGD([pb.ones(1, requires_grad=True)], 1.0)) for _ in range(2))
+    first.step()
+    pb.save(first.state_dict(), tmp_path / "state")
+    second.load_state_dict(pb.load(tmp_path / "state"))
+    second.step()
+    assert second.get_last_lr() == [0.25]
+
+
+def test_a_milestone_that_pytorch_saved_twice_counts_twice():
+    theirs = torch.optim.SGD([torch.ones(1, requires_grad=True)], 1.0)
+    ours = pb.optim.lr_scheduler.MultiStepLR(pb.optim.SGD([pb.ones(1, requires_grad=True)]), [])
+    ours.load_state_dict(torch.optim.lr_scheduler.MultiStepLR(theirs, [1, 1], 0.5).state_dict())
+    ours.step()
+    assert ours.get_last_lr() == [0.25]

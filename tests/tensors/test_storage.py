@@ -104,3 +104,13 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(pb.PullbackError, match="No space left"):
         pb.save({"step": 2}, path)
     assert (pb.load(path), list(tmp_path.iterdir())) == ({"step": 1}, [path])
+
+
+def test_what_was_trained_is_trained_after_loading(tmp_path):
+    x = pb.ones(2)
+    saved = [x, x.clone().requires_grad_(), pb.nn.Parameter(x), pb.nn.Parameter(x, False)]
+    pb.save(saved, tmp_path / "state")
+    found = pb.load(tmp_path / "state")
+    assert [(type(y), y.requires_grad) for y in found] == [
+        (type(y), y.requires_grad) for y in saved
+    ]

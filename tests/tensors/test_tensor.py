@@ -257,3 +257,14 @@ def test_repr():
     assert (
         repr(pb.arange(5000)) == "tensor([   0,    1,    2, ..., 4997, 4998, 4999], shape=(5000,))"
     )
+
+
+@pytest.mark.parametrize(
+    "index", [[[0, 1], [1, 0]], [pb.tensor(0), pb.tensor(1)], np.array([1, 0], np.uint8)]
+)
+def test_an_index_that_pytorch_and_numpy_read_differently_raises(index):
+    x = pb.ones(2, 2)
+    for use in (lambda: x[index], lambda: x.__setitem__(index, 0)):
+        with pytest.raises(IndexError, match=r"to PyTorch.* to NumPy"):
+            use()
+    assert x[[[0, 1], [1, 0]], ...].shape == (2, 2, 2)

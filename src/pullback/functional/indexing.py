@@ -27,6 +27,8 @@ from pullback.tensors.core import Tensor
 __all__ = ["chunk", "diff", "narrow", "select", "split", "unbind"]
 
 _PLAIN = frozenset({int, type(None), type(Ellipsis)})
+_LONGEST_TUPLE = 31
+"""PyTorch reads a longer list as one array."""
 
 
 def getitem(input: Tensor, index: Any) -> Tensor:
@@ -41,7 +43,7 @@ def getitem(input: Tensor, index: Any) -> Tensor:
         ops = _cached_view_ops(key, input.shape)
     else:
         basic: list[Any] = []
-        for item in _with_positions(input, items):
+        for item in _with_positions(input, index):
             if is_array(item):
                 axis = sum(x is not None for x in basic)
                 kept = sum(x is None or isinstance(x, slice) for x in basic)
@@ -107,8 +109,18 @@ def read_index(input: Tensor, index: Any) -> tuple[Any, ...]:
             item = np.asarray(item)
         if isinstance(item, np.ndarray) and item.dtype == np.bool_:
             item = creation.tensor(item)
+        if isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.ndim:
+            raise IndexingError(
+                "an index of uint8 is a mask to PyTorch and positions to NumPy; "
+                "convert it with .astype(bool) or .astype(int)"
+            )
         return item.to(input.device) if is_mask(item) and item.device != input.device else item
 
+    if isinstance(index, list) and len(index) <= _LONGEST_TUPLE and any(map(is_array, index)):
+        raise IndexingError(
+            "a list that holds lists or tensors is an index for each axis to PyTorch, and one "
+            "array to NumPy; write x[tuple(index)] for the first, or else x[index, ...]"
+        )
     return tuple(map(read, index if isinstance(index, tuple) else (index,)))
 
 
@@ -127,10 +139,10 @@ def check_mask(mask: Tensor, sizes: Shape) -> None:
         raise IndexingError(f"a mask of shape {mask.shape} cannot index axes of sizes {sizes}")
 
 
-def _with_positions(input: Tensor, items: tuple[Any, ...]) -> list[Any]:
+def _with_positions(input: Tensor, index: Any) -> list[Any]:
     """The whole index, with positions in place of each mask. That reads the mask on the host."""
     found: list[Any] = []
-    for item in spell_out(read_index(input, items), input.shape):
+    for item in spell_out(read_index(input, index), input.shape):
         if not is_mask(item):
             found.append(item)
             continue

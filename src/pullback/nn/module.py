@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextvars
+import copy
 import functools
+import reprlib
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
@@ -23,6 +26,9 @@ from pullback.tracing.recorder import Placeholder
 __all__ = ["Module", "Parameter"]
 
 _T = TypeVar("_T")
+_EXTRA_STATE = "_extra_state"
+_owners = contextvars.ContextVar[tuple[int, ...]]("owners", default=())
+"""The ids of the modules that are now passing a call on to their children."""
 
 
 class Parameter(Tensor):
@@ -198,10 +204,19 @@ class Module(ModuleAdvice, live.Stateful):
 
     def apply(self, fn: Callable[[Module], object]) -> Self:
         """Calls `fn` on each module below this one, and then on this one."""
-        for child in self.children():
-            child.apply(fn)
+        self._pass_on(lambda child: child.apply(fn))
         fn(self)
         return self
+
+    def _pass_on(self, call: Callable[[Module], object]) -> None:
+        """To each child, whose method may be its own; but not back to an owner that it holds."""
+        token = _owners.set(owners := (*_owners.get(), id(self)))
+        try:
+            for child in self.children():
+                if id(child) not in owners:
+                    call(child)
+        finally:
+            _owners.reset(token)
 
     # Training.
 
@@ -222,8 +237,7 @@ class Module(ModuleAdvice, live.Stateful):
         if not isinstance(mode, bool):
             raise DTypeError(f"train: the mode must be True or False; got {mode!r}")
         self.training = mode
-        for child in self.children():
-            child.train(mode)
+        self._pass_on(lambda child: child.train(mode))
         return self
 
     def eval(self) -> Self:
@@ -250,9 +264,32 @@ class Module(ModuleAdvice, live.Stateful):
                 if module._is_persistent.get(name, True):
                     yield prefix + _joined(at, name), x, name not in module._optional_state
 
-    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Tensor]:
-        """Parameters and buffers by name, as they are now: later training does not change them."""
-        return {name: x if keep_vars else x.detach() for name, x, _ in self._state(prefix)}
+    def _with_extra_state(self, method: str) -> dict[str, Any]:
+        """Each module's `method`, if it has one, by the name of its extra state."""
+        found = ((at, getattr(module, method, None)) for at, module in self._walk(""))
+        return {_joined(at, _EXTRA_STATE): bound for at, bound in found if bound is not None}
+
+    def _refuse_overrides(self, where: str, hook: str) -> None:
+        """PyTorch would call these, so to pass them by would lose state."""
+        for at, module in self._walk(""):
+            kind = type(module)
+            saves_itself = at and where == "state_dict" and kind.state_dict is not Module.state_dict
+            if saves_itself or hasattr(kind, hook):
+                raise OptionError(
+                    f"{where}: {kind.__name__}.{where if saves_itself else hook} would not be "
+                    "called; keep that state in a buffer, or define get_extra_state and "
+                    "set_extra_state"
+                )
+
+    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
+        """Parameters and buffers by name, as they are now: later training does not change them.
+
+        It also holds what `get_extra_state` returns, for each module that defines that.
+        """
+        self._refuse_overrides("state_dict", "_save_to_state_dict")
+        tensors = {name: x if keep_vars else x.detach() for name, x, _ in self._state(prefix)}
+        getters = self._with_extra_state("get_extra_state")
+        return tensors | {prefix + name: copy.deepcopy(get()) for name, get in getters.items()}
 
     @no_grad()
     def load_state_dict(
@@ -264,10 +301,13 @@ class Module(ModuleAdvice, live.Stateful):
         """
         if not isinstance(state_dict, Mapping):
             raise DTypeError(f"load_state_dict: expects a dict; got {type(state_dict).__name__}")
+        self._refuse_overrides("load_state_dict", "_load_from_state_dict")
         own = {name: x for name, x, _ in self._state()}
+        setters = self._with_extra_state("set_extra_state")
+        needed = [*(name for name, _, is_needed in self._state() if is_needed), *setters]
         keys = IncompatibleKeys(
-            [name for name, _, needed in self._state() if needed and name not in state_dict],
-            [name for name in state_dict if name not in own],
+            [name for name in needed if name not in state_dict],
+            [name for name in state_dict if name not in own and name not in setters],
         )
         if strict and any(keys):
             raise OptionError(
@@ -283,6 +323,9 @@ class Module(ModuleAdvice, live.Stateful):
         fitted = {name: stored_like(x, own[name]) for name, x in given.items()}
         for name, value in fitted.items():
             own[name].assign(value)
+        for name, restore in setters.items():
+            if name in state_dict:
+                restore(copy.deepcopy(state_dict[name]))
         return keys
 
     @no_grad()
@@ -354,6 +397,7 @@ class Module(ModuleAdvice, live.Stateful):
         """The options that `repr` shows."""
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
 
+    @reprlib.recursive_repr()
     def __repr__(self) -> str:
         lines = [self.extra_repr()] if self.extra_repr() else []
         children = [f"({name}): {child!r}" for name, child in self._own(Module)]

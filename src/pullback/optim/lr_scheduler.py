@@ -5,9 +5,11 @@ that is set by hand is carried on from.
 """
 
 import bisect
+import collections
 import copy
 import itertools
 import math
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -86,13 +88,13 @@ class LRScheduler:
     def _check_state(self, state_dict: Mapping[str, Any]) -> None:
         where = f"{type(self).__name__}.load_state_dict"
         given = state_dict.keys() if isinstance(state_dict, Mapping) else set()
-        if missing := self.state_dict().keys() - given - {"base_lrs"}:
+        if missing := self.state_dict().keys() - given - {"base_lrs", "lr_lambdas"}:
             raise OptionError(f"{where}: the state lacks {', '.join(sorted(missing))}")
         if (saved := len(state_dict["_last_lr"])) > (groups := len(self._rates())):
             raise OptionError(f"{where}: the state has {saved} groups, and the optimiser {groups}")
 
     def _restore(self, state_dict: Mapping[str, Any]) -> None:
-        for key in (vars(self).keys() - self._unsaved) & state_dict.keys():
+        for key in state_dict.keys() - self._unsaved:
             setattr(self, key, copy.deepcopy(state_dict[key]))
 
 
@@ -150,7 +152,7 @@ class MultiStepLR(_Decay):
         super().__init__(optimizer, gamma, last_epoch)
 
     def _decays(self) -> int:
-        return sum(milestone == self.last_epoch for milestone in self.milestones)
+        return collections.Counter(self.milestones)[self.last_epoch]  # PyTorch saves a Counter.
 
 
 class CosineAnnealingLR(LRScheduler):
@@ -238,8 +240,23 @@ class LambdaLR(LRScheduler):
         pairs = zip(self.base_lrs, self.lr_lambdas, strict=True)
         return [base * factor(self.last_epoch) for base, factor in pairs]
 
+    def state_dict(self) -> dict[str, Any]:
+        """It holds the attributes of each `lr_lambda` that is an object."""
+        held = [copy.deepcopy(_attributes(factor)) or None for factor in self.lr_lambdas]
+        return super().state_dict() | {"lr_lambdas": held}
+
     def _begin(self) -> None:
         self._set(self.get_lr())
+
+    def _restore(self, state_dict: Mapping[str, Any]) -> None:
+        super()._restore(state_dict)
+        for factor, held in zip(self.lr_lambdas, state_dict.get("lr_lambdas", ()), strict=False):
+            _attributes(factor).update(copy.deepcopy(held or {}))
+
+
+def _attributes(factor: object) -> dict[str, Any]:
+    is_function = isinstance(factor, types.FunctionType) or hasattr(factor, "__wrapped__")
+    return {} if is_function else getattr(factor, "__dict__", {})
 
 
 class SequentialLR(LRScheduler):

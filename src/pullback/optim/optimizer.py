@@ -68,12 +68,13 @@ class Optimizer(live.Stateful):
     def state_dict(self) -> dict[str, Any]:
         """A snapshot in PyTorch's form, in which parameters are numbered through the groups."""
         numbers = {x: number for number, x in enumerate(self._parameters())}
+        own: dict[Any, Any] = {
+            number: {name: _snapshot(value) for name, value in self.state[x].items()}
+            for x, number in numbers.items()
+            if self.state[x]
+        }
         return {
-            "state": {
-                number: {name: _snapshot(value) for name, value in self.state[x].items()}
-                for x, number in numbers.items()
-                if self.state[x]
-            },
+            "state": own | _named_state(self.state),
             "param_groups": [
                 group | {"params": [numbers[x] for x in group["params"]]}
                 for group in self.param_groups
@@ -93,6 +94,7 @@ class Optimizer(live.Stateful):
             held = self.state[x]
             kept = {k: held[k].assign(v) for k, v in state.items() if _fits(held.get(k), v)}
             self.state[x] = state | kept
+        self.state.update(_named_state(state_dict["state"]))
 
     def __repr__(self) -> str:
         groups = (group | {"params": len(group["params"])} for group in self.param_groups)
@@ -131,7 +133,7 @@ class Optimizer(live.Stateful):
             groups = [dict(group) for group in state_dict["param_groups"]]
             numbers = [list(map(int, group["params"])) for group in groups]
             # JSON turns the numbers that are keys into text.
-            state = {int(key): dict(value) for key, value in state_dict["state"].items()}
+            state = {int(k): dict(v) for k, v in state_dict["state"].items() if not _is_name(k)}
         except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
             raise OptionError(f"{where}: takes what state_dict returned ({error!r})") from None
         ours, theirs = [len(g["params"]) for g in self.param_groups], list(map(len, numbers))
@@ -153,6 +155,15 @@ def check_not_in_jit(where: str) -> None:
             f"{where}: cannot be set up inside a jitted function, since replays would not start "
             "it afresh. Make it outside, and compile its steps"
         )
+
+
+def _is_name(key: object) -> bool:
+    return isinstance(key, str) and not key.isdigit()
+
+
+def _named_state(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A snapshot of what belongs to no one parameter, such as `state["steps"]`."""
+    return {key: _snapshot(value) for key, value in state.items() if _is_name(key)}
 
 
 def _snapshot(value: Any) -> Any:
