@@ -20,7 +20,7 @@ from pullback.dtypes import (
 from pullback.errors import OptionError
 from pullback.functional.arguments import read_choice
 from pullback.functional.autocast import raised
-from pullback.functional.checking import divide
+from pullback.functional.checking import divide, division
 from pullback.graph import Op
 from pullback.ops import arithmetic as ops
 from pullback.ops import unary
@@ -35,6 +35,9 @@ __all__ = [
 ]  # fmt: skip
 
 _ADD, _SUB, _MUL, _DIV = ops.Add(), ops.Sub(), ops.Mul(), ops.Div()
+_FLOOR_DIVIDE = division("floor_divide", ops.FloorDiv())
+_REMAINDER = division("remainder", ops.Remainder())
+_ROUNDED = {"floor": division("div", ops.FloorDiv()), "trunc": division("div", ops.TruncDiv())}
 _POWERS = {2: unary.Square(), 0.5: unary.Sqrt(), -0.5: unary.Rsqrt(), -1: unary.Reciprocal()}
 
 
@@ -82,8 +85,8 @@ def div(input: Tensor, other: Tensor | Number, *, rounding_mode: str | None = No
     """input / other, in floats unless `rounding_mode` is "floor" or "trunc"."""
     if rounding_mode is None:
         return dispatch.apply_elementwise(_DIV, input, other)
-    is_floor = read_choice("div", "rounding_mode", rounding_mode, ("floor", "trunc")) == "floor"
-    return divide("div", ops.FloorDiv() if is_floor else ops.TruncDiv(), input, other)
+    rounding = read_choice("div", "rounding_mode", rounding_mode, ("floor", "trunc"))
+    return divide(_ROUNDED[rounding], input, other)
 
 
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
@@ -108,12 +111,12 @@ def _add_combined(
 
 def floor_divide(input: Tensor, other: Tensor | Number) -> Tensor:
     """input // other. An integer over 0 raises."""
-    return divide("floor_divide", ops.FloorDiv(), input, other)
+    return divide(_FLOOR_DIVIDE, input, other)
 
 
 def remainder(input: Tensor, other: Tensor | Number) -> Tensor:
     """input % other, with the sign of `other`. An integer modulo 0 raises."""
-    return divide("remainder", ops.Remainder(), input, other)
+    return divide(_REMAINDER, input, other)
 
 
 def pow(input: Tensor, exponent: Tensor | Number) -> Tensor:

@@ -21,16 +21,24 @@ def apply_checked(op: Checked, *inputs: Tensor) -> Tensor:
     return dispatch.apply(op.of, *given)
 
 
-def divide(caller: Divider, op: Elementwise, input: Any, other: Any) -> Tensor:
-    """`op` of two tensors or numbers. If both are integers, a divisor of 0 is an error."""
+def division(caller: Divider, op: Elementwise) -> Checked:
+    """What `divide` takes. Made once, since making it costs a tenth of a small call."""
+    return Checked(CheckDivisor(caller), op, 1)
+
+
+def divide(op: Checked, input: Any, other: Any) -> Tensor:
+    """`op.of` of two tensors or numbers. If both are integers, a divisor of 0 is an error."""
+    if isinstance(input, Tensor) and isinstance(other, Tensor):
+        a, b = input._array.layout, other._array.layout
+        if a.dtype.is_floating_point or b.dtype.is_floating_point or 0 in a.shape or 0 in b.shape:
+            return dispatch.apply_all(op.of, (input, other))[0]
+        return apply_checked(op, input, other)
     if not isinstance(other, Tensor):
         if isinstance(other, int | np.integer) and other == 0 and _holds_integers(input):
-            raise fault_error(caller)
+            raise fault_error(op.check.caller)
     elif _holds_integers(other) and _holds_integers(input):
-        if isinstance(input, Tensor):
-            return apply_checked(Checked(CheckDivisor(caller), op, 1), input, other)
-        other = dispatch.apply(CheckDivisor(caller), other)
-    return dispatch.apply_elementwise(op, input, other)
+        other = dispatch.apply(op.check, other)
+    return dispatch.apply_elementwise(op.of, input, other)
 
 
 def _holds_integers(x: object) -> bool:

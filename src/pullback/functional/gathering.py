@@ -18,11 +18,11 @@ __all__ = ["gather", "index_add", "index_select", "scatter_add"]
 
 
 def _with_an_axis(x: Tensor) -> Tensor:
-    return x if x.shape else x.reshape(1)
+    return x if x._array.layout.shape else x.reshape(1)
 
 
 def _full_index(where: str, input: Tensor, index: Tensor) -> Tensor:
-    if max(index.ndim, 1) != max(input.ndim, 1):
+    if (len(index._array.layout.shape) or 1) != (len(input._array.layout.shape) or 1):
         raise ShapeError(
             f"{where}: index must have as many axes as shape {input.shape}; got {index.shape}"
         )
@@ -30,9 +30,9 @@ def _full_index(where: str, input: Tensor, index: Tensor) -> Tensor:
 
 
 def _row_index(where: str, index: Tensor) -> Tensor:
-    if index.ndim > 1:
-        raise ShapeError(f"{where}: index must have at most one axis; got shape {index.shape}")
-    return _with_an_axis(index)
+    if len(shape := index._array.layout.shape) > 1:
+        raise ShapeError(f"{where}: index must have at most one axis; got shape {shape}")
+    return index if shape else index.reshape(1)
 
 
 def read_at(caller: Caller, x: Tensor, axis: int, index: Tensor) -> Tensor:
@@ -41,14 +41,18 @@ def read_at(caller: Caller, x: Tensor, axis: int, index: Tensor) -> Tensor:
 
 
 def _add(caller: Caller, input: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
-    out = dispatch.apply_all(ScatterAdd(axis, caller), (_with_an_axis(input), index, source))[0]
-    return out if input.shape else out.reshape(())
+    if not input._array.layout.shape:
+        return _add(caller, input.reshape(1), axis, index, source).reshape(())
+    return dispatch.apply_all(ScatterAdd(axis, caller), (input, index, source))[0]
 
 
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """out[i, j] = input[index[i, j], j] for dim 0, and likewise for any dim and rank."""
     dispatch.check_tensor("gather", input, index)
-    axis = read_axis("gather", dim, input.ndim)
+    rank = len(input._array.layout.shape)
+    axis = read_axis("gather", dim, rank)
+    if rank and rank == len(index._array.layout.shape):
+        return read_at("gather", input, axis, index)
     out = read_at("gather", _with_an_axis(input), axis, _full_index("gather", input, index))
     return out if index.shape else out.reshape(())
 
@@ -83,7 +87,7 @@ def index_add(
     """`input` with alpha times slice i of `source` added to its slice index[i], along one axis."""
     dispatch.check_tensor("index_add", input, index, source)
     axis = read_axis("index_add", dim, input.ndim)
-    if dispatch.as_number("index_add", alpha) != 1:
+    if (alpha if type(alpha) is int else dispatch.as_number("index_add", alpha)) != 1:
         scaled = source * alpha
         if scaled.dtype is not source.dtype:
             raise DTypeError(f"index_add: alpha must suit a source of {source.dtype}; got {alpha}")
