@@ -1,8 +1,45 @@
 """Every error that pullback raises. Each also derives from the built-in that one would catch."""
 
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+_FUNCTION_MODULES = ("pullback.functional.", "pullback.torch.functions")
+_OPERATORS = {"getitem": "indexing", "setitem": "indexing"}
+
 
 class PullbackError(Exception):
-    """The base of all of pullback's errors."""
+    """The base of all of pullback's errors.
+
+    If a message opens with the name of an op or a function that a public function has used, the
+    name of that one takes its place. So the work of naming the user's call waits for an error.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if len(args) == 1 and isinstance(args[0], str):
+            args = (_renamed(args[0]),)
+        super().__init__(*args, **kwargs)
+
+
+def _renamed(message: str) -> str:
+    label, colon, rest = message.partition(": ")
+    if not (colon and label.isidentifier() and (calls := list(_public_calls()))):
+        return message
+    package = vars(sys.modules["pullback"])
+    home = getattr(package.get(label) or vars(package["ir"]).get(label), "__module__", "")
+    is_inner = label in calls or home.startswith(("pullback.functional.", "pullback.ops."))
+    return f"{calls[-1]}: {rest}" if is_inner else message
+
+
+def _public_calls() -> Iterator[str]:
+    """The public functions and methods that are running, from here out to the user's code."""
+    frame: Any = sys._getframe()
+    while frame and (module := frame.f_globals.get("__name__", "")).startswith("pullback."):
+        if module.startswith(_FUNCTION_MODULES):
+            name, package = frame.f_code.co_name, vars(sys.modules["pullback"])
+            if name in package or name in vars(package["Tensor"]) or name in _OPERATORS:
+                yield _OPERATORS.get(name, name)
+        frame = frame.f_back
 
 
 class ShapeError(PullbackError, ValueError):

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from pullback.autodiff import dispatch
 from pullback.dtypes import DType, Number, bool_
 from pullback.errors import DTypeError, IndexingError, OptionError
@@ -12,6 +14,7 @@ from pullback.graph import Shape
 from pullback.graph.tensor_ir import SYMBOLIC_INTS
 
 Ints = int | Sequence[int]
+_FLAGS = (int, np.bool_, np.integer)
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -20,6 +23,7 @@ def named(name: str) -> Callable[[_F], _F]:
 
     def rename(function: _F) -> _F:
         function.__name__ = function.__qualname__ = name
+        function.__code__ = function.__code__.replace(co_name=name, co_qualname=name)
         return function
 
     return rename
@@ -51,7 +55,7 @@ def read_element(where: str, value: object, dtype: DType) -> Number:
 
 def read_flag(where: str, name: str, value: object) -> bool:
     """None counts as False, as it does for PyTorch's `align_corners`."""
-    if not (value is None or isinstance(value, int)):
+    if not (value is None or isinstance(value, _FLAGS)):
         raise OptionError(f"{where}: {name} must be True or False; got {value!r}")
     return bool(value)
 
@@ -88,6 +92,8 @@ def read_per_axis(where: str, name: str, value: Any, rank: int) -> Shape:
 
 def read_axis(where: str, dim: Any, rank: int, least_rank: int = 1) -> int:
     """`dim` counted from the front. As in PyTorch, a 0-d tensor takes 0 and -1."""
+    if type(dim) is int and -rank <= dim < rank:
+        return dim % rank
     axis, count = read_int(where, "dim", dim), max(rank, least_rank)
     if not -count <= axis < count:
         raise IndexingError(f"{where}: dim {axis} is out of range for a tensor of {rank} axes")

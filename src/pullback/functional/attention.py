@@ -5,6 +5,7 @@ import math
 from pullback.autodiff import dispatch
 from pullback.dtypes import bfloat16, bool_, float16, float32
 from pullback.errors import DTypeError, OptionError, ShapeError
+from pullback.functional.arguments import read_flag
 from pullback.functional.arithmetic import mul
 from pullback.functional.autocast import lowered
 from pullback.functional.creation import arange
@@ -39,6 +40,8 @@ def scaled_dot_product_attention(
     The scores and weights of half types are float32.
     """
     dispatch.check_tensor(_WHERE, query, key, value)
+    is_causal = read_flag(_WHERE, "is_causal", is_causal)
+    enable_gqa = read_flag(_WHERE, "enable_gqa", enable_gqa)
     query, key, value = lowered(query, key, value)
     _check_shapes(query, key, value, 3 if enable_gqa else 2)
     if not (query.dtype is key.dtype is value.dtype and query.dtype.is_floating_point):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from pullback.autodiff import dispatch
 from pullback.errors import DTypeError, OptionError, ShapeError
-from pullback.functional.arguments import named
+from pullback.functional.arguments import named, read_flag
 from pullback.functional.inplace import result
 from pullback.functional.random import rand
 from pullback.tensors.core import Tensor
@@ -20,7 +20,7 @@ def read_probability(where: str, p: object) -> float:
 
 def _drop(where: str, input: Tensor, p: float, training: bool, whole_axes: int) -> Tensor:
     """One draw decides for all of the last `whole_axes`."""
-    if read_probability(where, p) == 0 or not training:
+    if read_probability(where, p) == 0 or not read_flag(where, "training", training):
         return input
     if not input.dtype.is_floating_point:
         raise DTypeError(f"{where}: takes floats; got {input.dtype}")

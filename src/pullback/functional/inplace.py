@@ -8,7 +8,7 @@ from pullback.autodiff import dispatch, mutation, views
 from pullback.autodiff.mode import mode
 from pullback.dtypes import Number, kind_of, widened
 from pullback.errors import AutodiffError, DTypeError, ShapeError
-from pullback.functional.arguments import named
+from pullback.functional.arguments import named, read_flag
 from pullback.functional.random import rand, randn
 from pullback.graph import Shape
 from pullback.ops.movement import Overwrite
@@ -51,7 +51,8 @@ def of(
 
 def result(where: str, input: Tensor, out: Tensor, inplace: bool) -> Tensor:
     """What a function with the option `inplace` returns."""
-    return update(where, input, out) if inplace and out is not input else out
+    writes = inplace is not False and read_flag(where, "inplace", inplace)
+    return update(where, input, out) if writes and out is not input else out
 
 
 def fitted(where: str, value: Tensor, like: Tensor, shape: Shape) -> Tensor:

@@ -11,7 +11,7 @@ from pullback.autodiff import dispatch
 from pullback.dtypes import Number, bfloat16, bool_, float32, promote, to_numpy, uint8
 from pullback.errors import ShapeError
 from pullback.functional import creation
-from pullback.functional.arguments import read_element, read_float, read_int
+from pullback.functional.arguments import read_element, read_flag, read_float, read_int
 from pullback.ops import logic as ops
 from pullback.tensors.core import Tensor
 
@@ -75,7 +75,7 @@ def isclose(
     if rtol or atol:  # Or else float32 would make large integers equal.
         gap = (a - b).abs()
         close = close | (isfinite(gap) & (gap <= b.abs() * rtol + atol))
-    return close | (isnan(a) & isnan(b)) if equal_nan else close
+    return close | (isnan(a) & isnan(b)) if read_flag("isclose", "equal_nan", equal_nan) else close
 
 
 def allclose(

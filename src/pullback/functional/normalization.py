@@ -10,7 +10,7 @@ from pullback.autodiff import dispatch
 from pullback.autodiff.mode import no_grad
 from pullback.dtypes import promote, widened
 from pullback.errors import DTypeError, OptionError, ShapeError
-from pullback.functional.arguments import Ints, read_float, read_int, read_ints
+from pullback.functional.arguments import Ints, read_flag, read_float, read_int, read_ints
 from pullback.functional.autocast import raised
 from pullback.functional.reduction import norm
 from pullback.graph import Shape
@@ -141,6 +141,7 @@ def batch_norm(
     """
     _read_channels("batch_norm", input)
     axes, running = (0, *range(2, input.ndim)), (running_mean, running_var)
+    training = read_flag("batch_norm", "training", training)
     return _channel_norm("batch_norm", input, axes, running, weight, bias, training, momentum, eps)
 
 
@@ -157,7 +158,7 @@ def instance_norm(
     """Normalises each channel of each sample of (N, C, spatial)."""
     _read_channels("instance_norm", input, 3)
     axes, running = tuple(range(2, input.ndim)), (running_mean, running_var)
-    options = (use_input_stats, momentum, eps)
+    options = (read_flag("instance_norm", "use_input_stats", use_input_stats), momentum, eps)
     return _channel_norm("instance_norm", input, axes, running, weight, bias, *options)
 
 

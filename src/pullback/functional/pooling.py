@@ -9,7 +9,7 @@ from pullback.autodiff import dispatch
 from pullback.autodiff.mode import mode
 from pullback.dtypes import DType, int64
 from pullback.errors import DTypeError, OptionError, ShapeError
-from pullback.functional.arguments import Ints, named, read_int, read_per_axis
+from pullback.functional.arguments import Ints, named, read_flag, read_int, read_per_axis
 from pullback.graph import Shape
 from pullback.ops.pooling import AdaptiveMaxPool, AvgPool, Maximising, MaxPool, narrowest_indices
 from pullback.ops.resampling import Interpolate
@@ -57,9 +57,9 @@ def _read_size(where: str, size: OutputSize, spatial: Shape) -> Shape:
     return sizes
 
 
-def _index_dtype(x: Tensor, return_indices: bool) -> DType | None:
+def _index_dtype(where: str, x: Tensor, return_indices: bool) -> DType | None:
     """Indices that only the gradient will read are narrow, and those that nothing will are none."""
-    if return_indices:
+    if read_flag(where, "return_indices", return_indices):
         return int64
     return narrowest_indices(x.shape[2:]) if x.requires_grad and mode.grad_enabled else None
 
@@ -87,7 +87,9 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
         if divisor_override is not None:
             divisor_override = read_int(where, "divisor_override", divisor_override)
         window = _read_window(where, rank, kernel_size, stride, padding)
-        op = AvgPool(*window, bool(ceil_mode), bool(count_include_pad), divisor_override)
+        ceils = read_flag(where, "ceil_mode", ceil_mode)
+        counts_pad = read_flag(where, "count_include_pad", count_include_pad)
+        op = AvgPool(*window, ceils, counts_pad, divisor_override)
         return _like(dispatch.apply(op, x), input)
 
     return pool
@@ -113,7 +115,8 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         x = _batched(where, input, rank)
         window = _read_window(where, rank, kernel_size, stride, padding)
         spacing = read_per_axis(where, "dilation", dilation, rank)
-        op = MaxPool(*window, bool(ceil_mode), spacing, _index_dtype(x, return_indices))
+        ceils = read_flag(where, "ceil_mode", ceil_mode)
+        op = MaxPool(*window, ceils, spacing, _index_dtype(where, x, return_indices))
         return _maximise(op, x, input, return_indices)
 
     return pool
@@ -144,7 +147,7 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
         """The maxima of `output_size` windows that cover the input. A size of None stays."""
         x = _batched(where, input, rank)
         size = _read_size(where, output_size, x.shape[2:])
-        op = AdaptiveMaxPool(size, _index_dtype(x, return_indices))
+        op = AdaptiveMaxPool(size, _index_dtype(where, x, return_indices))
         return _maximise(op, x, input, return_indices)
 
     return pool

@@ -11,7 +11,7 @@ from pullback.autodiff import dispatch
 from pullback.dtypes import DType, bool_, float32, float64, int64, widened
 from pullback.errors import DTypeError
 from pullback.functional import arithmetic, creation, logic, shaping
-from pullback.functional.arguments import Ints, read_axes, read_axis, read_float
+from pullback.functional.arguments import Ints, read_axes, read_axis, read_flag, read_float
 from pullback.functional.autocast import raised
 from pullback.graph import Shape
 from pullback.ops.reduction import Max, Mean, Min, Reduction, Sum
@@ -41,7 +41,8 @@ def _axes(where: str, input: Tensor, dim: Ints | None) -> Shape:
 
 
 def _reduce(op: type[Reduction], input: Tensor, dim: Ints | None, keepdim: bool) -> Tensor:
-    return dispatch.apply(op(_axes(op.__name__.lower(), input, dim), bool(keepdim)), input)
+    where = op.__name__.lower()
+    return dispatch.apply(op(_axes(where, input, dim), read_flag(where, "keepdim", keepdim)), input)
 
 
 def _as(input: Tensor, dtype: DType | None) -> Tensor:
@@ -120,7 +121,7 @@ def _first_extreme(op: type[Reduction], input: Tensor, dim: int | None, keepdim:
     axis = None if dim is None else read_axis(where, dim, rank)
     if axis is None or rank == 0:
         flat = _first_extreme(op, shaping.flatten(input), 0, False)
-        return flat.reshape([1] * rank) if keepdim else flat
+        return flat.reshape([1] * rank) if read_flag(where, "keepdim", keepdim) else flat
     x = input.detach()
     wins = (x == _reduce(op, x, axis, True)) | x.isnan()
     return amin(logic.where(wins, _positions(x, axis), x.shape[axis]), axis, keepdim)
@@ -219,9 +220,10 @@ def _spread(
         dim, unbiased = None, bool(dim)
     x, axes = _widened_floats(where, input), _axes(where, input, dim)
     count = math.prod(x.shape[axis] for axis in axes)
-    lost = bool(unbiased) if correction is None else read_float(where, "correction", correction)
+    unbiased, keepdim = read_flag(where, "unbiased", unbiased), read_flag(where, "keepdim", keepdim)
+    lost = unbiased if correction is None else read_float(where, "correction", correction)
     freedom = float(builtins.max(count - lost, 0))
-    op = SumSquares(axes, bool(keepdim), freedom, centred=True, root=where == "std")
+    op = SumSquares(axes, keepdim, freedom, centred=True, root=where == "std")
     return dispatch.apply(op, x).to(input.dtype)
 
 
@@ -247,13 +249,13 @@ def norm(
         _widened_floats("norm", input),
         2 if p in ("fro", None) else read_float("norm", "p", p),
     )
-    axes = _axes("norm", x, dim)
+    axes, keepdim = _axes("norm", x, dim), read_flag("norm", "keepdim", keepdim)
     if math.isinf(order):
         result = _reduce(Max if order > 0 else Min, x.abs(), axes, keepdim)
     elif order in (0, 1):
         result = sum(x.abs() if order else x != 0, axes, keepdim)
     elif order == 2:
-        result = dispatch.apply(SumSquares(axes, bool(keepdim), root=True), x)
+        result = dispatch.apply(SumSquares(axes, keepdim, root=True), x)
     else:
         result = _power_norm(x.abs(), order, axes)
         result = result if keepdim else result.squeeze(axes)
@@ -273,6 +275,7 @@ def logsumexp(input: Tensor, dim: Ints | None, keepdim: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow. An element of -inf has a gradient of 0."""
     input, axes = raised(input), _axes("logsumexp", input, dim)
     dtype = input.dtype if input.dtype.is_floating_point else float32
+    keepdim = read_flag("logsumexp", "keepdim", keepdim)
     x = input.to(widened(dtype))
     peak = amax(x.detach(), axes, True) if x.numel() else sum(x.detach(), axes, True) - math.inf
     largest = sys.float_info.max if x.dtype is float64 else _LARGEST_FLOAT32

@@ -10,7 +10,14 @@ from typing import Any
 from pullback.autodiff import dispatch
 from pullback.dtypes import DType, Number, bool_
 from pullback.errors import OptionError, ShapeError
-from pullback.functional.arguments import Ints, read_choice, read_element, read_ints, read_per_axis
+from pullback.functional.arguments import (
+    Ints,
+    read_choice,
+    read_element,
+    read_flag,
+    read_ints,
+    read_per_axis,
+)
 from pullback.graph import Shape
 from pullback.ops.resampling import (
     PAD_MODES,
@@ -112,17 +119,21 @@ def read_interpolate(
         raise OptionError(
             f"interpolate: needs either size or scale_factor; got {size!r} and {scale_factor!r}"
         )
+    recomputes = read_flag("interpolate", "recompute_scale_factor", recompute_scale_factor)
     factors = None
     if size is None:
         factors = _read_factors(scale_factor, spatial)
         sizes = tuple(trunc(n * factor) for n, factor in zip(spatial, factors, strict=True))
-        if recompute_scale_factor or kind == "area":
+        if recomputes or kind == "area":
             factors = None
-    elif recompute_scale_factor:
+    elif recomputes:
         raise OptionError(f"interpolate: recompute_scale_factor needs a scale_factor; got {size=}")
     else:
         sizes = read_per_axis("interpolate", "size", size, len(spatial))
-    return Interpolate(sizes, kind, bool(align_corners), bool(antialias), factors)
+    aligned = read_flag("interpolate", "align_corners", align_corners)
+    return Interpolate(
+        sizes, kind, aligned, read_flag("interpolate", "antialias", antialias), factors
+    )
 
 
 def _read_factors(given: Any, spatial: Shape) -> tuple[float, ...]:

@@ -41,4 +41,6 @@ def fault_caller(code: int) -> str:
 
 def fault_error(caller: str, note: str = "") -> PullbackError:
     kind, rule = _FAULTS[caller]
-    return kind(f"{caller}: {rule}{note}")
+    error = kind()
+    error.args = (f"{caller}: {rule}{note}",)  # Not to be named after a later call that finds it.
+    return error
