@@ -94,6 +94,20 @@ def other_rows():
     def backwards(x):
         return apply(pb.ir.CumulativeProduct(0, reverse=True), x)
 
+    def spoil(rng, shape):
+        return np.where(rng.random(shape) < 0.3, np.nan, rng.uniform(-1, 1, shape))
+
+    def at_the_edge(image, grid):
+        return F.grid_sample(image, grid.nan_to_num(-2.0), "bilinear", "border", False)
+
+    def unmarked(image, boxes):
+        """Its four samples lie on pixels."""
+        return image[..., 1::2, 1::2]
+
+    mark = pb.ir.RoiAlign((2, 2), 1.0, 1, False, bad_reads_nan=True)
+    region = In((1, 5), values=lambda *_: np.array([[0.0, 0, 0, 4, 4]]), constant=True)
+    keep = pb.ir.GridSample("linear", "border", propagate_nan=False)
+    spoilt = (1, 1, 3, 3), In((1, 2, 3, 2), values=spoil)
     suppress, crop = pb.ir.Nms(0.4), pb.ir.PadBackward((1,), (2,), "constant")
     return [
         optimiser_row("SGD", weight_decay=0.1),
@@ -112,6 +126,8 @@ def other_rows():
         through("mixed product", mixed, torch.matmul, (2, 3), (3, 2)),
         through("biased product", biased, lambda a, b, bias: a @ b + bias, (2, 3), (3, 2), (2,)),
         through("products backwards", backwards, lambda x: x.flip(0).cumprod(0).flip(0), (4,)),
+        through("NaN grid", functools.partial(apply, keep), at_the_edge, *spoilt),
+        through("marked regions", functools.partial(apply, mark), unmarked, (1, 1, 4, 4), region),
         through("crop", functools.partial(apply, crop), lambda x: x[1:-2], (6,)),
     ]
 

@@ -122,6 +122,7 @@ READS = {
     "item": lambda x, path: x[0].item(),
     "repr": lambda x, path: repr(x),
     "move": lambda x, path: x.to("cpu"),
+    "a function that reads": lambda x, path: pb.equal(x, x),
     "synchronize": lambda x, path: pb.synchronize(),
     "save": lambda x, path: pb.save({"x": x}, path),
     "pickle": lambda x, path: path.write_bytes(pickle.dumps(x)),
@@ -161,6 +162,75 @@ def test_a_step_that_returns_no_loss_still_raises(device):
     assert device != "cpu" or weight.tolist() == before
     step(values(device, 1))
     assert weight[-1].tolist() != before[-1]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_jit_keeps_the_check_of_a_call_that_nothing_uses(name, device):
+    function, bad = CALLS[name]
+
+    @pb.jit
+    def dropping(v):
+        function(v)
+
+    dropping(values(device, type(bad[0])(1)))
+    pb.synchronize(device)
+    with error_of(name):
+        dropping(values(device, bad[0]))
+        pb.synchronize(device)
+
+
+def test_jit_keeps_only_the_check_and_only_once():
+    weight = pb.zeros(COUNT, 3, requires_grad=True)
+
+    def names(function):
+        (jitted := pb.jit(function))(values("cpu", 1))
+        return [node.op.name for node in jitted.graphs[0].nodes]
+
+    unused = names(lambda v: (pb.embedding(v, weight @ weight.T), v)[1])
+    assert unused == ["Leaf", "Kept"]
+    assert "Kept" not in names(lambda v: pb.grad(pb.cross_entropy(weight, v), weight))
+
+
+def test_a_kept_check_does_not_stop_constants_from_folding():
+    @pb.jit
+    def function(v):
+        pb.one_hot(v, 3)
+        return v[:3] + pb.arange(3) * 2
+
+    assert function(values("cpu", 1)).tolist() == [1, 3, 5]
+
+
+STEPS = {
+    "embedding": (lambda w, v: pb.embedding(v, w), 99),
+    "indexing": (lambda w, v: w[v], 99),
+    "cross_entropy": (lambda w, v: pb.cross_entropy(w, v, table(v, 3)), 255),
+    "binary_cross_entropy": (
+        lambda w, v: pb.binary_cross_entropy(w[:, 0] * v, halves(v), reduction="none"),
+        9.0,
+    ),
+    "binary_cross_entropy target": (lambda w, v: pb.binary_cross_entropy(w[:, 0], v), 1e9),
+    "roi_align": (lambda w, v: pb.roi_align(w.expand(2, 1, -1, -1), boxes(v), 2), 2.0),
+    "roi_pool": (lambda w, v: pb.roi_pool(w.expand(2, 1, -1, -1), boxes(v), 2), 2.0),
+}
+
+
+@WRAPS
+@pytest.mark.parametrize("name", STEPS)
+def test_a_bad_step_leaves_sound_parameters(name, wrap, device):
+    """A GPU has applied the update by the time that it raises."""
+    (function, bad), weight = STEPS[name], pb.full((COUNT, 3), 0.5, device=device)
+    optimiser = pb.optim.SGD([weight.requires_grad_()], lr=0.01)
+
+    @wrap
+    def step(v):
+        optimiser.zero_grad()
+        function(weight, v).tanh().mean().backward()
+        optimiser.step()
+
+    with error_of(name):
+        step(values(device, bad))
+        pb.synchronize(device)
+    assert (weight - 0.5).abs().max().item() < 0.02
 
 
 def test_constants_are_not_folded_past_a_check(device):

@@ -14,6 +14,7 @@ import pullback as pb
 import table
 from cases.sampling import CASES, around, sample, sampling, smooth, warping
 from foreign import MACHINES, CompilingDevice, compiling_device
+from pullback.autodiff.dispatch import apply
 from pullback.backends import get_device
 from pullback.backends.cuda.compiler import cuda_target
 from pullback.backends.webgpu.device import TARGET
@@ -502,3 +503,33 @@ def test_errors_name_the_cause(call, error, message):
     with pytest.raises(error, match=message) as caught:
         call()
     assert isinstance(caught.value, pb.PullbackError)
+
+
+@pytest.mark.parametrize("side", [4, 70])
+@pytest.mark.parametrize("padding", ["zeros", "border", "circular"])
+def test_a_nan_that_does_not_propagate_stays_outside_or_at_the_first_pixel(padding, side, device):
+    rng = np.random.default_rng(0)
+    image = pb.tensor(rng.random((1, 2, side, side), np.float32), device=device).requires_grad_()
+    points = pb.tensor(rng.random((1, 9, 9, 2), np.float32) * side, device=device)
+    is_lost = pb.tensor(rng.random(points.shape) < 0.3, device=device)
+    # The largest gradients, which set the scale of a fixed-point sum.
+    dout = pb.where(is_lost.any(-1)[:, None], 1e6, 1.0).expand(1, 2, 9, 9)
+
+    def results(stand_in, propagate_nan):
+        grid = points.masked_fill(is_lost, stand_in).requires_grad_()
+        op = pb.ir.GridSample("linear", padding, coordinates="pixels", propagate_nan=propagate_nan)
+        out = apply(op, image, grid)
+        return [out, *pb.grad(out, [image, grid], dout)]
+
+    out, dimage, dgrid = results(-9.0 if padding == "zeros" else 0.0, True)
+    for found, expected in zip(
+        results(np.nan, False), (out, dimage, dgrid * ~is_lost), strict=True
+    ):
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), rtol=1e-6)
+
+
+def test_a_nan_that_does_not_propagate_compiles_for_cuda():
+    device, op = compiling_device("sm_90"), pb.ir.GridSample(propagate_nan=False)
+    inputs = [pb.ones(x, device=device).requires_grad_() for x in ((1, 2, 4, 4), (1, 9, 9, 2))]
+    grads = pb.grad(apply(op, *inputs).sum(), inputs)
+    assert [x.shape for x in grads] == [x.shape for x in inputs]

@@ -113,6 +113,15 @@ def check_disagreements(rank, size):
     raises("inside jit", pb.jit(dist.all_reduce), some)
 
 
+def check_faults(device):
+    """No rank is sent what a GPU has computed from a bad index."""
+    x = pb.ones(2, device=device)
+    if device != "cpu":
+        x.gather(0, pb.tensor([2], device=device))
+        raises("gather: an index is out of range", dist.all_reduce, x)
+    assert dist.all_reduce(x, "mean").tolist() == [1, 1]
+
+
 def check_traffic(size):
     """Counts the bytes that are handed to MPI. The communicator offers no other way to send."""
     sent, real = [], job.current().comm
@@ -145,6 +154,7 @@ def healthy(device):
     trained = check_training("cpu" if device == "webgpu" else device, rank, size)
     check_sums(device, rank, size)
     check_disagreements(rank, size)
+    check_faults(device)
     check_traffic(size)
     os.write(1, f"{hashlib.sha256(trained).hexdigest()}\n".encode())
 

@@ -335,3 +335,28 @@ def test_data_loader_workers_draw_new_numbers_and_repeat_with_the_seed():
 
     drawn = epochs()
     assert (len(set(drawn)), epochs()) == (8, drawn)
+
+
+@on_each_device
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(
+    ("mode", "rank"), [("bilinear", 2), ("nearest", 2), ("bicubic", 2), ("bilinear", 3)]
+)
+def test_points_with_no_position_give_finite_samples_and_gradients(mode, rank, padding, place):
+    shapes = (IMAGE, (2, 3, 4, 2)) if rank == 2 else (VOLUME, (2, 2, 3, 2, 3))
+    image, grid = draw(*shapes, place=place)
+    spoilt, parked = grid.detach().clone(), grid.detach().clone()
+    # The centre of the first pixel, or a place outside. PyTorch's CUDA kernels read the same.
+    places = [(0, 0, torch.nan), (1, 1, torch.nan), (2, 0, torch.inf)][: 2 + (padding != "border")]
+    for point, axis, value in places:
+        spoilt.view(-1, rank)[point, axis] = value
+        parked.view(-1, rank)[point, axis] = -9 if padding == "zeros" else -1
+
+    def sample(*inputs):
+        return F.grid_sample(*inputs, mode, padding, align_corners=True)
+
+    *expected, dgrid = with_gradients(sample, image, parked.requires_grad_())
+    with pbt.patch():
+        found = with_gradients(sample, image, spoilt.requires_grad_())
+    assert_close(list(found), [*expected, dgrid * spoilt.isfinite()])
+    assert pbt.grid_sample(image, spoilt, mode, padding).isnan().any()

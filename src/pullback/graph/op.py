@@ -60,6 +60,10 @@ class Op(msgspec.Struct, frozen=True):
             check_dtype(output.dtype)
         return outputs
 
+    def check_of(self, *inputs: TensorIr) -> tuple[Op, tuple[TensorIr, ...]] | None:
+        """If it refuses some values, the cheapest op that refuses the same, with its inputs."""
+        return None
+
     def create(self, *inputs: TensorIr | None, new_id: Callable[[], TensorId]) -> Node:
         """The node that applies this op to `inputs`. `new_id` is called once for each output."""
         given = list(inputs)

@@ -15,7 +15,7 @@ from pullback.kernels.sampling import planners as sampling
 from pullback.kernels.scan import planners as scan
 from pullback.ops.arithmetic import Scale
 from pullback.ops.assignment import LastMention
-from pullback.ops.checks import Check, Checked
+from pullback.ops.checks import Check, Checked, Kept
 from pullback.ops.convolution import BiasBackward, Conv, ConvTranspose, ConvWeightBackward
 from pullback.ops.creation import Full, Ramp, Random
 from pullback.ops.elementwise import Elementwise
@@ -69,6 +69,7 @@ PLANNERS: Planners = {
     **dict.fromkeys((Moments, Projections, SumExp), reduction.plan_statistics),
     Check: checks.plan_check,
     Checked: checks.plan_checked,
+    Kept: checks.plan_kept,
     Softmax: rows.plan_softmax,
     SoftmaxGradient: rows.plan_softmax_gradient,
     Norm: rows.plan_norm,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
 from pullback import lang
 from pullback.dtypes import Kind, kind_of
-from pullback.graph import Op, TensorType, Typed
+from pullback.graph import Op, TensorIr, TensorType, Typed
 from pullback.lang import Value
 from pullback.ops.elementwise import Elementwise, Smooth
 from pullback.ops.rules import Call, Differentiable, Emitter, MaybeTerms, Needs, only
@@ -34,6 +34,9 @@ class Check(Op, frozen=True):
     def infer(self, x: Typed, *others: Typed) -> TensorType:
         return TensorType(x.shape, x.dtype)
 
+    def check_of(self, *inputs: TensorIr) -> tuple[Op, tuple[TensorIr, ...]]:
+        return self, inputs
+
 
 class RangeCheck(Check, frozen=True):
     """A check of integers. `holds` is given `size` after them, so that sizes share a kernel."""
@@ -53,6 +56,14 @@ class CheckClass(RangeCheck, frozen=True):
 
     def holds(self, x: Value, size: Value) -> Value:
         return (x >= 0) & (x < size)
+
+
+class CheckIndex(RangeCheck, frozen=True):
+    """The check that a gather or a scatter makes as it reads."""
+
+    caller: str
+
+    holds = CheckClass.holds
 
 
 class WrapIndex(RangeCheck, frozen=True):
@@ -101,7 +112,7 @@ class CheckProbabilities(Check, Differentiable, frozen=True):
         return tangents[:1]
 
 
-class Checked(Differentiable, frozen=True):
+class Checked(Differentiable, frozen=True, cache_hash=True):
     """`of`, whose own kernel makes `check` of its inputs from number `first` on.
 
     It saves an eager call a launch. A graph holds the two apart, so that `of` can fuse.
@@ -132,3 +143,18 @@ class Checked(Differentiable, frozen=True):
 
     def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
         return cast(Smooth, self.of).vjp(e, call, grads, needs)
+
+
+class Kept(Op, frozen=True):
+    """`of`, which a compiled program runs for its errors, though nothing reads its outputs."""
+
+    of: Op
+
+    variadic = True
+
+    @property
+    def present_outputs(self) -> tuple[str, ...]:
+        return self.of.present_outputs
+
+    def infer(self, *inputs: Typed) -> tuple[TensorType, ...]:
+        return self.of.output_types(*inputs)

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal
 
 from pullback.dtypes import int32, int64
-from pullback.graph import Shape, TensorType, Typed
+from pullback.graph import Op, Shape, TensorIr, TensorType, Typed
 from pullback.lang.faults import fault_error
+from pullback.ops.checks import CheckIndex
 from pullback.ops.movement import check_axes, resized
 from pullback.ops.rules import Call, Differentiable, Emitter, MaybeTerms, Needs, only
 
@@ -49,6 +50,13 @@ class _Indexed(Differentiable, frozen=True):
         )
         return index.shape
 
+    def check_of(self, *inputs: TensorIr) -> tuple[Op, tuple[TensorIr, ...]] | None:
+        x, index = inputs[:2]
+        # The positions of `x[index]` have met a check on their way here.
+        if self.caller is None or self.caller == "indexing" or 0 in x.shape:
+            return None
+        return CheckIndex(x.shape[self.axis], self.caller), (index,)
+
 
 class Gather(_Indexed, frozen=True):
     """out[i, j] = x[index[i, j], j] for axis 0. A bad index reads NaN, or 0 if not of floats."""
@@ -56,6 +64,7 @@ class Gather(_Indexed, frozen=True):
     bad_reads_zero: bool = False
     """Floats too read 0, as derivatives need: nothing depends on what has a bad index."""
     caller: Caller | None = None
+    """With one they read 0 as well, so that a GPU that has yet to raise trains on no NaN."""
 
     input_names = ("x", "index")
 

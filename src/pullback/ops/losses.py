@@ -9,7 +9,7 @@ from pullback.graph import TensorType, Typed
 from pullback.lang import Value
 from pullback.ops.arithmetic import Maximum, Scale
 from pullback.ops.elementwise import Smooth, broadcast_shapes, result_dtype
-from pullback.ops.logic import Cast
+from pullback.ops.logic import Cast, Where
 from pullback.ops.normalization import wide
 from pullback.ops.reduction import Mean, Sum
 from pullback.ops.rules import Call, Composite, Emitter, MaybeTerms, Needs, Term, only
@@ -69,8 +69,14 @@ class BinaryCrossEntropy(Smooth, frozen=True):
         return (target - 1.0) * false - target * true
 
     def grad_x(self, e: Emitter, g: Term, x: Term, target: Term) -> Term:
-        return g * (x - target) / e(Maximum(), x * (1.0 - x), _LEAST_DIVISOR)
+        slope = g * (x - target) / e(Maximum(), x * (1.0 - x), _LEAST_DIVISOR)
+        # A GPU raises later for what is no probability, and must not train on it meanwhile.
+        return e(Where(), _is_probability(x) & _is_probability(target), slope, 0.0)
 
     def grad_target(self, e: Emitter, g: Term, x: Term) -> Term:
         true, false = (e(Maximum(), log, _LEAST_LOG) for log in (e(Log(), x), e(Log1p(), -x)))
-        return g * (false - true)
+        return e(Where(), _is_probability(x), g * (false - true), 0.0)
+
+
+def _is_probability(x: Term) -> Term:
+    return (x >= 0.0) & (x <= 1.0)

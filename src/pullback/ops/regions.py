@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from pullback.dtypes import int32, int64, widened
-from pullback.graph import NumericOp, Shape, TensorType, Typed
+from pullback.graph import NumericOp, Op, Shape, TensorIr, TensorType, Typed
 from pullback.ops.rules import Call, Differentiable, Emitter, MaybeTerms, Needs, Term, only
 
 __all__ = ["Nms", "RoiAlign", "RoiAlignBackward", "RoiPool", "RoiPoolBackward"]
@@ -31,6 +31,9 @@ class Pooling(NumericOp, Differentiable, frozen=True, eq=False):
 
     caller: ClassVar[str] = "roi_pool"
     """Whose fault a bad batch index is."""
+
+    def check_of(self, *inputs: TensorIr) -> tuple[Op, tuple[TensorIr, ...]]:
+        return self, inputs
 
     def pooled_type(self, x: Typed, boxes: Typed) -> TensorType:
         """Checks the options and these inputs, and returns the type of the bins."""
@@ -88,6 +91,9 @@ class Alignment(Pooling, frozen=True, eq=False):
 
 class RoiAlign(Alignment, frozen=True, eq=False):
     """The mean of a regular grid of bilinear samples in each bin."""
+
+    bad_reads_nan: bool = False
+    """A bad batch index gives NaN in place of 0, for a caller that may never hear of the error."""
 
     input_names = ("x", "boxes")
 

@@ -7,7 +7,7 @@ derivative order for each axis, so a higher order takes no more passes than the 
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Literal, TypeVar, get_args
 
 from pullback.dtypes import Number, float32, integer_range, widened
 from pullback.graph import NumericOp, Shape, TensorType, Typed
@@ -28,6 +28,8 @@ class Sampling(NumericOp, Differentiable, frozen=True, eq=False):
     """The options of both ops.
 
     A grid is (N, *points, rank), but a displacement is (N, rank, *spatial). Both have x first.
+    A coordinate that is NaN, or infinite under a periodic padding, makes its point's sample NaN.
+    Without `propagate_nan` it is outside under "zeros", and else stays at its axis's first pixel.
     """
 
     mode: Mode = "linear"
@@ -37,6 +39,11 @@ class Sampling(NumericOp, Differentiable, frozen=True, eq=False):
     coordinates: Coordinates = "normalized"
 
     optional_inputs = MOST_DIRECTIONS
+
+    if TYPE_CHECKING:
+
+        @property
+        def propagate_nan(self) -> bool: ...
 
     def sampled_type(self, input: Typed, grid: Typed, directions: Sequence[Typed]) -> TensorType:
         """Checks the options and these inputs, and returns the type of the samples."""
@@ -154,7 +161,8 @@ _S = TypeVar("_S", bound=Sampling)
 @functools.lru_cache(1024)
 def _variant(op: Sampling, kind: type[_S], filled: bool, *wanted: bool) -> _S:
     fill = op.fill if filled else 0.0
-    return kind(op.mode, op.padding_mode, op.align_corners, fill, op.coordinates, *wanted)
+    last: tuple[bool, ...] = (*wanted, op.propagate_nan)
+    return kind(op.mode, op.padding_mode, op.align_corners, fill, op.coordinates, *last)
 
 
 def _moved(points: Sequence[Term], tangents: MaybeTerms) -> Iterable[list[Term]]:
@@ -166,6 +174,8 @@ def _moved(points: Sequence[Term], tangents: MaybeTerms) -> Iterable[list[Term]]
 
 class GridSample(Sampling, frozen=True, eq=False):
     """The input, interpolated at each point. An input of batch 1 serves every grid."""
+
+    propagate_nan: bool = True
 
     input_names = ("input", "grid", *_DIRECTIONS)
 
@@ -191,6 +201,7 @@ class GridSampleBackward(Sampling, frozen=True, eq=False):
 
     input_grad: bool = True
     grid_grad: bool = True
+    propagate_nan: bool = True
 
     input_names = ("dout", "input", "grid", *_DIRECTIONS)
     output_names = ("dinput", "dgrid")

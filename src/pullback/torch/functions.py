@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -186,7 +187,8 @@ def roi_align(
 
 
 def read_roi_align(_: Sequence[Tensor], *options: Any) -> Op:
-    return regions.read_roi_align(*map(_fixed, options))
+    op = regions.read_roi_align(*map(_fixed, options))
+    return msgspec.structs.replace(op, bad_reads_nan=True)  # PyTorch's reads raise no GPU's error.
 
 
 def _join(input: Tensor, boxes: Sequence[Tensor]) -> Tensor:

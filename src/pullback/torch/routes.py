@@ -57,7 +57,8 @@ def _read_grid_sample(inputs: Sequence[Tensor], mode: int, padding: int, aligned
     _require(mode in range(len(_MODES)) and padding in range(len(_PADDINGS)))
     _require(input.ndim == 4 or (input.ndim == 5 and _MODES[mode] != "cubic"))
     _require(input.shape[:1] == grid.shape[:1] and input.dtype is grid.dtype)
-    return GridSample(_MODES[mode], _PADDINGS[padding], aligned)
+    # Models mask the points that a 0/0 has spoilt, and count on finite samples there.
+    return GridSample(_MODES[mode], _PADDINGS[padding], aligned, propagate_nan=False)
 
 
 def _grid_sample(input: Tensor, grid: Tensor, *options: Any) -> Tensor:

@@ -13,7 +13,7 @@ from pullback.autodiff.mode import mode
 from pullback.backends import Array, Device, Layout, get_device
 from pullback.compiler.passes.constants import FOLDED_BYTES
 from pullback.compiler.passes.costs import bytes_of
-from pullback.compiler.passes.lifetimes import prune
+from pullback.compiler.passes.lifetimes import prune_to_checks
 from pullback.compiler.passes.pipeline import optimise
 from pullback.compiler.runner import Executable
 from pullback.errors import AutodiffError
@@ -49,7 +49,7 @@ def _optimise(tracer: Tracer, arrays: Sequence[Array], constants: dict[int, Arra
     """The optimised graph that gives `arrays`, with only the inputs that it reads."""
     vectors = tracer.define_numbers()
     outputs = tuple(map(tracer.value, arrays))
-    nodes = prune(Graph(tuple(tracer.nodes), (), outputs)).nodes
+    nodes = prune_to_checks(Graph(tuple(tracer.nodes), (), outputs)).nodes
     used = {out for node in nodes for out in node.outputs}
     device = _one_device(tracer.devices[key] for key in sorted(out.id for out in used))
     leaves = {at: tracer.value(source.array) for at, source in enumerate(tracer.sources)}

@@ -10,6 +10,7 @@ from pullback.compiler.runner import Executable
 from pullback.dtypes import to_numpy
 from pullback.graph import Graph, TensorIr
 from pullback.ops.arithmetic import Scale
+from pullback.ops.checks import Kept
 from pullback.ops.creation import Full, Ramp
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.movement import (
@@ -60,7 +61,8 @@ def _foldable(graph: Graph) -> list[TensorIr]:
 def _evaluate(graph: Graph, values: list[TensorIr]) -> list[bytes]:
     rewriter = Rewriter(graph)
     packed = tuple(rewriter.apply(Copy(tuple(range(len(x.shape)))), x) for x in values)
-    part = prune(Graph((*graph.nodes, *rewriter.nodes), (), packed, graph.constants))
+    nodes = [node for node in graph.nodes if not isinstance(node.op, Kept)]
+    part = prune(Graph((*nodes, *rewriter.nodes), (), packed, graph.constants))
     cpu, found = get_device("cpu"), [np.empty(bytes_of(x), np.uint8) for x in values]
     for array, data in zip(Executable(part, cpu, []).run([]), found, strict=True):
         cpu.read(array, data)

@@ -1,20 +1,39 @@
 """Which values a graph needs, and for how long."""
 
+import dataclasses
 from collections.abc import Iterable
 
-from pullback.graph import Graph, TensorId, TensorIr
+from pullback.graph import Graph, Node, TensorId, TensorIr
+from pullback.ops.checks import Kept
 
 
 def prune(graph: Graph, keep: Iterable[TensorIr] = ()) -> Graph:
-    """Drops the nodes and constants that lead neither to an output nor to one of `keep`."""
+    """Drops the nodes and constants that lead to no output, `Kept` op or one of `keep`."""
     needed = {tensor.id for tensor in (*graph.inputs, *graph.outputs, *keep)}
     nodes = []
     for node in reversed(graph.nodes):
-        if any(output.id in needed for output in node.outputs):
+        if isinstance(node.op, Kept) or any(output.id in needed for output in node.outputs):
             nodes.append(node)
             needed.update(tensor.id for tensor in node.inputs)
     constants = {key: data for key, data in graph.constants.items() if key in needed}
     return Graph(tuple(reversed(nodes)), graph.inputs, graph.outputs, constants, graph.result)
+
+
+def prune_to_checks(graph: Graph) -> Graph:
+    """`prune`, but a node that refuses some values leaves its check, unless it is made later."""
+    needed, nodes, made = {tensor.id for tensor in graph.outputs}, [], set()
+    for node in reversed(graph.nodes):
+        check = node.op.check_of(*node.inputs)
+        is_needed = any(output.id in needed for output in node.outputs)
+        if not is_needed and check is not None and check not in made:
+            op, inputs = check
+            pairs = zip(node.outputs, op.output_types(*inputs), strict=True)
+            node = Node(Kept(op), inputs, tuple(TensorIr(out.id, *kind) for out, kind in pairs))
+        if is_needed or isinstance(node.op, Kept):
+            needed.update(tensor.id for tensor in node.inputs)
+            made.add(check)
+        nodes.append(node)
+    return prune(dataclasses.replace(graph, nodes=tuple(reversed(nodes))))
 
 
 def last_uses(graph: Graph) -> list[set[TensorId]]:

@@ -23,7 +23,7 @@ def plan_gather(p: PlanBuilder, op: Gather, x: Operand, index: Operand) -> Opera
     index = spread(index, op.axis, shape)
     order = shared_order([x], x.shape) if index.is_broadcast else index.order
     out = p.empty(shape, x.dtype, order)
-    reads_nan = x.dtype.is_floating_point and not op.bad_reads_zero
+    reads_nan = x.dtype.is_floating_point and not (op.bad_reads_zero or op.caller)
     if x.size == 0:
         fill(p, out, nan if reads_nan else 0)
         return out

@@ -9,7 +9,7 @@ from pullback.dtypes import DType, arithmetic_dtype, int64
 from pullback.kernels.common.mapping import Position, launch_map, with_long_rows
 from pullback.kernels.pointwise.elementwise import Test, plan_elementwise
 from pullback.lang import Builder, Value
-from pullback.ops.checks import Check, Checked, RangeCheck, WrapIndex
+from pullback.ops.checks import Check, Checked, Kept, RangeCheck, WrapIndex
 from pullback.planning.arguments import Scalar, TensorRef
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand, collapse
@@ -41,6 +41,10 @@ class _Test(NamedTuple):
 def plan_checked(p: PlanBuilder, op: Checked, *inputs: Operand) -> list[Operand]:
     test = _Test.of(op.check, op.of.compute_dtype(*inputs), op.first)
     return plan_elementwise(p, op.of, *inputs, test=cast(Test, test))
+
+
+def plan_kept(p: PlanBuilder, op: Kept, *inputs: Operand) -> Sequence[Operand]:
+    return p.outputs(op.of, *inputs)
 
 
 def plan_check(p: PlanBuilder, op: Check, *inputs: Operand) -> Operand:

@@ -127,11 +127,17 @@ def plan_roi_align(p: PlanBuilder, op: RoiAlign, input: Operand, boxes: Operand)
         raise fault_error(op.caller)  # There are boxes, but no image.
     image = by_channel(p, input, boxes.shape[0] * math.prod(op.output_size) * _TYPICAL_TAPS)
     described = describe(op, boxes, input.shape)
-    return compute(p, _roi_align, result, [image], described, _spacing(op), like=input)
+    options = _spacing(op), op.bad_reads_nan
+    return compute(p, _roi_align, result, [image], described, *options, like=input)
 
 
 def _roi_align(
-    k: Builder, run: Run, tensors: Sequence[TensorRef], boxes: Boxes, spacing: Spacing
+    k: Builder,
+    run: Run,
+    tensors: Sequence[TensorRef],
+    boxes: Boxes,
+    spacing: Spacing,
+    bad_reads_nan: bool,
 ) -> Value:
     """Sums each row of a bin's samples on its own, which keeps large bins accurate."""
     (input,), (number, bin_y, bin_x) = tensors, run.place
@@ -146,7 +152,8 @@ def _roi_align(
                     value = run.load(input, box.image, y, x)
                     part.value = lang.fma(row_weight * column_weight, value, part.value)
         total.value += part.value
-    return lang.where(box.lost, math.nan, total.value * (rows.share * columns.share))
+    missing = box.missing(rows.dtype, bad_reads_nan=bad_reads_nan)
+    return lang.where(box.lost, missing, total.value * (rows.share * columns.share))
 
 
 def plan_roi_align_backward(

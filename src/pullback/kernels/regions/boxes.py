@@ -4,6 +4,7 @@ A transpose is a gather: each pixel sums over the boxes that cover it, in their 
 each image, row and column has a bit for each box, so that three words test 32 boxes at once.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -50,6 +51,11 @@ class Box(NamedTuple):
     lost: Value
     """It has no image or no position. Its image and corners read 0, so that they are safe."""
     extents: list[Extent]
+    has_image: Value
+
+    def missing(self, dtype: DType, *, bad_reads_nan: bool = False) -> Value:
+        """What a lost box reads. With no image it is 0, so that a GPU trains on no NaN."""
+        return lang.where(self.has_image | bad_reads_nan, math.nan, lang.constant(0, dtype))
 
 
 def describe(op: Pooling, boxes: Operand, input: Shape) -> Boxes:
@@ -69,14 +75,14 @@ def load_box(k: Builder, boxes: Boxes, number: Value) -> Box:
     index, extents = boxes.tensor.load((number, 0)), load_extents(boxes, number)
     checks = [lang.isfinite(index), index == lang.floor(index)]
     checks += [index >= 0.0, index < boxes.batch.to(index.dtype)]
-    k.require(lang.all_of(checks), boxes.caller)
+    k.require(has_image := lang.all_of(checks), boxes.caller)
     checks += [lang.isfinite(x) & (abs(x) <= FARTHEST) for extent in extents for x in extent[:2]]
     lost = ~lang.all_of(checks)
     safe = [
         x._replace(low=lang.where(lost, 0.0, x.low), high=lang.where(lost, 0.0, x.high))
         for x in extents
     ]
-    return Box(lang.where(lost, 0.0, index).to(k.index), lost, safe)
+    return Box(lang.where(lost, 0.0, index).to(k.index), lost, safe, has_image)
 
 
 def plan_cover(p: PlanBuilder, boxes: Boxes, reach: Callable[..., Span], *args: object) -> Operand:

@@ -105,7 +105,7 @@ def plan_roi_pool(
 def _roi_pool(k: Builder, run: Run, tensors: Sequence[TensorRef], boxes: Boxes) -> Value:
     """A bin scans its window of the first tensor, and reads the last one at the maximum."""
     input, values, box = tensors[0], tensors[-1], load_box(k, boxes, run.place[0])
-    empty = lang.where(box.lost, math.nan, lang.constant(0, boxes.scale.dtype))
+    empty = lang.where(box.lost, box.missing(boxes.scale.dtype), 0.0)
     return _at_maximum(k, run, input, box, lambda y, x: run.load(values, box.image, y, x), empty)
 
 

@@ -172,5 +172,7 @@ def _points(
     low, high = reach(sizes, image.strides[2:])
     index = int32 if max(sizes) < _NARROW_SIZE and high - low < 2**31 else int64
     dtype = widened(grid.tensor.dtype)
-    rule = Rule(op.mode, op.padding_mode, op.align_corners, op.coordinates, dtype, index)
+    rule = Rule(
+        op.mode, op.padding_mode, op.align_corners, op.coordinates, dtype, index, op.propagate_nan
+    )
     return Points(rule, scalars(sizes), grid, next(iter(directions), None)), views[len(fields) :]

@@ -44,6 +44,7 @@ class Rule:
     """Of coordinates, weights and arithmetic."""
     index: DType
     """Of cells, and of offsets within one channel of an image."""
+    propagate_nan: bool = True
 
     @property
     def width(self) -> int:
@@ -234,8 +235,21 @@ def locate(
         losses.append(~lang.isfinite(x) if rule.is_periodic else lang.isnan(x))
         safe = lang.where(losses[-1], 0.0, x)
         axes.append(_axis(k, rule, safe, start.to(rule.index), size.to(rule.index)))
+    if not rule.propagate_nan:
+        axes, losses = [*map(_parked, axes, losses)], [losses[0] & False]
     plain = {(0,) * len(axes): lang.constant(1, rule.dtype)}
     return Footprint(tuple(axes), functools.reduce(operator.or_, losses), plain)
+
+
+def _parked(axis: Axis, is_lost: Value) -> Axis:
+    """Holds a coordinate with no position outside the image, or else at its first pixel."""
+    first = -_FAR if axis.rule.padding == "zeros" else -((axis.rule.width - 1) // 2)
+    return replace(
+        axis,
+        first=lang.where(is_lost, first, axis.first),
+        fraction=lang.where(is_lost, 0.0, axis.fraction),
+        slope=lang.where(is_lost, 0.0, axis.slope),
+    )
 
 
 def _axis(k: Builder, rule: Rule, x: Value, start: Value, size: Value) -> Axis:

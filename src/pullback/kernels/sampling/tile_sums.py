@@ -84,7 +84,7 @@ class TileSums:
             # the wait of a tile with few visitors.
             for at, _ in self._visits([batch]):
                 is_lost = lang.any_lane(lang.isnan(lang.pack(load_field(self.points.grid, at))))
-                yield lang.where(is_lost, 0, self._size(at))
+                yield lang.where(is_lost & self.points.rule.propagate_nan, 0, self._size(at))
             return
         for start in k.range(first + self._team, batch.size, self._teams * _LOADS_IN_FLIGHT):
             # The last visitor stands in for those past it, so that no branch parts the loads.

@@ -16,7 +16,7 @@ from pullback.tensors.core import Tensor
 
 @writes(ir.GridSample)
 def grid_sample(w: Writer, op: ir.GridSample, x: Tensor, grid: Tensor, *directions: Tensor) -> Any:
-    if directions:
+    if directions or not op.propagate_nan:
         return NotImplemented
     shape, rank = op.infer(x, grid).shape, x.ndim - 2
     x, grid = x.expand(len(grid), *x.shape[1:]), grid.to(widened(grid.dtype))
