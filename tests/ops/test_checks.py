@@ -114,7 +114,7 @@ def test_what_the_host_can_tell_raises_at_once(device):
         empty.index_add(0, zero, table(zero, 1, 2))
     with error_of("remainder"):
         zero % 0
-    assert (zero[:0] // 0).shape == (0,)
+    assert (zero[:0] // 0).shape == (zero[:0] // zero).shape == (0,)
     assert ((zero + 1) // 0.0).item() == (table(zero, 1) // zero).item() == np.inf
 
 

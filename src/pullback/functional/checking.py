@@ -28,15 +28,17 @@ def division(caller: Divider, op: Elementwise) -> Checked:
 
 def divide(op: Checked, input: Any, other: Any) -> Tensor:
     """`op.of` of two tensors or numbers. If both are integers, a divisor of 0 is an error."""
-    if isinstance(input, Tensor) and isinstance(other, Tensor):
-        a, b = input._array.layout, other._array.layout
-        if a.dtype.is_floating_point or b.dtype.is_floating_point or 0 in a.shape or 0 in b.shape:
-            return dispatch.apply_all(op.of, (input, other))[0]
-        return apply_checked(op, input, other)
+    if type(input) is type(other) is Tensor and mode.executor is None and not mode.observers:
+        # The usual call, with nothing between it and its one launch.
+        a, b = input._array.layout.dtype, other._array.layout.dtype
+        is_float = a.is_floating_point or b.is_floating_point
+        return dispatch.apply_all(op.of if is_float else op, (input, other))[0]
     if not isinstance(other, Tensor):
         if isinstance(other, int | np.integer) and other == 0 and _holds_integers(input):
             raise fault_error(op.check.caller)
     elif _holds_integers(other) and _holds_integers(input):
+        if isinstance(input, Tensor):
+            return apply_checked(op, input, other)
         other = dispatch.apply(op.check, other)
     return dispatch.apply_elementwise(op.of, input, other)
 
