@@ -22,6 +22,12 @@ MOTIONS = {
     "135° turn": {"shift": (0.1, -0.15), "turn": 135, "pixels": 6},
 }
 OUTSIDES = ("constant", "nearest", "mirror")
+GROUPS = {
+    f"{len(TUNED_ON)} pictures that it was tuned on": TUNED_ON,
+    f"{len(HELD_OUT)} held-out pictures": HELD_OUT,
+    "MNI152 at 4 mm": ("MNI152 at 4 mm",),
+}
+SUMMARY_COLUMNS = ("Images", "Pairs", "Within 1 pixel", "Median error", "Worst")
 
 
 def outcome(pair):
@@ -53,11 +59,22 @@ def brain_row():
     return "MNI152 at 4 mm", *cells
 
 
+def summary(rows):
+    for title, names in GROUPS.items():
+        errors = [
+            float(cell.split()[0]) for name, *cells in rows if name in names for cell in cells
+        ]
+        if len(errors) == len(names) * len(MOTIONS):
+            counts = len(errors), sum(error < 1 for error in errors)
+            yield title, *map(str, counts), f"{np.median(errors):.2f}", f"{max(errors):.2f}"
+
+
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.align_motion", description=__doc__)
     parser.add_argument("names", nargs="*", default=[*TUNED_ON, *HELD_OUT, "brain"])
-    rows = (brain_row() if n == "brain" else picture_row(n) for n in parser.parse_args().names)
+    rows = [brain_row() if n == "brain" else picture_row(n) for n in parser.parse_args().names]
     report("align motion", "Mean error, in pixels", ("Image", *MOTIONS), rows)
+    report("align motion summary", "Summary", SUMMARY_COLUMNS, summary(rows))
 
 
 if __name__ == "__main__":

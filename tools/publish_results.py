@@ -23,7 +23,7 @@ def columns(part, results):
     name, column, title = re.fullmatch(r"(.*?)(?:: (.*) as (.*))?", part).groups()
     rows = results[name]["rows"]
     titles = {column: title} if column else {key: key for key in [*rows[0]][1:]}
-    return {new: {case_of(row): row[old] for row in rows} for old, new in titles.items()}
+    return {new: {case_of(row): row.get(old, "") for row in rows} for old, new in titles.items()}
 
 
 def table(parts, results):

@@ -476,3 +476,12 @@ def test_a_milestone_that_pytorch_saved_twice_counts_twice():
     ours.load_state_dict(torch.optim.lr_scheduler.MultiStepLR(theirs, [1, 1], 0.5).state_dict())
     ours.step()
     assert ours.get_last_lr() == [0.25]
+
+
+def test_adamw_stays_decoupled_when_it_loads_adams_state():
+    w = pb.ones((), requires_grad=True)
+    optimiser = pb.optim.AdamW([w])
+    optimiser.load_state_dict(pb.optim.Adam([w], 0.1, weight_decay=0.1).state_dict())
+    w.grad = pb.zeros(())
+    optimiser.step()
+    assert w.item() == pytest.approx(0.99)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import Stage, is_staging, mode
@@ -30,6 +30,23 @@ def choice(read: Callable[[], _H]) -> _H:
     """`read()`, for Python to branch on. Each value that it takes gets a trace of its own."""
     value: _H = mode.executor.choice(read) if isinstance(mode.executor, Stage) else read()
     return value
+
+
+class Sample:
+    """`read()`, which each replay does once, however many numbers and choices follow from it."""
+
+    def __init__(self, read: Callable[[], Any]) -> None:
+        self._value = mode.executor.sample(read) if isinstance(mode.executor, Stage) else read()
+
+    def number(self, derive: Callable[[Any], Number], dtype: DType, device: Device) -> Tensor:
+        if isinstance(mode.executor, Stage):
+            return mode.executor.feed(lambda log: derive(self._value(log)), dtype, device)
+        return dispatch.scalar(derive(self._value), dtype, device)
+
+    def choice(self, derive: Callable[[Any], _H]) -> _H:
+        if isinstance(mode.executor, Stage):
+            return cast(_H, mode.executor.expect(lambda log: derive(self._value(log))))
+        return derive(self._value)
 
 
 def varying(read: Callable[[], Any]) -> Any:

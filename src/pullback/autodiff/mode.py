@@ -79,13 +79,17 @@ class Stage(Executor):
     def varying(self, read: Callable[[], Any]) -> Any:
         return self.choice(read)
 
+    def sample(self, read: Callable[[], Any]) -> Formula:
+        """What `read` gives in each call, at this point of the function."""
+        return lambda log: read()
+
     def feed(self, formula: Formula, dtype: DType, device: Device) -> Tensor:
         """A 0-d input, which each call computes."""
-        raise NotImplementedError
+        return self.number(lambda: formula([]), dtype, device)
 
-    def expect(self, test: Formula) -> None:
-        """The trace holds only for calls in which `test` gives what it gives now."""
-        raise NotImplementedError
+    def expect(self, test: Formula) -> Any:
+        """What `test` gives now. The trace holds only for calls in which it gives the same."""
+        return test([])
 
 
 class _Mode(threading.local):

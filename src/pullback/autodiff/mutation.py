@@ -133,9 +133,14 @@ def _write_root(x: Tensor, value: Tensor, is_tracked: bool, keeps_tangent: bool)
 
 def _rebind(x: Tensor, array: Array) -> None:
     x._array = array
+    note_change(x)
+
+
+def note_change(x: Tensor) -> None:
+    """An alias must see a write to `x`, even if by then nothing else holds that."""
     if weakref.getweakrefcount(x) > (x._edge is not None and not x._edge[0].edges):
         for link in links_to(x):
-            if link.tie is DATA:  # It must see this write, even if nothing else holds `x` by then.
+            if link.tie is DATA:
                 link.held = x
 
 

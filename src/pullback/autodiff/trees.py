@@ -4,23 +4,25 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+_CONTAINERS = tuple, list, dict
+
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """The same containers, with `function` applied to all else but None."""
-    if isinstance(tree, tuple | list):
+    if not isinstance(tree, _CONTAINERS):
+        return None if tree is None else function(tree)
+    if not isinstance(tree, dict):
         build = getattr(tree, "_make", type(tree))
         return build([map_leaves(function, item) for item in tree])
-    if isinstance(tree, dict):
-        mapped = copy.copy(tree)  # A subclass keeps its type, and such things as its default.
-        for key, item in tree.items():
-            mapped[key] = map_leaves(function, item)
-        return mapped
-    return None if tree is None else function(tree)
+    mapped = copy.copy(tree)  # A subclass keeps its type, and such things as its default.
+    for key, item in tree.items():
+        mapped[key] = map_leaves(function, item)
+    return mapped
 
 
 def leaves(tree: Any) -> list[Any]:
     """All that `map_leaves` would visit."""
-    if isinstance(tree, tuple | list | dict):
+    if isinstance(tree, _CONTAINERS):
         items = dict.values(tree) if isinstance(tree, dict) else tree
         return [leaf for item in items for leaf in leaves(item)]
     return [] if tree is None else [tree]

@@ -60,9 +60,9 @@ def _set_masked(input: Tensor, items: tuple[Any, ...], at: int, value: Tensor) -
 def _spread(value: Tensor, axis: int, mask: Tensor) -> Tensor:
     """The slices of `value` along `axis`, each in turn at a place where `mask` holds."""
     count, total = value.shape[axis], mask.sum()
-    if not (is_staging() or mode.observers) and total.item() != count:
+    # Reading the total would stop a trace or a GPU, so there a wrong one becomes a bad index.
+    if mask.device == "cpu" and not (is_staging() or mode.observers) and total.item() != count:
         raise ShapeError(f"{_WHERE}: the mask picks {total.item()} places; got {count} values")
-    # A trace cannot read the total, so one that is wrong becomes an index that is out of range.
     ranks = logic.where(mask, mask.cumsum(0) - 1, count) + (total != count) * (count + 1)
     spare = value.new_zeros((*value.shape[:axis], 1, *value.shape[axis + 1 :]))
     return cat([value, spare], axis).index_select(axis, ranks)

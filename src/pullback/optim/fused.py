@@ -1,5 +1,6 @@
 """The base of the built-in optimisers, whose step is one op for each parameter."""
 
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
@@ -160,22 +161,28 @@ class LiveGroup:
     """Reads a group's options so that a jitted step reads them again on each call."""
 
     def __init__(self, optimizer: FusedOptimizer, index: int, like: Tensor) -> None:
-        self._group: Callable[[], Group] = lambda: dict(dict.items(optimizer.param_groups[index]))
-        self._check = optimizer._check
+        self._optimizer, self._index = optimizer, index
         self._dtype, self._device = widened(like.dtype), like._array.layout.device
+        self._checked: Group = {}
+        self._options = live.Sample(self._read)
+
+    def _read(self) -> Group:
+        """A copy of the options. They seldom change, and checking them is slow."""
+        group, known = self._optimizer.param_groups[self._index], self._checked
+        if len(group) != len(known) or any(
+            map(operator.is_not, dict.values(group), known.values())
+        ):
+            self._optimizer._check(known := dict(dict.items(group)))
+            self._checked = known
+        return known
 
     def number(self, read: Callable[[Group], Any]) -> Tensor:
         """`read(group)` as a 0-d input of an update."""
-        return live.number(lambda: float(read(self._group())), self._dtype, self._device)
+        return self._options.number(lambda group: float(read(group)), self._dtype, self._device)
 
     def flags(self, *keys: str) -> tuple[bool, ...]:
-        """Whether each of these options is on. A replay checks all options here."""
-
-        def read() -> tuple[bool, ...]:
-            self._check(self._group())
-            return tuple(bool(self._group()[key]) for key in keys)
-
-        return live.choice(read)
+        """Whether each of these options is on."""
+        return self._options.choice(lambda group: tuple([bool(group[key]) for key in keys]))
 
 
 def check_not_negative(where: str, group: Group, *keys: str) -> None:

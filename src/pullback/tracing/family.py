@@ -12,6 +12,8 @@ from typing import Any
 from pullback.autodiff.trees import leaves
 from pullback.tensors.core import Tensor
 from pullback.tracing.guards import SCALARS, Place
+from pullback.tracing.script import Log
+from pullback.tracing.signature import Arguments
 from pullback.tracing.variant import Variant
 
 _CHANGES_BEFORE_INPUT = 2
@@ -33,6 +35,15 @@ class Family:
         """While a function is traced, the places that are inputs hold its stand-ins."""
         self._changes = collections.Counter[Hashable]()
         self._watched = [weakref.ref(x, forget) for x in objects]
+
+    def find(self, arguments: Arguments, log: Log) -> tuple[Variant, list[Tensor]] | None:
+        """The trace that fits a call, and the tensors that it takes."""
+        for variant in self.variants:
+            if variant.held == arguments.held and not variant.guards.changed():
+                tensors = variant.sources.find(arguments.tensors)
+                if tensors is not None and variant.script.replay(log):
+                    return variant, tensors
+        return None
 
     def learn(self) -> list[str]:
         """No trace fits. Makes inputs of what keeps changing, and names all that has changed."""

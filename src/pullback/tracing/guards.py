@@ -42,7 +42,12 @@ class Place:
         return self.differs_from(value)
 
     def differs_from(self, value: Any) -> bool:
-        return not (is_same(value, self.value) or (self.is_harmless and self.is_harmless()))
+        if is_same(value, self.value):
+            return False
+        if self.is_harmless is None or not self.is_harmless():
+            return True
+        self.value = value  # So that later calls need not look again.
+        return False
 
 
 def is_same(a: Any, b: Any) -> bool:
@@ -66,9 +71,6 @@ class Guards:
         self._reads = [place.read for place in self._places]
         self._values = [place.value for place in self._places]
 
-    def hold(self) -> bool:
-        return not self.changed()
-
     def changed(self) -> list[Place]:
         try:
             values = [*map(operator.call, self._reads)]
@@ -76,7 +78,10 @@ class Guards:
             return [place for place in self._places if place.has_changed()]
         if all(map(operator.is_, values, self._values)):
             return []
-        moved = itertools.compress(
-            zip(self._places, values, strict=True), map(operator.is_not, values, self._values)
-        )
-        return [place for place, value in moved if place.differs_from(value)]
+        changed = []
+        for at in itertools.compress(itertools.count(), map(operator.is_not, values, self._values)):
+            if self._places[at].differs_from(values[at]):
+                changed.append(self._places[at])
+            elif type(values[at]) in SCALARS:
+                self._values[at] = values[at]  # It is as good, and may well stay.
+        return changed

@@ -87,14 +87,14 @@ class Jitted(Stateful, Generic[_P, _R]):
         """The trace for a call, which is made if need be, and the tensors that it takes."""
         arguments = Arguments(args, kwargs, by_sources)
         family = self._families.get(arguments.signature) or self._new_family(arguments)
-        with family.lock if family.inputs else _NO_LOCK:
-            if family.inputs:
+        if not family.inputs:
+            found = family.find(arguments, log)
+        else:
+            with family.lock:
                 arguments.add(family.read_inputs())
-            for variant in family.variants:
-                if variant.held == arguments.held and variant.guards.hold():
-                    tensors = variant.sources.find(arguments.tensors)
-                    if tensors is not None and variant.script.replay(log):
-                        return variant, tensors
+                found = family.find(arguments, log)
+        if found is not None:
+            return found
         log.forget_last_choice()
         return self._trace(family, Arguments(args, kwargs, by_sources), log)
 

@@ -59,7 +59,7 @@ class _Tying(NamedTuple):
 
 
 class Results:
-    """The shape of a result, with its tensors taken out."""
+    """The shapes of the parts of a result, with their tensors taken out."""
 
     def __init__(self, returned: Any, sources: Mapping[int, int], outputs: list[Tensor]) -> None:
         """`sources` numbers the stand-ins by id. What the graph must give is added to `outputs`."""
@@ -86,7 +86,7 @@ class Results:
                 return _Computed(x.formula)
             return slot(x) if isinstance(x, Tensor) else x
 
-        self._shape = map_leaves(take_out, returned)
+        self._parts = [map_leaves(take_out, part) for part in returned]
 
     @property
     def views_a_source(self) -> bool:
@@ -107,7 +107,7 @@ class Results:
             else:
                 x._link = new_link(tie, views.current(put_in(place)), steps, form, holds=is_held)
                 x._link.seen = x._link.seen if is_in_step else None
-        return map_leaves(put_in, self._shape)
+        return [() if part == () else map_leaves(put_in, part) for part in self._parts]
 
 
 def _chain(x: Tensor) -> list[Tensor]:

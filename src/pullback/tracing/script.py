@@ -1,5 +1,6 @@
 """What a traced function read from Python and did to it, to be done again before each replay."""
 
+import pickle
 from typing import Any
 
 import numpy as np
@@ -44,9 +45,10 @@ class Script:
         self.logged += 1
         return value
 
-    def expect(self, test: Formula, log: Log) -> None:
+    def expect(self, test: Formula, log: Log) -> Any:
         """Adds a choice that only computes. Not every trace has it, so it is not logged."""
-        self._steps.append((test, test(log), None))
+        self._steps.append((test, value := test(log), None))
+        return value
 
     def replay(self, log: Log) -> bool:
         """Takes the steps that `log` lacks. False if it stops at a choice that has changed."""
@@ -69,9 +71,10 @@ class Numbers:
         self._last: tuple[bytes, Array] | None = None
 
     def upload(self, log: Log) -> Array:
-        with np.errstate(over="ignore"):
-            values = np.array([formula(log) for formula in self.formulas], to_numpy(self.dtype))
-        last = self._last
-        if last is None or last[0] != values.tobytes():
-            last = self._last = values.tobytes(), host.upload(values, self.device)
+        numbers = [formula(log) for formula in self.formulas]
+        key, last = pickle.dumps(numbers), self._last  # It tells -0.0 from 0.0.
+        if last is None or last[0] != key:
+            with np.errstate(over="ignore"):
+                values = np.array(numbers, to_numpy(self.dtype))
+            last = self._last = key, host.upload(values, self.device)
         return last[1]

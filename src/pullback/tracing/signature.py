@@ -95,8 +95,8 @@ class Arguments:
         """The description of what `add` was given."""
         self._numbers: dict[int, int] = {}
         named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-        described = [(name, self._describe(name, x)) for name, x in named]
-        modes = zip(_MODES, (mode.grad_enabled, mode.autocast), strict=True)
+        described = [(name, self._describe(name, x)) for name, x in named] if named else []
+        modes = (_MODES[0], mode.grad_enabled), (_MODES[1], mode.autocast)
         self.signature: Signature = (*described, *modes)
 
     def add(self, values: Sequence[Any]) -> None:

@@ -151,7 +151,7 @@ class Tracer(StagingRecorder):
         return [self._add_source(kind, None, Moved(number, op.destination)).array]
 
     def number(self, read: Callable[[], Number], dtype: DType, device: Device) -> Tensor:
-        return self.feed(self._sample(read), dtype, device)
+        return self.feed(self.sample(read), dtype, device)
 
     def feed(self, formula: Formula, dtype: DType, device: Device) -> Tensor:
         numbers = self.numbers.setdefault((dtype, device), Numbers(dtype, device))
@@ -161,7 +161,7 @@ class Tracer(StagingRecorder):
         return wrap(self.placeholder(value, device))
 
     def varying(self, read: Callable[[], Any]) -> Any:
-        return self.vary(self._sample(read), (float,))
+        return self.vary(self.sample(read), (float,))
 
     def vary(self, formula: Formula, kinds: tuple[type, ...] = (int, float)) -> Any:
         """A number that each call computes anew, if it can be one; or else a choice."""
@@ -176,15 +176,15 @@ class Tracer(StagingRecorder):
     def choice(self, read: Callable[[], Any]) -> Any:
         return self._step(lambda log: read(), is_choice=True)
 
-    def expect(self, test: Formula) -> None:
+    def expect(self, test: Formula) -> Any:
         with executed_by(None):
-            self.script.expect(test, self._log)
+            return self.script.expect(test, self._log)
 
     def effect(self, action: Callable[..., object], *values: Any) -> None:
         formulas = [*map(formula_of, values)]
         self._step(lambda log: action(*[formula(log) for formula in formulas]))
 
-    def _sample(self, read: Callable[[], Any]) -> Formula:
+    def sample(self, read: Callable[[], Any]) -> Formula:
         self._step(lambda log: read())
         return operator.itemgetter(self.script.logged - 1)
 

@@ -91,12 +91,14 @@ class Variant:
         live = {at: x for at, x in enumerate(tracer.sources) if at not in self.sources.constants}
         written: list[Array] = []
         outputs: list[Tensor] = []
-        self._writes, self._has_written = Writes(live, written, outputs), tracer.has_written
+        self._writes = Writes(live, written, outputs, tracer.has_written)
         self.stored = {place.key: place.write for place, _ in stores if place.write}
         self._new_data = [at for at, source in live.items() if source.has_new_data]
         data = [_twin(live[at].stand_in) for at in self._new_data]
         numbers = {id(source.stand_in): at for at, source in live.items()}
-        self._results = Results((returned, [x for _, x in stores], data), numbers, outputs)
+        self._results = Results(
+            (returned, tuple(x for _, x in stores), tuple(data)), numbers, outputs
+        )
         aliases = tracer.has_written or self._results.views_a_source
         self.sources.insist_on(tracer.sources, self._writes.touched, aliases)
         edges = {at: source.edge for at, source in live.items() if source.edge}
@@ -110,7 +112,7 @@ class Variant:
         )
 
     def clashes(self, tensors: Sequence[Tensor]) -> bool:
-        return self._writes.clash(tensors, self._has_written)
+        return self._writes.clash(tensors)
 
     def run(self, tensors: Sequence[Tensor], log: Log) -> Any:
         """`tensors` are what `sources` found."""

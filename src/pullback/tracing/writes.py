@@ -22,9 +22,17 @@ class _Write(NamedTuple):
 
 class Writes:
     def __init__(
-        self, sources: Mapping[int, Source], values: list[Array], outputs: list[Tensor]
+        self,
+        sources: Mapping[int, Source],
+        values: list[Array],
+        outputs: list[Tensor],
+        has_written: bool,
     ) -> None:
-        """Adds what is written to `values`, or to `outputs` if it has a history."""
+        """Adds what is written to `values`, or to `outputs` if it has a history.
+
+        `has_written` is whether there were in-place ops, beyond assignments and optimisers' steps.
+        """
+        self._has_written = has_written
         self._assigned: list[_Write] = []
         self._tracked: list[_Write] = []
         self._grads: list[_Write] = []
@@ -67,14 +75,16 @@ class Writes:
         (self._added_to if is_added_to else self._grads).append(_Write(at, len(values)))
         values.append(grad._array)
 
-    def clash(self, tensors: Sequence[Tensor], has_written: bool) -> bool:
+    def clash(self, tensors: Sequence[Tensor]) -> bool:
         """Whether a write would show in another of a call's tensors, unknown to the trace."""
         if not self._changed:
             return False
-        is_repeated = has_written and len({*map(id, tensors)}) < len(tensors)
-        linked = [x for x in tensors if x._link is not None]
-        if not (is_repeated or any(source_of(x) is not None for x in linked)):
-            return False
+        for x in tensors:
+            if x._link is not None and x._link.source is not None:
+                break
+        else:
+            if not self._has_written or len({*map(id, tensors)}) == len(tensors):
+                return False
         roots = [id(root_of(tensors[at])) for at in self._changed]
         changed = set(self._changed)
         followed = {id(_followed(x)) for at, x in enumerate(tensors) if at not in changed}
@@ -83,10 +93,10 @@ class Writes:
 
     def prepare(self, tensors: Sequence[Tensor]) -> None:
         """Checks the tensors, and frees the gradients that are replaced unread."""
-        for writes in (self._assigned, self._tracked):
-            for at, _ in writes:
-                if tensors[at]._link is not None:
-                    mutation.check_writable("jit", tensors[at], writes is self._tracked)
+        for at in self._changed:
+            if tensors[at]._link is not None:
+                is_tracked = any(at == write.source for write in self._tracked)
+                mutation.check_writable("jit", tensors[at], is_tracked)
         for at in self._unread_grads:
             tensors[at]._grad = None
 
@@ -104,6 +114,8 @@ class Writes:
         writes += [(tensors[at], "_grad", wrap(values[value])) for at, value in self._grads]
         writes += [(tensors[at], "_grad", None) for at in self._cleared]
         list(itertools.starmap(setattr, writes))
+        for at, _ in self._assigned if self._has_written else ():
+            mutation.note_change(tensors[at])
         for x, new in linked:
             mutation.write("jit", x, new, is_tracked=False)
         for at, value in self._tracked:
