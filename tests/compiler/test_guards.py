@@ -12,6 +12,7 @@ import itertools
 import logging
 import math
 import os
+import pathlib
 import random
 import sys
 import time
@@ -389,6 +390,12 @@ def test_printing_logging_caches_and_the_functions_own_state_are_harmless(capsys
 
     assert [fn(ONE).item() for _ in range(4)] == [6] * 4
     assert (capsys.readouterr().out.count("traced"), known) == (2, {(): 3})
+
+
+def test_a_librarys_object_may_fill_its_own_caches():
+    path = pathlib.Path("a") / "bc"
+    fn = pb.jit(lambda: ONE * len(str(path)))
+    assert [fn().item() for _ in range(3)] == [4] * 3
 
 
 def test_what_the_function_cannot_read_causes_no_trace():

@@ -411,3 +411,25 @@ def test_results_alias_their_inputs_just_where_pytorchs_do():
             if ours.numel() and is_alias != (expected.untyped_storage().data_ptr() in places):
                 wrong.append(row.name)
     assert wrong == []
+
+
+@eager_and_compiled
+def test_a_result_is_the_gradient_or_the_other_result_that_it_was_inside(wrap):
+    w = pb.ones(2, requires_grad=True)
+
+    def step():
+        (y := w * 3).sum().backward()
+        return w.grad, (z := y.detach() * 2), z[:1], y.detach() * 2
+
+    grad, z, first, twin = wrap(step)()
+    grad /= 3
+    first += 1
+    assert [x.tolist() for x in (w.grad, z, twin)] == [[1, 1], [7, 6], [6, 6]]
+
+
+def test_long_chains_of_views_and_aliases_need_no_recursion():
+    x = part = pb.zeros(1500)
+    for _ in range(1499):
+        part = part[1:].data
+    part += 1
+    assert x[-1].item() == x.sum().item() == 1

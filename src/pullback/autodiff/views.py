@@ -175,18 +175,19 @@ def data_of(x: Tensor) -> Tensor:
     """An alias of `x` that has none of its history, and keeps none of it alive."""
     x = current(x)
     out = dispatch.apply_all(_DETACH, (_bare(x),))[0]
-    is_plain = x._edge is None or not x._edge[0].edges
-    out._link = new_link(DATA, x, None, form_of(x)) if is_plain else alias_link(x, DATA)
+    out._link = link = alias_link(x, DATA, past_snapshots=False)
+    if (source := link()) is not None and (source._edge is None or not source._edge[0].edges):
+        link.held = source
     return out
 
 
-def alias_link(x: Tensor, tie: Tie) -> Link:
+def alias_link(x: Tensor, tie: Tie, *, past_snapshots: bool = True) -> Link:
     """A weak link to the current `x`, or to its source if `x` may be only a step on the way."""
     form, parts = form_of(x), list[Steps]()
     seen: Array | None = x._array
     while (link := x._link) is not None and (source := link.source) is not None:
         is_own_leaf = type(x) is not Tensor or (x._edge is not None and link.tie not in VIEWS)
-        if is_own_leaf:
+        if is_own_leaf or (link.tie is SNAPSHOT and not past_snapshots):
             break
         tie = SNAPSHOT if link.tie is SNAPSHOT else tie
         is_in_step = seen is x._array and link.seen is source._array

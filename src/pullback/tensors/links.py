@@ -33,6 +33,7 @@ class Form:
     """Whether it was taken through a broadcast, in which elements share a place."""
 
     @staticmethod
+    @functools.lru_cache(4096)  # Equal forms are then mostly one object, and share what follows.
     def of(view: Operand, is_broadcast: bool = False) -> Form:
         return Form(view, view.order != tuple(range(view.rank)), is_broadcast or view.is_broadcast)
 

@@ -37,10 +37,10 @@ def with_stand_ins(returned: object) -> Any:
 
 
 class _Slot:
-    """Where a tensor stood: among the call's sources, or else its outputs."""
+    """Where a tensor stood: among the call's sources or their `.grad`, or else its outputs."""
 
-    def __init__(self, number: int, is_source: bool) -> None:
-        self.number, self.is_source = number, is_source
+    def __init__(self, number: int, is_source: bool, is_grad: bool = False) -> None:
+        self.number, self.is_source, self.is_grad = number, is_source, is_grad
 
 
 class _Computed:
@@ -61,10 +61,15 @@ class _Tying(NamedTuple):
 class Results:
     """The shapes of the parts of a result, with their tensors taken out."""
 
-    def __init__(self, returned: Any, sources: Mapping[int, int], outputs: list[Tensor]) -> None:
-        """`sources` numbers the stand-ins by id. What the graph must give is added to `outputs`."""
+    def __init__(
+        self, returned: Any, stand_ins: Mapping[int, Tensor], outputs: list[Tensor]
+    ) -> None:
+        """`stand_ins` go by their sources' numbers. What the graph must give joins `outputs`."""
         self._tyings: list[_Tying] = []
-        slots = {key: _Slot(number, True) for key, number in sources.items()}
+        grads = {at: x._grad for at, x in stand_ins.items() if isinstance(x._grad, Tensor)}
+        slots = {id(x): _Slot(at, True, True) for at, x in grads.items() if x._edge is None}
+        slots |= {id(x): _Slot(at, True) for at, x in stand_ins.items()}
+        sources = set(slots)
         tensors = {id(x): x for x in leaves(returned) if isinstance(x, Tensor)}
         reached = collections.Counter(id(y) for x in tensors.values() for y in _chain(x))
 
@@ -97,7 +102,8 @@ class Results:
 
         def put_in(x: Any) -> Any:
             if type(x) is _Slot:
-                return (sources if x.is_source else outputs)[x.number]
+                found = (sources if x.is_source else outputs)[x.number]
+                return found._grad if x.is_grad else found
             return x.formula(log) if type(x) is _Computed else x
 
         for number, form, place, tie, steps, is_held, is_in_step in self._tyings:

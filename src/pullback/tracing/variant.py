@@ -95,9 +95,9 @@ class Variant:
         self.stored = {place.key: place.write for place, _ in stores if place.write}
         self._new_data = [at for at, source in live.items() if source.has_new_data]
         data = [_twin(live[at].stand_in) for at in self._new_data]
-        numbers = {id(source.stand_in): at for at, source in live.items()}
+        stand_ins = {at: source.stand_in for at, source in live.items()}
         self._results = Results(
-            (returned, tuple(x for _, x in stores), tuple(data)), numbers, outputs
+            (returned, tuple(x for _, x in stores), tuple(data)), stand_ins, outputs
         )
         aliases = tracer.has_written or self._results.views_a_source
         self.sources.insist_on(tracer.sources, self._writes.touched, aliases)

@@ -57,7 +57,9 @@ class Changes:
         written = [x for x in survey.places + survey.unguarded if x.write and x.has_changed()]
         self.stores = [x for x in written if x.is_buffer and isinstance(x.read(), Tensor | None)]
         """The buffers that have taken other tensors."""
-        self._written = [x for x in written if x not in self.stores]
+        self._set = [x for x in written if x.value is ABSENT and x in survey.places]
+        """Slots that were empty."""
+        self._written = [x for x in written if x not in self.stores + self._set]
         self._filled = [(x, owner) for x, owner in survey.namespaces if x.added()]
         self._resized = [x for x in survey.containers if _is_resized(*x, survey.own)]
         facts = (x for x in survey.places if not (x.write or x.is_size))
@@ -86,7 +88,7 @@ class Changes:
     def added_labels(self) -> list[str]:
         """Of new names and keys, as in a cache. A trace that adds any serves only its own call."""
         names = [f"{x.prefix}{name}" for x, _ in self._filled for name in x.added()]
-        return names + [label for label, _, _ in self._resized]
+        return names + [x.label for x in self._set] + [label for label, _, _ in self._resized]
 
     def undo(self) -> None:
         """Puts back all that can be, so that a trace that fails leaves the state as it was."""
