@@ -1,5 +1,6 @@
 """Seeded random programs of views, aliases and in-place ops, against PyTorch."""
 
+import contextlib
 import random
 
 import numpy as np
@@ -64,13 +65,15 @@ def drawn_program(seed):
             view = drawn_view(rng, shapes[a])
             steps.append(lambda m, xs, a=a, view=view: xs.append(view(xs[a])))
         else:
-            write, is_tracked = drawn_write(rng, shapes[a]), rng.random() < 0.85
+            write, how = (
+                drawn_write(rng, shapes[a]),
+                rng.choice([*["tracked"] * 8, "data", "no_grad"]),
+            )
 
-            def step(m, xs, a=a, b=b, write=write, is_tracked=is_tracked):
-                write(
-                    xs[a] if is_tracked else xs[a].data,
-                    (xs[b] if is_tracked else xs[b].data).mean().cos(),
-                )
+            def step(m, xs, a=a, b=b, write=write, how=how):
+                x, y = (xs[a].data, xs[b].data) if how == "data" else (xs[a], xs[b])
+                with m.no_grad() if how == "no_grad" else contextlib.nullcontext():
+                    write(x, y.mean().cos())
 
             steps.append(step)
         steps[-1](torch, shapes)

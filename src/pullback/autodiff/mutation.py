@@ -103,23 +103,19 @@ def _write(x: Tensor, value: Tensor, is_tracked: bool, keeps_tangent: bool) -> N
     if link is None or source is None:
         _write_root(x, value, is_tracked, keeps_tangent)
         return
-    is_view = link.tie in VIEWS
+    held, is_view = link.held, link.tie in VIEWS
+    is_passed_on = is_tracked and is_view
     x._array, link.seen = value._array, None  # It lets go of the source's memory.
-    with GradMode(is_tracked and is_view):
+    with GradMode(is_passed_on):
         whole = _put_back(source, listed(link.steps), value)
-        if not is_view:
-            whole = dispatch.apply(Detach(), whole)
-        _write(
-            source,
-            _laid_out_like(source, whole),
-            is_tracked and is_view,
-            keeps_tangent or not is_view,
-        )
-    if is_view:
+        whole = _laid_out_like(source, whole if is_view else dispatch.apply(Detach(), whole))
+        _write(source, whole, is_passed_on, keeps_tangent or not is_view)
+    if is_view:  # It is left out of step, so that its gradient will pass through its source.
         link.tie = VIEW if is_tracked else link.tie
     else:
         _rebind(x, value._array)
-        x._edge, link.seen = value._edge if is_tracked else x._edge, views.current(source)._array
+        x._edge = value._edge if is_tracked else x._edge
+        link.held, link.seen = held, views.current(source)._array
 
 
 def _write_root(x: Tensor, value: Tensor, is_tracked: bool, keeps_tangent: bool) -> None:
@@ -138,7 +134,8 @@ def _rebind(x: Tensor, array: Array) -> None:
 
 def note_change(x: Tensor) -> None:
     """An alias must see a write to `x`, even if by then nothing else holds that."""
-    if weakref.getweakrefcount(x) > (x._edge is not None and not x._edge[0].edges):
+    is_leaf = x._edge is not None and not x._edge[0].edges  # Then its origin refers to it too.
+    if weakref.getweakrefcount(x) > is_leaf:
         for link in links_to(x):
             if link.tie is DATA:
                 link.held = x
@@ -179,10 +176,9 @@ def _is_private(x: Tensor) -> bool:
 def set_data(x: Tensor, value: Tensor) -> None:
     """`x.data = value`: it becomes an alias of `value`, and its views keep the old value."""
     x, value = views.current(x), views.current(value)
-    link = value._link
-    if value is x or (
-        link is not None and link.source is x and link.steps is None and link.seen is x._array
-    ):
+    if value is x:
+        return
+    if (link := value._link) and link.source is x and link.steps is None and link.seen is x._array:
         return  # As after `x.data -= step`.
     if mode.executor is not None:
         mode.executor.note_set_data(x, value)

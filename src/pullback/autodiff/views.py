@@ -114,7 +114,7 @@ def take(op: Op, x: Tensor, always: bool = False) -> Tensor:
 
 
 def tie(view: Tensor, op: Op, x: Tensor, always: bool = False) -> Tensor:
-    """Links `view`, which holds `op(x)`, to the current `x` or to the source that that views."""
+    """Links `view`, which holds `op(x)`, to the current `x` or, if that is a view, its source."""
     link, shape = x._link, x._array.layout.shape
     form = form_after(op, shape if link is None else link.form)
     if form is None and not always:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pullback.autodiff import mutation
 from pullback.autodiff.record import Record
 from pullback.backends import Array
+from pullback.backends.interrupts import delays_interrupts
 from pullback.tensors.core import Tensor, wrap
 from pullback.tensors.links import SNAPSHOT, root_of, source_of
 from pullback.tracing.stand_ins import UNREAD, Source
@@ -113,6 +114,17 @@ class Writes:
                 linked.append((x, wrap(values[value])))
         writes += [(tensors[at], "_grad", wrap(values[value])) for at, value in self._grads]
         writes += [(tensors[at], "_grad", None) for at in self._cleared]
+        finish = delays_interrupts(self._finish) if linked or self._tracked else self._finish
+        finish(tensors, values, outputs, writes, linked)
+
+    def _finish(
+        self,
+        tensors: Sequence[Tensor],
+        values: Sequence[Array],
+        outputs: Sequence[Tensor],
+        writes: list[tuple[Tensor, str, object]],
+        linked: list[tuple[Tensor, Tensor]],
+    ) -> None:
         list(itertools.starmap(setattr, writes))
         for at, _ in self._assigned if self._has_written else ():
             mutation.note_change(tensors[at])
