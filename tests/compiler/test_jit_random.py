@@ -65,13 +65,40 @@ def layer(draw, x):
     ])()  # fmt: skip
 
 
+def stencil(draw, x):
+    channels, exact = x.shape[1], {"precision": "highest"}
+    slopes = pb.randn(2, min(channels, 2), 3, 3, device=x.device) / 18
+
+    def blur(x, *taps):
+        weight = pb.randn(x.shape[1], 1, *taps, device=x.device) / np.prod(taps).item()
+        return pb.conv2d(x, weight, padding="same", groups=x.shape[1])
+
+    def box(x):
+        return pb.avg_pool2d(x, 3, 1, 1)
+
+    def shifts(x):
+        padded = pb.pad(x, (1, 2), "replicate")
+        return sum(padded[..., at : at + x.shape[-1]] * (0.5 - 0.2 * at) for at in range(4))
+
+    return draw.choice([
+        lambda: blur(blur(x, 1, 5), 3, 1),
+        lambda: blur(x, 3, 3) * blur(x.sin(), 2, 3),
+        lambda: box(x * x) - box(x).square(),
+        lambda: pb.sub(*box(pb.cat([x.cos(), x], 1)).split(channels, 1)),
+        lambda: box(box(x.tanh()) * x),
+        lambda: shifts(x) * shifts(x.tanh()),
+        lambda: pb.cat([box(x), box(x * x)], 1),
+        lambda: pb.mul(*pb.conv2d(x[:, :2], slopes, padding=1, **exact).split(1, 1)),
+    ])()  # fmt: skip
+
+
 def program(seed, *inputs):
     """Mostly chains, in which earlier values come back. It returns some values and gradients."""
     draw, values = random.Random(seed), list(inputs)
     pb.manual_seed(seed)
     for _ in range(draw.randint(6, 14)):
         x = values[-1] if draw.random() < 0.7 else draw.choice(values)
-        y = draw.choice([unary, unary, rearrange, reduce, layer])(draw, x)
+        y = draw.choice([unary, unary, rearrange, reduce, layer, stencil])(draw, x)
         fitting = [
             z for z in values if all(a in (1, b) for a, b in zip(z.shape, y.shape, strict=True))
         ]

@@ -9,6 +9,7 @@ from pullback.backends import get_device
 from pullback.compiler.memory import Lifetime, plan_arena, plan_buffers
 from pullback.compiler.passes.batching import batch_maps
 from pullback.compiler.passes.constants import fold_constants
+from pullback.compiler.passes.filters import find_filters
 from pullback.compiler.passes.inlining import inline_elementwise
 from pullback.compiler.passes.layout import choose_layouts
 from pullback.compiler.passes.lifetimes import prune
@@ -200,6 +201,71 @@ def test_maps_stay_apart_if_a_kernel_between_them_needs_the_first():
     assert kinds(graph)[:2] == ["Map", "Mean"]
 
 
+def test_a_sum_over_flattened_axes_is_taken_before_the_reshape():
+    graph, _ = check(inlined, lambda x: x.sin().flatten(1).mean(1), values(3, 4, 5), exact=False)
+    assert kinds(graph) == ["WithPrologue"]
+
+
+def test_padding_and_filters_along_different_axes_become_one_filter():
+    def fn(x, w):
+        rows = pb.conv2d(pb.pad(x, (2, 2, 1, 1), "reflect"), w)
+        return pb.avg_pool2d(rows * 0.5, (3, 1), 1)[..., 1:, :]
+
+    inputs = values(2, 1, 9, 12), values(1, 1, 1, 5)
+    graph = find_filters(pb.trace(fn, *inputs), CPU.target)
+    assert kinds(graph) == ["Filter"]
+    assert (graph.nodes[-1].op.taps, graph.nodes[-1].op.before) == ((1, 3, 5), (0, 0, 2))
+    assert len(check(fused, fn, *inputs, exact=False)[1]) == 1
+
+
+def test_a_filter_is_not_chained_along_its_own_axis_or_if_others_read_it():
+    def planes(x):
+        return pb.avg_pool3d(x, (1, 3, 3), 1, (0, 1, 1))
+
+    def shared(x):
+        return pb.avg_pool3d(y := planes(x), (3, 1, 1), 1, (1, 0, 0)) + y
+
+    x = values(1, 2, 5, 9, 12)
+    assert kinds(check(fused, lambda x: planes(planes(x)), x, exact=False)[0]) == ["Stencil"] * 2
+    assert kinds(check(fused, shared, x, exact=False)[0]) == ["Stencil", "AvgPool", "Map"]
+
+
+@pytest.mark.parametrize("dtype", [pb.float32, pb.float16], ids=str)
+@pytest.mark.parametrize("axis", range(4))
+def test_a_map_or_a_stencil_writes_straight_into_a_cat(device, axis, dtype):
+    def waves(x):
+        return pb.cat([x.sin(), x.cos()], axis), x * 3.0
+
+    def moments(x):
+        return pb.cat([pb.avg_pool2d(y, 3, 1) for y in (x * 0.5, x.abs())], axis)
+
+    x = values(2, 3, 5, 7, device=device, dtype=dtype)
+    assert len(check(fused, waves, x)[1]) == 1
+    found, expected = pb.jit(moments)(x), moments(x)
+    np.testing.assert_allclose(
+        found.numpy(), expected.numpy(), rtol=4 * np.finfo(expected.numpy().dtype).eps, atol=1e-6
+    )
+    assert kinds(fused(pb.trace(moments, x))) == ["WithCat"]
+
+
+def test_equal_constants_become_one():
+    def fn(x):
+        return x * pb.tensor([1.0, 2.0]) + pb.tensor([1.0, 2.0]) + pb.tensor([1.0, 3.0])
+
+    assert len(check(merge_common, fn, values(2))[0].constants) == 2
+
+
+def test_a_stencil_stores_no_more_than_its_filters_give():
+    def fn(x):
+        a, b = (pb.avg_pool2d(y, 3, 1) for y in (x, x * x))
+        loss = ((a * b).sin().exp() / (a + b).cos().exp().erf()).mean().log()
+        return loss, *pb.grad(loss, x)
+
+    graph, _ = check(fused, fn, values(1, 1, 9, 12).requires_grad_(), exact=False)
+    first = next(node for node in graph.nodes if node.op.name == "Stencil")
+    assert [x.shape for x in first.outputs] == [(1, 1, 7, 10)] * 2 + [()]
+
+
 HOSTS = {
     "convolution": (
         lambda x, w: pb.conv2d(x, w, padding=1, precision="highest"),
@@ -244,6 +310,20 @@ def test_a_grid_made_from_a_displacement_is_never_stored(device):
     graph, kernels = check(fused, fn, *inputs, exact=False)
     assert kinds(graph)[0] == "WithPrologue"
     assert "mul_add" not in kernels
+
+
+@pytest.mark.parametrize("channels", [1, 8])
+def test_the_gradient_of_a_grid_computes_its_dout_as_it_reads(device, channels):
+    def fn(image, target, identity, displacement):
+        grid = identity + displacement.permute(0, 2, 3, 1) * 0.1
+        loss = (pb.grid_sample(image, grid) - target).abs().mean()
+        return loss, *pb.grad(loss, displacement)
+
+    shapes = (2, channels, 9, 9), (2, channels, 10, 37), (1, 10, 37, 2), (2, 2, 10, 37)
+    inputs = [values(*shape, device=device) for shape in shapes]
+    graph, _ = check(fused, fn, *inputs[:3], inputs[3].requires_grad_(), exact=False)
+    (backward,) = (node for node in graph.nodes if "GridSampleBackward" in repr(node.op))
+    assert "of Map(Sub dAbs)" in repr(backward.op)
 
 
 def optimiser_step(device, count):

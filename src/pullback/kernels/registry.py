@@ -1,7 +1,7 @@
 """The table of planners. An op takes that of its own class, or else of its nearest base."""
 
 from pullback.kernels.convolution import planners as convolution
-from pullback.kernels.fusion import batches, maps
+from pullback.kernels.fusion import batches, cats, maps
 from pullback.kernels.fusion import planners as fusion
 from pullback.kernels.gathering import gather, mentions, scatter
 from pullback.kernels.matmul import planners as matmul
@@ -13,13 +13,14 @@ from pullback.kernels.resampling import interpolation, padding
 from pullback.kernels.rows import planners as rows
 from pullback.kernels.sampling import planners as sampling
 from pullback.kernels.scan import planners as scan
+from pullback.kernels.stencil import planners as stencil
 from pullback.ops.arithmetic import Scale
 from pullback.ops.assignment import LastMention
 from pullback.ops.checks import Check, Checked, Kept
 from pullback.ops.convolution import BiasBackward, Conv, ConvTranspose, ConvWeightBackward
 from pullback.ops.creation import Full, Ramp, Random
 from pullback.ops.elementwise import Elementwise
-from pullback.ops.fusion import Map, Maps, WithEpilogue, WithPrologue
+from pullback.ops.fusion import Map, Maps, WithCat, WithEpilogue, WithPrologue
 from pullback.ops.gathering import Gather, ScatterAdd
 from pullback.ops.matmul import Matmul
 from pullback.ops.movement import (
@@ -45,6 +46,7 @@ from pullback.ops.sampling import GridSample, GridSampleBackward
 from pullback.ops.scans import Prod, Scan
 from pullback.ops.softmax import Softmax, SoftmaxGradient, SumExp
 from pullback.ops.squares import SumSquares
+from pullback.ops.stencil import Stencil
 from pullback.planning.builder import Planners
 
 PLANNERS: Planners = {
@@ -98,6 +100,8 @@ PLANNERS: Planners = {
     RoiPoolBackward: pool.plan_roi_pool_backward,
     Map: maps.plan_map,
     Maps: batches.plan_maps,
+    Stencil: stencil.plan_stencil,
+    WithCat: cats.plan_with_cat,
     WithEpilogue: fusion.plan_with_epilogue,
     WithPrologue: fusion.plan_with_prologue,
 }

@@ -46,9 +46,9 @@ def work_of(op: Map) -> int:
     return sum(instructions(x.op, x.compute, len(x.arguments)) for x in op.formula.steps)
 
 
-def fits(target: Target, inputs: Iterable[Typed], outputs: int) -> bool:
+def fits(target: Target, inputs: Iterable[Typed], outputs: int, most: int = _MOST_TENSORS) -> bool:
     """Whether one kernel can take these tensors."""
     sizes = [size_of(x) for x in inputs]
     scalars = sizes.count(1)
     tensors = len(sizes) - scalars + outputs
-    return tensors <= min(target.max_buffers, _MOST_TENSORS) and scalars <= _MOST_SCALARS
+    return tensors <= min(target.max_buffers, most) and scalars <= _MOST_SCALARS

@@ -30,7 +30,6 @@ class _Writer:
     def __init__(self, graph: Graph, choices: Choices) -> None:
         self._graph, self._choices = graph, choices
         self._rewriter = Rewriter(graph)
-        self._producers = {out: node for node in graph.nodes for out in node.outputs}
         self._views: dict[tuple[Op, TensorIr], TensorIr] = {}
 
     def write(self) -> Graph:
@@ -67,7 +66,7 @@ class _Writer:
     def _value(self, x: TensorIr, route: Route) -> int:
         if (x, route) not in self._found:
             if x in self._inlined:
-                node = self._producers[x]
+                node = self._rewriter.old_producers[x]
                 keys = [(out, route) for out in node.outputs]
                 self._found.update(zip(keys, self._compute(node, route), strict=True))
             else:

@@ -11,7 +11,7 @@ _MANY_CHANNELS = 8
 
 def choose_layouts(graph: Graph) -> Graph:
     """Asks for channels last around dense convolutions. A copy of what already is so is free."""
-    if sum(map(_is_dense, graph.nodes)) < 2:
+    if sum(map(is_dense_layer, graph.nodes)) < 2:
         return graph
     rewriter = Rewriter(graph)
     packed: dict[TensorIr, TensorIr] = {}
@@ -22,7 +22,7 @@ def choose_layouts(graph: Graph) -> Graph:
         return packed.get(x, x)
 
     for node in map(rewriter.resolved, graph.nodes):
-        if not _is_dense(node):
+        if not is_dense_layer(node):
             rewriter.keep(node)
             continue
         # The inputs that are images come first. A weight keeps its layout.
@@ -34,7 +34,7 @@ def choose_layouts(graph: Graph) -> Graph:
     return rewriter.finish()
 
 
-def _is_dense(node: Node) -> bool:
+def is_dense_layer(node: Node) -> bool:
     if not isinstance(node.op, Convolution):
         return False
     weight = node.outputs[0] if isinstance(node.op, ConvWeightBackward) else node.inputs[1]

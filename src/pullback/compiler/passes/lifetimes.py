@@ -1,5 +1,6 @@
 """Which values a graph needs, and for how long."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable
 
@@ -34,6 +35,15 @@ def prune_to_checks(graph: Graph) -> Graph:
             made.add(check)
         nodes.append(node)
     return prune(dataclasses.replace(graph, nodes=tuple(reversed(nodes))))
+
+
+def readers_of(graph: Graph) -> dict[TensorIr, list[Node | None]]:
+    """For each value, the node of each use of it. None stands for the graph's caller."""
+    readers: dict[TensorIr, list[Node | None]] = collections.defaultdict(list)
+    for node in (*graph.nodes, None):
+        for x in node.inputs if node else graph.outputs:
+            readers[x].append(node)
+    return readers
 
 
 def last_uses(graph: Graph) -> list[set[TensorId]]:

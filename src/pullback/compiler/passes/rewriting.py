@@ -1,5 +1,6 @@
 """What the passes share: making a new graph from an old one, node by node."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -19,6 +20,10 @@ class Rewriter:
         last = max((out.id for node in graph.nodes for out in node.outputs), default=0)
         self.ids: Iterator[int] = itertools.count(last + 1)
         self._replaced: dict[TensorId, TensorIr] = {}
+
+    @functools.cached_property
+    def old_producers(self) -> dict[TensorIr, Node]:
+        return {out: node for node in self.graph.nodes for out in node.outputs}
 
     def resolve(self, x: TensorIr) -> TensorIr:
         """What stands for `x` in the new graph."""

@@ -13,7 +13,7 @@ from pullback.ops.fusion import Window
 from pullback.ops.movement import Expand, Permute, Reshape, Slice, Unslice
 from pullback.ops.normalization import Moments, Projections
 from pullback.ops.reduction import Reduction
-from pullback.ops.sampling import Sampling
+from pullback.ops.sampling import GridSampleBackward, Sampling
 
 VIEWS = (Expand, Permute, Reshape, Slice)
 _STREAMED = (
@@ -41,7 +41,9 @@ def is_view(node: Node) -> bool:
 
 
 def prologue_positions(node: Node) -> list[int]:
-    streamed = next((names for kind, names in _STREAMED if isinstance(node.op, kind)), ())
+    streamed = list(next((names for kind, names in _STREAMED if isinstance(node.op, kind)), ()))
+    if isinstance(node.op, GridSampleBackward) and not node.op.input_grad:
+        streamed.insert(0, "dout")  # A splat reads it again, and out of order.
     positions = map(node.op.input_names.index, streamed)
     return [at for at in positions if size_of(node.inputs[at]) > 1]
 

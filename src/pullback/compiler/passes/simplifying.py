@@ -20,7 +20,7 @@ from pullback.ops.movement import (
     Unslice,
     narrowing,
 )
-from pullback.ops.reduction import Reduction
+from pullback.ops.reduction import Mean, Reduction, Sum
 from pullback.ops.resampling import Pad
 
 _MOST_FOLDED_PADDING = 64
@@ -38,6 +38,8 @@ def simplify(graph: Graph) -> Graph:
             spans = zip(itertools.accumulate((0, *op.sizes)), op.sizes, strict=False)
             parts = (rewriter.apply(narrowing(x.shape, op.axis, *span), x) for span in spans)
             rewriter.replace(node, *parts)
+        elif unflattened := _unflattened_sum(rewriter, node):
+            rewriter.replace(node, rewriter.apply(Reshape(node.outputs[0].shape), unflattened))
         else:
             rewriter.keep(node)
     return rewriter.finish()
@@ -51,6 +53,19 @@ def _as_one_reshape(rewriter: Rewriter, node: Node) -> Node:
     if isinstance(op, Reshape) and isinstance(rewriter.op_of(inputs[0]), Reshape):
         inputs = rewriter.producers[inputs[0].id].inputs
     return Node(op, inputs, node.outputs)
+
+
+def _unflattened_sum(rewriter: Rewriter, node: Node) -> TensorIr | None:
+    """A sum or mean over last axes that a reshape has merged, taken before that, so it can fuse."""
+    op = node.op
+    if not (
+        isinstance(op, Sum | Mean) and isinstance(rewriter.op_of(x := node.inputs[0]), Reshape)
+    ):
+        return None
+    (whole,), last = rewriter.producers[x.id].inputs, len(x.shape) - 1
+    if last not in op.axes or len(whole.shape) <= last + 1 or whole.shape[:last] != x.shape[:last]:
+        return None
+    return rewriter.apply(type(op)((*op.axes, *range(last + 1, len(whole.shape)))), whole)
 
 
 def _unchanged_input(rewriter: Rewriter, node: Node) -> TensorIr | None:
@@ -76,12 +91,16 @@ def _is_one(rewriter: Rewriter, x: TensorIr) -> bool:
 
 
 def merge_common(graph: Graph) -> Graph:
-    """Computes each op once on the same inputs. A `Barrier` keeps what follows it apart."""
+    """Computes each op once on the same inputs. A `Barrier` keeps what follows it apart.
+
+    Equal constants become one too.
+    """
     rewriter = Rewriter(graph)
-    seen: dict[tuple[Op, tuple[TensorIr, ...]], Node] = {}
+    seen: dict[tuple[Op, tuple[TensorIr, ...], bytes | None], Node] = {}
     for node in map(rewriter.resolved, graph.nodes):
-        is_unique = isinstance(node.op, Leaf | Barrier)
-        first = node if is_unique else seen.setdefault((node.op, node.inputs), node)
+        data = graph.constants.get(node.outputs[0].id)
+        is_unique = isinstance(node.op, Leaf | Barrier) and data is None
+        first = node if is_unique else seen.setdefault((node.op, node.inputs, data), node)
         if first is node:
             rewriter.keep(node)
         else:

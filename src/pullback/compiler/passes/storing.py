@@ -16,6 +16,7 @@ from pullback.ops.arithmetic import Scale
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.movement import Expand, Unslice
 from pullback.ops.sampling import Sampling
+from pullback.ops.stencil import Filter
 
 _MOST_VIEWS = 8
 _MOST_READS = 8
@@ -73,6 +74,7 @@ class _Chooser:
         self._target, self._efforts = target, _estimate(graph)
         self._readers: dict[TensorIr, _Reads] = collections.defaultdict(dict)
         self._stored = set(graph.outputs)
+        self._filtered = {node.outputs[0] for node in graph.nodes if isinstance(node.op, Filter)}
         for node in reversed(graph.nodes):
             self._decide(node)
 
@@ -153,6 +155,8 @@ class _Chooser:
         if isinstance(node.op, Unslice) and (kernel.is_prologue or routes != {Route()}):
             return False
         loads, work = self._efforts[node.outputs[0]]
+        if isinstance(kernel.node.op, Sampling) and not self._filtered.isdisjoint(loads):
+            return False  # A stencil will compute it, and need not store what it is made from.
         is_broadcast = any(isinstance(view, Expand) for route in routes for view in route.views)
         if is_broadcast and (work > 2 or len(loads) > 1):  # It would run many times an element.
             return False

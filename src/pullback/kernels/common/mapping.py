@@ -9,6 +9,7 @@ from pullback import lang
 from pullback.dtypes import DType, int32
 from pullback.graph import Shape
 from pullback.lang import Builder, Target, Value
+from pullback.ops.fusion import Map
 from pullback.planning.arguments import Scalar, TensorRef, scalars
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
@@ -57,6 +58,10 @@ class Position:
             (first, end), lane = ends, lang.iota(self.lanes)
             tests.append((lane >= first) & (lane < end))
         return Position(moved, self.lanes, lang.all_of([*tests, self.mask]))
+
+
+def constants_of(op: Map) -> list[Scalar]:
+    return [Scalar(*constant) for constant in op.constants]
 
 
 def cpu_lanes(target: Target, dtype: DType) -> int:

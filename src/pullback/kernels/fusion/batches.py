@@ -6,8 +6,8 @@ from math import prod
 from typing import Any, NamedTuple
 
 from pullback import lang
-from pullback.kernels.common.mapping import GROUP_THREADS, TASK_ELEMENTS
-from pullback.kernels.fusion.maps import constants_of, result_order, run_map, widest_dtype
+from pullback.kernels.common.mapping import GROUP_THREADS, TASK_ELEMENTS, constants_of
+from pullback.kernels.fusion.maps import result_order, run_map, widest_dtype
 from pullback.lang import Builder, Value
 from pullback.ops.fusion import Formula, Map, Maps
 from pullback.planning.arguments import Scalar, TensorRef, scalars

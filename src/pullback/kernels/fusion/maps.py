@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pullback import lang
 from pullback.dtypes import DType, float32
 from pullback.graph import Shape
-from pullback.kernels.common.mapping import SHORT_ROW, Position, launch_map
+from pullback.kernels.common.mapping import SHORT_ROW, Position, constants_of, launch_map
 from pullback.kernels.pointwise.elementwise import launch_formula
 from pullback.lang import Builder, Value
 from pullback.ops.fusion import Formula, Map, Window
@@ -29,10 +29,6 @@ def run_map(p: PlanBuilder, op: Map, inputs: Sequence[Operand], outputs: list[Op
     else:
         arguments: list[Operand | Scalar] = [*inputs, *constants_of(op)]
         launch_formula(p, op.formula, widest_dtype(op), arguments, outputs, op.formula.name)
-
-
-def constants_of(op: Map) -> list[Scalar]:
-    return [Scalar(*constant) for constant in op.constants]
 
 
 def widest_dtype(op: Map) -> DType:

@@ -6,7 +6,7 @@ from pullback.graph import Op, Shape
 from pullback.kernels.fusion.maps import result_order, run_map
 from pullback.kernels.fusion.virtual import Recipe, touches, virtualise
 from pullback.ops.fusion import Formula, Map, WithEpilogue, WithPrologue
-from pullback.ops.sampling import Sampling
+from pullback.ops.sampling import GridSampleBackward, Sampling
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
 
@@ -29,8 +29,9 @@ def plan_with_prologue(p: PlanBuilder, op: WithPrologue, *inputs: Operand) -> Se
 def _reading_order(op: WithPrologue, sources: Sequence[Operand]) -> Shape:
     """That of the sources. A grid from mixed ones has each component apart, in long rows."""
     order, shape = result_order(op.map, sources), op.map.shape
-    core: Op = op.core
-    if not isinstance(core, Sampling) or core.coordinates == "displacement":
+    core: Op = op.core.core if isinstance(op.core, WithPrologue) else op.core
+    is_dout = isinstance(core, GridSampleBackward) and core is op.core and op.position == 0
+    if not isinstance(core, Sampling) or core.coordinates == "displacement" or is_dout:
         return order
     if all(x.size == 1 or (x.shape == shape and x.is_dense(order)) for x in sources):
         return order

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn, cast
 from pullback import lang
 from pullback.backends.array import ALIGNMENT
 from pullback.dtypes import DType, widened
-from pullback.kernels.fusion.maps import constants_of
+from pullback.kernels.common.mapping import constants_of
 from pullback.lang import Builder, Term, Value
 from pullback.lang.memory import as_index
 from pullback.ops.fusion import Formula, Map, rounded
