@@ -433,3 +433,18 @@ def test_long_chains_of_views_and_aliases_need_no_recursion():
         part = part[1:].data
     part += 1
     assert x[-1].item() == x.sum().item() == 1
+
+
+def test_a_step_with_in_place_ops_is_traced_once():
+    model = pb.nn.Sequential(pb.nn.Conv2d(2, 2, 1), pb.nn.ReLU(inplace=True))
+    optimiser = pb.optim.Adam(model.to(memory_format=pb.channels_last).parameters())
+
+    @pb.jit
+    def step(x):
+        optimiser.zero_grad()
+        model(x).sum().backward()
+        optimiser.step()
+
+    for _ in range(3):
+        step(pb.rand(1, 2, 3, 3))
+    assert len(step.graphs) == 1

@@ -77,7 +77,7 @@ def write(where: str, x: Tensor, value: Tensor, *, is_tracked: bool) -> None:
 
 def assign(x: Tensor, value: Tensor) -> None:
     """An untracked `write` that takes the value as it lies in memory. Optimisers call it."""
-    if x._link is not None:
+    if x._link is not None and x._link.tie is not links.NONE:
         write("assign", x, value, is_tracked=False)
     else:
         _rebind(x, value._array if value._link is None else unshared(value._array))

@@ -18,7 +18,7 @@ from pullback.errors import AutodiffError
 from pullback.graph import Leaf, Node, Op, TensorIr, TensorType
 from pullback.ops.movement import Reshape, Slice, Transfer
 from pullback.tensors.core import Tensor, wrap
-from pullback.tensors.links import NONE, Form, Link, follows_source, form_of, new_link
+from pullback.tensors.links import NONE, Form, Link, follows_source, form_of, new_link, root_of
 from pullback.tracing.recorder import StagingRecorder
 from pullback.tracing.script import Log, Numbers, Script
 from pullback.tracing.signature import Kind
@@ -52,6 +52,8 @@ class Source:
     held: Array | None = None
     """Its value, if the function reached it other than as an argument."""
     grad: Tensor | None = UNREAD
+    is_written: bool = False
+    """Whether an in-place op has reached it, and not only `assign`."""
     has_new_data: bool = False
     """Whether its `.data` has been set."""
 
@@ -114,6 +116,8 @@ class Tracer(StagingRecorder):
 
     def note_write(self, x: Tensor) -> None:
         self.has_written = True
+        if (number := self._by_stand_in.get(id(root_of(x)))) is not None:
+            self.sources[number].is_written = True
 
     def note_set_data(self, x: Tensor, value: Tensor) -> None:
         if (number := self._by_stand_in.get(id(x))) is not None:

@@ -91,7 +91,7 @@ class Variant:
         live = {at: x for at, x in enumerate(tracer.sources) if at not in self.sources.constants}
         written: list[Array] = []
         outputs: list[Tensor] = []
-        self._writes = Writes(live, written, outputs, tracer.has_written)
+        self._writes = Writes(live, written, outputs)
         self.stored = {place.key: place.write for place, _ in stores if place.write}
         self._new_data = [at for at, source in live.items() if source.has_new_data]
         data = [_twin(live[at].stand_in) for at in self._new_data]

@@ -23,17 +23,10 @@ class _Write(NamedTuple):
 
 class Writes:
     def __init__(
-        self,
-        sources: Mapping[int, Source],
-        values: list[Array],
-        outputs: list[Tensor],
-        has_written: bool,
+        self, sources: Mapping[int, Source], values: list[Array], outputs: list[Tensor]
     ) -> None:
-        """Adds what is written to `values`, or to `outputs` if it has a history.
-
-        `has_written` is whether there were in-place ops, beyond assignments and optimisers' steps.
-        """
-        self._has_written = has_written
+        """Adds what is written to `values`, or to `outputs` if it has a history."""
+        self._written = [at for at, source in sources.items() if source.is_written]
         self._assigned: list[_Write] = []
         self._tracked: list[_Write] = []
         self._grads: list[_Write] = []
@@ -84,7 +77,7 @@ class Writes:
             if x._link is not None and x._link.source is not None:
                 break
         else:
-            if not self._has_written or len({*map(id, tensors)}) == len(tensors):
+            if not self._written or len({*map(id, tensors)}) == len(tensors):
                 return False
         roots = [id(root_of(tensors[at])) for at in self._changed]
         changed = set(self._changed)
@@ -126,7 +119,7 @@ class Writes:
         linked: list[tuple[Tensor, Tensor]],
     ) -> None:
         list(itertools.starmap(setattr, writes))
-        for at, _ in self._assigned if self._has_written else ():
+        for at in self._written:
             mutation.note_change(tensors[at])
         for x, new in linked:
             mutation.write("jit", x, new, is_tracked=False)
