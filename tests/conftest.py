@@ -9,8 +9,10 @@ import pullback as pb
 from programs import check_bounds_if_able
 from pullback.backends import get_device
 from pullback.backends.registry import BACKENDS
+from pullback.compiler import store
 
 torch.set_num_threads(1)
+store.is_open = False  # Tests patch planners, and are there to run the compiler.
 
 settings.register_profile(
     "seeded",

@@ -91,6 +91,6 @@ def test_under_jit_it_lowers_the_memory_of_a_step():
 
         step()
         (variant,) = step._variants()
-        return variant._executable(*(y._array.layout for y in (x, w))).program.scratch_bytes
+        return variant._compiled.executable(x._array.layout, w._array.layout).program.scratch_bytes
 
     assert scratch(pb.checkpoint) < 0.6 * scratch(direct)

@@ -6,6 +6,7 @@ import pytest
 import pullback as pb
 from foreign import compiling_device
 from pullback.backends import get_device
+from pullback.compiler.lowering import compile_graph
 from pullback.compiler.memory import Lifetime, plan_arena, plan_buffers
 from pullback.compiler.passes.batching import batch_maps
 from pullback.compiler.passes.constants import fold_constants
@@ -39,7 +40,7 @@ def check(change, fn, *inputs, exact=True):
     program, device = pb.trace(fn, *inputs), get_device(inputs[0].device)
     graph = change(program)
     graph.validate()
-    executable = Executable(graph, device, [x._array.layout for x in inputs])
+    executable = Executable(compile_graph(graph, device, [x._array.layout for x in inputs]))
     expected = program(*inputs)
     expected = expected if isinstance(expected, tuple) else (expected,)
     for found, x in zip(executable.run([x._array for x in inputs]), expected, strict=True):
@@ -47,7 +48,7 @@ def check(change, fn, *inputs, exact=True):
             np.testing.assert_array_equal(host.download(found), x.numpy())
         else:
             np.testing.assert_allclose(host.download(found), x.numpy(), rtol=1e-4, atol=1e-4)
-    return graph, [launch.name for launch in executable.program.launches]
+    return graph, [call.code.name for call in executable.program.calls]
 
 
 def inlined(graph):

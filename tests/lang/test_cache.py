@@ -37,7 +37,7 @@ def test_several_processes_fill_one_cache_and_the_next_compiles_nothing(folder, 
         pytest.skip("WebGPU leaves caching to its driver")
     processes = [start_python(WORK.format(device=device)) for _ in range(3)]
     assert [words_of(process) for process in processes] == [RESULTS] * 3
-    assert {path.suffix for path in folder.iterdir()} == {".kernel"}
+    assert {path.suffix for path in folder.iterdir()} == {".kernel", ".program"}
     assert run_python((NO_COMPILER + WORK).format(device=device)) == RESULTS
 
 
@@ -48,7 +48,7 @@ def test_a_full_cache_is_left_clean_and_a_damaged_one_is_mended(folder):
     assert run_python(no_room + work, PYTHONDONTWRITEBYTECODE="1") == RESULTS
     assert not list(folder.iterdir())
     run_python(work)
-    first, second, cut, pipe, endless, *_ = sorted(folder.iterdir())
+    first, second, cut, pipe, endless, *_ = sorted(folder.glob("*.kernel"))
     first.write_bytes(second.read_bytes())  # A sound kernel, under another's name.
     os.truncate(second, 2**32)
     os.truncate(cut, 100)
@@ -72,17 +72,17 @@ def test_a_read_only_cache_is_read_and_an_unusable_one_only_costs_time(folder, m
         raise PermissionError(13, "Permission denied")
 
     for compiler in ("one", "one", "other"):
-        assert compile_cached("text", compiler, compile_source) == b"text"
+        assert compile_cached("text", compiler, compile_source).data == b"text"
     monkeypatch.setattr(cache, "write_atomically", refuse)
     for source in ("text", "new", "new"):
-        assert compile_cached(source, "one", compile_source) == source.encode()
+        assert compile_cached(source, "one", compile_source).data == source.encode()
     monkeypatch.setenv("PULLBACK_CACHE_DIR", str(next(folder.iterdir()) / "under a file"))
-    assert compile_cached("text", "one", compile_source) == b"text"
+    assert compile_cached("text", "one", compile_source).data == b"text"
     assert compiled == ["text", "text", "new", "new", "text"]
 
 
 def test_one_process_keeps_the_cache_bounded_and_removes_only_its_own(folder, monkeypatch):
-    monkeypatch.setattr(cache, "_MOST_BYTES", 20_000)
+    monkeypatch.setattr(cache.KERNELS, "most_bytes", 20_000)
     abandoned, theirs = folder / f".{'0' * 16}.partial", folder / "notes.kernel"
     for path in abandoned, theirs:
         path.write_bytes(b"old")

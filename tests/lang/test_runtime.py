@@ -193,7 +193,7 @@ def test_kernels_link_and_run_as_they_would_on_windows():
 )
 def test_the_thread_pool_compiles_for_other_systems(triple, cpu, start):
     machine = Machine(triple, cpu, "")
-    assert machine.compile(pool_source(machine)).startswith(start)
+    assert machine.compile(pool_source(machine)).data.startswith(start)
 
 
 def test_memory_that_dies_in_a_cycle_can_be_used_again(device):

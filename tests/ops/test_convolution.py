@@ -316,9 +316,7 @@ def test_workspace_is_smaller_than_the_tensors(x, weight, options):
 def test_other_sizes_need_no_new_direct_kernels(device, monkeypatch):
     owner, kernels = get_device(device), set()
     bind = owner.bind
-    monkeypatch.setattr(
-        owner, "bind", lambda kernel, *rest: kernels.add(kernel) or bind(kernel, *rest)
-    )
+    monkeypatch.setattr(owner, "bind", lambda command: kernels.add(command.kernel) or bind(command))
     w = normal(2, 1, 1, 13, device=device)
     for batch, height, width in itertools.product([1, 3], [14, 61], [19, 83]):
         pb.conv2d(normal(batch, 2, height, width, device=device), w, padding=(0, 6), groups=2)

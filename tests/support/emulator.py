@@ -10,8 +10,9 @@ import operator
 
 import numpy as np
 
-from pullback.backends import Device, registry
+from pullback.backends import Code, Device, registry
 from pullback.backends.array import Block
+from pullback.backends.cache import Binary
 from pullback.backends.cuda.compiler import cuda_target
 from pullback.dtypes import float32, to_numpy, uint32
 from pullback.lang.instructions import Opcode
@@ -60,7 +61,7 @@ class _Background:
 class _Workgroup:
     """Runs one workgroup. A value is an array of (threads or 1, lanes)."""
 
-    def __init__(self, kernel, group, numbers, buffers):
+    def __init__(self, kernel, group, parameters, buffers):
         self.threads, self.active = kernel.threads, np.ones(kernel.threads, bool)
         self.copies, self.products = _Background(), _Background()
         self.memory = {x.id: data for x, (data, _) in zip(kernel.buffers, buffers, strict=True)}
@@ -75,7 +76,9 @@ class _Workgroup:
                 self.origins[x.id] = np.arange(self.threads)[:, None] * x.nbytes
         self.values = {}
         for parameter in kernel.parameters:
-            self.define(parameter.register, np.array(parameter.read(numbers)))
+            dtype = to_numpy(parameter.register.dtype)
+            self.define(parameter.register, np.frombuffer(parameters, dtype, 1).reshape(()))
+            parameters = parameters[dtype.itemsize :]
         for variable in kernel.variables:
             self.define(variable, 0)
         self.define(kernel.group, group)
@@ -262,6 +265,8 @@ class _Workgroup:
 
 
 class _Emulator(Device):
+    compiler = "none"
+
     def reserve(self, nbytes):
         block = Block(0, nbytes)
         block.handle = np.full(nbytes, 0xFF, np.uint8)
@@ -270,12 +275,18 @@ class _Emulator(Device):
     def release(self, block):
         pass
 
-    def bind(self, kernel, groups, numbers, bindings):
+    def compile(self, kernel, bindings):
+        return Code.of(kernel, Binary("", kernel))
+
+    def launcher(self, call):
+        code, groups, parameters, bindings = call
+        kernel = code.binary.data
+
         def launch(arrays, stream):
             buffers = [(_bytes(arrays[slot]), offset) for slot, offset in bindings]
             with np.errstate(all="ignore"):
                 for group in range(groups):
-                    _Workgroup(kernel, group, numbers, buffers)
+                    _Workgroup(kernel, group, parameters, buffers)
 
         return launch
 

@@ -2,12 +2,11 @@
 
 import functools
 
-from pullback.backends import Device, registry
+from pullback.backends import Code, Device, registry
 from pullback.backends.array import Block
 from pullback.backends.cpu.emit import emit_llvm
 from pullback.backends.cpu.machine import Machine
 from pullback.backends.cuda.compiler import compile_cubin, cuda_target
-from pullback.backends.device import pack_parameters
 
 ELF = b"\x7fELF"
 MACHINES = {
@@ -17,9 +16,11 @@ MACHINES = {
 
 
 class CompilingDevice(Device):
+    compiler = "foreign"
+
     def __init__(self, name, target, compile_kernel):
         super().__init__(name, name, target)
-        self.compile = functools.cache(compile_kernel)
+        self._compile = functools.cache(compile_kernel)
 
     def reserve(self, nbytes):
         return Block(0, nbytes)
@@ -27,9 +28,11 @@ class CompilingDevice(Device):
     def release(self, block):
         pass
 
-    def bind(self, kernel, groups, numbers, bindings):
-        assert self.compile(kernel).startswith(ELF)
-        pack_parameters(kernel, numbers)
+    def compile(self, kernel, bindings):
+        return self._compile(kernel)
+
+    def launcher(self, call):
+        assert call.code.binary.data.startswith(ELF)
         return lambda arrays, stream: None
 
     def write(self, array, data):
@@ -44,7 +47,9 @@ def compiling_device(arch):
     """The name of a device for "avx512", "neon" or a CUDA architecture such as "sm_90"."""
     if arch in MACHINES:
         machine = MACHINES[arch]
-        device = CompilingDevice(arch, machine.target, lambda k: machine.compile(emit_llvm(k)))
+        device = CompilingDevice(
+            arch, machine.target, lambda k: Code.of(k, machine.compile(emit_llvm(k)))
+        )
     else:
         target = cuda_target(int(arch[3:-1]), int(arch[-1]), multiprocessors=132)
         device = CompilingDevice(arch, target, lambda kernel: compile_cubin(kernel, arch))

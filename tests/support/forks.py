@@ -6,6 +6,9 @@ import threading
 import time
 
 import pullback as pb
+from pullback.compiler import store
+
+store.is_open = False  # A stored program would need few of them.
 
 
 def fork_during_an_import(module, first_use):

@@ -26,7 +26,8 @@ from mutants import Mutator
 from programs import check_bounds_if_able
 from pullback import ir
 from pullback.autodiff.dispatch import apply_all
-from pullback.backends import get_device, registry
+from pullback.backends import Code, get_device, registry
+from pullback.backends.cache import Binary
 from pullback.dtypes import to_numpy
 from pullback.errors import DomainError
 
@@ -81,7 +82,7 @@ def dry_device(kind):
 
     target = cuda_target(9, 0, multiprocessors=132) if kind == "cuda" else get_device(kind).target
     name = f"dry-{kind}"
-    registry._opened[name] = CompilingDevice(name, target, lambda kernel: ELF)
+    registry._opened[name] = CompilingDevice(name, target, lambda k: Code.of(k, Binary("", ELF)))
     return name
 
 

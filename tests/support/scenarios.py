@@ -16,7 +16,10 @@ import numpy as np
 
 import pullback as pb
 from pullback.backends import get_device
+from pullback.compiler import store
 from pullback.planning.builder import _build
+
+store.is_open = False  # Compiling is among what they disturb.
 
 
 class Training:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pullback.backends.allocator import Allocator
 from pullback.backends.array import Array, Block, Layout, dense_strides
+from pullback.backends.cache import Binary
 from pullback.backends.finalising import Step
 from pullback.backends.flags import Flag
 from pullback.dtypes import TENSOR_DTYPES, DType, Number, float32, float64, int32, int64, uint32
@@ -33,11 +34,35 @@ class Binding(NamedTuple):
 
 
 class Command(NamedTuple):
-    """One launch of a sequence that is replayed."""
+    """One launch of a kernel."""
 
     kernel: Kernel
     groups: int
     numbers: Sequence[Number]
+    bindings: Sequence[Binding]
+
+
+class Code(NamedTuple):
+    """A compiled kernel, with all that its device must know to launch it."""
+
+    binary: Binary
+    name: str
+    threads: int
+    can_fault: bool
+    shared_bytes: int = 0
+    """What a launch must ask for."""
+
+    @staticmethod
+    def of(kernel: Kernel, binary: Binary, shared_bytes: int = 0) -> "Code":
+        return Code(binary, kernel.name, kernel.threads, kernel.can_fault, shared_bytes)
+
+
+class Call(NamedTuple):
+    """A `Command` once it is compiled. It is plain data."""
+
+    code: Code
+    groups: int
+    parameters: bytes
     bindings: Sequence[Binding]
 
 
@@ -81,18 +106,34 @@ class Device(ABC):
         """How a `Finaliser` waits for the work that may use another library's memory."""
         return ()
 
+    @property
     @abstractmethod
-    def bind(
-        self, kernel: Kernel, groups: int, numbers: Sequence[Number], bindings: Sequence[Binding]
-    ) -> Launch:
-        """Compiles `kernel` if need be, and does once all of a launch that does not change."""
+    def compiler(self) -> str:
+        """Names all that `compile` depends on, besides the kernel and our own source."""
 
-    def prepare(self, kernel: Kernel) -> None:  # noqa: B027 - `bind` compiles in any case.
-        """Compiles `kernel` ahead of `bind`. Several threads may do so at once."""
+    @abstractmethod
+    def compile(self, kernel: Kernel, bindings: Sequence[Binding]) -> Code:
+        """The code for a launch in which different slots lie in different allocations."""
 
-    def record(self, commands: Sequence[Command]) -> Replay:
+    def prepare(self, kernel: Kernel) -> None:  # noqa: B027 - it is only a head start.
+        """Compiles and loads `kernel` ahead of its use. Several threads may do so at once."""
+
+    @abstractmethod
+    def launcher(self, call: Call) -> Launch:
+        """Loads the code if need be, and does once all of a launch that does not change."""
+
+    def pack(self, command: Command) -> Call:
+        kernel, groups, numbers, bindings = command
+        code = self.compile(kernel, bindings)
+        return Call(code, groups, pack_parameters(kernel, numbers), bindings)
+
+    def bind(self, command: Command) -> Launch:
+        """The launcher of a command, whose arrays may be views of one allocation."""
+        return self.launcher(self.pack(command))
+
+    def record(self, calls: Sequence[Call]) -> Replay:
         """Binds a sequence of launches, to run with as little work for the host as can be."""
-        launches = [self.bind(*command) for command in commands]
+        launches = list(map(self.launcher, calls))
 
         def replay(arrays: Sequence[Array]) -> None:
             for launch in launches:

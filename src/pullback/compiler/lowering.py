@@ -5,8 +5,10 @@ import functools
 import os
 from collections.abc import Iterable, Sequence
 
-from pullback.backends import Device
+from pullback.backends import Device, Layout
+from pullback.backends.array import dense_strides
 from pullback.backends.interrupts import delays_interrupts, raise_if_interrupted
+from pullback.compiler.program import CompiledProgram, Constant, compile_program, place
 from pullback.graph import Graph, Leaf, Op, TensorId
 from pullback.planning.builder import PlanBuilder, PlannedLaunch, Planners, find_planner
 from pullback.planning.operand import Operand
@@ -27,6 +29,19 @@ def new_builder(device: Device) -> PlanBuilder:
 
 def has_planner(kind: type[Op]) -> bool:
     return find_planner(_planners(), kind) is not None
+
+
+def compile_graph(graph: Graph, device: Device, layouts: Sequence[Layout]) -> CompiledProgram:
+    """The program that runs `graph` on inputs of these layouts."""
+    given, constants = dict(zip((x.id for x in graph.inputs), layouts, strict=True)), []
+    for x in (node.outputs[0] for node in graph.nodes):
+        if x.id in graph.constants:
+            given[x.id] = Layout.of(device, x.dtype, x.shape, dense_strides(x.shape), True)
+            constants.append(Constant(given[x.id], graph.constants[x.id]))
+    p = new_builder(device)
+    results = plan_graph(p, graph, {key: p.argument(layout) for key, layout in given.items()})
+    compile_in_parallel(device, p.launches)
+    return compile_program(place(p, results), constants)
 
 
 def plan_graph(p: PlanBuilder, graph: Graph, leaves: dict[TensorId, Operand]) -> Sequence[Operand]:

@@ -5,9 +5,11 @@ device's flag comes last, for the kernels that can fault.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
+from math import prod
 from typing import NamedTuple
 
-from pullback.backends import Binding, Command, Device, Layout
+from pullback.backends import Binding, Call, Command, Device, Layout
 from pullback.compiler.memory import Lifetime, MemoryPlan, plan_arena, plan_buffers
 from pullback.dtypes import uint8
 from pullback.planning.builder import PlanBuilder, PlannedLaunch
@@ -45,6 +47,40 @@ class Program(NamedTuple):
     @property
     def can_fault(self) -> bool:
         return any(command.kernel.can_fault for command in self.commands)
+
+
+class Constant(NamedTuple):
+    layout: Layout
+    data: bytes
+
+
+class CompiledProgram(NamedTuple):
+    """A `Program` that needs no planner and no emitter any more, and so can be stored."""
+
+    device: Device
+    calls: list[Call]
+    given_bytes: list[int]
+    """For each call, the size of the tensors that it is given."""
+    constants: Sequence[Constant]
+    """The last of the arrays that a run is given."""
+    allocations: list[Allocation]
+    results: list[Result]
+    scratch_bytes: int
+
+    @property
+    def can_fault(self) -> bool:
+        return any(call.code.can_fault for call in self.calls)
+
+
+def compile_program(program: Program, constants: Sequence[Constant] = ()) -> CompiledProgram:
+    device, launches, commands, allocations, results, scratch_bytes = program
+    calls, sizes = list(map(device.pack, commands)), list(map(_given_bytes, launches))
+    return CompiledProgram(device, calls, sizes, constants, allocations, results, scratch_bytes)
+
+
+def _given_bytes(launch: PlannedLaunch) -> int:
+    operands = launch.values.operands
+    return sum([prod(compress(x.shape, x.strides)) * x.dtype.itemsize for x in operands])
 
 
 def place(

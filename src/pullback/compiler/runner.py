@@ -10,23 +10,21 @@ by one submit, with cached bind groups.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import msgspec
 import numpy as np
 
-from pullback.backends import Array, Command, Device, Launch, Layout
-from pullback.compiler.lowering import compile_in_parallel, new_builder, plan_graph
-from pullback.compiler.program import Program, place
+from pullback.backends import Array, Call, Command, Device, Launch, Layout
+from pullback.compiler.lowering import new_builder
+from pullback.compiler.program import CompiledProgram, Constant, Program, place
 from pullback.dtypes import Number
-from pullback.graph import Graph, Op, TensorId
+from pullback.graph import Op
 from pullback.ops.arithmetic import Scale
 from pullback.ops.creation import Full
-from pullback.planning.builder import PlannedLaunch
 
 Runner = Callable[[list[Array]], list[Array]]
-Watch = Callable[[Device, PlannedLaunch, Callable[[], None]], None]
-"""Is given each launch to run, so that it can time it."""
+Watch = Callable[[Device, str, int, Callable[[], None]], None]
+"""Is given each launch to run, after its kernel's name and its bytes, so that it can time it."""
 
 # Ops whose option is the one typed scalar of their one launch, and is often new: a learning
 # rate, say, or a random key. All values of it share the work of planning.
@@ -39,13 +37,16 @@ def bind(program: Program) -> list[Launch]:
 
 
 def _bind(device: Device, command: Command) -> Launch:
-    launch = device.bind(*command)
+    launch = device.bind(command)
     return device.flag.given_to(launch) if command.kernel.can_fault else launch
 
 
 def runner(program: Program, launches: Sequence[Launch] | None = None) -> Runner:
     """The function that runs `program`, through `launches` if they are given."""
-    launches = bind(program) if launches is None else launches
+    return _runner(program, bind(program) if launches is None else launches)
+
+
+def _runner(program: Program | CompiledProgram, launches: Sequence[Launch]) -> Runner:
     allocators = [program.device.memory.source(*allocation) for allocation in program.allocations]
     results = program.results
     if len(launches) == len(allocators) == len(results) == 1 and results[0].layout is None:
@@ -71,14 +72,18 @@ def runner(program: Program, launches: Sequence[Launch] | None = None) -> Runner
     return run
 
 
-def watched_runner(program: Program, watch: Watch) -> Runner:
+def watched_runner(program: CompiledProgram, watch: Watch) -> Runner:
     """Its runner, with each launch handed to `watch`."""
+    device = program.device
 
-    def hand_over(planned: PlannedLaunch, launch: Launch, *arguments: Any) -> None:
-        watch(program.device, planned, functools.partial(launch, *arguments))
+    def watched(call: Call, nbytes: int) -> Launch:
+        launch = device.launcher(call)
+        launch = device.flag.given_to(launch) if call.code.can_fault else launch
+        return lambda *given: watch(
+            device, call.code.name, nbytes, functools.partial(launch, *given)
+        )
 
-    pairs = zip(program.launches, bind(program), strict=True)
-    return runner(program, [functools.partial(hand_over, *pair) for pair in pairs])
+    return _runner(program, list(map(watched, program.calls, program.given_bytes)))
 
 
 def op_program(device: Device, op: Op, layouts: Sequence[Layout]) -> Program:
@@ -112,36 +117,27 @@ def _with_number(program: Program, number: Number) -> list[Launch]:
 
 
 class Executable:
-    """Runs a graph on arrays of fixed layouts, as one replay."""
+    """Runs a compiled program as one replay."""
 
-    def __init__(self, graph: Graph, device: Device, layouts: Sequence[Layout]) -> None:
-        constants = _upload_constants(graph, device)
-        self._constants = list(constants.values())
-        p = new_builder(device)
-        given = [*zip((x.id for x in graph.inputs), layouts, strict=True)]
-        given += [(key, array.layout) for key, array in constants.items()]
-        results = plan_graph(p, graph, {key: p.argument(layout) for key, layout in given})
-        compile_in_parallel(device, p.launches)
-        self.program = place(p, results)
-        commands = self.program.commands
-        replay = device.record(commands) if commands else lambda arrays: None
+    def __init__(self, program: CompiledProgram) -> None:
+        self.program, device = program, program.device
+        self._constants = list(map(_upload, program.constants))
+        replay = device.record(program.calls) if program.calls else lambda arrays: None
 
         def launch(arrays: Sequence[Array], stream: int) -> None:
             replay(arrays)
 
-        can_fault = self.program.can_fault
-        self._run = runner(self.program, [device.flag.given_to(launch) if can_fault else launch])
+        whole = device.flag.given_to(launch) if program.can_fault else launch
+        self._run = _runner(program, [whole])
 
     def run(self, inputs: list[Array], watch: Watch | None = None) -> list[Array]:
         run = self._run if watch is None else watched_runner(self.program, watch)
         return run(inputs + self._constants)
 
 
-def _upload_constants(graph: Graph, device: Device) -> dict[TensorId, Array]:
-    arrays = {}
-    for out in (node.outputs[0] for node in graph.nodes):
-        if (data := graph.constants.get(out.id)) is not None:
-            arrays[out.id] = device.empty(out.shape, out.dtype)
-            if data:
-                device.write(arrays[out.id], np.frombuffer(data, np.uint8))
-    return arrays
+def _upload(constant: Constant) -> Array:
+    layout, data = constant
+    array = layout.device.empty(layout.shape, layout.dtype)
+    if data:
+        layout.device.write(array, np.frombuffer(data, np.uint8))
+    return array

@@ -7,8 +7,7 @@ keeps a graph for each set of addresses that recurs. The kernels are the same ei
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pullback.backends import Device
-from pullback.backends.device import Command
+from pullback.backends import Command, Device
 
 FEWEST_LAUNCHES = 2
 
@@ -37,5 +36,5 @@ class Replays:
             self._forget()
         count = self._sightings[addresses] = self._sightings.get(addresses, 0) + 1
         if count >= _SIGHTINGS and len(self.graphs) < _MOST_GRAPHS:
-            graph: Any = self._device.record(self._commands)
+            graph: Any = self._device.record([*map(self._device.pack, self._commands)])
             self.graphs[addresses] = graph.fixed_to([*arrays, *self._flags])

@@ -8,18 +8,17 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from math import prod
 from typing import NamedTuple
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import Executor, executed_by, is_staging
 from pullback.backends import Array, Device
 from pullback.backends.device import Timing
+from pullback.compiler.program import compile_program
 from pullback.compiler.runner import Runner, op_program, watched_runner
 from pullback.errors import AutodiffError
 from pullback.files import save_file
 from pullback.graph import Op
-from pullback.planning.builder import PlannedLaunch
 
 
 class KernelRun(NamedTuple):
@@ -39,7 +38,7 @@ class Profiler(Executor):
 
     def __init__(self) -> None:
         self._began = time.perf_counter()
-        self.launched: list[tuple[PlannedLaunch, Device, float, Timing]] = []
+        self.launched: list[tuple[str, Device, float, Timing, int]] = []
         self._runners: dict[object, Runner] = {}
 
     def run(self, op: Op, arrays: list[Array], device: Device) -> list[Array]:
@@ -47,13 +46,13 @@ class Profiler(Executor):
         if (key := (op, device, layouts)) not in self._runners:
             indirect = dispatch.indirect_runner(op, layouts)
             self._runners[key] = indirect or watched_runner(
-                op_program(device, op, layouts), self.watch
+                compile_program(op_program(device, op, layouts)), self.watch
             )
         return self._runners[key](arrays)
 
-    def watch(self, device: Device, launch: PlannedLaunch, work: Callable[[], None]) -> None:
+    def watch(self, device: Device, name: str, nbytes: int, work: Callable[[], None]) -> None:
         start = time.perf_counter() - self._began
-        self.launched.append((launch, device, start, device.timed(work)))
+        self.launched.append((name, device, start, device.timed(work), nbytes))
 
 
 class Profile:
@@ -66,8 +65,8 @@ class Profile:
     def kernels(self) -> list[KernelRun]:
         """Each launch so far, in order."""
         return [
-            KernelRun(launch.name, device.name, start, timing(), _bytes_given(launch))
-            for launch, device, start, timing in self._launched
+            KernelRun(name, device.name, start, timing(), nbytes)
+            for name, device, start, timing, nbytes in self._launched
         ]
 
     def __str__(self) -> str:
@@ -104,13 +103,6 @@ class Profile:
             place = {"name": "thread_name", "ph": "M", "pid": 0, "tid": row}
             events.append(place | {"args": {"name": name}})
         save_file(path, [json.dumps({"traceEvents": events}).encode()], "write a profile")
-
-
-def _bytes_given(launch: PlannedLaunch) -> int:
-    return sum(
-        prod(size for size, stride in x.axes() if stride) * x.dtype.itemsize
-        for x in launch.values.operands
-    )
 
 
 @contextmanager

@@ -2,74 +2,29 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from pullback.autodiff import mutation
 from pullback.autodiff.mode import mode
-from pullback.backends import Array, Device, Layout, get_device
-from pullback.compiler.passes.constants import FOLDED_BYTES
-from pullback.compiler.passes.costs import bytes_of
-from pullback.compiler.passes.lifetimes import prune_to_checks
-from pullback.compiler.passes.pipeline import optimise
-from pullback.compiler.runner import Executable
-from pullback.errors import AutodiffError
+from pullback.backends import Array
 from pullback.graph import Graph
-from pullback.tensors import host
 from pullback.tensors.core import Tensor, wrap
-from pullback.tracing.decomposition import decompose
+from pullback.tracing.compiled import Compiled
 from pullback.tracing.derivatives import Pullback
 from pullback.tracing.guards import Guards, Place
 from pullback.tracing.profiling import Profiler
 from pullback.tracing.results import Results
-from pullback.tracing.script import Log, Numbers
+from pullback.tracing.script import Log
 from pullback.tracing.signature import Arguments
 from pullback.tracing.sources import Sources
 from pullback.tracing.stand_ins import Tracer
 from pullback.tracing.writes import Writes
 
-_LAYOUTS_KEPT = 16
 _is_shared = operator.attrgetter("block.is_shared")
 _next_number = itertools.count().__next__
-
-
-class _Optimised(NamedTuple):
-    graph: Graph
-    device: Device
-    sources: list[int]
-    """Those that are the graph's first inputs."""
-    numbers: list[Numbers]
-    """Its other inputs."""
-
-
-def _optimise(tracer: Tracer, arrays: Sequence[Array], constants: dict[int, Array]) -> _Optimised:
-    """The optimised graph that gives `arrays`, with only the inputs that it reads."""
-    vectors = tracer.define_numbers()
-    outputs = tuple(map(tracer.value, arrays))
-    nodes = prune_to_checks(Graph(tuple(tracer.nodes), (), outputs)).nodes
-    used = {out for node in nodes for out in node.outputs}
-    device = _one_device(tracer.devices[key] for key in sorted(out.id for out in used))
-    leaves = {at: tracer.value(source.array) for at, source in enumerate(tracer.sources)}
-    leaves = {at: leaf for at, leaf in leaves.items() if leaf in used}
-    # A large constant stays where it is on the device, as one more input.
-    small = [at for at in leaves if at in constants and bytes_of(leaves[at]) <= FOLDED_BYTES]
-    data = {leaves.pop(at).id: host.download(constants[at]).tobytes() for at in small}
-    vectors = {vector: numbers for vector, numbers in vectors.items() if vector in used}
-    graph = Graph(nodes, (*leaves.values(), *vectors), outputs, data, tuple(range(len(outputs))))
-    graph = optimise(decompose(graph, device), device.target)
-    return _Optimised(graph, device, list(leaves), list(vectors.values()))
-
-
-def _one_device(used: Iterable[Device]) -> Device:
-    first, *others = dict.fromkeys(used) or [get_device("cpu")]
-    if others:
-        raise AutodiffError(
-            f"jit: a function runs on one device; this one uses {first} and {others[0]}"
-        )
-    return first
 
 
 class Variant:
@@ -105,22 +60,23 @@ class Variant:
         self._tracked, self.pullback = list(edges), Pullback(list(edges.values()), outputs, jit)
         arrays = [x._array for x in outputs] + self.pullback.saved
         self._returned = len(arrays)
-        self._optimised = _optimise(tracer, arrays + written, self.sources.constants)
-        self.graph = self._optimised.graph
-        self._executable = functools.lru_cache(_LAYOUTS_KEPT)(
-            functools.partial(_compile, self._optimised)
-        )
+        self._compiled = Compiled(tracer, arrays + written, self.sources.constants)
+
+    @property
+    def graph(self) -> Graph:
+        return self._compiled.graph
 
     def clashes(self, tensors: Sequence[Tensor]) -> bool:
         return self._writes.clash(tensors)
 
     def run(self, tensors: Sequence[Tensor], log: Log) -> Any:
         """`tensors` are what `sources` found."""
-        inputs = [tensors[at]._array for at in self._optimised.sources]
-        inputs += [numbers.upload(log) for numbers in self._optimised.numbers]
+        inputs = [tensors[at]._array for at in self._compiled.sources]
+        inputs += [numbers.upload(log) for numbers in self._compiled.numbers]
+        executable = self._compiled.executable(*[array.layout for array in inputs])
         self._writes.prepare(tensors)
         watch = mode.executor.watch if isinstance(mode.executor, Profiler) else None
-        arrays = self._executable(*[array.layout for array in inputs]).run(inputs, watch)
+        arrays = executable.run(inputs, watch)
         if any(map(_is_shared, inputs)):  # A result may be one of them.
             arrays = [*map(mutation.unshared, arrays)]
         returned = arrays[: self._returned]
@@ -142,7 +98,3 @@ def _twin(x: Tensor) -> Tensor:
     twin = wrap(x._array)
     twin._link = x._link
     return twin
-
-
-def _compile(optimised: _Optimised, *layouts: Layout) -> Executable:
-    return Executable(optimised.graph, optimised.device, layouts)

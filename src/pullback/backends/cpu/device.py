@@ -10,21 +10,13 @@ from typing import Any
 import numpy as np
 
 from pullback.backends.array import CACHE_LINE, Array, Block
-from pullback.backends.cache import LOADED_KERNELS
+from pullback.backends.cache import LOADED_KERNELS, Binary
 from pullback.backends.cpu.emit import emit_llvm
 from pullback.backends.cpu.machine import Machine, link
 from pullback.backends.cpu.pool import ThreadPool
 from pullback.backends.cpu.replay import NativeSequence
-from pullback.backends.device import (
-    Binding,
-    Bytes,
-    Command,
-    Device,
-    Launch,
-    Replay,
-    pack_parameters,
-)
-from pullback.dtypes import TENSOR_DTYPES, Number, float16
+from pullback.backends.device import Binding, Bytes, Call, Code, Device, Launch, Replay
+from pullback.dtypes import TENSOR_DTYPES, float16
 from pullback.errors import DeviceError
 from pullback.lang import Kernel
 
@@ -58,12 +50,20 @@ class CpuDevice(Device):
     def release(self, block: Block) -> None:
         block.handle = None
 
-    def bind(
-        self, kernel: Kernel, groups: int, numbers: Sequence[Number], bindings: Sequence[Binding]
-    ) -> Launch:
-        library = _load(self.machine, kernel)
+    @property
+    def compiler(self) -> str:
+        return self.machine.compiler
+
+    def compile(self, kernel: Kernel, bindings: Sequence[Binding]) -> Code:
+        return _compile(self.machine, kernel)
+
+    def prepare(self, kernel: Kernel) -> None:
+        _load(_compile(self.machine, kernel).binary)
+
+    def launcher(self, call: Call) -> Launch:
+        code, groups, parameters, bindings = call
+        library = _load(code.binary)
         function = ctypes.c_void_p(library["kernel"])
-        parameters = pack_parameters(kernel, numbers)
         pack = struct.Struct(f"<{len(bindings)}q{len(parameters)}s").pack
         run, pool, tasks = self.pool.launch, self.pool.address, ctypes.c_int64(groups)
         if groups > 1:
@@ -76,13 +76,9 @@ class CpuDevice(Device):
 
         return launch
 
-    def prepare(self, kernel: Kernel) -> None:
-        _load(self.machine, kernel)
-
-    def record(self, commands: Sequence[Command]) -> Replay:
+    def record(self, calls: Sequence[Call]) -> Replay:
         self.pool.start()
-        libraries = [_load(self.machine, command.kernel) for command in commands]
-        return NativeSequence(self.pool, commands, libraries)
+        return NativeSequence(self.pool, calls, [_load(call.code.binary) for call in calls])
 
     def write(self, array: Array, data: Bytes) -> None:
         ctypes.memmove(array.address, data.ctypes.data, data.nbytes)
@@ -92,8 +88,13 @@ class CpuDevice(Device):
 
 
 @functools.lru_cache(LOADED_KERNELS)
-def _load(machine: Machine, kernel: Kernel) -> Any:
-    return link(machine.compile(emit_llvm(kernel)), ["kernel"])
+def _compile(machine: Machine, kernel: Kernel) -> Code:
+    return Code.of(kernel, machine.compile(emit_llvm(kernel)))
+
+
+@functools.lru_cache(LOADED_KERNELS)
+def _load(binary: Binary) -> Any:
+    return link(binary.data, ["kernel"])
 
 
 def device_count() -> int:

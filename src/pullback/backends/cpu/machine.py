@@ -11,7 +11,7 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
-from pullback.backends.cache import compile_cached
+from pullback.backends.cache import Binary, compile_cached
 from pullback.backends.finalising import Finaliser
 from pullback.backends.forking import delaying_forks, hold_during_fork
 from pullback.backends.interrupts import delays_interrupts
@@ -68,10 +68,14 @@ class Machine:
             arch, width, registers = "sse2", 16, 16
         return Target("cpu", arch, is_gpu=False, vector_bytes=width, vector_registers=registers)
 
-    def compile(self, source: str) -> bytes:
+    @property
+    def compiler(self) -> str:
+        return f"llvm {llvm.llvm_version_info} {self}"
+
+    def compile(self, source: str) -> Binary:
         """An object file for the module `source`."""
         with delaying_forks():
-            return compile_cached(source, f"llvm {llvm.llvm_version_info} {self}", self._compile)
+            return compile_cached(source, self.compiler, self._compile)
 
     def _compile(self, source: str) -> bytes:
         machine = _target_machine(self, threading.get_ident())

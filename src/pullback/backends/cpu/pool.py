@@ -45,7 +45,7 @@ class ThreadPool:
             "release_lock": _address(ctypes.pythonapi.PyThread_release_lock),
         }
         exports = ["launch", "launch_all", "worker"]
-        library = keep_forever(link(machine.compile(_source(machine)), exports, imports))
+        library = keep_forever(link(machine.compile(_source(machine)).data, exports, imports))
         self._worker = library["worker"]
         # With no declared arguments, ctypes passes its own objects on without converting them.
         self.launch: Any = ctypes.CFUNCTYPE(None)(library["launch"])

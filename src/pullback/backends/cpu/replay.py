@@ -9,7 +9,7 @@ import numpy as np
 
 from pullback.backends.array import Array
 from pullback.backends.cpu.pool import ThreadPool
-from pullback.backends.device import Command, pack_parameters
+from pullback.backends.device import Call
 
 _STRETCH_TASKS = 4096
 """After about this many tasks it returns to Python, so that Ctrl-C is seen."""
@@ -18,17 +18,16 @@ _STRETCH_TASKS = 4096
 class NativeSequence:
     """Lays all arguments end to end. A replay only adds the arrays' addresses to a copy of them."""
 
-    def __init__(self, pool: ThreadPool, commands: Sequence[Command], libraries: list[Any]) -> None:
+    def __init__(self, pool: ThreadPool, calls: Sequence[Call], libraries: list[Any]) -> None:
         self._pool, self._libraries = pool, libraries
         words: list[int] = []
         steps, places, slots = [], [], []
-        for command, library in zip(commands, libraries, strict=True):
-            steps.append((library["kernel"], len(words), command.groups))
-            for slot, offset in command.bindings:
+        for (_, groups, parameters, bindings), library in zip(calls, libraries, strict=True):
+            steps.append((library["kernel"], len(words), groups))
+            for slot, offset in bindings:
                 places.append(len(words))
                 slots.append(slot)
                 words.append(offset)
-            parameters = pack_parameters(command.kernel, command.numbers)
             words += np.frombuffer(parameters + bytes(-len(parameters) % 8), np.int64).tolist()
         self._words, self._steps = np.array(words, np.int64), np.array(steps, np.int64)
         self._places, self._slots = np.array(places, np.intp), np.array(slots, np.intp)

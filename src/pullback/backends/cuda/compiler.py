@@ -4,7 +4,8 @@ import functools
 import threading
 
 from pullback.backends.cache import compile_cached
-from pullback.backends.cuda.emit import STATIC_SHARED_BYTES, emit_cuda
+from pullback.backends.cuda.emit import STATIC_SHARED_BYTES, dynamic_shared_bytes, emit_cuda
+from pullback.backends.device import Code
 from pullback.errors import DeviceError, MissingExtraError
 from pullback.lang import Kernel, Target
 
@@ -32,10 +33,15 @@ def cuda_target(major: int, minor: int, multiprocessors: int) -> Target:
     )
 
 
-def compile_cubin(kernel: Kernel, arch: str) -> bytes:
+def compile_cubin(kernel: Kernel, arch: str) -> Code:
     arch = "sm_90a" if arch == "sm_90" else arch  # Warpgroups belong to this one model.
-    compiler = f"nvrtc {nvrtc_version()} {arch}"
-    return compile_cached(emit_cuda(kernel), compiler, functools.partial(_compile, arch=arch))
+    compile_source = functools.partial(_compile, arch=arch)
+    binary = compile_cached(emit_cuda(kernel), compiler_name(arch), compile_source)
+    return Code.of(kernel, binary, dynamic_shared_bytes(kernel))
+
+
+def compiler_name(arch: str) -> str:
+    return f"nvrtc {nvrtc_version()} {arch}"
 
 
 @functools.cache

@@ -14,24 +14,14 @@ from contextlib import contextmanager
 from pullback.backends.array import Array, Block
 from pullback.backends.cache import LOADED_KERNELS
 from pullback.backends.cuda import driver
-from pullback.backends.cuda.compiler import compile_cubin, cuda_target, nvrtc_version
+from pullback.backends.cuda.compiler import compile_cubin, compiler_name, cuda_target, nvrtc_version
 from pullback.backends.cuda.driver import LaunchConfig, check, cu
-from pullback.backends.cuda.emit import dynamic_shared_bytes, entry_point
+from pullback.backends.cuda.emit import entry_point
 from pullback.backends.cuda.flag import CudaFlag
 from pullback.backends.cuda.replay import CudaGraph
-from pullback.backends.device import (
-    Binding,
-    Bytes,
-    Command,
-    Device,
-    Launch,
-    Replay,
-    Timing,
-    pack_parameters,
-)
+from pullback.backends.device import Binding, Bytes, Call, Code, Device, Launch, Replay, Timing
 from pullback.backends.finalising import Finaliser, Step
 from pullback.backends.forking import after_fork
-from pullback.dtypes import Number
 from pullback.errors import ShapeError
 from pullback.lang import Kernel
 
@@ -55,19 +45,18 @@ _popped = ctypes.c_void_p()
 class _Function:
     """A kernel loaded on a device, until nothing can launch it any more."""
 
-    def __init__(self, device: "CudaDevice", kernel: Kernel) -> None:
-        cubin = compile_cubin(kernel, device.target.arch)
-        self.shared_bytes = dynamic_shared_bytes(kernel)
+    def __init__(self, device: "CudaDevice", code: Code) -> None:
         with device.current():
-            module = check(cu.cuModuleLoadData(cubin))
-            function = check(cu.cuModuleGetFunction(module, entry_point(kernel).encode()))
-            if self.shared_bytes:
+            module = check(cu.cuModuleLoadData(code.binary.data))
+            function = check(cu.cuModuleGetFunction(module, entry_point(code.name).encode()))
+            if code.shared_bytes:
                 limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                check(cu.cuFuncSetAttribute(function, limit, self.shared_bytes))
+                check(cu.cuFuncSetAttribute(function, limit, code.shared_bytes))
         self.handle = ctypes.c_void_p(int(function))
         self._unloader = Finaliser(device.waiting_steps(driver.step("cuModuleUnload", module)))
 
 
+_compile = functools.lru_cache(LOADED_KERNELS)(compile_cubin)
 _load = functools.lru_cache(LOADED_KERNELS)(_Function)
 
 
@@ -123,20 +112,28 @@ class CudaDevice(Device):
         leave = functools.partial(driver.direct("cuCtxPopCurrent"), ctypes.pointer(_popped))
         return enter, driver.step("cuCtxSynchronize"), *then, leave
 
-    def bind(
-        self, kernel: Kernel, groups: int, numbers: Sequence[Number], bindings: Sequence[Binding]
-    ) -> Launch:
+    @property
+    def compiler(self) -> str:
+        return compiler_name(self.target.arch)
+
+    def compile(self, kernel: Kernel, bindings: Sequence[Binding]) -> Code:
+        return _compile(kernel, self.target.arch)
+
+    def prepare(self, kernel: Kernel) -> None:
+        _load(self, _compile(kernel, self.target.arch))
+
+    def launcher(self, call: Call) -> Launch:
+        code, groups, parameters, bindings = call
         if groups > _MOST_GROUPS:
-            raise ShapeError(f"{kernel.name}: needs {groups} blocks; CUDA allows {_MOST_GROUPS}")
-        function = _load(self, kernel)
-        parameters = pack_parameters(kernel, numbers)
+            raise ShapeError(f"{code.name}: needs {groups} blocks; CUDA allows {_MOST_GROUPS}")
+        function = _load(self, code)
         size = 8 * len(bindings) + len(parameters)
         pack_into = struct.Struct(f"<q{len(bindings)}Q{len(parameters)}s").pack_into
         run = driver.direct("cuLaunchKernelEx")
 
         def configure(stream: int) -> object:
-            shape = (groups, 1, 1), (kernel.threads, 1, 1)
-            return ctypes.byref(LaunchConfig(*shape, function.shared_bytes, stream))
+            shape = (groups, 1, 1), (code.threads, 1, 1)
+            return ctypes.byref(LaunchConfig(*shape, code.shared_bytes, stream))
 
         own_stream = configure(0)
 
@@ -151,12 +148,8 @@ class CudaDevice(Device):
 
         return launch
 
-    def prepare(self, kernel: Kernel) -> None:
-        _load(self, kernel)
-
-    def record(self, commands: Sequence[Command]) -> Replay:
-        functions = [_load(self, command.kernel) for command in commands]
-        return CudaGraph(self.current, commands, functions)
+    def record(self, calls: Sequence[Call]) -> Replay:
+        return CudaGraph(self.current, calls, [_load(self, call.code) for call in calls])
 
     def timed(self, work: Callable[[], object]) -> Timing:
         with self.current():

@@ -76,9 +76,9 @@ PAIR(float16, f16) PAIR(bfloat16, bf16)
 """
 
 
-def entry_point(kernel: Kernel) -> str:
+def entry_point(kernel_name: str) -> str:
     """The function's name, as profilers show it."""
-    return f"pullback_{kernel.name}"
+    return f"pullback_{kernel_name}"
 
 
 def dynamic_shared_bytes(kernel: Kernel) -> int:
@@ -106,7 +106,7 @@ class _Emitter(PtxEmitter):
         bounds = f"{kernel.threads}, {kernel.resident}" if kernel.resident else kernel.threads
         header = (
             f'extern "C" __global__ void __launch_bounds__({bounds}) '
-            f"{entry_point(kernel)}({', '.join(arguments)}) {{"
+            f"{entry_point(self.kernel.name)}({', '.join(arguments)}) {{"
         )
         return "\n".join([_PRELUDE, header, *self.lines, "}\n"])
 

@@ -10,13 +10,12 @@ from typing import Protocol
 
 from pullback.backends.array import Array
 from pullback.backends.cuda.driver import check, cu, direct, extra_options, step
-from pullback.backends.device import Command, pack_parameters
+from pullback.backends.device import Call
 from pullback.backends.finalising import Finaliser
 
 
 class Function(Protocol):
     handle: ctypes.c_void_p
-    shared_bytes: int
 
 
 class _NodeParameters(ctypes.Structure):
@@ -37,24 +36,24 @@ class _NodeParameters(ctypes.Structure):
 class _Node:
     """One kernel of the graph, with the host memory from which the driver reads its arguments."""
 
-    def __init__(self, command: Command, function: Function) -> None:
-        self.command, self.function = command, function
+    def __init__(self, call: Call, function: Function) -> None:
+        self.call, self.function = call, function
         self.handle = ctypes.c_void_p()
-        scalars = pack_parameters(command.kernel, command.numbers)
-        pointers = 8 * len(command.bindings)
+        scalars = call.parameters
+        pointers = 8 * len(call.bindings)
         self._buffer = ctypes.create_string_buffer(
             struct.pack("<q", pointers + len(scalars)) + bytes(pointers) + scalars
         )
-        self._pack = struct.Struct(f"<{len(command.bindings)}Q").pack_into
+        self._pack = struct.Struct(f"<{len(call.bindings)}Q").pack_into
         self._extra = extra_options(self._buffer)
-        shape = (command.groups, 1, 1), (command.kernel.threads, 1, 1)
+        shape = (call.groups, 1, 1), (call.code.threads, 1, 1)
         extra = ctypes.addressof(self._extra)
         self._parameters = ctypes.byref(
-            _NodeParameters(function.handle, *shape, function.shared_bytes, None, extra)
+            _NodeParameters(function.handle, *shape, call.code.shared_bytes, None, extra)
         )
 
     def parameters(self, addresses: Sequence[int]) -> object:
-        self._pack(self._buffer, 8, *[addresses[slot] + at for slot, at in self.command.bindings])
+        self._pack(self._buffer, 8, *[addresses[slot] + at for slot, at in self.call.bindings])
         return self._parameters
 
 
@@ -68,14 +67,14 @@ class CudaGraph:
     def __init__(
         self,
         current: Callable[[], AbstractContextManager[None]],
-        commands: Sequence[Command],
+        calls: Sequence[Call],
         functions: Sequence[Function],
     ) -> None:
         self._current = current
-        self._nodes = list(map(_Node, commands, functions))
+        self._nodes = list(map(_Node, calls, functions))
         self._users: dict[int, set[_Node]] = collections.defaultdict(set)
         for node in self._nodes:
-            for slot, _ in node.command.bindings:
+            for slot, _ in node.call.bindings:
                 self._users[slot].add(node)
         self._executable: ctypes.c_void_p | None = None
         self._addresses: list[int] = []

@@ -9,22 +9,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+import msgspec
 import numpy as np
 
 from pullback.backends.allocator import size_class
 from pullback.backends.array import Array, Block, Layout
-from pullback.backends.cache import LOADED_KERNELS
+from pullback.backends.cache import LOADED_KERNELS, Binary, key_of
 from pullback.backends.device import (
     Binding,
     Bytes,
+    Call,
+    Code,
     Command,
     Device,
     Launch,
     Replay,
-    pack_parameters,
 )
 from pullback.backends.flags import StickyFlag
-from pullback.backends.webgpu.emit import STRAYED, Dialect, emit_wgsl
+from pullback.backends.webgpu.emit import STRAYED, Dialect, Shader, emit_wgsl
 from pullback.backends.webgpu.gpu import PARAMETER_BYTES, Gpu
 from pullback.backends.webgpu.limits import (
     AXIS_GROUPS,
@@ -35,8 +37,7 @@ from pullback.backends.webgpu.limits import (
 )
 from pullback.backends.webgpu.native import Handle, adapters, lib, process
 from pullback.backends.webgpu.queue import Dispatch, Queue
-from pullback.backends.webgpu.storage import Binds
-from pullback.dtypes import TENSOR_DTYPES, Number, float64, int32
+from pullback.dtypes import TENSOR_DTYPES, float64, int32
 from pullback.errors import DeviceError, OutOfMemoryError
 from pullback.lang import Kernel, Target
 from pullback.rounding import ceil_div
@@ -71,18 +72,16 @@ _T = TypeVar("_T")
 
 
 @dataclass(eq=False, slots=True)
-class _BoundKernel:
-    kernel: Kernel
-    groups: int
-    parameters: bytes
-    bindings: Sequence[Binding]
+class _BoundCall:
+    call: Call
+    kernel: Kernel | None
+    """Is given if the arrays may share allocations, since the code then depends on which do."""
 
 
 class _Pipeline(NamedTuple):
     handle: Handle
     layout: Handle
-    bindings: tuple[tuple[int, Binds], ...]
-    reports_faults: bool
+    shader: Shader
 
 
 class _Flag(StickyFlag):
@@ -120,7 +119,7 @@ class WebGpuDevice(Device):
         self.flag = _Flag(self, self._gpu, self._queue, self._lock)
         is_vulkan = adapter.api == lib.WGPUBackendType_Vulkan
         self._dialect = Dialect() if portable else Dialect(is_vulkan, adapter.is_software)
-        self._pipeline = functools.lru_cache(LOADED_KERNELS)(self._compile)
+        self._pipeline = functools.lru_cache(LOADED_KERNELS)(self._load)
         # The pool hands out the same blocks step after step, so most launches have been seen.
         self._dispatches: dict[object, Dispatch] = {}
         self._bind_groups: dict[object, Handle] = {}
@@ -156,20 +155,30 @@ class WebGpuDevice(Device):
         self._bind_groups.clear()
         block.handle = None
 
-    def _compile(self, kernel: Kernel, overwritten: frozenset[int]) -> _Pipeline:
-        shader = emit_wgsl(kernel, self._dialect, overwritten)
+    @property
+    def compiler(self) -> str:
+        return repr(self._dialect)
+
+    def compile(self, kernel: Kernel, bindings: Sequence[Binding]) -> Code:
+        return _emit(kernel, self._dialect, _overwritten(kernel, [slot for slot, _ in bindings]))
+
+    def _load(self, code: Code) -> _Pipeline:
+        shader = msgspec.msgpack.decode(code.binary.data, type=Shader)
         kinds = tuple(kind for _, kind in shader.bindings)
         if shader.reports_faults:
             kinds += ("read_write",)
         with self._lock:
             layout = self._gpu.layout(kinds)
-            handle = self._gpu.pipeline(kernel.name, shader.source, layout)
-        return _Pipeline(handle, layout, shader.bindings, shader.reports_faults)
+            return _Pipeline(self._gpu.pipeline(code.name, shader.source, layout), layout, shader)
 
-    def bind(
-        self, kernel: Kernel, groups: int, numbers: Sequence[Number], bindings: Sequence[Binding]
-    ) -> Launch:
-        find = self._dispatch_finder(kernel, groups, numbers, bindings)
+    def launcher(self, call: Call) -> Launch:
+        return self._launcher(_BoundCall(call, None))
+
+    def bind(self, command: Command) -> Launch:
+        return self._launcher(_BoundCall(self.pack(command), command.kernel))
+
+    def _launcher(self, bound: _BoundCall) -> Launch:
+        find = self._dispatch_finder(bound)
         lock, add = self._lock, self._queue.add
 
         def launch(arrays: Sequence[Array], stream: int) -> None:
@@ -180,8 +189,8 @@ class WebGpuDevice(Device):
 
         return launch
 
-    def record(self, commands: Sequence[Command]) -> Replay:
-        finders = [self._dispatch_finder(*command) for command in commands]
+    def record(self, calls: Sequence[Call]) -> Replay:
+        finders = [self._dispatch_finder(_BoundCall(call, None)) for call in calls]
 
         def replay(arrays: Sequence[Array]) -> None:
             process.check()
@@ -191,15 +200,10 @@ class WebGpuDevice(Device):
 
         return replay
 
-    def _dispatch_finder(
-        self, kernel: Kernel, groups: int, numbers: Sequence[Number], bindings: Sequence[Binding]
-    ) -> Callable[[Sequence[Array]], Dispatch]:
+    def _dispatch_finder(self, bound: _BoundCall) -> Callable[[Sequence[Array]], Dispatch]:
         process.check()
-        parameters = pack_parameters(kernel, numbers) + struct.pack("<II", 0, groups)
-        bound = _BoundKernel(kernel, groups, parameters, bindings)
-        slots = [slot for slot, _ in bindings]
-        self._pipeline(kernel, _overwritten(kernel, slots))
-        slots = sorted(set(slots))
+        self._pipeline(bound.call.code)
+        slots = sorted({slot for slot, _ in bound.call.bindings})
         dispatches = self._dispatches
 
         def find(arrays: Sequence[Array]) -> Dispatch:
@@ -208,31 +212,34 @@ class WebGpuDevice(Device):
 
         return find
 
-    def _prepare(self, bound: _BoundKernel, arrays: Sequence[Array]) -> Dispatch:
+    def _prepare(self, bound: _BoundCall, arrays: Sequence[Array]) -> Dispatch:
         """Binds whole buffers, and gives offsets as parameters, since few offsets can be bound."""
-        kernel, blocks = bound.kernel, [arrays[slot].block for slot, _ in bound.bindings]
-        pipeline = self._pipeline(kernel, _overwritten(kernel, blocks))
+        code, groups, parameters, bindings = bound.call
+        blocks = [arrays[slot].block for slot, _ in bindings]
+        if bound.kernel is not None:
+            code = _emit(bound.kernel, self._dialect, _overwritten(bound.kernel, blocks))
+        pipeline = self._pipeline(code)
         ranges, starts = [(self._queue.parameters, 0, PARAMETER_BYTES)], []
-        for number, kind in pipeline.bindings:
-            slot, offset = bound.bindings[number]
+        for number, kind in pipeline.shader.bindings:
+            slot, offset = bindings[number]
             start, block = arrays[slot].address + offset, blocks[number]
             if kind == "uniform":
                 ranges.append((block.handle, start - start % WINDOW_BYTES, WINDOW_BYTES))
                 start %= WINDOW_BYTES
             else:
                 ranges.append((block.handle, 0, block.size))
-            starts.append(start // kernel.buffers[number].dtype.itemsize)
-        if pipeline.reports_faults:
+            starts.append(start // pipeline.shader.itemsizes[number])
+        if pipeline.shader.reports_faults:
             ranges.append((self._fault, 0, 4))
-        parameters = bound.parameters + struct.pack(f"<{len(starts)}i", *starts)
+        parameters += struct.pack(f"<II{len(starts)}i", 0, groups, *starts)
         parameters += bytes(-len(parameters) % WINDOW_BYTES)
         key = (pipeline.layout, *ranges)
         if (group := self._bind_groups.get(key)) is None:
             with self._lock:
                 group = self._gpu.bind_group(pipeline.layout, ranges)
             _remember(self._bind_groups, key, group)
-        height = ceil_div(bound.groups, AXIS_GROUPS)
-        width = ceil_div(bound.groups, height)
+        height = ceil_div(groups, AXIS_GROUPS)
+        width = ceil_div(groups, height)
         buffers = frozenset([block.handle for block in blocks])
         return Dispatch(pipeline.handle, group, width, height, parameters, buffers)
 
@@ -275,6 +282,13 @@ def _remember(cache: dict[object, _T], key: object, value: _T) -> _T:
         cache.clear()
     cache[key] = value
     return value
+
+
+@functools.lru_cache(LOADED_KERNELS)
+def _emit(kernel: Kernel, dialect: Dialect, overwritten: frozenset[int]) -> Code:
+    """Only the driver can go further than WGSL, so that is this device's binary."""
+    data = msgspec.msgpack.encode(emit_wgsl(kernel, dialect, overwritten))
+    return Code.of(kernel, Binary(key_of(data), data))
 
 
 def _overwritten(kernel: Kernel, allocations: Sequence[object]) -> frozenset[int]:

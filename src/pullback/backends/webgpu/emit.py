@@ -58,6 +58,8 @@ class Shader:
     """For each, its number among the kernel's buffers."""
     reports_faults: bool
     """It has one more binding: a word that it sets to `CUT_SHORT` or `STRAYED`."""
+    itemsizes: tuple[int, ...]
+    """Of the kernel's buffers. A start is counted in elements."""
 
 
 def emit_wgsl(kernel: Kernel, dialect: Dialect, overwritten: frozenset[int]) -> Shader:
@@ -134,7 +136,8 @@ class _Emitter(ScalarEmitter):
             *self.lines,
             "}",
         ]
-        return Shader(_with_support("\n".join(source)), tuple(bindings), reports_faults)
+        itemsizes = tuple(memory.dtype.itemsize for memory in kernel.buffers)
+        return Shader(_with_support("\n".join(source)), tuple(bindings), reports_faults, itemsizes)
 
     def function(self) -> str:
         kernel = self.kernel

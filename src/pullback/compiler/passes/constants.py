@@ -3,6 +3,7 @@
 import numpy as np
 
 from pullback.backends import get_device
+from pullback.compiler.lowering import compile_graph
 from pullback.compiler.passes.costs import bytes_of
 from pullback.compiler.passes.lifetimes import prune
 from pullback.compiler.passes.rewriting import Rewriter
@@ -64,7 +65,7 @@ def _evaluate(graph: Graph, values: list[TensorIr]) -> list[bytes]:
     nodes = [node for node in graph.nodes if not isinstance(node.op, Kept)]
     part = prune(Graph((*nodes, *rewriter.nodes), (), packed, graph.constants))
     cpu, found = get_device("cpu"), [np.empty(bytes_of(x), np.uint8) for x in values]
-    for array, data in zip(Executable(part, cpu, []).run([]), found, strict=True):
+    for array, data in zip(Executable(compile_graph(part, cpu, [])).run([]), found, strict=True):
         cpu.read(array, data)
     return [data.tobytes() for data in found]
 
