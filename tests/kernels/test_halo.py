@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import random
+from math import prod
 from typing import NamedTuple
 from unittest import mock
 
@@ -23,7 +24,7 @@ from pullback.compiler.lowering import new_builder
 from pullback.compiler.runner import op_program, runner
 from pullback.dtypes import to_numpy
 from pullback.functional.convolution import read_conv, read_conv_transpose
-from pullback.kernels.convolution.halo import planners, weights
+from pullback.kernels.convolution.halo import layers, planners, tiles, weights
 from pullback.planning.operand import channels_last
 from pullback.tensors.host import download
 from table import TOLERANCE, In, assert_close, case
@@ -340,3 +341,31 @@ def test_other_sizes_need_no_new_kernels(weight, groups):
         for p in plans(Layer(shape, weight, pb.bfloat16, LAST, options={"groups": groups})):
             kernels |= {launch.kernel for launch in p.launches if "halo" in launch.kernel.name}
     assert len(kernels) == 3
+
+
+@pytest.mark.parametrize("family", CHANNELS)
+def test_the_search_finds_the_tile_that_trying_each_in_turn_does(family):
+    def one_by_one(target, c, axes, fits, cost):
+        candidates = [()]
+        ladders = [tiles._even_shares(axis) for axis in axes]
+        for axis, ladder in enumerate(ladders, 1):
+            rest = [later[0] for later in ladders[axis:]]
+            longer = ((*shares, share) for shares in candidates for share in ladder)
+            candidates = [shares for shares in longer if fits(tiles._tile([*shares, *rest], {}))]
+
+        def price(tile):
+            return cost(tile) * max(c.out.shape[0] * prod(tile.counts), 2 * target.multiprocessors)
+
+        if (tile := tiles.cheapest_tile(target, c, axes, fits, cost)) is not None:
+            found.append((tile, min((tiles._tile(x, {}) for x in candidates), key=price)))
+        return tile
+
+    found = []
+    with (
+        mock.patch.object(layers, "cheapest_tile", one_by_one),
+        mock.patch.object(weights, "cheapest_tile", one_by_one),
+    ):
+        for seed in range(24):
+            list(plans(drawn_layer(family, seed, 8)))
+    assert len(found) > 20
+    assert [repr(tile) for tile, _ in found] == [repr(expected) for _, expected in found]

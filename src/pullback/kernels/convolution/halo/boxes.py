@@ -12,7 +12,7 @@ from pullback.kernels.convolution.halo.tiles import given_at_launch, unravel
 from pullback.lang import Builder, Term, Value, warp
 from pullback.planning.arguments import Scalar, TensorRef, scalars
 from pullback.planning.operand import Operand
-from pullback.rounding import ceil_div, round_up
+from pullback.rounding import ceil_div, larger, round_up, smaller
 
 _SECTOR_BYTES = 32
 """The least that a GPU moves from memory."""
@@ -108,14 +108,14 @@ def memory_order(rank: int, channels_last: bool) -> list[int]:
     return [*range(2, rank), 0, 1] if channels_last else [*range(rank)]
 
 
-def transfer_cost(x: Operand, run: Run, extents: Sequence[int]) -> float:
+def transfer_cost(x: Operand, run: Run, extents: Sequence[int]) -> Any:
     """Of the sectors under a box. `extents` start with the group."""
-    sizes = list(map(min, extents, x.shape[1:]))
-    together = 1
+    sizes = list(map(smaller, extents, x.shape[1:]))
+    together: Any = 1
+    runs_on: Any = True  # Whether the box has all of each faster axis.
     for axis in reversed(memory_order(len(sizes), run.channels_last)):
-        together *= sizes[axis]
-        if sizes[axis] < x.shape[1 + axis]:
-            break
+        together = together * (1 + (sizes[axis] - 1) * runs_on)
+        runs_on = runs_on & (sizes[axis] == x.shape[1 + axis])
     sectors = ceil_div(together * x.dtype.itemsize, _SECTOR_BYTES) + _STRETCH_SECTORS
     return prod(sizes) / together * sectors * _SECTOR_COST
 
@@ -182,7 +182,7 @@ class Staging(NamedTuple):
         runs[self.run.axis - 1] = ceil_div(runs[self.run.axis - 1], self.span)
         if self.run.axis == GROUP:  # A run holds all that its groups have.
             runs[1] = 1
-        most = max(threads * runs[-2] // prod(runs), 1)
+        most = larger(threads * runs[-2] // prod(runs), 1)
         walkers = ceil_div(runs[-2], self.batch * ceil_div(runs[-2], self.batch * most))
         pitches, size = self.lay_out(extents)
         copiers = walkers, (first_thread, threads)
@@ -196,7 +196,8 @@ class Staging(NamedTuple):
         waits = ceil_div(walks, threads) * batches if box.batch > 1 else 1
         copying: float = round_up(walks, warp.THREADS) * (_WALK_COST + runs * self.run_cost)
         waiting: float = waits * threads * _WAIT_COST
-        return copying + waiting + transfer_cost(self.x, self.run, extents)
+        moving: float = transfer_cost(self.x, self.run, extents)
+        return copying + waiting + moving
 
 
 def await_boxes(k: Builder) -> None:

@@ -14,7 +14,7 @@ from pullback.kernels.convolution.halo.boxes import COPY_COST, Box, Run, Staging
 from pullback.lang import Buffer, Builder, Term, Value, warp
 from pullback.planning.arguments import TensorRef
 from pullback.planning.operand import Operand
-from pullback.rounding import ceil_div, next_power_of_two, round_up
+from pullback.rounding import ceil_div, round_up
 
 CELL_BYTES = 16
 """A row of `warp.load_matrices`."""
@@ -42,7 +42,8 @@ def in_cells(x: Operand, channels: int, piles: int) -> Staging:
         for extent in reversed(spatial[:-1]):
             pitches.insert(0, pitches[0] * extent)
         # Eight threads store the cells of a few positions, and must reach different banks.
-        pitches[0] += (8 // min(next_power_of_two(planes), 8) - pitches[0]) % 8
+        skew = 8 >> sum(planes > most for most in (1, 2, 4))
+        pitches[0] = pitches[0] + (skew - pitches[0]) % 8
         return pitches, planes * pitches[0]
 
     if run.could_be_aligned(x) and run.lanes == lanes:

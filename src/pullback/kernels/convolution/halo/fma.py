@@ -1,7 +1,7 @@
 """A convolution or its transpose on ordinary multiply-adds, for any GPU."""
 
 from collections.abc import Iterator, Sequence
-from math import gcd, inf, prod
+from math import gcd, prod
 from typing import Any
 
 from pullback import lang
@@ -111,14 +111,13 @@ def _stages(c: Problem, patch: Patch, source: Staging, depth: int) -> Stages:
     filter_size = _filter_size(c.stencils, depth)
 
     def weights(tile: Tile) -> int:
-        return int(prod(tile.extents[:2]) * filter_size)
+        return filter_size * prod(tile.extents[:2])
 
     def room(tile: Tile) -> int:
         return patch.room - weights(tile)
 
     def sweep_cost(tile: Tile) -> float:
-        if (active := prod(tile.patches)) > patch.threads:
-            return inf
+        active = prod(tile.patches)
         busy: float = round_up(active, warp.THREADS) + _IDLE_SHARE * (patch.threads - active)
         return _WEIGHT_COST * weights(tile) + TILE_COST * patch.threads + busy * work
 
@@ -126,7 +125,7 @@ def _stages(c: Problem, patch: Patch, source: Staging, depth: int) -> Stages:
         store = Run.along(c.out, CHANNEL, patch.channels)
     else:
         store = Run.along(c.out, -1, gcd(patch.columns, QUAD))
-    return Stages(patch.threads, source, depth, room, sweep_cost, store)
+    return Stages(patch.threads, source, depth, patch.threads, room, sweep_cost, store)
 
 
 def _filter_size(stencils: Sequence[Stencil], depth: int) -> int:

@@ -4,8 +4,8 @@ A tile's axes are the group, the output channel, and then the spatial ones.
 """
 
 from collections.abc import Callable, Sequence
-from math import inf, prod
-from typing import NamedTuple
+from math import prod
+from typing import Any, NamedTuple
 
 from pullback.kernels.convolution.halo.boxes import Box, Run, Staging, transfer_cost
 from pullback.kernels.convolution.halo.problem import Problem
@@ -21,10 +21,11 @@ class Stages(NamedTuple):
     source: Staging
     depth: int
     """Input channels in a stage."""
+    most_patches: int
     room: Callable[[Tile], int]
     """The shared memory that a tile leaves for its halo, in the unit of `source`."""
     sweep_cost: Callable[[Tile], float]
-    """Of a stage, but for copying its halo. Infinite if the tile has too many patches."""
+    """Of a stage, but for copying its halo."""
     store: Run
 
 
@@ -43,16 +44,17 @@ def tile_layer(target: Target, c: Problem, axes: Sequence[Axis], stages: Stages)
     def halo(tile: Tile) -> tuple[int, ...]:
         return tile.extents[0], stages.depth, *c.halo(tile.extents[2:])
 
-    def cost(tile: Tile) -> float:
-        if (sweep := stages.sweep_cost(tile)) == inf:
-            return inf
-        box = source.box(extents := halo(tile), stages.threads)
-        if box.size > stages.room(tile):
-            return inf
-        storing = transfer_cost(c.out, stages.store, tile.extents)
-        return (source.cost(box, extents) + sweep) * ceil_div(inputs, stages.depth) + storing
+    def fits(tile: Tile) -> Any:
+        _, size = source.lay_out(halo(tile))
+        return (prod(tile.patches) <= stages.most_patches) & (size <= stages.room(tile))
 
-    if (tile := cheapest_tile(target, c, axes, cost)) is None:
+    def cost(tile: Tile) -> Any:
+        box = source.box(extents := halo(tile), stages.threads)
+        stage = source.cost(box, extents) + stages.sweep_cost(tile)
+        storing = transfer_cost(c.out, stages.store, tile.extents)
+        return stage * ceil_div(inputs, stages.depth) + storing
+
+    if (tile := cheapest_tile(target, c, axes, fits, cost)) is None:
         return None
     box = source.box(halo(tile), stages.threads).at_launch([groups == 1, True])
     return Tiling(c.out.shape[0] * prod(tile.counts), tile.at_launch(axes, 2), box)

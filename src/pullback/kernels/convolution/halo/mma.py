@@ -5,7 +5,7 @@ cell of input channels at one tap along the row.
 """
 
 from collections.abc import Sequence
-from math import gcd, inf, prod
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 from pullback import lang
@@ -136,16 +136,15 @@ def _stages(c: Problem, patch: Patch) -> Stages:
 
     def sweep_cost(tile: Tile) -> float:
         active: int = prod(tile.patches) * columns.spread
-        return (active + patch.warps) / 2 * work if active <= patch.warps else inf
+        return (active + patch.warps) / 2 * work
 
     if patch.is_paired:
         store = Run.along(c.out, -1, 2)
     else:
         store = Run.along(c.out, CHANNEL, 2 * patch.together(c.out.dtype))
     source = in_cells(c.source, depth, columns.stride * (1 + patch.is_paired))
-    return Stages(
-        patch.warps * warp.THREADS, source, depth, lambda _: patch.room, sweep_cost, store
-    )
+    threads, most_patches = patch.warps * warp.THREADS, patch.warps // columns.spread
+    return Stages(threads, source, depth, most_patches, lambda _: patch.room, sweep_cost, store)
 
 
 class _RowTaps(NamedTuple):

@@ -9,7 +9,7 @@ from pullback.graph import Shape
 from pullback.kernels.convolution.geometry import SPATIAL, Correlation
 from pullback.lang import Builder, Term, Value
 from pullback.planning.operand import Operand, is_channels_last
-from pullback.rounding import ceil_div
+from pullback.rounding import ceil_div, larger
 
 
 class Stencil(NamedTuple):
@@ -44,8 +44,8 @@ class Stencil(NamedTuple):
         """`spread` times the coordinate in the halo. It is above `-spread`."""
         return self.start - self.first * self.spread + output * self.stride + tap * self.dilation
 
-    def halo(self, outputs: int) -> int:
-        return max(int(self.position(outputs - 1, self.taps - 1)) // self.spread + 1, 1)
+    def halo(self, outputs: Any) -> Any:
+        return larger(self.position(outputs - 1, self.taps - 1) // self.spread + 1, 1)
 
     def meetings(self, outputs: int, taps: int) -> dict[int, list[tuple[int, int]]]:
         """For each coordinate in the halo, in order, the outputs and first taps that meet it."""

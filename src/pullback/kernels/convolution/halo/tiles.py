@@ -1,15 +1,21 @@
-"""Tiles of outputs, and the search for the cheapest."""
+"""Tiles of outputs, and the search for the cheapest.
 
-from collections.abc import Callable, Sequence
-from math import inf, prod
+The search weighs all its candidates at once, as one `Tile` whose sizes are NumPy arrays. So the
+arithmetic on a tile's sizes has no branches, and serves both arrays and ints.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from pullback import lang
 from pullback.kernels.convolution.geometry import SPATIAL
 from pullback.kernels.convolution.halo.problem import Problem
 from pullback.lang import Builder, Target, Term, Value
 from pullback.planning.arguments import Scalar
-from pullback.rounding import ceil_div
+from pullback.rounding import ceil_div, larger
 
 TILE_COST = 60
 """What a thread spends on a tile, however little it does there."""
@@ -85,38 +91,47 @@ def given_at_launch(numbers: Sequence[int], is_known: Sequence[bool]) -> tuple[A
 
 
 def cheapest_tile(
-    target: Target, c: Problem, axes: Sequence[Axis], cost: Callable[[Tile], float]
+    target: Target,
+    c: Problem,
+    axes: Sequence[Axis],
+    fits: Callable[[Tile], Any],
+    cost: Callable[[Tile], Any],
 ) -> Tile | None:
     """The tile with the least cost in all, unless the direct kernel would be quicker still.
 
-    `cost` is that of one tile, in instructions of a thread. It is infinite for a tile that does
-    not fit, and then for all larger ones too.
+    `cost` is that of one tile that fits, in instructions of a thread. If a tile does not fit, no
+    larger one does. Among equals the first wins, in the order of the axes and from fine to coarse.
     """
     ladders = [_even_shares(axis) for axis in axes]
-    shares = [ladder[0] for ladder in ladders]
+    if not fits(_tile([ladder[0] for ladder in ladders], {})):
+        return None
+    tiles = _fitting(ladders, fits)
     least = _DIRECT_PRODUCT_COST * c.out.size * c.channels[2] * c.taps
     least += _DIRECT_ELEMENT_COST * (c.source.size + c.out.size) + _NOT_WORTH_SAVING
-    best = None
+    count = larger(prod(tiles.counts, start=float(c.out.shape[0])), 2 * target.multiprocessors)
+    prices = np.atleast_1d(cost(tiles) * count)
+    if not prices[best := prices.argmin()] < least:
+        return None
+    return Tile._make(tuple(x if type(x) is int else int(np.take(x, best)) for x in row) for row in tiles)
 
-    def search(axis: int) -> bool:
-        nonlocal least, best
-        if axis == len(axes):
-            tile = Tile._make(zip(*shares, strict=True))
-            count = max(c.out.shape[0] * prod(tile.counts), 2 * target.multiprocessors)
-            if (price := cost(tile) * count) < least:
-                least, best = price, tile
-            return price < inf
-        fitting = 0
-        for share in ladders[axis]:
-            shares[axis] = share
-            if not search(axis + 1):
-                break
-            fitting += 1
-        shares[axis] = ladders[axis][0]
-        return fitting > 0
 
-    search(0)
-    return best
+def _fitting(ladders: Sequence[Sequence[Sequence[int]]], fits: Callable[[Tile], Any]) -> Tile:
+    """Lets one axis after another grow, in the tiles that still fit."""
+    finest = [ladder[0] for ladder in ladders]
+    grown: dict[int, Any] = {}  # For an axis, the patches, extent and count of each tile.
+    for axis, ladder in enumerate(ladders):
+        if len(ladder) > 1:
+            # The tiles so far lie down the rows of a table, and this axis's shares along them.
+            rungs = np.array(ladder).T[:3]
+            table = {at: x[:, :, None] for at, x in grown.items()} | {axis: rungs[:, None]}
+            rows, columns = fits(_tile(finest, table)).nonzero()
+            grown = {at: x[:, rows] for at, x in grown.items()} | {axis: rungs[:, columns]}
+    return _tile(finest, grown)
+
+
+def _tile(finest: Sequence[Sequence[int]], grown: Mapping[int, Any]) -> Tile:
+    shares = [(*grown[at], x[3]) if at in grown else x for at, x in enumerate(finest)]
+    return Tile._make(zip(*shares, strict=True))
 
 
 def _even_shares(axis: Axis) -> list[tuple[int, ...]]:

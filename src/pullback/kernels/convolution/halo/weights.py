@@ -8,8 +8,10 @@ channel, the input channel, and then the spatial ones.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import inf, prod
+from math import prod
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from pullback import lang
 from pullback.dtypes import float32
@@ -22,7 +24,7 @@ from pullback.lang import Builder, Term, Value, warp
 from pullback.planning.arguments import TensorRef, scalars
 from pullback.planning.builder import KernelFunction, PlanBuilder
 from pullback.planning.operand import size_in_bytes
-from pullback.rounding import ceil_div, even_share
+from pullback.rounding import ceil_div, even_share, larger, smaller
 
 _MOST_TILES = 128
 """In one running sum, for the sake of its accuracy."""
@@ -120,12 +122,12 @@ class _Sharing:
         """Partial sums of each weight, which then take at most half the bytes of the inputs."""
         return max(size_in_bytes(self.c.source, self.c.out) // (8 * self.c.weight.size), 1)
 
-    def jobs(self, tile: Tile) -> int:
-        return int(prod(tile.patches[:3]) * self.crew.looped_taps)
+    def jobs(self, tile: Tile) -> Any:
+        return prod(tile.patches[:3]) * self.crew.looped_taps
 
-    def workers(self, tile: Tile) -> int:
+    def workers(self, tile: Tile) -> Any:
         workers = self.crew.members // self.jobs(tile)
-        return min(workers, self.most_sums) if self.crew.has_warps else workers
+        return smaller(workers, self.most_sums) if self.crew.has_warps else workers
 
     def extents(self, tile: Tile) -> list[tuple[int, ...]]:
         """Of the source's box, and of the gradient's."""
@@ -138,17 +140,19 @@ class _Sharing:
         if any(staging.batch == 1 for staging in self.stagings):
             return list(map(Staging.box, self.stagings, extents, [threads] * 2))
         source, grad = map(prod, extents)
-        warps = max(round(threads * source / (source + grad) / warp.THREADS), 1)
-        split = min(warps * warp.THREADS, threads - warp.THREADS)
+        share = threads * source / (source + grad) / warp.THREADS
+        warps = larger(round(share) if type(share) is float else np.rint(share).astype(int), 1)
+        split = smaller(warps * warp.THREADS, threads - warp.THREADS)
         return list(map(Staging.box, self.stagings, extents, (split, threads - split), (0, split)))
 
+    def fits(self, tile: Tile) -> Any:
+        pairs = zip(self.stagings, self.extents(tile), strict=True)
+        size = sum(staging.lay_out(extents)[1] for staging, extents in pairs)
+        return (self.jobs(tile) <= self.crew.members) & (size <= self.crew.room)
+
     def cost(self, tile: Tile) -> float:
-        if (workers := self.workers(tile)) == 0:
-            return inf
         boxes = self.boxes(extents := self.extents(tile))
-        if sum(box.size for box in boxes) > self.crew.room:
-            return inf
-        turns = ceil_div(prod(tile.patches[3:]), workers)
+        turns = ceil_div(prod(tile.patches[3:]), self.workers(tile))
         staging = sum(map(Staging.cost, self.stagings, boxes, extents))
         return staging + self.crew.threads * (turns * self.crew.work + TILE_COST)
 
@@ -167,7 +171,7 @@ def try_shares(
     A workgroup of threads writes one partial sum, and a workgroup of warps one for each worker.
     """
     sharing = _Sharing(c, stagings, crew)
-    if (tile := cheapest_tile(p.target, c, axes, sharing.cost)) is None:
+    if (tile := cheapest_tile(p.target, c, axes, sharing.fits, sharing.cost)) is None:
         return False
     blocks, tiles = prod(tile.counts[:3]), c.out.shape[0] * prod(tile.counts[3:])
     copies = sharing.workers(tile) if crew.has_warps else 1
