@@ -18,6 +18,7 @@ from pullback.compiler.passes.pipeline import optimise
 from pullback.compiler.passes.simplifying import fold_padding, merge_common, simplify
 from pullback.compiler.runner import Executable
 from pullback.graph import Graph
+from pullback.planning.builder import PlanBuilder
 from pullback.tensors import host
 from pullback.tracing.decomposition import decompose
 
@@ -347,3 +348,25 @@ def test_a_result_lends_its_memory_until_it_is_written(device):
         return y + y.mean(), (y * y.amax()).flip(1)
 
     check(fused, fn, values(520, 520, device=device), exact=False)
+
+
+def test_a_repeated_op_is_planned_once_and_a_similar_one_again(device, monkeypatch):
+    def fn(x, y):
+        x, y = x.cumsum(0), y.cumsum(0)
+        both = (x - y).amax(0), (x - x).amax(0), (x[1:] + x[:-1]).cumsum(0), x.T.cumsum(0)
+        return *both, 1 / (x * 0.0), 1 / (y * -0.0), y[1:].amax(0), x[:-1].amax(0)
+
+    inputs = values(6, 6, device=device), values(6, 6, device=device) + 1
+    check(fused, fn, *inputs)
+    planned, outputs = [], PlanBuilder.outputs
+    monkeypatch.setattr(
+        PlanBuilder, "outputs", lambda p, op, *xs: planned.append(op) or outputs(p, op, *xs)
+    )
+    counts = []
+    for repeats in (2, 7):
+        graph = pb.trace(lambda x, n=repeats: [x := x @ x for _ in range(n)][-1], inputs[0])
+        planned.clear()
+        program = compile_graph(graph, get_device(device), [inputs[0]._array.layout])
+        assert len(program.calls) >= repeats
+        counts.append(len(planned))
+    assert counts[0] == counts[1]

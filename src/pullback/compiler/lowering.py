@@ -2,16 +2,20 @@
 
 import contextlib
 import functools
+import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pullback.backends import Device, Layout
 from pullback.backends.array import dense_strides
+from pullback.backends.cache import LOADED_KERNELS
 from pullback.backends.interrupts import delays_interrupts, raise_if_interrupted
 from pullback.compiler.program import CompiledProgram, Constant, compile_program, place
 from pullback.graph import Graph, Leaf, Op, TensorId
+from pullback.lang import Kernel
 from pullback.planning.builder import PlanBuilder, PlannedLaunch, Planners, find_planner
 from pullback.planning.operand import Operand
+from pullback.planning.repeats import Repeats
 
 
 @functools.cache
@@ -46,12 +50,18 @@ def compile_graph(graph: Graph, device: Device, layouts: Sequence[Layout]) -> Co
 
 def plan_graph(p: PlanBuilder, graph: Graph, leaves: dict[TensorId, Operand]) -> Sequence[Operand]:
     """Plans each node in turn, and returns the operands that hold the graph's outputs."""
-    values = dict(leaves)
+    values, plan = dict(leaves), Repeats(p).outputs
     for node in graph.nodes:
         if not isinstance(node.op, Leaf):
-            planned = p.outputs(node.op, *(values[x.id] for x in node.inputs))
+            planned = plan(node.op, [values[x.id] for x in node.inputs])
             values.update(zip((out.id for out in node.outputs), planned, strict=True))
     return [values[out.id] for out in graph.outputs]
+
+
+@functools.lru_cache(LOADED_KERNELS)
+def _sightings(device: Device, kernel: Kernel) -> Iterator[int]:
+    """Counts them, since waking a thread takes longer than finding a kernel that is loaded."""
+    return itertools.count()
 
 
 @delays_interrupts
@@ -61,14 +71,14 @@ def compile_in_parallel(device: Device, launches: Iterable[PlannedLaunch]) -> No
         from concurrent.futures import ThreadPoolExecutor
     except RuntimeError:  # The main thread has ended. Binding compiles in any case.
         return
-    pool, started = ThreadPoolExecutor(min(os.cpu_count() or 1, 16)), {}
+    pool, started = ThreadPoolExecutor(min(os.cpu_count() or 1, 16)), []
     try:
         for launch in launches:
             raise_if_interrupted()
-            if (kernel := launch.kernel) not in started:
+            if next(_sightings(device, kernel := launch.kernel)) == 0:
                 with contextlib.suppress(RuntimeError):  # As above.
-                    started[kernel] = pool.submit(device.prepare, kernel)
-        for future in started.values():
+                    started.append(pool.submit(device.prepare, kernel))
+        for future in started:
             raise_if_interrupted()
             future.result()
     finally:

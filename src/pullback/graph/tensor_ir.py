@@ -55,6 +55,9 @@ class TensorIr:
         object.__setattr__(self, "shape", check_shape(tuple(self.shape)))
         check_dtype(self.dtype)
 
+    def __hash__(self) -> int:
+        return self.id
+
     def __str__(self) -> str:
         return f"{self.id}: {self.dtype}[{', '.join(map(str, self.shape))}]"
 

@@ -7,21 +7,27 @@ the same. Anything else must be hashable, and specialises the kernel.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
+
+import msgspec
 
 from pullback import lang
 from pullback.backends.array import reach
 from pullback.dtypes import DType, Number, bool_, float32, widened
+from pullback.graph import Shape
 from pullback.lang import Buffer, Builder, Term, Value
 from pullback.planning.operand import Operand
 
+_ROWS = (tuple, list)
 
-@dataclass(frozen=True)
-class Scalar:
+
+class Scalar(msgspec.Struct, frozen=True, gc=False):
     """A number that is given at launch. Without a dtype it is a size or an index."""
 
     value: Number
@@ -88,15 +94,13 @@ class TensorRef:
         return lang.iota(lanes, self.strides[-1].dtype) * self.strides[-1]
 
 
-@dataclass(frozen=True)
-class _TensorSlot:
+class _TensorSlot(msgspec.Struct, frozen=True, gc=False):
     dtype: DType
     rank: int
     last_stride: int | None
 
 
-@dataclass(frozen=True)
-class _ScalarSlot:
+class _ScalarSlot(msgspec.Struct, frozen=True, gc=False):
     dtype: DType | None
 
 
@@ -112,21 +116,28 @@ class LaunchValues:
 
     def take(self, argument: object) -> object:
         """Moves values from `argument` into this, and returns the hashable rest."""
-        if isinstance(argument, Operand):
+        if type(argument) is Scalar:
+            self.numbers.append(value := argument.value)
+            if argument.dtype is not None:
+                self.typed.append(len(self.numbers) - 1)
+            elif abs(value) > self.largest_index:
+                self.largest_index = abs(int(value))
+            return _ScalarSlot(argument.dtype)
+        if type(argument) is Operand:
             self.operands.append(argument)
             self.numbers += argument.shape + argument.strides
-            low, high = reach(argument.shape, argument.strides)
-            self.largest_index = max(self.largest_index, argument.size, high - low)
-            last = argument.strides[-1] if argument.rank else None
-            return _TensorSlot(argument.dtype, argument.rank, last if last in (0, 1) else None)
-        if isinstance(argument, Scalar):
-            self.numbers.append(argument.value)
-            if argument.dtype is None:
-                self.largest_index = max(self.largest_index, abs(int(argument.value)))
-            else:
-                self.typed.append(len(self.numbers) - 1)
-            return _ScalarSlot(argument.dtype)
-        return map_tuple(self.take, argument)
+            largest, slot = _slot_of(argument.dtype, argument.shape, argument.strides)
+            self.largest_index = max(self.largest_index, largest)
+            return slot
+        return map_tuple(self.take, argument) if isinstance(argument, _ROWS) else argument
+
+
+@functools.lru_cache(4096)
+def _slot_of(dtype: DType, shape: Shape, strides: Shape) -> tuple[int, _TensorSlot]:
+    """And the largest index that such a tensor needs."""
+    low, high = reach(shape, strides)
+    last = strides[-1] if strides and strides[-1] in (0, 1) else None
+    return max(prod(shape), high - low), _TensorSlot(dtype, len(shape), last)
 
 
 def declare(k: Builder, signature: object) -> Any:
@@ -150,6 +161,7 @@ def _declare(k: Builder, signature: object, positions: Iterator[int]) -> Any:
 
 
 def map_tuple(function: Callable[[Any], Any], argument: Any) -> Any:
-    if not isinstance(argument, tuple | list):
+    if not isinstance(argument, _ROWS):
         return argument
-    return getattr(argument, "_make", tuple)([function(item) for item in argument])
+    kind: Any = tuple if type(argument) is list else type(argument)
+    return tuple.__new__(kind, [function(item) for item in argument])

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
+
+import msgspec
 
 from pullback.backends import Device, Layout
 from pullback.backends.array import dense_strides, reach
@@ -37,8 +38,7 @@ def find_planner(planners: Planners, kind: type[Op]) -> Planner | None:
     return next((planners[base] for base in kind.__mro__ if base in planners), None)
 
 
-@dataclass(frozen=True)
-class PlannedLaunch:
+class PlannedLaunch(msgspec.Struct, eq=False):
     """What `PlanBuilder.launch` was given. Fusion may rewrite it, so its kernel is built late."""
 
     function: KernelFunction
@@ -48,13 +48,13 @@ class PlannedLaunch:
     name: str
     values: LaunchValues
     build: Callable[[], Kernel]
+    _kernel: Kernel | None = None
 
     @property
     def kernel(self) -> Kernel:
-        """In Python 3.11 a `cached_property` holds a lock, which a forked child could inherit."""
-        if "_kernel" not in vars(self):
-            vars(self)["_kernel"] = self.build()
-        return cast(Kernel, vars(self)["_kernel"])
+        if self._kernel is None:
+            self._kernel = self.build()
+        return self._kernel
 
 
 class PlanBuilder:

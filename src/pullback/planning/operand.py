@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from math import prod
+
+import msgspec
+from msgspec.structs import replace
 
 from pullback.backends.array import ALIGNMENT, dense_strides
 from pullback.dtypes import DType
@@ -14,8 +16,7 @@ MANY_CHANNELS = 8
 """From this many on, kernels that search for their pixels read vectors of channels."""
 
 
-@dataclass(frozen=True, slots=True)
-class Operand:
+class Operand(msgspec.Struct, frozen=True, gc=False):
     """A view into the array in `slot`. Its methods give other views, and launch nothing."""
 
     slot: int
@@ -41,9 +42,10 @@ class Operand:
     @property
     def order(self) -> Shape:
         """The axes from slowest to fastest. Those of size 1 or stride 0 keep their places."""
-        telling = [a for a in range(self.rank) if self.shape[a] > 1 and self.strides[a] != 0]
-        ranked = iter(sorted(telling, key=lambda axis: -abs(self.strides[axis])))
-        return tuple(next(ranked) if axis in telling else axis for axis in range(self.rank))
+        shape, strides = self.shape, self.strides
+        telling = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis] != 0]
+        ranked = iter(sorted(telling, key=lambda axis: -abs(strides[axis])))
+        return tuple([next(ranked) if axis in telling else axis for axis in range(len(shape))])
 
     @property
     def aligned(self) -> bool:
@@ -51,7 +53,7 @@ class Operand:
 
     @property
     def is_broadcast(self) -> bool:
-        return any(size > 1 and stride == 0 for size, stride in self.axes())
+        return 0 in self.strides and any(size > 1 and not stride for size, stride in self.axes())
 
     def axes(self) -> list[tuple[int, int]]:
         """The size and the stride of each axis."""
@@ -70,12 +72,12 @@ class Operand:
 
     def with_axes(self, axes: Sequence[tuple[int, int]]) -> Operand:
         """The view from the same first element with these sizes and strides."""
-        shape, strides = tuple(size for size, _ in axes), tuple(stride for _, stride in axes)
+        shape, strides = zip(*axes, strict=True) if axes else ((), ())
         return replace(self, shape=shape, strides=strides)
 
     def permute(self, order: Sequence[int]) -> Operand:
-        axes = self.axes()
-        return self.with_axes([axes[axis] for axis in order])
+        shape, strides = [self.shape[at] for at in order], [self.strides[at] for at in order]
+        return replace(self, shape=tuple(shape), strides=tuple(strides))
 
     def move_axis(self, source: int, destination: int) -> Operand:
         order = list(range(self.rank))

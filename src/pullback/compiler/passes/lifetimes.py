@@ -1,10 +1,13 @@
 """Which values a graph needs, and for how long."""
 
 import dataclasses
+import operator
 from collections.abc import Iterable
 
 from pullback.graph import Graph, Node, TensorId, TensorIr
 from pullback.ops.checks import Kept
+
+_id = operator.attrgetter("id")
 
 
 def prune(graph: Graph, keep: Iterable[TensorIr] = ()) -> Graph:
@@ -12,9 +15,9 @@ def prune(graph: Graph, keep: Iterable[TensorIr] = ()) -> Graph:
     needed = {tensor.id for tensor in (*graph.inputs, *graph.outputs, *keep)}
     nodes = []
     for node in reversed(graph.nodes):
-        if isinstance(node.op, Kept) or any(output.id in needed for output in node.outputs):
+        if not needed.isdisjoint(map(_id, node.outputs)) or isinstance(node.op, Kept):
             nodes.append(node)
-            needed.update(tensor.id for tensor in node.inputs)
+            needed.update(map(_id, node.inputs))
     constants = {key: data for key, data in graph.constants.items() if key in needed}
     return Graph(tuple(reversed(nodes)), graph.inputs, graph.outputs, constants, graph.result)
 

@@ -25,7 +25,10 @@ class Rewriter:
         return self._replaced.get(x.id, x)
 
     def resolved(self, node: Node) -> Node:
-        return Node(node.op, tuple(map(self.resolve, node.inputs)), node.outputs)
+        for x in node.inputs:
+            if x.id in self._replaced:
+                return Node(node.op, tuple(map(self.resolve, node.inputs)), node.outputs)
+        return node
 
     def keep(self, node: Node) -> None:
         self._append(self.resolved(node))
@@ -59,4 +62,5 @@ class Rewriter:
 
     def _append(self, node: Node) -> None:
         self.nodes.append(node)
-        self.producers.update((out.id, node) for out in node.outputs)
+        for out in node.outputs:
+            self.producers[out.id] = node

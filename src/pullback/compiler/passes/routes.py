@@ -33,11 +33,11 @@ def is_mappable(node: Node) -> bool:
 
 def is_view(node: Node) -> bool:
     """Whether it can move past any elementwise op, and costs nothing on any strides."""
-    if not node.inputs or size_of(node.outputs[0]) == 0:
+    if not isinstance(node.op, VIEWS) or 0 in node.outputs[0].shape:
         return False
     if isinstance(node.op, Reshape):
         return [n for n in node.inputs[0].shape if n != 1] == [n for n in node.op.shape if n != 1]
-    return isinstance(node.op, VIEWS)
+    return True
 
 
 def prologue_positions(node: Node) -> list[int]:

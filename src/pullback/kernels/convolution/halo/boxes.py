@@ -1,9 +1,10 @@
 """Moves boxes of a tensor, (sample, group, channel, spatial), between memory and a workgroup."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from pullback import lang
 from pullback.kernels.convolution.geometry import GROUP, SPATIAL

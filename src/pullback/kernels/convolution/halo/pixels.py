@@ -6,9 +6,10 @@ two in one word, and they then pose as the two channels of one group.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from math import gcd
 from typing import Any
+
+from msgspec.structs import replace
 
 from pullback import lang
 from pullback.dtypes import float32

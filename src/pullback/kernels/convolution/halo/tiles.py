@@ -112,7 +112,9 @@ def cheapest_tile(
     prices = np.atleast_1d(cost(tiles) * count)
     if not prices[best := prices.argmin()] < least:
         return None
-    return Tile._make(tuple(x if type(x) is int else int(np.take(x, best)) for x in row) for row in tiles)
+    return Tile._make(
+        tuple(x if type(x) is int else int(np.take(x, best)) for x in row) for row in tiles
+    )
 
 
 def _fitting(ladders: Sequence[Sequence[Sequence[int]]], fits: Callable[[Tile], Any]) -> Tile:

@@ -1,9 +1,10 @@
 """Copies of operands that tensor cores cannot read quickly, or accurately, where they lie."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import gcd, prod
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from pullback import lang
 from pullback.backends.array import dense_strides

@@ -4,9 +4,10 @@ The phases of a strided transpose differ only in a few numbers, and so share one
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import gcd
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from pullback.backends.array import reach
 from pullback.kernels.matmul.contraction import Axes, Axis, Bound, Contraction, Factor, count
