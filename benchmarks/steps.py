@@ -7,15 +7,17 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 from skimage import data
 
 import pullback as pb
-from benchmarks import timing, torch_align
+from benchmarks import first_calls, timing, torch_align
 from pullback.align.options import Options
 from pullback.align.solver import dense
+from pullback.compiler import store
 
 COLUMNS = ("Case", "PyTorch", "Ours", "Ratio", "Target")
 _TINY_CALLS = 2000
@@ -131,23 +133,14 @@ def tiny_op(device):
     return "tiny op", *times, f"{seconds['torch'] / seconds['ours']:.2f}×", "under 25 µs"
 
 
+@mock.patch.object(store, "is_open", False)
 def compile_time(device):
     """The first call of a training step, by the size of its graph: the quickest of three."""
 
     def first_call(layers):
-        weights = [pb.randn(16, 16, device=device, requires_grad=True) for _ in range(layers)]
-        optimiser = pb.optim.Adam(weights)
-
-        def step(x):
-            for weight in weights:
-                x = x + 0.1 * (x @ weight).tanh()
-            x.square().mean().backward()
-            optimiser.step()
-            return weights
-
-        x = pb.randn(8, 16, device=device)
+        step, x = first_calls.residual_step(device, layers)
         nodes = len(pb.trace(step, x).nodes)
-        optimiser.zero_grad()
+        step, x = first_calls.residual_step(device, layers)
         return nodes, timing.wall_clock(lambda: pb.jit(step)(x))
 
     found = [min(first_call(layers) for _ in range(3)) for layers in (33, 333)]
@@ -155,8 +148,35 @@ def compile_time(device):
     return "jit, first call", "", ours, "", "in proportion"
 
 
+def stored_program(device):
+    """The first call of that step of 537 nodes in a later process: the quickest of three."""
+    command = [sys.executable, "-m", "benchmarks.first_calls", device]
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"PULLBACK_CACHE_DIR": folder}
+        cold, *warm = (float(subprocess.check_output(command, env=environment)) for _ in range(4))
+    ours = f"{min(warm) * 1e3:.0f} ms, after {cold * 1e3:,.0f} ms in the first"
+    return "jit, beyond tracing, in a later process", "", ours, "", "under 40 ms"
+
+
+def new_size(name, device):
+    """A step at four sizes that it has not seen: the median, and the kernels that each added."""
+    seconds, kernels = first_calls.at_new_sizes(name, device)
+    ours = f"{np.median(seconds) * 1e3:.0f} ms; {', '.join(map(str, kernels))} new kernels"
+    return f"jit, beyond tracing, {name} at a new size", "", ours, "", "under 20 ms; none"
+
+
+def halo_search(_):
+    """Choosing the tiles of a 3-D U-Net's convolutions for an H100, which need not be here."""
+    seconds = first_calls.halo_searches()
+    ours = f"{np.mean(seconds) * 1e3:.2f} ms, and at most {max(seconds) * 1e3:.2f} ms"
+    return "the search for a halo tile", "", ours, "", "under 1 ms"
+
+
 STEPS = {
     "compile time": compile_time,
+    "stored program": stored_program,
+    **{f"new size, {name}": functools.partial(new_size, name) for name in first_calls.SIZED},
+    "halo search": halo_search,
     "align step": align_step,
     "align the motorcycle": align_example,
     "align first run": first_run,
