@@ -16,7 +16,7 @@ MACHINES = {
 
 
 class CompilingDevice(Device):
-    compiler = "foreign"
+    compiler, can_overwrite = "foreign", True
 
     def __init__(self, name, target, compile_kernel):
         super().__init__(name, name, target)

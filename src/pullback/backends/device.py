@@ -3,7 +3,7 @@
 import ctypes
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -66,8 +66,8 @@ class Call(NamedTuple):
     bindings: Sequence[Binding]
 
 
-Replay = Callable[[Sequence[Array]], None]
-"""Runs a recorded sequence on these arrays."""
+Replay = Callable[[Sequence[Array], Iterator[object] | None], None]
+"""Runs a recorded sequence on these arrays, and then any iterator, for its effects."""
 Timing = Callable[[], float]
 """Waits for some work, and gives the seconds that it took."""
 
@@ -77,6 +77,9 @@ class Device(ABC):
 
     dlpack_type: int | None = None
     """DLPack's code for this kind of memory, if other libraries can address it."""
+    can_overwrite = False
+    """Whether a replay may write over its inputs. Its kernels must then take aliased buffers, and
+    no Python may run between its launches and its iterator, where Ctrl-C could land."""
 
     def __init__(
         self,
@@ -135,9 +138,10 @@ class Device(ABC):
         """Binds a sequence of launches, to run with as little work for the host as can be."""
         launches = list(map(self.launcher, calls))
 
-        def replay(arrays: Sequence[Array]) -> None:
+        def replay(arrays: Sequence[Array], then: Iterator[object] | None) -> None:
             for launch in launches:
                 launch(arrays, 0)
+            list(then or ())
 
         return replay
 

@@ -12,7 +12,7 @@ from pullback.backends.array import Array
 from pullback.lang.faults import fault_caller, fault_error
 
 Run = Callable[..., None]
-"""A launch or a replay. Its first argument is the arrays."""
+"""A launch or a replay. It takes the arrays, and one other argument."""
 
 
 class _Word(ctypes.c_int32):
@@ -29,9 +29,9 @@ class Flag:
     def given_to(self, run: Run) -> Run:
         """`run`, with the flag added to its arrays."""
 
-        def run_and_raise(arrays: Sequence[Array], stream: int) -> None:
+        def run_and_raise(arrays: Sequence[Array], other: object) -> None:
             word = _Word()
-            run([*arrays, word], stream)
+            run([*arrays, word], other)
             if word.value:
                 raise fault_error(fault_caller(word.value))
 
@@ -63,9 +63,9 @@ class StickyFlag(Flag):
     def given_to(self, run: Run) -> Run:
         word = self.array()
 
-        def run_and_note(arrays: Sequence[Array], stream: int) -> None:
+        def run_and_note(arrays: Sequence[Array], other: object) -> None:
             try:
-                run([*arrays, word], stream)
+                run([*arrays, word], other)
             finally:  # Not before, or another thread's check could come between.
                 self._is_unchecked = True
 

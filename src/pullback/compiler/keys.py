@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llvmlite
@@ -23,8 +23,8 @@ from pullback.graph import Graph, Op
 _PLAIN = frozenset([type(None), bool, int, float, str, bytes, DType])
 
 
-def graph_key(graph: Graph) -> str | None:
-    """Of its ops, how they are joined, and its constants."""
+def graph_key(graph: Graph, replaced: Mapping[int, int]) -> str | None:
+    """Of its ops, how they are joined, its constants, and which results replace which inputs."""
     try:
         nodes = [
             (
@@ -36,7 +36,7 @@ def graph_key(graph: Graph) -> str | None:
         ]
         ends = [[int(x.id) for x in values] for values in (graph.inputs, graph.outputs)]
         constants = [(int(key), data) for key, data in graph.constants.items()]
-        return key_of(msgspec.msgpack.encode((nodes, ends, constants)))
+        return key_of(msgspec.msgpack.encode((nodes, ends, constants, replaced)))
     except (TypeError, OverflowError):
         return None
 

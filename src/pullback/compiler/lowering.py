@@ -4,13 +4,14 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pullback.backends import Device, Layout
 from pullback.backends.array import dense_strides
 from pullback.backends.cache import LOADED_KERNELS
 from pullback.backends.interrupts import delays_interrupts, raise_if_interrupted
 from pullback.compiler.program import CompiledProgram, Constant, compile_program, place
+from pullback.compiler.reuse import PlannedNode, allow_reuse
 from pullback.graph import Graph, Leaf, Op, TensorId
 from pullback.lang import Kernel
 from pullback.planning.builder import PlanBuilder, PlannedLaunch, Planners, find_planner
@@ -35,27 +36,43 @@ def has_planner(kind: type[Op]) -> bool:
     return find_planner(_planners(), kind) is not None
 
 
-def compile_graph(graph: Graph, device: Device, layouts: Sequence[Layout]) -> CompiledProgram:
-    """The program that runs `graph` on inputs of these layouts."""
+def compile_graph(
+    graph: Graph,
+    device: Device,
+    layouts: Sequence[Layout],
+    replaced: Mapping[int, int] | None = None,
+) -> CompiledProgram:
+    """The program that runs `graph` on inputs of these layouts. `reuse` explains `replaced`."""
     given, constants = dict(zip((x.id for x in graph.inputs), layouts, strict=True)), []
     for x in (node.outputs[0] for node in graph.nodes):
         if x.id in graph.constants:
             given[x.id] = Layout.of(device, x.dtype, x.shape, dense_strides(x.shape), True)
             constants.append(Constant(given[x.id], graph.constants[x.id]))
     p = new_builder(device)
-    results = plan_graph(p, graph, {key: p.argument(layout) for key, layout in given.items()})
+    values = {key: p.argument(layout) for key, layout in given.items()}
+    nodes = _plan_nodes(p, graph, values)
+    results = [values[out.id] for out in graph.outputs]
+    reusable = allow_reuse(p, nodes, results, replaced) if replaced and device.can_overwrite else {}
     compile_in_parallel(device, p.launches)
-    return compile_program(place(p, results), constants)
+    return compile_program(place(p, results, reusable=reusable), constants)
 
 
 def plan_graph(p: PlanBuilder, graph: Graph, leaves: dict[TensorId, Operand]) -> Sequence[Operand]:
-    """Plans each node in turn, and returns the operands that hold the graph's outputs."""
-    values, plan = dict(leaves), Repeats(p).outputs
+    """The operands that hold the graph's outputs."""
+    _plan_nodes(p, graph, values := dict(leaves))
+    return [values[out.id] for out in graph.outputs]
+
+
+def _plan_nodes(p: PlanBuilder, graph: Graph, values: dict[TensorId, Operand]) -> list[PlannedNode]:
+    """Plans each node in turn, and adds its outputs to `values`."""
+    nodes, plan = [], Repeats(p).outputs
     for node in graph.nodes:
         if not isinstance(node.op, Leaf):
-            planned = plan(node.op, [values[x.id] for x in node.inputs])
-            values.update(zip((out.id for out in node.outputs), planned, strict=True))
-    return [values[out.id] for out in graph.outputs]
+            first, inputs = len(p.launches), [values[x.id] for x in node.inputs]
+            outputs = plan(node.op, inputs)
+            values.update(zip((out.id for out in node.outputs), outputs, strict=True))
+            nodes.append(PlannedNode(node.op, inputs, outputs, range(first, len(p.launches))))
+    return nodes
 
 
 @functools.lru_cache(LOADED_KERNELS)

@@ -31,6 +31,15 @@ class Result(NamedTuple):
     offset_bytes: int
 
 
+class Reuse(NamedTuple):
+    """An allocation that a run may do without, by writing over an array that it is given."""
+
+    array: int
+    given: int
+    launch: int
+    """The one that writes it."""
+
+
 class Program(NamedTuple):
     """Launches, each bound to places in a run's arrays."""
 
@@ -43,6 +52,7 @@ class Program(NamedTuple):
     results: list[Result]
     scratch_bytes: int
     """How much of the allocations holds no result."""
+    reuses: list[Reuse]
 
     @property
     def can_fault(self) -> bool:
@@ -66,16 +76,15 @@ class CompiledProgram(NamedTuple):
     allocations: list[Allocation]
     results: list[Result]
     scratch_bytes: int
-
-    @property
-    def can_fault(self) -> bool:
-        return any(call.code.can_fault for call in self.calls)
+    reuses: list[Reuse]
 
 
 def compile_program(program: Program, constants: Sequence[Constant] = ()) -> CompiledProgram:
-    device, launches, commands, allocations, results, scratch_bytes = program
+    device, launches, commands, allocations, results, scratch_bytes, reuses = program
     calls, sizes = list(map(device.pack, commands)), list(map(_given_bytes, launches))
-    return CompiledProgram(device, calls, sizes, constants, allocations, results, scratch_bytes)
+    return CompiledProgram(
+        device, calls, sizes, constants, allocations, results, scratch_bytes, reuses
+    )
 
 
 def _given_bytes(launch: PlannedLaunch) -> int:
@@ -84,13 +93,18 @@ def _given_bytes(launch: PlannedLaunch) -> int:
 
 
 def place(
-    p: PlanBuilder, results: Sequence[Operand], landed: Mapping[int, int] | None = None
+    p: PlanBuilder,
+    results: Sequence[Operand],
+    landed: Mapping[int, int] | None = None,
+    reusable: Mapping[int, int] | None = None,
 ) -> Program:
     """Gives each of the builder's slots a place. Values that never meet share memory.
 
     With `landed` the caller owns all memory: each of those slots lies in the argument that it
-    names, and the one allocation, if there is any, is the workspace.
+    names, and the one allocation, if there is any, is the workspace. With `reusable`, each of those
+    results has an allocation to itself, for which a run may take the argument that it names.
     """
+    reusable = reusable or {}
     spans = _lifetimes(p)
     outside = {slot: slot for slot in range(p.given)} | dict(landed or {})
     kept = dict.fromkeys(x.slot for x in results if x.slot not in outside)
@@ -100,6 +114,7 @@ def place(
         shared = MemoryPlan([], [])
     elif p.target.has_addresses or landed is not None:
         hosts = [slot for slot in kept if slot in spans and spans[slot].nbytes >= _HOST_BYTES]
+        hosts = [slot for slot in hosts if slot not in reusable]
         shared = plan_arena(list(temporary.values()), [spans[slot] for slot in hosts])
     else:
         shared = plan_buffers(list(temporary.values()))
@@ -111,7 +126,11 @@ def place(
     sizes = [p.slots[slot].nbytes for slot in apart] + shared.sizes
     allocations, found = _allocate(p, sizes, results, places)
     commands = [_command(launch, places) for launch in p.launches]
-    return Program(p.device, p.launches, commands, allocations, found, sum(sizes[len(kept) :]))
+    reuses = [
+        Reuse(places[slot].slot, given, spans[slot].first) for slot, given in reusable.items()
+    ]
+    scratch_bytes = sum(sizes[len(kept) :])
+    return Program(p.device, p.launches, commands, allocations, found, scratch_bytes, reuses)
 
 
 def _lifetimes(p: PlanBuilder) -> dict[int, Lifetime]:

@@ -2,6 +2,7 @@
 
 Each run takes its results and its scratch from the device's pool, so it overwrites no earlier
 result, and holds no memory in between. Each result is a new `Array`, even one that views an input.
+Only `Executable.start` may write over an input, which nothing else can see.
 
 A graph is replayed: on a CPU by a native loop, which returns to Python every few thousand tasks for
 Ctrl-C; on CUDA by one graph launch, after updating the nodes whose addresses moved; and on WebGPU
@@ -9,22 +10,31 @@ by one submit, with cached bind groups.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import msgspec
 import numpy as np
 
 from pullback.backends import Array, Call, Command, Device, Launch, Layout
+from pullback.backends.array import Block
+from pullback.backends.device import Replay
 from pullback.compiler.lowering import new_builder
-from pullback.compiler.program import CompiledProgram, Constant, Program, place
+from pullback.compiler.program import CompiledProgram, Constant, Program, Result, place
+from pullback.compiler.reuse import is_private
 from pullback.dtypes import Number
 from pullback.graph import Op
 from pullback.ops.arithmetic import Scale
 from pullback.ops.creation import Full
 
 Runner = Callable[[list[Array]], list[Array]]
+Finish = Callable[[Iterator[object]], object]
+"""Ends a run, and then runs through an iterator of built-ins. Ctrl-C cannot land within that."""
 Watch = Callable[[Device, str, int, Callable[[], None]], None]
 """Is given each launch to run, after its kernel's name and its bytes, so that it can time it."""
+
+_UNPLACED = Array(cast(Layout, None), Block(0, 0), 0, None)
+"""Stands for an array that no launch has needed yet."""
 
 # Ops whose option is the one typed scalar of their one launch, and is often new: a learning
 # rate, say, or a random key. All values of it share the work of planning.
@@ -64,12 +74,16 @@ def _runner(program: Program | CompiledProgram, launches: Sequence[Launch]) -> R
         arrays = inputs + [allocate() for allocate in allocators]
         for launch in launches:
             launch(arrays, 0)
-        return [
-            arrays[at] if layout is None else arrays[at].view(layout, offset_bytes)
-            for at, layout, offset_bytes in results
-        ]
+        return _results(results, arrays)
 
     return run
+
+
+def _results(results: Sequence[Result], arrays: Sequence[Array]) -> list[Array]:
+    return [
+        arrays[at] if layout is None else arrays[at].view(layout, offset_bytes)
+        for at, layout, offset_bytes in results
+    ]
 
 
 def watched_runner(program: CompiledProgram, watch: Watch) -> Runner:
@@ -117,22 +131,55 @@ def _with_number(program: Program, number: Number) -> list[Launch]:
 
 
 class Executable:
-    """Runs a compiled program as one replay."""
+    """Runs a compiled program as one replay; or on a CPU as two, if it may write over inputs."""
 
     def __init__(self, program: CompiledProgram) -> None:
-        self.program, device = program, program.device
+        self.program, device, calls = program, program.device, program.calls
         self._constants = list(map(_upload, program.constants))
-        replay = device.record(program.calls) if program.calls else lambda arrays: None
+        self._allocators = [device.memory.source(*allocation) for allocation in program.allocations]
+        self._reusable = {reuse.array for reuse in program.reuses}
+        # A GPU is given all at once. On a CPU, faults and Ctrl-C come before anything is lost.
+        ending = min((reuse.launch for reuse in program.reuses), default=len(calls))
+        ending = 0 if program.reuses and device.target.is_gpu else ending
+        self._body, self._ending = _record(device, calls[:ending]), _record(device, calls[ending:])
 
-        def launch(arrays: Sequence[Array], stream: int) -> None:
-            replay(arrays)
+    def run(self, inputs: list[Array]) -> list[Array]:
+        arrays = inputs + self._constants + [allocate() for allocate in self._allocators]
+        self._body(arrays, None)
+        self._ending(arrays, None)
+        return _results(self.program.results, arrays)
 
-        whole = device.flag.given_to(launch) if program.can_fault else launch
-        self._run = _runner(program, [whole])
+    def start(self, inputs: list[Array], watch: Watch | None) -> tuple[list[Array], Finish]:
+        """The results, which are whole only once the caller has used the function.
 
-    def run(self, inputs: list[Array], watch: Watch | None = None) -> list[Array]:
-        run = self._run if watch is None else watched_runner(self.program, watch)
-        return run(inputs + self._constants)
+        An input that a result replaces is written over then, if just one tensor and `inputs` hold
+        it. The caller must rebind that tensor through the iterator.
+        """
+        program = self.program
+        if watch is not None:
+            return watched_runner(program, watch)(inputs + self._constants), list
+        if not program.reuses:
+            return self.run(inputs), list
+        arrays, allocators = inputs + self._constants, self._allocators
+        first = len(arrays)
+        arrays += [
+            _UNPLACED if at in self._reusable else allocate()
+            for at, allocate in enumerate(allocators, first)
+        ]
+        self._body(arrays, None)
+        for at, given, _ in program.reuses:
+            if is_private(arrays, given, holders=2):
+                arrays[at] = arrays[given].view(arrays[given].layout)
+            else:
+                arrays[at] = allocators[at - first]()
+        return _results(program.results, arrays), functools.partial(self._ending, arrays)
+
+
+def _record(device: Device, calls: Sequence[Call]) -> Replay:
+    if not calls:
+        return lambda arrays, then: None
+    replay = device.record(calls)
+    return device.flag.given_to(replay) if any(call.code.can_fault for call in calls) else replay
 
 
 def _upload(constant: Constant) -> Array:

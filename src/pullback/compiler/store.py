@@ -9,7 +9,7 @@ import msgspec
 
 from pullback.backends import Binding, Call, Code, Device, Layout
 from pullback.backends.cache import KERNELS, PROGRAMS, Binary
-from pullback.compiler.program import Allocation, CompiledProgram, Constant, Result
+from pullback.compiler.program import Allocation, CompiledProgram, Constant, Result, Reuse
 from pullback.compiler.source import is_source_unchanged
 from pullback.dtypes import DType
 from pullback.graph import Shape
@@ -30,6 +30,7 @@ class _Entry(msgspec.Struct, array_like=True):
     allocations: list[tuple[_Layout, int]]
     results: list[tuple[int, _Layout | None, int]]
     scratch_bytes: int
+    reuses: list[Reuse]
 
 
 def fetch(key: str | None, device: Device, build: Callable[[], CompiledProgram]) -> CompiledProgram:
@@ -57,6 +58,7 @@ def _save(key: str, program: CompiledProgram) -> None:
         [(_plain(layout), nbytes) for layout, nbytes in program.allocations],
         [(at, _plain(x) if x else None, offset) for at, x, offset in program.results],
         program.scratch_bytes,
+        program.reuses,
     )
     PROGRAMS.write(key, msgspec.msgpack.encode(entry))
 
@@ -81,4 +83,5 @@ def _load(key: str, device: Device) -> CompiledProgram | None:
         [Allocation(Layout.of(device, *x), nbytes) for x, nbytes in entry.allocations],
         [Result(at, x and Layout.of(device, *x), offset) for at, x, offset in entry.results],
         entry.scratch_bytes,
+        entry.reuses,
     )

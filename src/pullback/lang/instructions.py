@@ -217,6 +217,8 @@ class Kernel:
     """How many workgroups must fit the registers of a multiprocessor, if that matters."""
     can_fault: bool = False
     """Whether its last buffer is the device's flag; see `Builder.require`."""
+    has_aliases: bool = False
+    """Whether a buffer that it writes may be one that it reads."""
 
     def shared_layout(self) -> tuple[dict[int, int], int]:
         """The first byte of each shared array, by its id, and the bytes that they take in all."""

@@ -7,6 +7,7 @@ depends on nothing but the op, the layouts and `p.target`, which is what makes r
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -55,6 +56,15 @@ class PlannedLaunch(msgspec.Struct, eq=False):
         if self._kernel is None:
             self._kernel = self.build()
         return self._kernel
+
+    def with_aliases(self) -> PlannedLaunch:
+        """The launch for outputs that may lie where its inputs do."""
+        return msgspec.structs.replace(self, _kernel=_with_aliases(self.kernel))
+
+
+@functools.lru_cache(LOADED_KERNELS)
+def _with_aliases(kernel: Kernel) -> Kernel:
+    return dataclasses.replace(kernel, has_aliases=True)
 
 
 class PlanBuilder:

@@ -25,10 +25,17 @@ _LAYOUTS_KEPT = 16
 
 
 class Compiled:
-    """The part of a trace that gives `arrays`, with only the inputs that it reads."""
+    """The part of a trace that gives `arrays`, with only the inputs that it reads.
+
+    `replaced` gives, for some of the arrays by number, the source whose tensor will take them.
+    """
 
     def __init__(
-        self, tracer: Tracer, arrays: Sequence[Array], constants: Mapping[int, Array]
+        self,
+        tracer: Tracer,
+        arrays: Sequence[Array],
+        constants: Mapping[int, Array],
+        replaced: Mapping[int, int],
     ) -> None:
         vectors = tracer.define_numbers()
         outputs = tuple(map(tracer.value, arrays))
@@ -47,7 +54,9 @@ class Compiled:
         """Its other inputs."""
         inputs = (*leaves.values(), *vectors)
         graph = Graph(nodes, inputs, outputs, data, tuple(range(len(outputs))))
-        self._traced = _Traced(graph, device)
+        numbers = {source: number for number, source in enumerate(leaves)}
+        replaced = {out: numbers[source] for out, source in replaced.items() if source in numbers}
+        self._traced = _Traced(graph, device, replaced)
         self.executable = functools.lru_cache(_LAYOUTS_KEPT)(self._traced.executable)
         """For inputs of the layouts that it is given."""
 
@@ -59,8 +68,8 @@ class Compiled:
 class _Traced:
     """A graph that is optimised only if the store lacks its program, or someone wants to see it."""
 
-    def __init__(self, graph: Graph, device: Device) -> None:
-        self._device, self._key = device, graph_key(graph)
+    def __init__(self, graph: Graph, device: Device, replaced: Mapping[int, int]) -> None:
+        self._device, self._replaced, self._key = device, replaced, graph_key(graph, replaced)
         self._state = graph, False
 
     @restores_mode
@@ -76,7 +85,7 @@ class _Traced:
         program = store.fetch(
             program_key(self._key, device, layouts),
             device,
-            lambda: compile_graph(self.optimised(), device, layouts),
+            lambda: compile_graph(self.optimised(), device, layouts, self._replaced),
         )
         return Executable(program)
 

@@ -60,7 +60,8 @@ class Variant:
         self._tracked, self.pullback = list(edges), Pullback(list(edges.values()), outputs, jit)
         arrays = [x._array for x in outputs] + self.pullback.saved
         self._returned = len(arrays)
-        self._compiled = Compiled(tracer, arrays + written, self.sources.constants)
+        replaced = {self._returned + value: at for at, value in self._writes.assigned}
+        self._compiled = Compiled(tracer, arrays + written, self.sources.constants, replaced)
 
     @property
     def graph(self) -> Graph:
@@ -76,7 +77,7 @@ class Variant:
         executable = self._compiled.executable(*[array.layout for array in inputs])
         self._writes.prepare(tensors)
         watch = mode.executor.watch if isinstance(mode.executor, Profiler) else None
-        arrays = executable.run(inputs, watch)
+        arrays, finish = executable.start(inputs, watch)
         if any(map(_is_shared, inputs)):  # A result may be one of them.
             arrays = [*map(mutation.unshared, arrays)]
         returned = arrays[: self._returned]
@@ -84,7 +85,7 @@ class Variant:
             outputs = self.pullback.attach([tensors[at] for at in self._tracked], returned)
         else:
             outputs = list(map(wrap, returned))
-        self._writes.apply(tensors, arrays[self._returned :], outputs)
+        self._writes.apply(tensors, arrays[self._returned :], outputs, finish)
         result, stored, data = self._results.build(tensors, outputs, log)
         for store, value in zip(self.stored.values(), stored, strict=True):
             store(value)

@@ -10,6 +10,7 @@ from pullback.autodiff import mutation
 from pullback.autodiff.record import Record
 from pullback.backends import Array
 from pullback.backends.interrupts import delays_interrupts
+from pullback.compiler.runner import Finish
 from pullback.tensors.core import Tensor, wrap
 from pullback.tensors.links import SNAPSHOT, root_of, source_of
 from pullback.tracing.stand_ins import UNREAD, Source
@@ -34,7 +35,7 @@ class Writes:
         `has_written` is whether there were in-place ops, beyond assignments and optimisers' steps.
         """
         self._has_written = has_written
-        self._assigned: list[_Write] = []
+        self.assigned: list[_Write] = []
         self._tracked: list[_Write] = []
         self._grads: list[_Write] = []
         self._added_to: list[_Write] = []
@@ -44,7 +45,7 @@ class Writes:
         for at, source in sources.items():
             self._note_value(at, source, values, outputs)
             self._note_grad(at, source, values)
-        self._changed = [at for at, _ in self._assigned + self._tracked]
+        self._changed = [at for at, _ in self.assigned + self._tracked]
         self.touched = self._changed + [at for at, _ in self._grads + self._added_to]
         """The sources for which it matters whether they are leaves."""
 
@@ -57,7 +58,7 @@ class Writes:
             outputs.append(x)
             return
         if x._array is not source.array and not source.has_new_data:
-            self._assigned.append(_Write(at, len(values)))
+            self.assigned.append(_Write(at, len(values)))
             values.append(x._array)
         if (x._edge is None) != (source.edge is None):
             self._toggled.append(at)
@@ -102,31 +103,36 @@ class Writes:
             tensors[at]._grad = None
 
     def apply(
-        self, tensors: Sequence[Tensor], values: Sequence[Array], outputs: Sequence[Tensor]
+        self,
+        tensors: Sequence[Tensor],
+        values: Sequence[Array],
+        outputs: Sequence[Tensor],
+        finish: Finish,
     ) -> None:
-        """Ctrl-C lands between lines of Python, so one built-in call rebinds the plain tensors."""
+        """Ctrl-C lands between lines of Python, so `finish` rebinds the plain tensors."""
         writes: list[tuple[Tensor, str, object]] = []
         linked = []
-        for at, value in self._assigned:
+        for at, value in self.assigned:
             if (x := tensors[at])._link is None or source_of(x) is None:
                 writes.append((x, "_array", values[value]))
             else:
                 linked.append((x, wrap(values[value])))
         writes += [(tensors[at], "_grad", wrap(values[value])) for at, value in self._grads]
         writes += [(tensors[at], "_grad", None) for at in self._cleared]
-        finish = delays_interrupts(self._finish) if linked or self._tracked else self._finish
-        finish(tensors, values, outputs, writes, linked)
+        write = delays_interrupts(self._write) if linked or self._tracked else self._write
+        write(tensors, values, outputs, writes, linked, finish)
 
-    def _finish(
+    def _write(
         self,
         tensors: Sequence[Tensor],
         values: Sequence[Array],
         outputs: Sequence[Tensor],
         writes: list[tuple[Tensor, str, object]],
         linked: list[tuple[Tensor, Tensor]],
+        finish: Finish,
     ) -> None:
-        list(itertools.starmap(setattr, writes))
-        for at, _ in self._assigned if self._has_written else ():
+        finish(itertools.starmap(setattr, writes))
+        for at, _ in self.assigned if self._has_written else ():
             mutation.note_change(tensors[at])
         for x, new in linked:
             mutation.write("jit", x, new, is_tracked=False)

@@ -2,7 +2,7 @@
 
 import ctypes
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,12 +33,17 @@ class NativeSequence:
         self._places, self._slots = np.array(places, np.intp), np.array(slots, np.intp)
         self._stretches = _stretches(self._steps)
 
-    def __call__(self, arrays: Sequence[Array]) -> None:
+    def __call__(self, arrays: Sequence[Array], then: Iterator[object] | None) -> None:
         words = self._words.copy()
         words[self._places] += np.array([array.address for array in arrays], np.int64)[self._slots]
         pointer = ctypes.c_void_p(words.ctypes.data)
-        for steps, count in self._stretches:
-            self._pool.launch_all(self._pool.address, steps, count, pointer)
+        run, pool = self._pool.launch_all, self._pool.address
+        if then is None:
+            for steps, count in self._stretches:
+                run(pool, steps, count, pointer)
+        else:
+            calls = [(pool, steps, count, pointer) for steps, count in self._stretches]
+            list(itertools.chain(itertools.starmap(run, calls), then))
 
 
 def _stretches(steps: Any) -> list[tuple[ctypes.c_void_p, ctypes.c_int64]]:

@@ -122,10 +122,14 @@ class _Emitter(PtxEmitter):
                 space = "__shared__ " if array.space == "shared" else ""
                 self.line(f"{space}__align__({array.alignment}) {element} {name}[{array.size}];")
 
-    @staticmethod
-    def pointer(memory: Memory) -> str:
+    @property
+    def restrict(self) -> str:
+        """It lets the compiler move a load past a store."""
+        return "" if self.kernel.has_aliases else "__restrict__ "
+
+    def pointer(self, memory: Memory) -> str:
         constness = "" if memory.written else "const "
-        return f"{constness}{_STORED_TYPES[memory.dtype]}* __restrict__ m{memory.id}"
+        return f"{constness}{_STORED_TYPES[memory.dtype]}* {self.restrict}m{memory.id}"
 
     def literal(self, number: Number, dtype: DType) -> str:
         if not dtype.is_floating_point:
@@ -166,7 +170,7 @@ class _Emitter(PtxEmitter):
         name, chosen = self.fresh_name(), f"m{first.id}"
         for (condition,), other in zip(conditions, others, strict=True):
             chosen = f"{condition} ? m{other.id} : {chosen}"
-        self.line(f"auto* __restrict__ {name} = {chosen};")
+        self.line(f"auto* {self.restrict}{name} = {chosen};")
         return [name]
 
     def load_element(self, access: Access, index: str) -> str:

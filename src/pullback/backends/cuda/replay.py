@@ -2,9 +2,10 @@
 
 import collections
 import ctypes
+import itertools
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -81,7 +82,7 @@ class CudaGraph:
         self._lock = threading.Lock()
         self._finalisers: list[Finaliser] = []
 
-    def __call__(self, arrays: Sequence[Array]) -> None:
+    def __call__(self, arrays: Sequence[Array], then: Iterator[object] | None) -> None:
         addresses = [array.address for array in arrays]
         with self._current(), self._lock:
             if self._executable is None:
@@ -89,7 +90,12 @@ class CudaGraph:
             elif addresses != self._addresses:
                 self._update(addresses)
             self._addresses = addresses
-            check((direct("cuGraphLaunch")(self._executable, None),))
+            # One built-in call launches, and then runs through `then` if that has succeeded.
+            launch = itertools.starmap(direct("cuGraphLaunch"), [(self._executable, None)])
+            launched, status = itertools.tee(launch)
+            nothing: list[Iterable[object]] = [()]
+            list(itertools.chain.from_iterable(map({0: then or ()}.get, launched, nothing)))
+            check((*status,))
 
     def fixed_to(self, arrays: Sequence[Array]) -> Callable[[int], None]:
         """In place of calling it: a launch on any stream, for arrays that never move."""

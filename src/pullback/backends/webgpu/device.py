@@ -5,7 +5,7 @@ import functools
 import operator
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -192,11 +192,12 @@ class WebGpuDevice(Device):
     def record(self, calls: Sequence[Call]) -> Replay:
         finders = [self._dispatch_finder(_BoundCall(call, None)) for call in calls]
 
-        def replay(arrays: Sequence[Array]) -> None:
+        def replay(arrays: Sequence[Array], then: Iterator[object] | None) -> None:
             process.check()
             dispatches = [find(arrays) for find in finders]
             with self._lock:
                 self._queue.submit_all(dispatches)
+            list(then or ())
 
         return replay
 
