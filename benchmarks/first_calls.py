@@ -57,7 +57,7 @@ def beyond_tracing(step, *batch):
 
 
 def residual_step(device, layers):
-    """A training step with 16 nodes for each layer, and its argument."""
+    """A training step with a dozen nodes for each layer, and its argument."""
     weights = [pb.randn(16, 16, device=device, requires_grad=True) for _ in range(layers)]
 
     def loss(x):
@@ -138,4 +138,4 @@ def halo_searches():
 
 
 if __name__ == "__main__":
-    print(beyond_tracing(*residual_step(sys.argv[1], 33)))
+    print(beyond_tracing(*residual_step(sys.argv[1], 42)))

@@ -149,7 +149,7 @@ def compile_time(device):
 
 
 def stored_program(device):
-    """The first call of that step of 537 nodes in a later process: the quickest of three."""
+    """The first call of that step, at 500 nodes, in a later process: the quickest of three."""
     command = [sys.executable, "-m", "benchmarks.first_calls", device]
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"PULLBACK_CACHE_DIR": folder}
