@@ -493,3 +493,11 @@ def test_random_steps_with_changing_state(seed):
         return seen
 
     both(scenario)
+
+
+def test_a_trace_needs_no_collection_of_garbage(monkeypatch):
+    """Another thread's collection makes one do nothing, and a full one is slow."""
+    collections = []
+    monkeypatch.setattr(gc, "collect", lambda: collections.append(1))
+    assert pb.jit(lambda x: (x * 2)[1:])(pb.ones(3)).tolist() == [2, 2]
+    assert not collections

@@ -6,6 +6,7 @@ import pytest
 import pullback as pb
 from foreign import compiling_device
 from pullback.backends import get_device
+from pullback.compiler.lowering import compile_graph
 from pullback.compiler.memory import Lifetime, plan_arena, plan_buffers
 from pullback.compiler.passes.batching import batch_maps
 from pullback.compiler.passes.constants import fold_constants
@@ -18,6 +19,7 @@ from pullback.compiler.passes.pipeline import optimise
 from pullback.compiler.passes.simplifying import fold_padding, merge_common, simplify
 from pullback.compiler.runner import Executable
 from pullback.graph import Graph
+from pullback.planning.builder import PlanBuilder
 from pullback.tensors import host
 from pullback.tracing.decomposition import decompose
 
@@ -40,7 +42,7 @@ def check(change, fn, *inputs, exact=True):
     program, device = pb.trace(fn, *inputs), get_device(inputs[0].device)
     graph = change(program)
     graph.validate()
-    executable = Executable(graph, device, [x._array.layout for x in inputs])
+    executable = Executable(compile_graph(graph, device, [x._array.layout for x in inputs]))
     expected = program(*inputs)
     expected = expected if isinstance(expected, tuple) else (expected,)
     for found, x in zip(executable.run([x._array for x in inputs]), expected, strict=True):
@@ -48,7 +50,7 @@ def check(change, fn, *inputs, exact=True):
             np.testing.assert_array_equal(host.download(found), x.numpy())
         else:
             np.testing.assert_allclose(host.download(found), x.numpy(), rtol=1e-4, atol=1e-4)
-    return graph, [launch.name for launch in executable.program.launches]
+    return graph, [call.code.name for call in executable.program.calls]
 
 
 def inlined(graph):
@@ -426,3 +428,25 @@ def test_a_result_lends_its_memory_until_it_is_written(device):
         return y + y.mean(), (y * y.amax()).flip(1)
 
     check(fused, fn, values(520, 520, device=device), exact=False)
+
+
+def test_a_repeated_op_is_planned_once_and_a_similar_one_again(device, monkeypatch):
+    def fn(x, y):
+        x, y = x.cumsum(0), y.cumsum(0)
+        both = (x - y).amax(0), (x - x).amax(0), (x[1:] + x[:-1]).cumsum(0), x.T.cumsum(0)
+        return *both, 1 / (x * 0.0), 1 / (y * -0.0), y[1:].amax(0), x[:-1].amax(0)
+
+    inputs = values(6, 6, device=device), values(6, 6, device=device) + 1
+    check(fused, fn, *inputs)
+    planned, outputs = [], PlanBuilder.outputs
+    monkeypatch.setattr(
+        PlanBuilder, "outputs", lambda p, op, *xs: planned.append(op) or outputs(p, op, *xs)
+    )
+    counts = []
+    for repeats in (2, 7):
+        graph = pb.trace(lambda x, n=repeats: [x := x @ x for _ in range(n)][-1], inputs[0])
+        planned.clear()
+        program = compile_graph(graph, get_device(device), [inputs[0]._array.layout])
+        assert len(program.calls) >= repeats
+        counts.append(len(planned))
+    assert counts[0] == counts[1]

@@ -316,9 +316,7 @@ def test_workspace_is_smaller_than_the_tensors(x, weight, options):
 def test_other_sizes_need_no_new_direct_kernels(device, monkeypatch):
     owner, kernels = get_device(device), set()
     bind = owner.bind
-    monkeypatch.setattr(
-        owner, "bind", lambda kernel, *rest: kernels.add(kernel) or bind(kernel, *rest)
-    )
+    monkeypatch.setattr(owner, "bind", lambda command: kernels.add(command.kernel) or bind(command))
     w = normal(2, 1, 1, 13, device=device)
     for batch, height, width in itertools.product([1, 3], [14, 61], [19, 83]):
         pb.conv2d(normal(batch, 2, height, width, device=device), w, padding=(0, 6), groups=2)
@@ -357,9 +355,9 @@ z = pb.zeros
         (lambda: pb.conv_transpose2d(z(W), z(4, 1, 1, 1), None, 1, 2), ValueError, "some output"),
         (lambda: pb.conv_transpose2d(z(X), z(W), output_padding=1), ValueError, "output_padding"),
         (lambda: pb.conv2d_backward(z(X), z(W), None, z(X)), ValueError, r"shape \(2, 6, 4, 4\)"),
-        (lambda: z(2, 3) @ z(4, 5), ValueError, r"Matmul.*\(2, 3\) and \(4, 5\)"),
+        (lambda: z(2, 3) @ z(4, 5), ValueError, r"matmul.*\(2, 3\) and \(4, 5\)"),
         (lambda: z(2, 3, 4) @ z(3, 4, 5), ValueError, "equal or 1"),
-        (lambda: z(()) @ z(3), ValueError, "Matmul"),
+        (lambda: z(()) @ z(3), ValueError, "matmul"),
         (lambda: z(3, dtype=pb.int32) @ z(3, dtype=pb.int32), TypeError, "one float dtype"),
         (lambda: pb.linear(z(2, 3), z(4, 5)), ValueError, "linear: the weight"),
     ],

@@ -194,7 +194,7 @@ X, ROW, FULL = pb.ones(2, 3), pb.tensor([0, 1]), pb.tensor([[0, 1]])
         (lambda: X.index_add(1, ROW, X), r"source of shape \(2, 2\); got \(2, 3\)"),
         (lambda: X.int().index_add(0, ROW, X.int(), alpha=0.5), "alpha"),
         (lambda: X[ROW, [0, 1, 2]], "must broadcast"),
-        (lambda: X[[True, False]], "a mask of shape"),
+        (lambda: X[[True, False, True]], "a mask of shape"),
         (lambda: X[ROW.byte()], "a mask of bool"),
         (lambda: X[[0.5]], "got float64"),
         (lambda: X[[[0], [0, 1]], ...], "unequal lengths"),

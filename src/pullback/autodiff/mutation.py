@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from typing import cast
 
 from pullback.autodiff import dispatch, emitter, views
 from pullback.autodiff.mode import GradMode, is_staging, mode, restores_mode
 from pullback.backends import Array
-from pullback.backends.array import PooledArray
+from pullback.backends.array import is_private
 from pullback.errors import AutodiffError, ShapeError
 from pullback.graph import Op, Shape, TensorType
 from pullback.ops.logic import Cast
@@ -162,15 +161,11 @@ def _put_back(source: Tensor, steps: list[tuple[Op, Shape]], value: Tensor) -> T
 
 def _is_private(x: Tensor) -> bool:
     """Whether nothing but `x` can see its memory, so that writing there changes no other value."""
-    if mode.executor is not None or mode.observers or x._array.block.is_shared:
+    if mode.executor is not None or mode.observers:
         return False
     layout = x._array.layout
     view = Operand(0, layout.dtype, layout.shape, layout.strides)
-    # Each count includes the reference that is passed. Every other view refers to the root.
-    is_alone = sys.getrefcount(x._array) == 2 and (
-        x._array.owner is None or sys.getrefcount(x._array.owner) == 2
-    )
-    return is_alone and isinstance(x._array.root, PooledArray) and view.is_dense(view.order)
+    return is_private([x._array], 0, holders=1) and view.is_dense(view.order)
 
 
 def set_data(x: Tensor, value: Tensor) -> None:

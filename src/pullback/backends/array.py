@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -124,3 +125,13 @@ class PooledArray(Array):
     __slots__ = ("__del__",)
 
     __del__: Callable[[], None]
+
+
+def is_private(arrays: list[Array], at: int, holders: int) -> bool:
+    """Whether only `holders` references besides this list's can reach the memory of an array."""
+    # Each count includes the reference that is passed. Every other view refers to the root.
+    if sys.getrefcount(arrays[at]) != holders + 2 or arrays[at].block.is_shared:
+        return False
+    if arrays[at].owner is None:
+        return type(arrays[at]) is PooledArray
+    return sys.getrefcount(arrays[at].owner) == 2 and type(arrays[at].owner) is PooledArray

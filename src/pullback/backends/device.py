@@ -3,7 +3,7 @@
 import ctypes
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pullback.backends.allocator import Allocator
 from pullback.backends.array import Array, Block, Layout, dense_strides
+from pullback.backends.cache import Binary
 from pullback.backends.finalising import Step
 from pullback.backends.flags import Flag
 from pullback.dtypes import TENSOR_DTYPES, DType, Number, float32, float64, int32, int64, uint32
@@ -33,7 +34,7 @@ class Binding(NamedTuple):
 
 
 class Command(NamedTuple):
-    """One launch of a sequence that is replayed."""
+    """One launch of a kernel."""
 
     kernel: Kernel
     groups: int
@@ -41,8 +42,32 @@ class Command(NamedTuple):
     bindings: Sequence[Binding]
 
 
-Replay = Callable[[Sequence[Array]], None]
-"""Runs a recorded sequence on these arrays."""
+class Code(NamedTuple):
+    """A compiled kernel, with all that its device must know to launch it."""
+
+    binary: Binary
+    name: str
+    threads: int
+    can_fault: bool
+    shared_bytes: int = 0
+    """What a launch must ask for."""
+
+    @staticmethod
+    def of(kernel: Kernel, binary: Binary, shared_bytes: int = 0) -> "Code":
+        return Code(binary, kernel.name, kernel.threads, kernel.can_fault, shared_bytes)
+
+
+class Call(NamedTuple):
+    """A `Command` once it is compiled. It is plain data."""
+
+    code: Code
+    groups: int
+    parameters: bytes
+    bindings: Sequence[Binding]
+
+
+Replay = Callable[[Sequence[Array], Iterator[object] | None], None]
+"""Runs a recorded sequence on these arrays, and then any iterator, for its effects."""
 Timing = Callable[[], float]
 """Waits for some work, and gives the seconds that it took."""
 
@@ -52,6 +77,9 @@ class Device(ABC):
 
     dlpack_type: int | None = None
     """DLPack's code for this kind of memory, if other libraries can address it."""
+    can_overwrite = False
+    """Whether a replay may write over its inputs. Its kernels must then take aliased buffers, and
+    no Python may run between its launches and its iterator, where Ctrl-C could land."""
 
     def __init__(
         self,
@@ -81,22 +109,39 @@ class Device(ABC):
         """How a `Finaliser` waits for the work that may use another library's memory."""
         return ()
 
+    @property
     @abstractmethod
-    def bind(
-        self, kernel: Kernel, groups: int, numbers: Sequence[Number], bindings: Sequence[Binding]
-    ) -> Launch:
-        """Compiles `kernel` if need be, and does once all of a launch that does not change."""
+    def compiler(self) -> str:
+        """Names all that `compile` depends on, besides the kernel and our own source."""
 
-    def prepare(self, kernel: Kernel) -> None:  # noqa: B027 - `bind` compiles in any case.
-        """Compiles `kernel` ahead of `bind`. Several threads may do so at once."""
+    @abstractmethod
+    def compile(self, kernel: Kernel, bindings: Sequence[Binding]) -> Code:
+        """The code for a launch in which different slots lie in different allocations."""
 
-    def record(self, commands: Sequence[Command]) -> Replay:
+    def prepare(self, kernel: Kernel) -> None:  # noqa: B027 - it is only a head start.
+        """Compiles and loads `kernel` ahead of its use. Several threads may do so at once."""
+
+    @abstractmethod
+    def launcher(self, call: Call) -> Launch:
+        """Loads the code if need be, and does once all of a launch that does not change."""
+
+    def pack(self, command: Command) -> Call:
+        kernel, groups, numbers, bindings = command
+        code = self.compile(kernel, bindings)
+        return Call(code, groups, pack_parameters(kernel, numbers), bindings)
+
+    def bind(self, command: Command) -> Launch:
+        """The launcher of a command, whose arrays may be views of one allocation."""
+        return self.launcher(self.pack(command))
+
+    def record(self, calls: Sequence[Call]) -> Replay:
         """Binds a sequence of launches, to run with as little work for the host as can be."""
-        launches = [self.bind(*command) for command in commands]
+        launches = list(map(self.launcher, calls))
 
-        def replay(arrays: Sequence[Array]) -> None:
+        def replay(arrays: Sequence[Array], then: Iterator[object] | None) -> None:
             for launch in launches:
                 launch(arrays, 0)
+            list(then or ())
 
         return replay
 

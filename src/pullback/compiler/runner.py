@@ -2,6 +2,7 @@
 
 Each run takes its results and its scratch from the device's pool, so it overwrites no earlier
 result, and holds no memory in between. Each result is a new `Array`, even one that views an input.
+Only `Executable.start` may write over an input, which nothing else can see.
 
 A graph is replayed: on a CPU by a native loop, which returns to Python every few thousand tasks for
 Ctrl-C; on CUDA by one graph launch, after updating the nodes whose addresses moved; and on WebGPU
@@ -9,24 +10,30 @@ by one submit, with cached bind groups.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import msgspec
 import numpy as np
 
-from pullback.backends import Array, Command, Device, Launch, Layout
-from pullback.compiler.lowering import compile_in_parallel, new_builder, plan_graph
-from pullback.compiler.program import Program, place
+from pullback.backends import Array, Call, Command, Device, Launch, Layout
+from pullback.backends.array import Block, is_private
+from pullback.backends.device import Replay
+from pullback.compiler.lowering import new_builder
+from pullback.compiler.program import CompiledProgram, Constant, Program, Result, place
 from pullback.dtypes import Number
-from pullback.graph import Graph, Op, TensorId
+from pullback.graph import Op
 from pullback.ops.arithmetic import Scale
 from pullback.ops.creation import Full
-from pullback.planning.builder import PlannedLaunch
 
 Runner = Callable[[list[Array]], list[Array]]
-Watch = Callable[[Device, PlannedLaunch, Callable[[], None]], None]
-"""Is given each launch to run, so that it can time it."""
+Finish = Callable[[Iterator[object]], object]
+"""Ends a run, and then runs through an iterator of built-ins. Ctrl-C cannot land within that."""
+Watch = Callable[[Device, str, int, Callable[[], None]], None]
+"""Is given each launch to run, after its kernel's name and its bytes, so that it can time it."""
+
+_UNPLACED = Array(cast(Layout, None), Block(0, 0), 0, None)
+"""Stands for an array that no launch has needed yet."""
 
 # Ops whose option is the one typed scalar of their one launch, and is often new: a learning
 # rate, say, or a random key. All values of it share the work of planning.
@@ -39,13 +46,16 @@ def bind(program: Program) -> list[Launch]:
 
 
 def _bind(device: Device, command: Command) -> Launch:
-    launch = device.bind(*command)
+    launch = device.bind(command)
     return device.flag.given_to(launch) if command.kernel.can_fault else launch
 
 
 def runner(program: Program, launches: Sequence[Launch] | None = None) -> Runner:
     """The function that runs `program`, through `launches` if they are given."""
-    launches = bind(program) if launches is None else launches
+    return _runner(program, bind(program) if launches is None else launches)
+
+
+def _runner(program: Program | CompiledProgram, launches: Sequence[Launch]) -> Runner:
     allocators = [program.device.memory.source(*allocation) for allocation in program.allocations]
     results = program.results
     if len(launches) == len(allocators) == len(results) == 1 and results[0].layout is None:
@@ -63,22 +73,30 @@ def runner(program: Program, launches: Sequence[Launch] | None = None) -> Runner
         arrays = inputs + [allocate() for allocate in allocators]
         for launch in launches:
             launch(arrays, 0)
-        return [
-            arrays[at] if layout is None else arrays[at].view(layout, offset_bytes)
-            for at, layout, offset_bytes in results
-        ]
+        return _results(results, arrays)
 
     return run
 
 
-def watched_runner(program: Program, watch: Watch) -> Runner:
+def _results(results: Sequence[Result], arrays: Sequence[Array]) -> list[Array]:
+    return [
+        arrays[at] if layout is None else arrays[at].view(layout, offset_bytes)
+        for at, layout, offset_bytes in results
+    ]
+
+
+def watched_runner(program: CompiledProgram, watch: Watch) -> Runner:
     """Its runner, with each launch handed to `watch`."""
+    device = program.device
 
-    def hand_over(planned: PlannedLaunch, launch: Launch, *arguments: Any) -> None:
-        watch(program.device, planned, functools.partial(launch, *arguments))
+    def watched(call: Call, nbytes: int) -> Launch:
+        launch = device.launcher(call)
+        launch = device.flag.given_to(launch) if call.code.can_fault else launch
+        return lambda *given: watch(
+            device, call.code.name, nbytes, functools.partial(launch, *given)
+        )
 
-    pairs = zip(program.launches, bind(program), strict=True)
-    return runner(program, [functools.partial(hand_over, *pair) for pair in pairs])
+    return _runner(program, list(map(watched, program.calls, program.given_bytes)))
 
 
 def op_program(device: Device, op: Op, layouts: Sequence[Layout]) -> Program:
@@ -112,36 +130,60 @@ def _with_number(program: Program, number: Number) -> list[Launch]:
 
 
 class Executable:
-    """Runs a graph on arrays of fixed layouts, as one replay."""
+    """Runs a compiled program as one replay; or on a CPU as two, if it may write over inputs."""
 
-    def __init__(self, graph: Graph, device: Device, layouts: Sequence[Layout]) -> None:
-        constants = _upload_constants(graph, device)
-        self._constants = list(constants.values())
-        p = new_builder(device)
-        given = [*zip((x.id for x in graph.inputs), layouts, strict=True)]
-        given += [(key, array.layout) for key, array in constants.items()]
-        results = plan_graph(p, graph, {key: p.argument(layout) for key, layout in given})
-        compile_in_parallel(device, p.launches)
-        self.program = place(p, results)
-        commands = self.program.commands
-        replay = device.record(commands) if commands else lambda arrays: None
+    def __init__(self, program: CompiledProgram) -> None:
+        self.program, device, calls = program, program.device, program.calls
+        self._constants = list(map(_upload, program.constants))
+        self._allocators = [device.memory.source(*allocation) for allocation in program.allocations]
+        self._reusable = {reuse.array for reuse in program.reuses}
+        # A GPU is given all at once. On a CPU, faults and Ctrl-C come before anything is lost.
+        ending = min((reuse.launch for reuse in program.reuses), default=len(calls))
+        ending = 0 if program.reuses and device.target.is_gpu else ending
+        self._body, self._ending = _record(device, calls[:ending]), _record(device, calls[ending:])
 
-        def launch(arrays: Sequence[Array], stream: int) -> None:
-            replay(arrays)
+    def run(self, inputs: list[Array]) -> list[Array]:
+        arrays = inputs + self._constants + [allocate() for allocate in self._allocators]
+        self._body(arrays, None)
+        self._ending(arrays, None)
+        return _results(self.program.results, arrays)
 
-        can_fault = self.program.can_fault
-        self._run = runner(self.program, [device.flag.given_to(launch) if can_fault else launch])
+    def start(self, inputs: list[Array], watch: Watch | None) -> tuple[list[Array], Finish]:
+        """The results, which are whole only once the caller has used the function.
 
-    def run(self, inputs: list[Array], watch: Watch | None = None) -> list[Array]:
-        run = self._run if watch is None else watched_runner(self.program, watch)
-        return run(inputs + self._constants)
+        An input that a result replaces is written over then, if just one tensor and `inputs` hold
+        it. The caller must rebind that tensor through the iterator.
+        """
+        program = self.program
+        if watch is not None:
+            return watched_runner(program, watch)(inputs + self._constants), list
+        if not program.reuses:
+            return self.run(inputs), list
+        arrays, allocators = inputs + self._constants, self._allocators
+        first = len(arrays)
+        arrays += [
+            _UNPLACED if at in self._reusable else allocate()
+            for at, allocate in enumerate(allocators, first)
+        ]
+        self._body(arrays, None)
+        for at, given, _ in program.reuses:
+            if is_private(arrays, given, holders=2):
+                arrays[at] = arrays[given].view(arrays[given].layout)
+            else:
+                arrays[at] = allocators[at - first]()
+        return _results(program.results, arrays), functools.partial(self._ending, arrays)
 
 
-def _upload_constants(graph: Graph, device: Device) -> dict[TensorId, Array]:
-    arrays = {}
-    for out in (node.outputs[0] for node in graph.nodes):
-        if (data := graph.constants.get(out.id)) is not None:
-            arrays[out.id] = device.empty(out.shape, out.dtype)
-            if data:
-                device.write(arrays[out.id], np.frombuffer(data, np.uint8))
-    return arrays
+def _record(device: Device, calls: Sequence[Call]) -> Replay:
+    if not calls:
+        return lambda arrays, then: None
+    replay = device.record(calls)
+    return device.flag.given_to(replay) if any(call.code.can_fault for call in calls) else replay
+
+
+def _upload(constant: Constant) -> Array:
+    layout, data = constant
+    array = layout.device.empty(layout.shape, layout.dtype)
+    if data:
+        layout.device.write(array, np.frombuffer(data, np.uint8))
+    return array

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,9 @@ from pullback.tracing.stand_ins import Tracer
 from pullback.tracing.survey import Survey
 from pullback.tracing.variant import Variant
 from pullback.tracing.watching import Changes, watch
+
+_PAUSES = 0, 0.01, 0.1, 1
+"""Seconds before each collection, which does nothing while another thread's is under way."""
 
 
 class Function(NamedTuple):
@@ -110,7 +114,9 @@ def _survey_call(survey: Survey, function: Function, args: Any, kwargs: Any) -> 
 def _have_escaped(placeholders: WeakMap[Array, TensorIr], variant: Variant) -> bool:
     """Whether something holds a finished trace's tensors, other than its own tape."""
     saved = {*variant.pullback.saved}
-    if saved.issuperset(placeholders.living()):
-        return False
-    gc.collect()  # They may only be in cycles.
+    for pause in _PAUSES:
+        if saved.issuperset(placeholders.living()):
+            return False
+        time.sleep(pause)
+        gc.collect()  # They may only be in cycles.
     return not saved.issuperset(placeholders.living())

@@ -73,18 +73,25 @@ class Results:
         tensors = {id(x): x for x in leaves(returned) if isinstance(x, Tensor)}
         reached = collections.Counter(id(y) for x in tensors.values() for y in _chain(x))
 
-        def slot(x: Tensor) -> _Slot:
-            if id(x) not in slots:
-                slots[id(x)] = _Slot(number := len(outputs), False)
+        def slot(tensor: Tensor) -> _Slot:
+            # A loop, since a closure that called itself would hold the tensors in a cycle.
+            chain, tyings = _chain(tensor), []
+            for at, x in enumerate(chain):
+                if id(x) in slots:
+                    break
+                slots[id(x)] = _Slot(len(outputs), False)
                 outputs.append(x)
+                is_seen = any(id(y) in sources or reached[id(y)] > 1 for y in chain[at + 1 :])
+                tyings.append((x, chain[at + 1] if is_seen else None))
+                if not is_seen:
+                    break
+            for x, source in reversed(tyings):
                 if (link := x._link) is not None:
-                    _, *behind = _chain(x)
-                    is_seen = any(id(y) in sources or reached[id(y)] > 1 for y in behind)
-                    source = slot(behind[0]) if is_seen else None
-                    is_in_step = is_seen and link.seen is behind[0]._array
+                    place = None if source is None else slots[id(source)]
+                    is_in_step = source is not None and link.seen is source._array
                     facts = link.tie, link.steps, link.held is not None, is_in_step
-                    self._tyings.append(_Tying(number, link.form, source, *facts))
-            return slots[id(x)]
+                    self._tyings.append(_Tying(slots[id(x)].number, link.form, place, *facts))
+            return slots[id(tensor)]
 
         def take_out(x: Any) -> Any:
             if type(x) is Varying:
