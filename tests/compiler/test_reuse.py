@@ -188,6 +188,7 @@ def test_wherever_python_is_interrupted_a_step_is_whole_or_not_begun(device):
         return frame.f_code.co_filename.endswith(("runner.py", "writes.py", "variant.py"))
 
     outcomes, before = set(), sys.gettrace()
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 must see this before `settrace`.
     for count in itertools.count(0, 3):
         snapshot = shared.detach()  # So one is written over, and the other is not.
         try:

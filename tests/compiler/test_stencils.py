@@ -14,7 +14,7 @@ from pullback.align.solver import dense as dense_stage
 from pullback.align.solver.filters import Slopes
 from pullback.align.solver.objective import penalty
 from pullback.backends import get_device
-from pullback.compiler import runner
+from pullback.compiler import lowering
 
 SEEDS = range(int(os.environ.get("PULLBACK_TEST_PROGRAMS", "24")))
 SIZES = {1: [[40, 1100, 2500]], 2: [[13, 33], [14, 61, 290]], 3: [[12, 41], [12, 19], [13, 70]]}
@@ -327,7 +327,7 @@ def test_a_new_size_compiles_no_kernel(device, monkeypatch):
     def note(_, planned):
         kernels.append([x.kernel for x in planned if "stencil" in x.name])
 
-    monkeypatch.setattr(runner, "compile_in_parallel", note)
+    monkeypatch.setattr(lowering, "compile_in_parallel", note)
     for shape in (2, 3, 32, 64), (1, 3, 75, 301):
         step(*pair(shape, device))
     first, second = (found for found in kernels if found)

@@ -3,10 +3,9 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
-
-from msgspec.structs import replace
 
 from pullback import lang
 from pullback.dtypes import DType
