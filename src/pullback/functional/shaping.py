@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -26,6 +27,8 @@ __all__ = [
 ]  # fmt: skip
 
 _INTS = frozenset({int})
+_reshape_to = functools.lru_cache(1024)(Reshape)
+"""An op that is the same object as last time is found sooner in the caches of plans and forms."""
 
 
 def rank_of(where: str, x: Tensor) -> int:
@@ -59,9 +62,12 @@ def view(input: Tensor, size: Any, *more: int) -> Tensor:
 def _reshaping(where: str, input: Tensor, shape: Ints) -> Reshape:
     if not isinstance(input, Tensor):
         raise dispatch.not_a_tensor(where, input)
-    is_plain = type(shape) is tuple and _INTS.issuperset(map(type, shape))
-    sizes: Any = shape if is_plain else read_ints(where, "shape", shape)
-    return Reshape(_fill_in(where, sizes, input.numel()) if -1 in sizes else sizes)
+    sizes: Any = shape
+    if type(shape) is int:
+        sizes = (shape,)
+    elif type(shape) is not tuple or not _INTS.issuperset(map(type, shape)):
+        sizes = read_ints(where, "shape", shape)
+    return _reshape_to(_fill_in(where, sizes, input.numel()) if -1 in sizes else sizes)
 
 
 def view_as(input: Tensor, other: Tensor) -> Tensor:
@@ -104,7 +110,7 @@ def squeeze(input: Tensor, dim: Ints | None = None) -> Tensor:
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Inserts an axis of size 1."""
     axis = read_axis("unsqueeze", dim, rank_of("unsqueeze", input) + 1)
-    return views.take(Reshape((*input.shape[:axis], 1, *input.shape[axis:])), input)
+    return views.take(_reshape_to((*input.shape[:axis], 1, *input.shape[axis:])), input)
 
 
 def permute(input: Tensor, dims: Ints) -> Tensor:

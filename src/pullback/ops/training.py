@@ -112,8 +112,10 @@ class AdamUpdate(_Update, frozen=True):
             grad = grad + weight_decay * parameter
         exp_avg = exp_avg + rate1 * (grad - exp_avg)
         # The square alone may overflow. A moment that has done so stays inf, which stops the steps.
-        fading = e(Where(), e(IsFinite(), exp_avg_sq), rate2 * exp_avg_sq, 0.0)
-        exp_avg_sq = exp_avg_sq + (rate2 * grad * grad - fading)
+        is_finite = e(IsFinite(), exp_avg_sq)
+        fading = e(Where(), is_finite, rate2 * exp_avg_sq, 0.0)
+        share = e(Where(), is_finite, rate2 * grad, grad)  # A WGSL driver would square first.
+        exp_avg_sq = exp_avg_sq + (share * grad - fading)
         squares = e(Maximum(), inputs[4], exp_avg_sq) if self.amsgrad else exp_avg_sq
         spread = e(Sqrt(), squares) * spread_scale + eps
         return parameter - step_size * (exp_avg / spread), exp_avg, exp_avg_sq
