@@ -87,7 +87,7 @@ JOBS = {
         registration.draw_pair,
         registration.make_loss,
         functools.partial(adam, "Adam", 0.05),
-        (3.0, 1.7),
+        (12.0, 4.0),
         is_mixed=False,
     ),
     "unet": Job(

@@ -17,7 +17,7 @@ from foreign import ELF, CompilingDevice
 from mutants import JUNK, LARGE, Mutator, pack, places, redeclare, single
 from processes import needs_posix, run_python
 from pullback import storage
-from pullback.backends import get_device, registry
+from pullback.backends import Code, get_device, registry
 from pullback.backends.cpu.emit import emit_llvm
 from pullback.ops import OPS
 
@@ -74,7 +74,9 @@ def test_each_text_in_a_graph_file_must_be_a_word_of_ours(sound_graphs, tmp_path
 def test_no_name_reaches_kernel_source(tmp_path, monkeypatch):
     """Of a file, a function, a checkpoint's tensor, or anything in an ONNX model."""
     sources = []
-    device = CompilingDevice("spy", get_device("cpu").target, lambda k: sources.append(k) or ELF)
+    device = CompilingDevice(
+        "spy", get_device("cpu").target, lambda k: sources.append(k) or Code.of(k, ELF)
+    )
     monkeypatch.setitem(registry._opened, "spy", device)
     path, x = tmp_path / MARK, pb.ones(2, device="spy")
 
