@@ -18,6 +18,7 @@ from mutants import JUNK, LARGE, Mutator, pack, places, redeclare, single
 from processes import needs_posix, run_python
 from pullback import storage
 from pullback.backends import Code, get_device, registry
+from pullback.backends.cache import Binary
 from pullback.backends.cpu.emit import emit_llvm
 from pullback.ops import OPS
 
@@ -75,7 +76,7 @@ def test_no_name_reaches_kernel_source(tmp_path, monkeypatch):
     """Of a file, a function, a checkpoint's tensor, or anything in an ONNX model."""
     sources = []
     device = CompilingDevice(
-        "spy", get_device("cpu").target, lambda k: sources.append(k) or Code.of(k, ELF)
+        "spy", get_device("cpu").target, lambda k: sources.append(k) or Code.of(k, Binary("", ELF))
     )
     monkeypatch.setitem(registry._opened, "spy", device)
     path, x = tmp_path / MARK, pb.ones(2, device="spy")

@@ -28,6 +28,7 @@ from pullback import ir
 from pullback.autodiff.dispatch import apply_all
 from pullback.backends import Code, get_device, registry
 from pullback.backends.cache import Binary
+from pullback.compiler import store
 from pullback.dtypes import to_numpy
 from pullback.errors import DomainError
 
@@ -82,6 +83,7 @@ def dry_device(kind):
 
     target = cuda_target(9, 0, multiprocessors=132) if kind == "cuda" else get_device(kind).target
     name = f"dry-{kind}"
+    store.is_open = False  # Its programs have no real kernels.
     registry._opened[name] = CompilingDevice(name, target, lambda k: Code.of(k, Binary("", ELF)))
     return name
 
