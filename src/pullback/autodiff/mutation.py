@@ -86,15 +86,11 @@ def unshared(array: Array) -> Array:
     return views.arranged(wrap(array))._array
 
 
-def _order(array: Array) -> Shape:
-    layout = array.layout
-    return Operand(0, layout.dtype, layout.shape, layout.strides).order
-
-
 def _laid_out_like(x: Tensor, value: Tensor) -> Tensor:
     """With an edge of its own, since `value` may be a leaf. A view's layout is of no account."""
-    is_free = is_staging() or source_of(x) is not None
-    return dispatch.apply(Reshape(x.shape) if is_free else Copy(_order(x._array)), value)
+    if is_staging() or source_of(x) is not None:
+        return dispatch.apply(Reshape(x.shape), value)
+    return dispatch.apply(Copy(Operand.of(x._array.layout).order), value)
 
 
 def _write(x: Tensor, value: Tensor, is_tracked: bool, keeps_tangent: bool) -> None:
@@ -163,8 +159,7 @@ def _is_private(x: Tensor) -> bool:
     """Whether nothing but `x` can see its memory, so that writing there changes no other value."""
     if mode.executor is not None or mode.observers:
         return False
-    layout = x._array.layout
-    view = Operand(0, layout.dtype, layout.shape, layout.strides)
+    view = Operand.of(x._array.layout)
     return is_private([x._array], 0, holders=1) and view.is_dense(view.order)
 
 

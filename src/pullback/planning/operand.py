@@ -8,7 +8,7 @@ from math import prod
 import msgspec
 from msgspec.structs import replace
 
-from pullback.backends.array import ALIGNMENT, dense_strides
+from pullback.backends.array import ALIGNMENT, Layout, dense_strides
 from pullback.dtypes import DType
 from pullback.graph import Shape
 
@@ -26,6 +26,11 @@ class Operand(msgspec.Struct, frozen=True, gc=False):
     offset: int = 0
     """In elements, as the strides are."""
     slot_aligned: bool = True
+
+    @staticmethod
+    def of(layout: Layout) -> Operand:
+        """One that belongs to no plan, for asking how an array lies in memory."""
+        return Operand(0, layout.dtype, layout.shape, layout.strides)
 
     @property
     def rank(self) -> int:

@@ -109,7 +109,7 @@ class Plan:
         layout = array.layout
         if layout.device is not self._device:
             raise DeviceError(f"workspace must be on {self._device}; got {layout.device}")
-        view = Operand(0, layout.dtype, layout.shape, layout.strides)
+        view = Operand.of(layout)
         if view.size * layout.dtype.itemsize < self.workspace_size or not view.is_dense():
             raise ShapeError(
                 f"workspace must be contiguous and hold {self.workspace_size} bytes; "
