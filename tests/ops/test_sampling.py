@@ -251,6 +251,13 @@ def test_taps_fold_back_over_a_thin_last_tile(device, padding_mode, size):
     assert_close(ours, expected_passes(*arrays, normalized=False, **options)[1], 1e-5)
 
 
+def test_softmax_splatting_takes_huge_weights_and_leaves_holes_at_zero(device):
+    rows = [1, 2, 3, 4], [1, 0, NAN, 0], [1000, 1000 + np.log(3), 1000, -INF]
+    x, displacement, weights = (pb.tensor([[row]], dtype=pb.float32, device=device) for row in rows)
+    out = pb.splat(x, displacement, weights, mode="softmax")
+    np.testing.assert_allclose(out.numpy(), [[[0, 1.75, 0, 0]]], rtol=1e-4)
+
+
 IMAGES_AND_POINTS = [
     ((2, 3, 200, 300), (200, 300)),
     ((1, 1, 3, 3), (300, 300)),
@@ -496,6 +503,10 @@ X, GRID = pb.zeros(2, 3, 4, 5), pb.zeros(2, 6, 7, 2)
         (lambda: pb.grid_sample(X.to(pb.uint8), GRID, "nearest", fill=-1), ValueError, "uint8"),
         (lambda: pb.grid_sample(X, GRID.numpy()), TypeError, "expects a pullback tensor"),
         (lambda: pb.grid_sample_backward(X, X, GRID), ValueError, r"samples, \(2, 3, 6, 7\)"),
+        (lambda: pb.splat(X, GRID), ValueError, r"displacement must be \(2, 2, 4, 5\)"),
+        (lambda: pb.splat(X, X[:, :2], X), ValueError, r"weights must be \(2, 1, 4, 5\)"),
+        (lambda: pb.splat(X, X[:, :2], mode="softmax"), ValueError, "needs weights"),
+        (lambda: pb.splat(X, X[:, :2].double()), TypeError, "must have x's dtype"),
         (lambda: pb.affine_grid(X, (2, 3, 4, 5)), ValueError, r"theta \(2, 3, 4, 5\)"),
     ],
 )

@@ -66,6 +66,27 @@ def warp(x, displacement, **options):
     return sample(x, grid, normalized=False, **options)
 
 
+def splat(x, displacement, weights=None, *, mode="sum"):
+    def scattered(values):
+        image = torch.zeros_like(values, requires_grad=True)
+        return torch.autograd.grad(warp(image, displacement), image, values, create_graph=True)[0]
+
+    weights = torch.ones_like(x[:, :1]) if weights is None else weights
+    weights = weights.exp() if mode == "softmax" else weights
+    sums, totals = scattered(x * weights), scattered(weights)
+    return sums if mode == "sum" else sums / torch.where(totals == 0, 1, totals)
+
+
+def splatting(mode, *inputs, **options):
+    return case(
+        f"splat-{mode}",
+        lambda m, *inputs: m.splat(*inputs, mode=mode),
+        *inputs,
+        reference=lambda *inputs: splat(*inputs, mode=mode),
+        **options,
+    )
+
+
 def sampling(name, image, grid, dtypes=(pb.float32,), second_order=False, **options):
     return case(
         f"grid_sample-{name}",
@@ -142,6 +163,9 @@ CASES = [
         fill=1,
     ),
     warping("smooth", (1, 1, 70, 150), In((2, 2, 70, 150), values=smooth), padding_mode="border"),
+    splatting("sum", (2, 3, 5, 9), around(2, 2, 5, 9, reach=3), dtypes=(pb.float32, pb.bfloat16)),
+    splatting("average", (1, 2, 3, 4, 5), around(1, 3, 3, 4, 5, reach=0.4), second_order=False),
+    splatting("softmax", (2, 2, 5, 9), around(2, 2, 5, 9, reach=0.4), (2, 1, 5, 9)),
     case(
         "affine_grid",
         lambda m, a, b: (
