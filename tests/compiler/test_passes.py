@@ -5,6 +5,7 @@ import pytest
 
 import pullback as pb
 from foreign import compiling_device
+from pullback.autodiff.decomposition import decompose
 from pullback.backends import get_device
 from pullback.compiler.lowering import compile_graph
 from pullback.compiler.memory import Lifetime, plan_arena, plan_buffers
@@ -21,7 +22,6 @@ from pullback.compiler.runner import Executable
 from pullback.graph import Graph
 from pullback.planning.builder import PlanBuilder
 from pullback.tensors import host
-from pullback.tracing.decomposition import decompose
 
 CPU = get_device("cpu")
 

@@ -14,6 +14,7 @@ from pullback.autodiff import dispatch, live, mutation, views
 from pullback.autodiff.leaves import clear_grad
 from pullback.autodiff.mode import mode as state
 from pullback.autodiff.mode import no_grad
+from pullback.autodiff.recorder import Placeholder
 from pullback.dtypes import DType, bfloat16, check_dtype, float16, float32, float64
 from pullback.errors import AutodiffError, DTypeError, OptionError, ShapeError
 from pullback.functional.conversion import MemoryFormat, cuda_device, ordered_like, read_targets
@@ -21,7 +22,6 @@ from pullback.functional.creation import tensor
 from pullback.tensors.advice import ModuleAdvice
 from pullback.tensors.core import Tensor
 from pullback.tensors.links import form_of, own_link
-from pullback.tracing.recorder import Placeholder
 
 __all__ = ["Module", "Parameter"]
 

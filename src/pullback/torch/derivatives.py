@@ -11,13 +11,13 @@ from typing import Any
 from pullback.autodiff import dispatch
 from pullback.autodiff.emitter import emit
 from pullback.autodiff.mode import GradMode, executed_by, observed_by, restores_mode
+from pullback.autodiff.recorder import StagingRecorder
 from pullback.backends import Array, Device, Layout, get_device
 from pullback.compiler.passes.lifetimes import prune
 from pullback.graph import Graph, Leaf, Node, Op, TensorIr, TensorType, Typed
 from pullback.ops.rules import Call, Composite, Differentiable, Needs
 from pullback.tensors.core import Tensor, wrap
 from pullback.torch.shapes import infer
-from pullback.tracing.recorder import StagingRecorder
 
 
 class Recipe(Graph):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pullback.autodiff import dispatch
+from pullback.autodiff.recorder import run_node
 from pullback.autodiff.trees import map_leaves
 from pullback.autodiff.views import copy_of
 from pullback.backends import Array, get_device
@@ -21,7 +22,6 @@ from pullback.graph.file import read_graph, write_graph
 from pullback.ops import OPS
 from pullback.tensors import host
 from pullback.tensors.core import Tensor, wrap
-from pullback.tracing.recorder import run_node
 
 
 @dataclass(frozen=True)

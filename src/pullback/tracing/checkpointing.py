@@ -9,11 +9,11 @@ from typing import ParamSpec, TypeVar
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import Observer, mode, observed_by, restores_mode
 from pullback.autodiff.record import Edge, Record, Saved
+from pullback.autodiff.recorder import Recorder, run_node
 from pullback.backends import Array
 from pullback.graph import Op, TensorId, TensorIr
 from pullback.ops.movement import Barrier
 from pullback.tensors.core import Tensor, wrap
-from pullback.tracing.recorder import Recorder, run_node
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

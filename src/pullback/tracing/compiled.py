@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
+from pullback.autodiff.decomposition import decompose
 from pullback.autodiff.mode import restores_mode
 from pullback.backends import Array, Device, Layout, get_device
 from pullback.compiler import store
@@ -18,7 +19,6 @@ from pullback.compiler.runner import Executable
 from pullback.errors import AutodiffError
 from pullback.graph import Graph
 from pullback.tensors import host
-from pullback.tracing.decomposition import decompose
 from pullback.tracing.stand_ins import Tracer
 
 _LAYOUTS_KEPT = 16

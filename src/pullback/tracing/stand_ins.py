@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, cast
 from pullback.autodiff import views
 from pullback.autodiff.mode import executed_by
 from pullback.autodiff.record import Edge, LeafOrigin, OutsideOrigin
+from pullback.autodiff.recorder import StagingRecorder
 from pullback.autodiff.varying import Formula, Varying, formula_of
 from pullback.backends import Array, Device, get_device
 from pullback.dtypes import DType, Number
@@ -19,7 +20,6 @@ from pullback.graph import Leaf, Node, Op, TensorIr, TensorType
 from pullback.ops.movement import Reshape, Slice, Transfer
 from pullback.tensors.core import Tensor, wrap
 from pullback.tensors.links import NONE, Form, Link, follows_source, form_of, new_link, root_of
-from pullback.tracing.recorder import StagingRecorder
 from pullback.tracing.script import Log, Numbers, Script
 from pullback.tracing.signature import Kind
 

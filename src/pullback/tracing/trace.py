@@ -5,6 +5,7 @@ from typing import Any
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import Observer, mode, observed_by, restores_mode
+from pullback.autodiff.recorder import Recorder
 from pullback.autodiff.trees import map_leaves
 from pullback.autodiff.views import current
 from pullback.backends import Array
@@ -17,7 +18,6 @@ from pullback.ops.movement import Detach, Reshape, Transfer
 from pullback.tensors import host
 from pullback.tensors.core import Tensor, wrap
 from pullback.tracing.callable_graph import CallableGraph, on_device
-from pullback.tracing.recorder import Recorder
 
 
 class _Tracer(Recorder, Observer):

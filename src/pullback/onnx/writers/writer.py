@@ -15,6 +15,7 @@ import numpy as np
 from pullback.autodiff import dispatch
 from pullback.autodiff.emitter import decompose
 from pullback.autodiff.mode import executed_by, no_grad, observed_by
+from pullback.autodiff.recorder import StagingRecorder
 from pullback.autodiff.views import current, settle
 from pullback.backends import Array, Device, get_device
 from pullback.dtypes import DType, Number, bool_, float16, to_numpy
@@ -28,7 +29,6 @@ from pullback.ops.movement import Transfer
 from pullback.ops.rules import Composite
 from pullback.tensors import host
 from pullback.tensors.core import Tensor, wrap
-from pullback.tracing.recorder import StagingRecorder
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 Input = Tensor | Ref | np.ndarray[Any, Any] | Sequence[int] | None

@@ -4,6 +4,7 @@ from math import prod
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import executed_by
+from pullback.autodiff.recorder import StagingRecorder
 from pullback.backends import Array, Device
 from pullback.compiler.lowering import has_planner
 from pullback.compiler.passes.rewriting import Rewriter
@@ -11,7 +12,6 @@ from pullback.graph import Graph, Node, TensorIr
 from pullback.ops.convolution import BiasBackward
 from pullback.ops.normalization import Norm, NormGradient
 from pullback.ops.rules import Composite
-from pullback.tracing.recorder import StagingRecorder
 
 _LONG_ROW = 1 << 14
 
