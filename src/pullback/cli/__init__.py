@@ -5,8 +5,8 @@ import sys
 
 import pullback as pb
 
-_EXTRA_MODULES = ("PIL", "imagecodecs", "matplotlib", "nibabel", "rich", "skimage", "tifffile",
-                  "typer")  # fmt: skip
+_EXTRA_MODULES = ("PIL", "imagecodecs", "matplotlib", "nibabel", "rich", "SimpleITK", "skimage",
+                  "tifffile", "typer")  # fmt: skip
 
 
 def main() -> None:
