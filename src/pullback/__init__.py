@@ -28,6 +28,7 @@ from pullback.functional.gathering import *
 from pullback.functional.indexing import *
 from pullback.functional.linear import *
 from pullback.functional.logic import *
+from pullback.functional.lookups import *
 from pullback.functional.losses import *
 from pullback.functional.normalization import *
 from pullback.functional.patches import *

@@ -1,0 +1,255 @@
+"""Lookups in feature maps: deformable attention, correlation, planes and hash grids."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+
+from pullback.autodiff import dispatch
+from pullback.dtypes import int32, widened
+from pullback.errors import DTypeError, OptionError, ShapeError
+from pullback.functional.arguments import read_choice, read_int, read_ints
+from pullback.functional.autocast import raised
+from pullback.functional.creation import tensor
+from pullback.functional.logic import where
+from pullback.functional.pooling import avg_pool1d, avg_pool2d, avg_pool3d
+from pullback.functional.sampling import grid_sample
+from pullback.functional.shaping import cat, stack
+from pullback.graph import Shape
+from pullback.tensors.core import Tensor
+
+__all__ = ["correlation_lookup", "hash_grid", "multi_scale_deformable_attention", "sample_planes"]
+
+_AVERAGES = {1: avg_pool1d, 2: avg_pool2d, 3: avg_pool3d}
+_FINEST = 2**24
+"""The highest resolution of a hash grid, whose cells a float32 can still count."""
+
+
+def _checker(name: str, tensors: Mapping[str, Tensor]) -> Callable[[bool, str], None]:
+    """`require(holds, rule)`, for the shapes of a function's arguments."""
+    dispatch.check_tensor(name, *tensors.values())
+
+    def require(holds: bool, rule: str) -> None:
+        if not holds:
+            got = ", ".join(f"{key} {x.shape}" for key, x in tensors.items())
+            raise ShapeError(f"{name}: {rule}; got {got}")
+
+    return require
+
+
+def _check_dtypes(name: str, features: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> None:
+    """Features share a float dtype. The others have it too, or float32 beside a half type."""
+    own, *rest = (x.dtype for x in features.values())
+    fits = set(rest) <= {own} and {x.dtype for x in others.values()} <= {own, widened(own)}
+    if not (own.is_floating_point and fits):
+        got = ", ".join(f"{key} {x.dtype}" for key, x in {**features, **others}.items())
+        raise DTypeError(
+            f"{name}: takes one float dtype, or float32 {' and '.join(others)} beside a half "
+            f"type; got {got}"
+        )
+
+
+def _read_tuples(name: str, argument: str, rows: object) -> tuple[Shape, ...]:
+    if not isinstance(rows, Sequence) or not all(hasattr(row, "__iter__") for row in rows):
+        raise DTypeError(f"{name}: {argument} must be a list of tuples of integers; got {rows!r}")
+    return tuple(read_ints(name, argument, row) for row in rows)
+
+
+def multi_scale_deformable_attention(
+    value: Tensor,
+    shapes: Sequence[Sequence[int]],
+    locations: Tensor,
+    weights: Tensor,
+    *,
+    points: Sequence[int] | None = None,
+) -> Tensor:
+    """For each query and head, a weighted sum of linear samples from several levels.
+
+    `value` is (N, pixels, heads, D), and holds the levels one after another, each flattened from
+    its (H, W) or (D, H, W) in `shapes`. `locations` is (N, Q, heads, levels, points, rank), with x
+    first and 0 and 1 at the level's edges, outside which it reads 0. `weights` is
+    (N, Q, heads, levels, points). The result is (N, Q, heads * D).
+
+    `points` gives each level its own number of points. They then share one axis: `locations` is
+    (N, Q, heads, sum(points), rank), and `weights` (N, Q, heads, sum(points)).
+    """
+    name = "multi_scale_deformable_attention"
+    require = _checker(name, {"value": value, "locations": locations, "weights": weights})
+    locations, weights = raised(locations), raised(weights)
+    _check_dtypes(name, {"value": value}, {"locations": locations, "weights": weights})
+    levels = _read_tuples(name, "shapes", shapes)
+    rank = len(levels[0]) if levels else 0
+    if not 1 <= rank <= 3 or any(len(shape) != rank or min(shape) < 1 for shape in levels):
+        raise ShapeError(f"{name}: shapes must each be 1 to 3 positive sizes, alike; got {levels}")
+    pixels = sum(map(math.prod, levels))
+    require(value.ndim == 4 and value.shape[1] == pixels, f"value must be (N, {pixels}, heads, D)")
+    batch, _, heads, depth = value.shape
+    if points is None:
+        counts, each = locations.shape[4:5] * len(levels), f"{len(levels)}, points"
+        spread = (len(levels), *counts[:1])
+    else:
+        counts = read_ints(name, "points", points)
+        if len(counts) != len(levels) or min(counts) < 0:
+            raise OptionError(f"{name}: points must be a count for each level; got {points!r}")
+        spread, each = (sum(counts),), str(sum(counts))
+    require(
+        locations.shape == (batch, *locations.shape[1:2], heads, *spread, rank) and bool(counts),
+        f"locations must be ({batch}, Q, {heads}, {each}, {rank})",
+    )
+    require(weights.shape == locations.shape[:-1], f"weights must be {locations.shape[:-1]}")
+    queries, total = locations.shape[1], sum(counts)
+    wide = widened(value.dtype)
+    grid = locations.to(wide).reshape(batch, queries, heads, total, rank).transpose(1, 2) * 2 - 1
+    shares = weights.to(wide).reshape(batch, queries, heads, total).transpose(1, 2)
+    sums, row, first = [], 0, 0
+    for shape, count in zip(levels, counts, strict=True):
+        image = value[:, row : row + math.prod(shape)].permute(0, 2, 3, 1).to(wide)
+        at = grid[:, :, :, first : first + count]
+        at = at.reshape(batch * heads, *(1,) * (rank - 1), queries * count, rank)
+        samples = grid_sample(image.reshape(batch * heads, depth, *shape), at)
+        samples = samples.reshape(batch, heads, depth, queries, count)
+        sums.append((samples * shares[:, :, None, :, first : first + count]).sum(-1))
+        row, first = row + math.prod(shape), first + count
+    out = functools.reduce(operator.add, sums).permute(0, 3, 1, 2)
+    return out.reshape(batch, queries, heads * depth).to(value.dtype)
+
+
+def correlation_lookup(
+    first: Tensor, second: Tensor, coordinates: Tensor, *, radius: int = 4, levels: int = 4
+) -> Tensor:
+    """What RAFT's `CorrBlock` gives, with no volume of all pairs of pixels.
+
+    `first` and `second` are (N, C, *spatial), in 1 to 3 axes. `coordinates` (N, rank, *spatial of
+    `first`) places each pixel of `first` in `second`, in pixels with x first. The result has the
+    dot products of their features over sqrt(C), interpolated at each whole offset up to `radius`
+    from there, and 0 outside. Each further level halves the coordinates, and `second` by averages.
+    It is (N, levels * (2 * radius + 1) ** rank, *spatial), and the offset in x changes slowest.
+    """
+    name = "correlation_lookup"
+    require = _checker(name, {"first": first, "second": second, "coordinates": coordinates})
+    coordinates = raised(coordinates)
+    _check_dtypes(name, {"first": first, "second": second}, {"coordinates": coordinates})
+    radius, levels = read_int(name, "radius", radius), read_int(name, "levels", levels)
+    if radius < 0 or levels < 1:
+        raise OptionError(f"{name}: needs radius >= 0 and levels >= 1; got {radius} and {levels}")
+    rank = first.ndim - 2
+    require(1 <= rank <= 3 and first.shape[1] > 0, "first must be (N, C, *spatial), in 1 to 3 axes")
+    batch, channels, *spatial = first.shape
+    require(
+        second.ndim == first.ndim and second.shape[:2] == first.shape[:2],
+        f"second must be ({batch}, {channels}, *spatial), in {rank} axes",
+    )
+    require(
+        min(second.shape[2:]).bit_length() >= levels,
+        f"{levels} levels need 2 ** {levels - 1} pixels on each axis of second",
+    )
+    expected = (batch, rank, *spatial)
+    require(coordinates.shape == expected, f"coordinates must be {expected}")
+    wide, queries = widened(first.dtype), math.prod(spatial)
+    window = [*itertools.product(range(-radius, radius + 1), repeat=rank)]
+    offsets = tensor(window, dtype=wide, device=first.device)[:, None]
+    centres = coordinates.to(wide).reshape(batch, 1, rank, queries).transpose(2, 3)
+    own = first.to(wide).reshape(batch, channels, 1, queries) / math.sqrt(channels)
+    image, parts = second.to(wide), []
+    for level in range(levels):
+        image = _AVERAGES[rank](image, 2) if level else image
+        at = centres / 2**level + offsets
+        at = at.reshape(batch, *(1,) * (rank - 1), len(window) * queries, rank)
+        samples = grid_sample(image, at, normalized=False)
+        parts.append((samples.reshape(batch, channels, len(window), queries) * own).sum(1))
+    return cat(parts, 1).reshape(batch, levels * len(window), *spatial).to(first.dtype)
+
+
+def sample_planes(
+    planes: Sequence[Tensor],
+    points: Tensor,
+    axes: Sequence[Sequence[int]],
+    *,
+    combine: str = "product",
+    padding_mode: str = "zeros",
+    align_corners: bool | None = None,
+) -> Tensor:
+    """Features of points (..., dimensions), from linear samples of planes, lines or volumes.
+
+    `axes` lists for each plane the components of a point that index it, x first: with (0, 2), a
+    plane is (C, H, W), component 0 runs along W, and component 2 along H, each from -1 to 1.
+    A plane may have a batch axis in front, of size 1 or that of the first axis of `points`.
+    `combine` is "product" (K-Planes, TensoRF), "sum" (triplanes) or "cat". The result is (..., C),
+    or has the channels of all planes for "cat". The other options are `grid_sample`'s.
+    """
+    name = "sample_planes"
+    combine = read_choice(name, "combine", combine, ("product", "sum", "cat"))
+    picks = _read_tuples(name, "axes", axes)
+    named = {f"planes[{number}]": plane for number, plane in enumerate(planes)}
+    require = _checker(name, {**named, "points": points})
+    if not named or len(picks) != len(named):
+        raise OptionError(f"{name}: needs planes, and axes for each; got {len(named)} and {picks}")
+    points = raised(points)
+    _check_dtypes(name, named, {"points": points})
+    require(points.ndim > 0, "points must be (..., dimensions)")
+    *outer, dimensions = points.shape
+    samples = []
+    for (key, plane), pick in zip(named.items(), picks, strict=True):
+        require(
+            1 <= len(pick) <= 3 and all(0 <= axis < dimensions for axis in pick),
+            f"{key} needs 1 to 3 axes below {dimensions}, not {pick}",
+        )
+        plane = plane[None] if plane.ndim == len(pick) + 1 else plane
+        require(
+            plane.ndim == len(pick) + 2 and len(plane) in (1, *outer[:1]) and all(plane.shape[2:]),
+            f"{key} must be (C, *spatial) or (batch, C, *spatial), with a size for each of {pick}",
+        )
+        count = math.prod(outer if len(plane) == 1 else outer[1:])
+        grid = stack([points[..., axis] for axis in pick], -1)
+        grid = grid.reshape(len(plane), *(1,) * (len(pick) - 1), count, len(pick))
+        sampled = grid_sample(plane, grid, "bilinear", padding_mode, align_corners)
+        samples.append(sampled.movedim(1, -1).reshape(*outer, plane.shape[1]))
+    if combine == "cat":
+        return cat(samples, -1)
+    require(len({x.shape for x in samples}) == 1, f"a {combine} needs equal numbers of channels")
+    combined: Tensor = functools.reduce(operator.add if combine == "sum" else operator.mul, samples)
+    return combined
+
+
+def hash_grid(table: Tensor, points: Tensor, resolutions: Sequence[int]) -> Tensor:
+    """Instant-NGP's encoding of points (..., rank) in 0..1, as (..., levels * F).
+
+    `table` is (levels, T, F), where T is a power of two. A level cuts each axis into its
+    `resolutions[level]` cells, and interpolates linearly between the corners. Corners have rows of
+    their own, with x fastest, if T is enough for that. Otherwise a corner's row is
+    (x ^ y * 2654435761 ^ z * 805459861) % T. A point outside moves to the nearest one inside.
+    """
+    name = "hash_grid"
+    require = _checker(name, {"table": table, "points": points})
+    points = raised(points)
+    _check_dtypes(name, {"table": table}, {"points": points})
+    cells = read_ints(name, "resolutions", resolutions)
+    if not cells or not all(1 <= count <= _FINEST for count in cells):
+        raise OptionError(f"{name}: resolutions must be from 1 to {_FINEST}; got {resolutions!r}")
+    require(
+        table.ndim == 3 and len(table) == len(cells) and table.shape[1].bit_count() == 1,
+        f"table must be ({len(cells)}, T, F), where T is a power of two",
+    )
+    require(points.ndim > 0 and 1 <= points.shape[-1] <= 3, "points must be (..., 1 to 3)")
+    *outer, rank = points.shape
+    wide, rows = widened(table.dtype), table.shape[1]
+    flat, features = points.to(wide).reshape(math.prod(outer), rank), []
+    inside = where((flat <= 0) | (flat >= 1), flat.detach().clamp(0, 1), flat)
+    for level, count in enumerate(cells):
+        position = inside * count
+        cell = position.detach().nan_to_num().floor().clamp(0, count - 1)
+        fraction, is_dense, terms = position - cell, (count + 1) ** rank <= rows, []
+        factors = [(count + 1) ** axis for axis in range(rank)]
+        factors = factors if is_dense else [1, 2654435761 - 2**32, 805459861]
+        for corner in itertools.product((0, 1), repeat=rank):
+            steps = [(cell[:, a].to(int32) + c) * factors[a] for a, c in enumerate(corner)]
+            row = functools.reduce(operator.add if is_dense else operator.xor, steps) & (rows - 1)
+            term = table[level].to(wide).index_select(0, row)
+            for a, c in enumerate(corner):
+                term = term * (fraction if c else 1 - fraction)[:, a : a + 1]
+            terms.append(term)
+        features.append(functools.reduce(operator.add, terms))
+    return cat(features, 1).reshape(*outer, len(cells) * table.shape[2]).to(table.dtype)
