@@ -20,7 +20,7 @@ from pullback.ops.checks import Check, Checked, Kept
 from pullback.ops.convolution import BiasBackward, Conv, ConvTranspose, ConvWeightBackward
 from pullback.ops.creation import Full, Ramp, Random
 from pullback.ops.elementwise import Elementwise
-from pullback.ops.fusion import Map, Maps, WithCat, WithEpilogue, WithPrologue
+from pullback.ops.fusion import Map, Maps, Samples, WithCat, WithEpilogue, WithPrologue
 from pullback.ops.gathering import Gather, ScatterAdd
 from pullback.ops.matmul import Matmul
 from pullback.ops.movement import (
@@ -86,6 +86,7 @@ PLANNERS: Planners = {
     ConvWeightBackward: convolution.plan_weight_backward,
     BiasBackward: convolution.plan_bias_backward,
     GridSample: sampling.plan_grid_sample,
+    Samples: sampling.plan_samples,
     GridSampleBackward: sampling.plan_grid_sample_backward,
     Interpolation: interpolation.plan_interpolation,
     Pad: padding.plan_padding,

@@ -16,6 +16,7 @@ from pullback.graph import Op, Shape, TensorType, Typed
 from pullback.lang import Value
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.movement import Cat
+from pullback.ops.sampling import GridSample
 
 _T = TypeVar("_T")
 
@@ -120,6 +121,18 @@ class Maps(Op, frozen=True):
         return f"{len(self.members)} × {self.members[0]!r}"
 
 
+class Samples(Op, frozen=True):
+    """Samples of one type, taken in one kernel. The inputs are an image and a grid for each."""
+
+    members: tuple[GridSample, ...]
+
+    def output_types(self, *inputs: Typed) -> tuple[TensorType, ...]:
+        return tuple(map(GridSample.infer, self.members, inputs[::2], inputs[1::2]))
+
+    def __repr__(self) -> str:
+        return f"Samples({len(self.members)})"
+
+
 class WithPrologue(Op, frozen=True):
     """`core`, with its input number `position` computed by `map` as it is read.
 
@@ -144,7 +157,7 @@ class WithPrologue(Op, frozen=True):
 
 
 class WithEpilogue(Op, frozen=True):
-    """`core`, with `map` applied to a result as it is written.
+    """`core`, with `map` applied to its results as they are written.
 
     Its inputs are those of `core`, and then the other inputs of `map`. Its outputs are those of
     `map`, and then those of `core` that are `kept`.

@@ -171,6 +171,11 @@ def channels_last(rank: int) -> Shape:
     return (0, *range(2, rank), 1)
 
 
+def is_reread(image: Shape, samples: Shape) -> bool:
+    """Whether sampling reads each of many channels often enough to repay putting them last."""
+    return image[1] >= MANY_CHANNELS and prod(samples) >= 2 * prod(image)
+
+
 def is_channels_last(x: Operand, channel_axes: int = 1, *, default: bool = False) -> bool:
     """Whether the channels of (N, channel axes, spatial) lie closer together than its positions.
 

@@ -13,6 +13,7 @@ A fused step rounds as its op would, so elementwise results keep their bits.
 - `stencils` joins like filters, the maps on both sides of them and the sums of those.
 - `merging` joins maps of one shape that share tensors, lets them write into a `Cat`, and moves a
   short map into the stores of a convolution, matrix product or sampler.
+- `samples` moves several samplers into the map that combines them.
 - `batching` gathers like maps at the graph's two ends, such as casts and updates of parameters,
   into a launch for each 32. WebGPU has too few buffers, and launches each.
 """

@@ -1,11 +1,13 @@
 """Plans an op together with a map before or after it. If its kernels refuse, the map runs apart."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from pullback.graph import Op, Shape
+from msgspec.structs import replace
+
+from pullback.graph import Shape
 from pullback.kernels.fusion.maps import result_order, run_map
 from pullback.kernels.fusion.virtual import Recipe, touches, virtualise
-from pullback.ops.fusion import Formula, Map, WithEpilogue, WithPrologue
+from pullback.ops.fusion import Formula, Map, Samples, WithEpilogue, WithPrologue
 from pullback.ops.sampling import GridSampleBackward, Sampling
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
@@ -18,7 +20,7 @@ def plan_with_prologue(p: PlanBuilder, op: WithPrologue, *inputs: Operand) -> Se
     first = len(p.launches)
     results = p.outputs(op.core, *own)
     is_returned = any(x.slot == virtual.slot for x in results)
-    if is_returned or not virtualise(p, first, virtual, Recipe.of(op.map, virtual, sources)):
+    if is_returned or not virtualise(p, first, [virtual], Recipe.of(op.map, [virtual], sources)):
         planned = p.launches[first:]
         del p.launches[first:]
         run_map(p, op.map, sources, [virtual])
@@ -29,8 +31,12 @@ def plan_with_prologue(p: PlanBuilder, op: WithPrologue, *inputs: Operand) -> Se
 def _reading_order(op: WithPrologue, sources: Sequence[Operand]) -> Shape:
     """That of the sources. A grid from mixed ones has each component apart, in long rows."""
     order, shape = result_order(op.map, sources), op.map.shape
-    core: Op = op.core.core if isinstance(op.core, WithPrologue) else op.core
-    is_dout = isinstance(core, GridSampleBackward) and core is op.core and op.position == 0
+    core, position = op.core, op.position
+    while isinstance(core, WithPrologue):
+        position += position >= core.position
+        core = core.core
+    core = core.members[position // 2] if isinstance(core, Samples) else core
+    is_dout = isinstance(core, GridSampleBackward) and position == 0
     if not isinstance(core, Sampling) or core.coordinates == "displacement" or is_dout:
         return order
     if all(x.size == 1 or (x.shape == shape and x.is_dense(order)) for x in sources):
@@ -46,29 +52,27 @@ def plan_with_epilogue(p: PlanBuilder, op: WithEpilogue, *inputs: Operand) -> li
     sources = [next(given) if number is None else results[number] for number in op.feeds]
     kept = [results[number] for number in op.kept]
 
-    def last_launch(x: Operand) -> int:
-        users = (at for at in range(first, len(p.launches)) if touches(p.launches[at], x))
-        return max(users, default=-1)
+    def users(x: Operand) -> list[int]:
+        return [at for at in reversed(range(first, len(p.launches))) if touches(p.launches[at], x)]
 
-    # The map runs with the result that is written last, so any others must be whole by then.
-    *earlier, virtual = sorted({results[n] for n in op.feeds if n is not None}, key=last_launch)
-    outputs = [p.empty(op.map.shape, dtype, virtual.order) for dtype in op.map.dtypes]
-    settled = max(map(last_launch, earlier), default=-1)
-    if (
-        virtual.slot >= first_slot
-        and virtual.is_dense(virtual.order)
-        and virtual.size == p.slots[virtual.slot].size
-        and not any(touches(launch, virtual) for launch in p.launches[first : settled + 1])
+    # The map runs with the results that are written last, so any others must be whole by then.
+    fed = sorted(dict.fromkeys(results[n] for n in op.feeds if n is not None), key=users)
+    last = fed[-1]
+    virtual = [x for x in fed if users(x) == users(last)]
+    settled = max((at for x in fed if x not in virtual for at in users(x)), default=-1)
+    outputs = [p.empty(op.map.shape, dtype, last.order) for dtype in op.map.dtypes]
+    if all(at > settled for at in users(last)) and all(
+        x.slot >= first_slot and x.is_dense(last.order) and x.size == p.slots[x.slot].size
+        for x in virtual
     ):
-        copies = [p.empty(x.shape, x.dtype, x.order) if x == virtual else x for x in kept]
-        fused = _also_giving(op.map, sources.index(virtual)) if virtual in kept else op.map
-        targets = outputs + [copy for copy in copies if copy not in kept]
-        if virtualise(p, first, virtual, Recipe.of(fused, virtual, sources, targets)):
-            return outputs + copies
+        copies = {x: p.empty(x.shape, x.dtype, x.order) for x in kept if x in virtual}
+        fused = _also_giving(op.map, map(sources.index, copies))
+        recipe = Recipe.of(fused, virtual, sources, [*outputs, *copies.values()])
+        if virtualise(p, first, virtual, recipe):
+            return outputs + [copies.get(x, x) for x in kept]
     run_map(p, op.map, sources, outputs)
     return outputs + kept
 
 
-def _also_giving(op: Map, argument: int) -> Map:
-    formula = Formula(op.formula.steps, (*op.formula.results, argument))
-    return Map(op.shape, formula, op.dtypes, op.constants, op.windows, op.placed)
+def _also_giving(op: Map, arguments: Iterable[int]) -> Map:
+    return replace(op, formula=Formula(op.formula.steps, (*op.formula.results, *arguments)))

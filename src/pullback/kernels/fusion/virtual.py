@@ -1,13 +1,14 @@
 """Tensors that are never in memory: a formula runs where a kernel reads or writes one.
 
 The kernel's own code does not change. It is handed an object that acts as the tensor's buffer, and
-that finds from each index the matching elements of the formula's other tensors.
+that finds from each index the matching elements of the formula's other tensors. Several results of
+one layout can feed a formula, if the kernel writes them all at each index.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn, cast
 
 from pullback import lang
@@ -37,17 +38,21 @@ class Recipe(NamedTuple):
     """What a virtual tensor is made from, or if it has `outputs`, what is made from it."""
 
     formula: Formula
-    inputs: Sequence[_Input | None]
-    """None stands for the element that the kernel writes."""
+    inputs: Sequence[_Input | int]
+    """A number stands for the element that the kernel writes to that virtual tensor."""
     constants: Sequence[Any]
     outputs: Sequence[Any]
 
     @staticmethod
     def of(
-        op: Map, whole: Operand, inputs: Sequence[Operand], outputs: Sequence[Operand] = ()
+        op: Map,
+        wholes: Sequence[Operand],
+        inputs: Sequence[Operand],
+        outputs: Sequence[Operand] = (),
     ) -> Recipe:
-        """`whole` is the virtual tensor. It is dense, and `outputs` lie as it does."""
-        linked = [None if x.slot == whole.slot else _link(whole, x) for x in inputs]
+        """`wholes` are the virtual tensors. They are dense, and they and `outputs` lie alike."""
+        slots = [x.slot for x in wholes]
+        linked = [slots.index(x.slot) if x.slot in slots else _link(wholes[0], x) for x in inputs]
         flat = [x.with_axes([(x.size, 1)]) for x in outputs]
         return Recipe(op.formula, linked, constants_of(op), flat)
 
@@ -65,21 +70,23 @@ def _link(whole: Operand, x: Operand) -> _Input:
 class _View(NamedTuple):
     """One view of a virtual tensor, as it travels among a kernel's arguments."""
 
-    recipe: Recipe
+    depth: int
+    """How many formulas the kernel had before this one."""
+    number: int
     dtype: DType
     offset: Any
     shape: Sequence[Any]
     strides: Sequence[Any]
 
 
-def virtualise(p: PlanBuilder, first: int, whole: Operand, recipe: Recipe) -> bool:
-    """Rewrites the launches from number `first` on to do without `whole`, if they all can."""
+def virtualise(p: PlanBuilder, first: int, wholes: Sequence[Operand], recipe: Recipe) -> bool:
+    """Rewrites the launches from number `first` on to do without `wholes`, if they all can."""
     planned = p.launches[first:]
     del p.launches[first:]
     try:
         for launch in planned:
-            if touches(launch, whole):
-                _relaunch(p, launch, whole, recipe)
+            if touches(launch, *wholes):
+                _relaunch(p, launch, wholes, recipe)
             else:
                 p.launches.append(launch)
     except UnfusableError:
@@ -88,42 +95,64 @@ def virtualise(p: PlanBuilder, first: int, whole: Operand, recipe: Recipe) -> bo
     return True
 
 
-def touches(launch: PlannedLaunch, x: Operand) -> bool:
-    return any(operand.slot == x.slot for operand in launch.values.operands)
+def touches(launch: PlannedLaunch, *tensors: Operand) -> bool:
+    return any(operand.slot == x.slot for operand in launch.values.operands for x in tensors)
 
 
-def _relaunch(p: PlanBuilder, launch: PlannedLaunch, whole: Operand, recipe: Recipe) -> None:
+def _relaunch(
+    p: PlanBuilder, launch: PlannedLaunch, wholes: Sequence[Operand], recipe: Recipe
+) -> None:
+    numbers = {x.slot: number for number, x in enumerate(wholes)}
+    depth = cast(int, launch.args[0]) + 1 if launch.function is _fused else 0
+
     def swap(x: Any) -> Any:
-        if not (isinstance(x, Operand) and x.slot == whole.slot):
+        if not (isinstance(x, Operand) and x.slot in numbers):
             return map_tuple(swap, x)
-        if x.dtype is not whole.dtype:
+        if x.dtype is not wholes[number := numbers[x.slot]].dtype:
             raise UnfusableError
         strides: list[Any] = list(scalars(x.strides))
         if x.rank and x.strides[-1] in (0, 1):  # Kernels are specialised on these.
             strides[-1] = x.strides[-1]
-        return _View(recipe, x.dtype, x.offset and Scalar(x.offset), scalars(x.shape), strides)
+        offset = x.offset and Scalar(x.offset)
+        return _View(depth, number, x.dtype, offset, scalars(x.shape), strides)
 
     # The last argument makes the kernel's indices wide enough for the whole tensor.
-    arguments = (launch.function, swap(launch.args), Scalar(whole.size))
+    arguments = (depth, launch.function, swap(launch.args), recipe, Scalar(wholes[0].size))
     own, other = launch.name, recipe.formula.name
     name = f"{own}_{other}" if recipe.outputs else f"{other}_{own}"
     p.launch(_fused, launch.groups, *arguments, threads=launch.threads, name=name)
     fused = p.launches[-1]
-    if touches(fused, whole) or len(fused.kernel.buffers) > p.target.max_buffers:
+    if touches(fused, *wholes) or len(fused.kernel.buffers) > p.target.max_buffers:
         raise UnfusableError
 
 
-def _fused(k: Builder, function: KernelFunction, arguments: Sequence[Any], _: Value) -> None:
-    """The kernel `function`, with a stand-in for the buffer of each view of the virtual tensor."""
+_Waiting = dict[Hashable, dict[int, Value]]
+"""For an index, the values that have been written there, while some have not."""
+
+
+def _fused(
+    k: Builder,
+    depth: int,
+    function: KernelFunction,
+    arguments: Sequence[Any],
+    recipe: Recipe,
+    _: Value,
+) -> None:
+    """The kernel `function`, with a stand-in for the buffer of each view of a virtual tensor."""
+    waiting: _Waiting = {}
 
     def open_view(x: Any) -> Any:
         if not isinstance(x, _View):
             return map_tuple(open_view, x)
-        recipe = open_view(x.recipe)
-        buffer = cast(lang.Buffer, _Buffer(recipe, x.dtype, as_index(x.offset)))
-        return TensorRef(buffer, tuple(x.shape), tuple(map(as_index, x.strides)))
+        if x.depth < depth:
+            return x
+        buffer = _Buffer(recipe, x.number, waiting, x.dtype, as_index(x.offset))
+        strides = tuple(map(as_index, x.strides))
+        return TensorRef(cast(lang.Buffer, buffer), tuple(x.shape), strides)
 
     function(k, *open_view(arguments))
+    if waiting:
+        raise UnfusableError("it writes its results apart")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,6 +160,8 @@ class _Buffer:
     """Has the ordinary reads of a `Buffer`, or its ordinary writes. All else refuses to fuse."""
 
     recipe: Recipe
+    number: int
+    waiting: _Waiting
     dtype: DType
     start: Value
 
@@ -149,12 +180,15 @@ class _Buffer:
         self, index: Term, value: Term, mask: Value | None = None, *, aligned: bool = False
     ) -> None:
         lanes = max(x.lanes if isinstance(x, Value) else 1 for x in (value, mask))
-        for out, result in self._write(self._run(index, lanes, mask, aligned), value, lanes):
+        fetch = self._run(index, lanes, mask, aligned)
+        for out, result in self._write(fetch, value, lanes, (self.start + as_index(index), mask)):
             wide = aligned and _multiple(self.dtype, lanes) % _multiple(out.dtype, lanes) == 0
             out.store(self.start + as_index(index), result, mask, aligned=wide)
 
     def scatter(self, base: Term, offsets: Value, value: Term, mask: Value | None = None) -> None:
-        for out, result in self._write(self._scattered(base, offsets, mask), value, offsets.lanes):
+        place = (self.start + as_index(base), offsets, mask)
+        fetch = self._scattered(base, offsets, mask)
+        for out, result in self._write(fetch, value, offsets.lanes, place):
             out.scatter(self.start + as_index(base), offsets, result, mask)
 
     def prefetch(self, index: Term) -> None:
@@ -169,18 +203,28 @@ class _Buffer:
         formula, inputs, constants, outputs = self.recipe
         if outputs:
             raise UnfusableError("it reads what it has written")
-        (value,) = formula(*(fetch(x) for x in inputs if x is not None), *constants)
+        (value,) = formula(*(fetch(x) for x in inputs if isinstance(x, _Input)), *constants)
         value = rounded(value, self.dtype).splat(lanes)
         return value if mask is None else lang.where(mask, value, lang.lift(0, value.dtype))
 
     def _write(
-        self, fetch: Callable[[_Input], Value], value: Term, lanes: int
+        self,
+        fetch: Callable[[_Input], Value],
+        value: Term,
+        lanes: int,
+        place: Sequence[Value | None],
     ) -> list[tuple[lang.Buffer, Value]]:
+        """What to store, which is nothing until each virtual tensor has a value at `place`."""
         formula, inputs, constants, outputs = self.recipe
         if not outputs:
             raise UnfusableError("it writes its input")
-        own = rounded(lang.lift(value, widened(self.dtype), lanes), self.dtype)
-        results = formula(*(own if x is None else fetch(x) for x in inputs), *constants)
+        key = (lanes, *((x.id, x.constant) for x in place if x is not None))
+        own = self.waiting.setdefault(key, {})
+        own[self.number] = rounded(lang.lift(value, widened(self.dtype), lanes), self.dtype)
+        if any(isinstance(x, int) and x not in own for x in inputs):
+            return []
+        del self.waiting[key]
+        results = formula(*(own[x] if isinstance(x, int) else fetch(x) for x in inputs), *constants)
         return [(out.buffer, x.splat(lanes)) for out, x in zip(outputs, results, strict=True)]
 
     def _run(

@@ -7,6 +7,7 @@ are adjacent in memory. Then they lie along those, and the taps are found once f
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pullback import lang
 from pullback.backends.array import CACHE_LINE
@@ -20,8 +21,6 @@ from pullback.kernels.common.mapping import (
 )
 from pullback.kernels.reduction import fold_team
 from pullback.kernels.sampling.points import (
-    KernelPoints,
-    PlannedPoints,
     Spill,
     has_channel_vectors,
     load_footprint,
@@ -56,44 +55,48 @@ _MEMBER_VECTORS = 2
 """Vectors of channels for each thread of a team, to spread the cost of locating a point."""
 
 
-def launch_gather(
-    p: PlanBuilder, points: PlannedPoints, job: Gather[Operand, Scalar], rows: Shape
-) -> None:
-    """`rows` is the shape of a sample's points before their axes were merged."""
-    rule, (count, *shape) = points.rule, job.values.shape
+_Planned = Sequence[Gather[Operand, Scalar]]
+_Jobs = Sequence[Gather[TensorRef, Value]]
+
+
+def launch_gather(p: PlanBuilder, jobs: _Planned, rows: Shape) -> None:
+    """One job for the grid's gradient, or any number for samples that lie alike.
+
+    `rows` is the shape of a sample's points before their axes were merged.
+    """
+    job = jobs[0]
+    count, *shape = job.values.shape
     name = "grid_sample" if job.dgrid is None else "grid_gradient"
-    lanes = cpu_lanes(p.target, rule.dtype)
-    cost = 2 + count * rule.width ** len(points.sizes) // 4
-    if not has_channel_vectors(job.image):
-        channels = Channels(unrolled=count if count <= _FEW_CHANNELS and p.target.is_gpu else 0)
-        arguments = (points, job, channels)
+    lanes = cpu_lanes(p.target, job.points.rule.dtype)
+    cost = 2 + count * sum(x.points.rule.width ** len(x.points.sizes) for x in jobs) // 4
+    if not all(has_channel_vectors(x.image) for x in jobs):
+        walk = Channels(unrolled=count if count <= _FEW_CHANNELS and p.target.is_gpu else 0)
         if p.target.is_gpu:
-            _launch_patches(p, tuple(shape), rows, arguments, name)
+            _launch_patches(p, tuple(shape), rows, (jobs, walk), name)
             return
-        launch_map(p, _along_points, tuple(shape), *arguments, lanes=lanes, cost=cost, name=name)
+        launch_map(p, _along_points, tuple(shape), jobs, walk, lanes=lanes, cost=cost, name=name)
         return
-    job = job._replace(image=job.image.move_axis(1, -1), values=job.values.move_axis(0, -1))
+    jobs = [
+        x._replace(image=x.image.move_axis(1, -1), values=x.values.move_axis(0, -1)) for x in jobs
+    ]
     if not p.target.is_gpu:
-        arguments = (points, job, Channels(lanes, has_tail=count % lanes != 0))
-        cost = 2 + cost // 4
-        launch_map(p, _along_channels, tuple(shape), *arguments, lanes=lanes, cost=cost, name=name)
+        walk, cost = Channels(lanes, has_tail=count % lanes != 0), 2 + cost // 4
+        launch_map(p, _along_channels, tuple(shape), jobs, walk, lanes=lanes, cost=cost, name=name)
         return
-    _launch_teams(p, points, job, name)
+    _launch_teams(p, jobs, name)
 
 
-def _launch_teams(
-    p: PlanBuilder, points: PlannedPoints, job: Gather[Operand, Scalar], name: str
-) -> None:
-    """The tensors of `job` have their channels as the last axis."""
-    (*shape, count), lanes = job.values.shape, gpu_lanes(p.target, job.image.dtype)
-    streams = [x for x in (job.image, job.values) if x.strides[-1]]
+def _launch_teams(p: PlanBuilder, jobs: _Planned, name: str) -> None:
+    """The tensors of `jobs` have their channels as the last axis."""
+    (*shape, count), lanes = jobs[0].values.shape, gpu_lanes(p.target, jobs[0].image.dtype)
+    streams = [x for job in jobs for x in (job.image, job.values) if x.strides[-1]]
     if count % lanes or not all(x.has_aligned_vectors(lanes) for x in streams):
         lanes = 1
     team = min(max(next_power_of_two(count // lanes) // _MEMBER_VECTORS, 1), warp.THREADS)
     total, (turns, rest) = math.prod(shape), divmod(count, lanes * team)
     walk = Channels(lanes, team, unrolled=turns if turns <= _MEMBER_VECTORS and not rest else 0)
     groups, sizes = ceil_div(total * team, GROUP_THREADS), (scalars(shape), Scalar(total))
-    p.launch(_in_teams, groups, points, job, walk, *sizes, threads=GROUP_THREADS, name=name)
+    p.launch(_in_teams, groups, jobs, walk, *sizes, threads=GROUP_THREADS, name=name)
 
 
 def _launch_patches(
@@ -113,8 +116,7 @@ def _launch_patches(
 
 def _in_patches(
     k: Builder,
-    points: KernelPoints,
-    job: Gather[TensorRef, Value],
+    jobs: _Jobs,
     walk: Channels,
     shape: Sequence[Value],
     total: Value,
@@ -128,42 +130,47 @@ def _in_patches(
     row = ((block * planes + plane) * counts[1] + band) * lines + line
     point = (row * counts[2] + column) * _STRIP + lane
     with k.when(point < total):
-        _along_points(k, Position(lang.unravel(point, shape), 1, None), points, job, walk)
+        _along_points(k, Position(lang.unravel(point, shape), 1, None), jobs, walk)
 
 
-def _along_points(
-    k: Builder, at: Position, points: KernelPoints, job: Gather[TensorRef, Value], walk: Channels
-) -> None:
+def _readers(
+    jobs: _Jobs, walk: Channels, at: Position, footprints: Sequence[Footprint], region: Region
+) -> list[Reader]:
+    """They share the strides of their values, so that all write at one index."""
+    alike = (x._replace(values=replace(jobs[0].values, buffer=x.values.buffer)) for x in jobs)
+    return [Reader(job, walk, at, own, region) for job, own in zip(alike, footprints, strict=True)]
+
+
+def _along_points(k: Builder, at: Position, jobs: _Jobs, walk: Channels) -> None:
     """A lane takes a point. Where no lane is near an edge, taps lie at fixed steps."""
-    footprint = load_footprint(k, points, at)
+    footprints = [load_footprint(k, job.points, at) for job in jobs]
     # A GPU's subgroup on an edge takes two branches, which a loop over channels would not repay.
     branches = walk.unrolled if k.target.is_gpu else at.mask is None
-    for region in regions(k, footprint) if branches else [Region.ANY]:
-        reader = Reader(job, walk, at, footprint, region)
-        if job.dgrid is None:
-            write_samples(k, reader)
+    for region in regions(k, footprints) if branches else [Region.ANY]:
+        readers = _readers(jobs, walk, at, footprints, region)
+        if (dgrid := jobs[0].dgrid) is None:
+            write_samples(k, readers)
         else:
-            store_field(job.dgrid, at, chain(footprint, find_slopes(k, reader)))
+            store_field(dgrid, at, chain(footprints[0], find_slopes(k, readers[0])))
 
 
-def _along_channels(
-    k: Builder, at: Position, points: KernelPoints, job: Gather[TensorRef, Value], walk: Channels
-) -> None:
+def _along_channels(k: Builder, at: Position, jobs: _Jobs, walk: Channels) -> None:
     """A CPU locates a vector of points, and then takes them in turn."""
     spill = Spill(k)
-    footprints = load_footprint(k, points, at).map(spill.park)
+    vectors = [load_footprint(k, job.points, at).map(spill.park) for job in jobs]
     *outer, first = at.coordinates
-    _prefetch_rows(k, job.image, outer[0], footprints, spill)
-    for lane in k.range(lang.minimum(job.values.shape[-2] - first, at.lanes)):
+    for job, vector in zip(jobs, vectors, strict=True):
+        _prefetch_rows(k, job.image, outer[0], vector, spill)
+    for lane in k.range(lang.minimum(jobs[0].values.shape[-2] - first, at.lanes)):
         one = Position((*outer, first + lane), 1, None)
-        footprint = footprints.map(functools.partial(spill.lane, lane=lane))
-        for region in regions(k, footprint):
-            reader = Reader(job, walk, one, footprint, region)
-            if job.dgrid is None:
-                write_samples(k, reader)
+        footprints = [x.map(functools.partial(spill.lane, lane=lane)) for x in vectors]
+        for region in regions(k, footprints):
+            readers = _readers(jobs, walk, one, footprints, region)
+            if (dgrid := jobs[0].dgrid) is None:
+                write_samples(k, readers)
             else:
-                slopes = [lang.fold_lanes(slope) for slope in find_slopes(k, reader)]
-                store_field(job.dgrid, one, chain(footprint, slopes))
+                slopes = [lang.fold_lanes(slope) for slope in find_slopes(k, readers[0])]
+                store_field(dgrid, one, chain(footprints[0], slopes))
 
 
 def _prefetch_rows(
@@ -181,8 +188,7 @@ def _prefetch_rows(
 
 def _in_teams(
     k: Builder,
-    points: KernelPoints,
-    job: Gather[TensorRef, Value],
+    jobs: _Jobs,
     walk: Channels,
     shape: Sequence[Value],
     total: Value,
@@ -190,12 +196,12 @@ def _in_teams(
     """A team of GPU threads takes a point. Its members take turns at the vectors of channels."""
     point = k.group * (k.threads // walk.team) + k.thread // walk.team
     at = Position(lang.unravel(lang.minimum(point, total - 1), shape), 1, None)
-    footprint = load_footprint(k, points, at)
-    reader = Reader(job, walk, at, footprint, Region.ANY)
-    if job.dgrid is None:
+    footprints = [load_footprint(k, job.points, at) for job in jobs]
+    readers = _readers(jobs, walk, at, footprints, Region.ANY)
+    if (dgrid := jobs[0].dgrid) is None:
         with k.when(point < total):
-            write_samples(k, reader)
+            write_samples(k, readers)
         return
-    slopes = [fold_team(k, slope, walk.team) for slope in find_slopes(k, reader)]
+    slopes = [fold_team(k, slope, walk.team) for slope in find_slopes(k, readers[0])]
     with k.when((point < total) & (k.thread % walk.team == 0)):
-        store_field(job.dgrid, at, chain(footprint, slopes))
+        store_field(dgrid, at, chain(footprints[0], slopes))

@@ -1,6 +1,6 @@
 """The planners of sampling and of its gradients."""
 
-import math
+import itertools
 from collections.abc import Sequence
 
 from pullback.backends.array import reach
@@ -19,25 +19,42 @@ from pullback.kernels.sampling.points import (
 )
 from pullback.kernels.sampling.reading import Gather
 from pullback.kernels.sampling.taps import Rule
+from pullback.ops.fusion import Samples
 from pullback.ops.sampling import GridSample, GridSampleBackward, Sampling
 from pullback.planning.arguments import Scalar, scalars
 from pullback.planning.builder import PlanBuilder
-from pullback.planning.operand import MANY_CHANNELS, Operand, channels_last, size_in_bytes
+from pullback.planning.operand import Operand, channels_last, is_reread, size_in_bytes
 
 _NARROW_SIZE = 2**28
 """A cell may lie several image sizes outside, and must still fit its int32."""
 
 
-def plan_grid_sample(
-    p: PlanBuilder, op: GridSample, input: Operand, grid: Operand, *directions: Operand
-) -> Operand:
-    shape, dtype = op.infer(input, grid, *directions)
-    order = _order(input, input.shape, shape)
-    out, input = p.empty(shape, dtype, order), _laid_out(p, input, order)
-    points, (values,) = _points(p, op, input, _fields(p, op, grid, directions), [_by_channel(out)])
-    job = Gather(_for_each_grid(input, grid), values, _fill(op, input), None)
-    launch_gather(p, points, job, shape[2:])
-    return out
+def plan_grid_sample(p: PlanBuilder, op: GridSample, *inputs: Operand) -> Operand:
+    return _sample(p, [op], [inputs])[0]
+
+
+def plan_samples(p: PlanBuilder, op: Samples, *inputs: Operand) -> list[Operand]:
+    return _sample(p, op.members, list(zip(inputs[::2], inputs[1::2], strict=True)))
+
+
+def _sample(
+    p: PlanBuilder, ops: Sequence[GridSample], inputs: Sequence[Sequence[Operand]]
+) -> list[Operand]:
+    """One kernel for samples of one type. `inputs` has the image, grid and directions of each."""
+    shape, dtype = ops[0].infer(*inputs[0])
+    order = next(filter(None, (_order(image, image.shape, shape) for image, *_ in inputs)), None)
+    outputs = [p.empty(shape, dtype, order) for _ in ops]
+    fields = [_fields(p, op, x[1], x[2:]) for op, x in zip(ops, inputs, strict=True)]
+    views = iter(_merged(ops, [*map(_by_channel, outputs), *itertools.chain(*fields)]))
+    jobs = []
+    for op, (image, grid, *_), own, values in zip(
+        ops, inputs, fields, [next(views) for _ in ops], strict=True
+    ):
+        packed = _laid_out(p, image, order)
+        points = _points(p, op, packed, [next(views) for _ in own])
+        jobs.append(Gather(points, _for_each_grid(packed, grid), values, _fill(op, image), None))
+    launch_gather(p, jobs, shape[2:])
+    return outputs
 
 
 def plan_grid_sample_backward(
@@ -79,11 +96,10 @@ def _grid_gradient(
     if dout.size == 0:
         fill(p, dgrid, 0)
         return dgrid
-    views = [_by_channel(dout), _by_component(op, dgrid)]
-    points, (values, gradient) = _points(p, op, input, fields, views)
-    target = field(gradient, is_gpu=p.target.is_gpu)
-    job = Gather(_for_each_grid(input, grid), values, _fill(op, input), target)
-    launch_gather(p, points, job, dout.shape[2:])
+    values, gradient, *views = _merged([op], [_by_channel(dout), _by_component(op, dgrid), *fields])
+    points, target = _points(p, op, input, views), field(gradient, is_gpu=p.target.is_gpu)
+    job = Gather(points, _for_each_grid(input, grid), values, _fill(op, input), target)
+    launch_gather(p, [job], dout.shape[2:])
     return dgrid
 
 
@@ -98,7 +114,8 @@ def _splat(
     views = [*fields, _by_channel(dout)]
     if dinput.shape[0] != dout.shape[0]:  # One image takes the points of the whole batch.
         views = [x.unsqueeze(1) for x in views]
-    points, (values,) = _points(p, op, dinput, views[:-1], views[-1:])
+    *views, values = _merged([op], views)
+    points = _points(p, op, dinput, views)
     steps = 0 if points.directions is None else points.directions.components
     rank = len(points.sizes)
     if dout.size == 0 or steps // rank > rank * (points.rule.width - 1):
@@ -111,8 +128,8 @@ def _splat(
 
 def _order(like: Operand, image: Shape, samples: Shape) -> Shape | None:
     """Channels last, if they are many and either lie so or are each read several times."""
-    is_reread = image[1] >= MANY_CHANNELS and math.prod(samples) >= 2 * math.prod(image)
-    return channels_last(like.rank) if has_channel_vectors(like) or is_reread else None
+    is_last = has_channel_vectors(like) or is_reread(image, samples)
+    return channels_last(like.rank) if is_last else None
 
 
 def _needs_packing(x: Operand, order: Shape | None) -> bool:
@@ -156,18 +173,15 @@ def _fields(
     return [grid, stacked]
 
 
+def _merged(ops: Sequence[Sampling], views: list[Operand]) -> list[Operand]:
+    """With as few point axes as they all allow. A displacement needs its own, to start from."""
+    return views if any(op.coordinates == "displacement" for op in ops) else merge_point_axes(views)
+
+
 def _points(
-    p: PlanBuilder,
-    op: Sampling,
-    image: Operand,
-    fields: Sequence[Operand],
-    others: Sequence[Operand],
-) -> tuple[PlannedPoints, Sequence[Operand]]:
-    """The points as kernels take them, and `others` with the same point axes."""
-    views = [*fields, *others]
-    if op.coordinates != "displacement":
-        views = merge_point_axes(views)
-    grid, *directions = (field(x, is_gpu=p.target.is_gpu) for x in views[: len(fields)])
+    p: PlanBuilder, op: Sampling, image: Operand, fields: Sequence[Operand]
+) -> PlannedPoints:
+    grid, *directions = (field(x, is_gpu=p.target.is_gpu) for x in fields)
     sizes = image.shape[2:]
     low, high = reach(sizes, image.strides[2:])
     index = int32 if max(sizes) < _NARROW_SIZE and high - low < 2**31 else int64
@@ -175,4 +189,4 @@ def _points(
     rule = Rule(
         op.mode, op.padding_mode, op.align_corners, op.coordinates, dtype, index, op.propagate_nan
     )
-    return Points(rule, scalars(sizes), grid, next(iter(directions), None)), views[len(fields) :]
+    return Points(rule, scalars(sizes), grid, next(iter(directions), None))

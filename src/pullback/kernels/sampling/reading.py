@@ -1,7 +1,7 @@
 """What the gathers do at a point: read its taps, and weigh them into a sample or a gradient."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Generic, NamedTuple
@@ -12,6 +12,7 @@ from pullback.kernels.common.mapping import Position
 from pullback.kernels.sampling.points import (
     Field,
     N,
+    Points,
     Spill,
     T,
     joined,
@@ -37,6 +38,7 @@ class Channels(NamedTuple):
 class Gather(NamedTuple, Generic[T, N]):
     """The tensors of either kernel. `values` is the samples to write, or dout if `dgrid` is set."""
 
+    points: Points[T, N]
     image: T
     values: T
     fill: N | None
@@ -51,15 +53,16 @@ class Region(Enum):
     ANY = auto()
 
 
-def regions(k: Builder, footprint: Footprint) -> Iterator[Region]:
+def regions(k: Builder, footprints: Sequence[Footprint]) -> Iterator[Region]:
     """A branch for each region, so that only points near an edge pay for padding."""
-    with k.when(lang.all_lanes(lang.all_of(axis.is_interior for axis in footprint.axes))):
+    axes = [axis for footprint in footprints for axis in footprint.axes]
+    with k.when(lang.all_lanes(lang.all_of(axis.is_interior for axis in axes))):
         yield Region.INTERIOR
     with k.otherwise():
-        if footprint.rule.padding != "zeros":
+        if len(footprints) > 1 or axes[0].rule.padding != "zeros":
             yield Region.ANY
             return
-        with k.when(lang.any_lane(lang.all_of(axis.touches for axis in footprint.axes))):
+        with k.when(lang.any_lane(lang.all_of(axis.touches for axis in axes))):
             yield Region.ANY
         with k.otherwise():
             yield Region.OUTSIDE
@@ -165,20 +168,32 @@ def _runs(buffer: lang.Buffer, base: Value, offsets: Value, width: int) -> list[
     return [lang.shuffle(loaded, loaded, range(tap, loaded.lanes, width)) for tap in range(width)]
 
 
-def write_samples(k: Builder, reader: Reader) -> None:
+def write_samples(k: Builder, readers: Sequence[Reader]) -> None:
+    """Each channel is written for all the readers in a row, so that a formula can combine them."""
+    samplers = [_sampler(reader) for reader in readers]
+    for channel, mask in readers[0].channels(k):
+        for reader, sample in zip(readers, samplers, strict=True):
+            reader.store_value(channel, mask, sample(reader.read(channel, mask)))
+
+
+def _sampler(reader: Reader) -> Callable[[Sequence[Value]], Value]:
+    """How to make a sample from the pixels of its taps."""
     footprint, fill = reader.footprint, reader.fill
     dtype = widened(reader.job.image.dtype)
     missing = math.nan if dtype.is_floating_point else 0
     picks = footprint.rule.mode == "nearest" and footprint.derivative
     outside = None if fill is None or picks else footprint.filled(fill, footprint.derivative)
-    for channel, mask in reader.channels(k):
-        values = reader.padded(reader.read(channel, mask))
+
+    def sample(pixels: Sequence[Value]) -> Value:
+        values = reader.padded(pixels)
         value = values[0] if picks else footprint.interpolate(values, footprint.derivative)
         if outside is not None:
             value += outside
         elif fill is not None:
             value = lang.where(footprint.meets()[0], value, fill.to(dtype))
-        reader.store_value(channel, mask, lang.where(footprint.lost, missing, value))
+        return lang.where(footprint.lost, missing, value)
+
+    return sample
 
 
 def find_slopes(k: Builder, reader: Reader) -> list[Value]:
