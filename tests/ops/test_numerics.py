@@ -226,6 +226,23 @@ def test_logsumexp_gives_masked_elements_no_gradient(device):
     assert (grad[:2].tolist(), grad[2, 1].item()) == ([[0, 0], [0, 1]], 0)
 
 
+def test_the_cpu_rounds_powers_as_float64_would():
+    rng = np.random.default_rng(0)
+    special = [0.0, 1.0, 2.0, 3.0, 0.5, 10.0, 1e-45, 1e-30, 2.0**24 + 2, 3e38, math.inf, math.nan]
+    bases = [*special, *np.exp(rng.normal(0, 9, 99)), *(1 + rng.normal(0, 1e-5, 20))]
+    exponents = [*special, *range(4, 40), *rng.normal(0, 3, 99), 1e6]
+    a, b = (np.float32([*x, *np.negative(x)]) for x in (bases, exponents))
+    with np.errstate(all="ignore"):
+        expected = np.power(a[:, None].astype(float), b).astype(np.float32)
+    found = pb.pow(pb.tensor(a)[:, None], pb.tensor(b)).numpy()
+    numbers = ~np.isnan(expected)
+    assert (np.isnan(found) != numbers).all()
+    # Where float64 lies almost half-way between two results, either will do.
+    distances = abs(found.view(np.int32).astype(int) - expected.view(np.int32))[numbers]
+    assert distances.max() <= 1
+    assert distances.mean() < 1e-3
+
+
 def test_atan2_is_level_at_infinity(device):
     x = pb.tensor([INF, 2.0], device=device, requires_grad=True)
     assert pb.grad(pb.atan2(x[0], x[1]), x)[0].tolist() == [0, 0]

@@ -13,6 +13,7 @@ from pullback.lang.elementary import (
     log,
     log1p,
     polynomial,
+    power,
     sin,
     tanh,
 )
@@ -93,6 +94,7 @@ __all__ = [
     "opaque",
     "pack",
     "polynomial",
+    "power",
     "rint",
     "shuffle",
     "sin",

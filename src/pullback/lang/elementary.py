@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from pullback.dtypes import float32, int32
+from pullback.dtypes import float32, float64, int32, int64
 from pullback.lang.functions import any_lane, clamp, fma, isfinite, isnan, minimum, rint, where
 from pullback.lang.instructions import Opcode
 from pullback.lang.value import Term, Value, constant, current_builder, pure, unify
@@ -103,10 +103,10 @@ def tanh(x: Value) -> Value:
     return where(x < 0.0, -magnitude, magnitude)
 
 
-def _log_near_one(excess: Value) -> Value:
+def _log_near_one(excess: Value, terms: int = 5) -> Value:
     """log(1 + excess) for a sum between √½ and √2, as 2 atanh(s)."""
     s = excess / (excess + 2.0)
-    return s * polynomial(s * s, [2 / n for n in range(1, 11, 2)])
+    return s * polynomial(s * s, [2 / n for n in range(1, 2 * terms, 2)])
 
 
 @_unless_native
@@ -124,6 +124,36 @@ def log(x: Value) -> Value:
 @_unless_native
 def log1p(x: Value) -> Value:
     return where(abs(x) < 0.29, _log_near_one(x), log(x + 1.0))
+
+
+def power(a: Value, b: Value) -> Value:
+    """a ** b. A CPU takes float32 through series in float64, so that what can be exact is."""
+    k, (a, b) = current_builder.get(), unify(a, b)
+    if a.dtype is not float32 or k.target.is_gpu:
+        return call("pow", a, b)
+    size = _wide_exp2(b.to(float64) * _wide_log2(abs(a).to(float64))).to(float32)
+    is_whole = rint(b) == b
+    is_negative = (a.bitcast(int32) < 0) & is_whole & (rint(b * 0.5) * 2.0 != b)
+    result = k.variable(where((a < 0.0) & ~is_whole, math.nan, where(is_negative, -size, size)))
+    with k.when(any_lane(~(isfinite(a) & isfinite(b)))):
+        result.value = where(isfinite(a) & isfinite(b), result.value, call("pow", a, b))
+    return result.value
+
+
+def _wide_log2(x: Value) -> Value:
+    """Of a float32 that is held as float64. For 0 it is vast, and still 0 when multiplied by 0."""
+    bits, root_half_bits = x.bitcast(int64), 0x3FE6A09E667F3BCD
+    exponent = (bits - root_half_bits) >> 52
+    fraction = _log_near_one((bits - (exponent << 52)).bitcast(float64) - 1.0, terms=8)
+    return where(x == 0.0, -1e100, fma(fraction, 1 / math.log(2), exponent.to(int32).to(float64)))
+
+
+def _wide_exp2(x: Value) -> Value:
+    """For a result that will be rounded to float32."""
+    x = clamp(x, -200.0, 200.0)
+    count = rint(x)
+    near_one = polynomial(x - count, [math.log(2) ** n / math.factorial(n) for n in range(11)])
+    return near_one * ((count.to(int32).to(int64) + 1023) << 52).bitcast(float64)
 
 
 def _shifted_sine(x: Value, quarter_turns: int, name: str) -> Value:

@@ -167,7 +167,7 @@ class Pow(_Binary, frozen=True):
 
     def formula(self, a: Value, b: Value) -> Value:
         if a.dtype.is_floating_point:
-            return lang.call("pow", a, b)
+            return lang.power(a, b)
         k = lang.current_builder.get()
         lanes = max(a.lanes, b.lanes)
         power, square = k.variable(1, a.dtype, lanes), k.variable(a, lanes=lanes)
