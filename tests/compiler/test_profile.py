@@ -34,7 +34,8 @@ def test_a_profile_covers_composites_transfers_and_backward_passes(device):
     x = pb.rand(9, requires_grad=True)
     with pb.profile(quiet=True) as profile:
         pb.mse_loss(x.to(device), pb.zeros(9, device=device)).backward()
-    assert {"sub", "square", "mul"} <= {kernel.name for kernel in profile.kernels}
+    names = [kernel.name for kernel in profile.kernels]
+    assert names[-3:] == ["sub_square_mean", "fill", "sub_mul"]
     assert pb.allclose(x.grad, 2 * x / 9)
 
 

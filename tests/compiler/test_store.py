@@ -11,21 +11,20 @@ import pytest
 import pullback as pb
 from foreign import compiling_device
 from processes import run_python, start_python, words_of
-from pullback.autodiff import dispatch
+from pullback.autodiff import dispatch, programs
 from pullback.backends import cache, get_device
 from pullback.compiler import keys, store
 from pullback.ops.arithmetic import Mul
-from pullback.tracing import compiled
 from small_step import make_step, train
 
 TRAIN = "import small_step; print(small_step.train({device!r}))"
 NO_COMPILER = """
 import sys
-from pullback.tracing import compiled
+from pullback.autodiff import programs
 from pullback.backends import get_device
 import small_step
 step = small_step.make_step({device!r})
-compiled.decompose = compiled.optimise = compiled.compile_graph = None
+programs.decompose = programs.optimise = programs.compile_graph = None
 type(get_device({device!r})).compile = None
 print(small_step.digest(step))
 """
@@ -41,14 +40,14 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def built(folder, monkeypatch):
     """The programs that were not found in the store."""
-    programs, build = [], compiled.compile_graph
+    made, build = [], programs.compile_graph
 
     def record(*arguments):
-        programs.append(build(*arguments))
-        return programs[-1]
+        made.append(build(*arguments))
+        return made[-1]
 
-    monkeypatch.setattr(compiled, "compile_graph", record)
-    return programs
+    monkeypatch.setattr(programs, "compile_graph", record)
+    return made
 
 
 @pytest.mark.slow
@@ -74,7 +73,7 @@ def test_a_program_for_cuda_is_stored_with_its_cubins(folder):
     x = pb.zeros(1024, 1024, dtype=pb.bfloat16, device=device.name)
     graph = pb.trace(lambda x: x @ x, x)
     program = store.fetch(
-        "0" * 64, device, lambda: compiled.compile_graph(graph, device, [x._array.layout])
+        "0" * 64, device, lambda: programs.compile_graph(graph, device, [x._array.layout])
     )
     assert max(call.code.shared_bytes for call in program.calls) > 48 << 10
     assert store.fetch("0" * 64, device, None) == program

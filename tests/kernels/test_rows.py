@@ -18,6 +18,19 @@ def softmaxes(x, axis=-1, dtype=pb.float32):
     return case(f"softmax {x.shape} {axis}", function, x, dtypes=(dtype,), second_order=False)
 
 
+def cross_entropies(x, dtype=pb.float32):
+    """Some labels are ignored. A loss that the user has spelt out is found too."""
+    shape, classes = (x.shape[0], *x.shape[2:]), x.shape[1]
+    labels = In(shape, dtype=pb.int64, values=lambda rng, shape: rng.integers(0, classes, shape))
+
+    def function(m, x, labels):
+        spelt = x.log_softmax(1).gather(1, labels.unsqueeze(1))
+        return m.cross_entropy(x, labels, ignore_index=1, reduction="none"), spelt
+
+    name = f"cross entropy {x.shape} {x.order}"
+    return case(name, function, x, labels, dtypes=(dtype,), second_order=False)
+
+
 def affine(name, function, x, channels, dtype=pb.float32):
     weights = [In((channels,), dtype=pb.float32)] * 2
     return case(f"{name} {x.shape}", function, x, *weights, dtypes=(dtype,), second_order=False)
@@ -48,6 +61,9 @@ ROWS = [
         lambda m, x: x[1:, ::2].softmax(1) + x[:1, :20].expand(8, 20).softmax(0),
         (9, 40),
     ),
+    *(cross_entropies(In(shape)) for shape in [(301, 3), (33, 197), (2, 21, 9, 11), (1, 140_000)]),
+    cross_entropies(In((5, 1024)), pb.bfloat16),
+    cross_entropies(channels_last(2, 21, 9, 12)),
     *(affine("layer", layer_norm, In((37, width)), width) for width in (3, 24, 770)),
     affine("layer", layer_norm, In((2, 1300, 64)), 64, pb.float16),
     affine("layer", layer_norm, In((3, 9000)), 9000),
@@ -99,6 +115,22 @@ def test_a_row_that_fits_takes_one_launch_each_way(shape, device):
         p = new_builder(x._array.layout.device)
         p.outputs(op, *(p.argument(y._array.layout) for y in inputs))
         assert len(p.launches) == 1
+
+
+@pytest.mark.parametrize("dtype", [pb.float32, pb.bfloat16])
+@pytest.mark.parametrize("shape", [(300, 1000), (4, 21, 30, 40)])
+def test_cross_entropy_meets_the_logits_in_one_launch_each_way(shape, dtype, device):
+    x = pb.zeros(shape, dtype=dtype, device=device, requires_grad=True)
+    labels = pb.zeros(shape[0], *shape[2:], dtype=pb.int64, device=device)
+
+    def step():
+        return pb.grad(loss := pb.cross_entropy(x, labels), x), loss.detach()
+
+    for run in step, pb.jit(step):
+        with pb.profile(quiet=True) as profile:
+            run()
+        large = [k.name for k in profile.kernels if k.nbytes >= x.numel() * dtype.itemsize]
+        assert large == ["cross_entropy", "cross_entropy_gradient"]
 
 
 @pytest.mark.parametrize("width", [7, 140_000])

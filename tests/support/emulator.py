@@ -5,6 +5,7 @@ out of bounds or misaligned fails, shared memory starts as NaN, and work in the 
 (copies, and products by warpgroups) is done only when a kernel waits for it.
 """
 
+import ctypes
 import functools
 import operator
 
@@ -182,6 +183,15 @@ class _Workgroup:
     def run_scatter(self, x, base, offsets, value, mask=True):
         self.writer(x.detail, base + offsets, value.astype(_numpy(x.detail.memory.dtype)), mask)()
 
+    def run_atomic(self, x, index, value):
+        """The threads take turns."""
+        memory, places, mask = self.places(x.detail, index, 4, True)
+        words, before = memory.view(value.dtype), np.zeros_like(value)
+        update = {"add": np.add, "min": np.minimum, "max": np.maximum}[x.detail.atomic]
+        for thread, at in zip(np.flatnonzero(mask), places[:, 0] // 4, strict=True):
+            before[thread], words[at] = words[at], update(words[at], value[thread, 0])
+        return before
+
     def run_load_words(self, x, index, mask=True):
         return self.read(x.detail, index, 4 * x.result.lanes, mask).view(np.uint32)
 
@@ -298,6 +308,8 @@ class _Emulator(Device):
 
 
 def _bytes(array):
+    if isinstance(array, ctypes.c_int32):  # The flag.
+        return np.frombuffer(array, np.uint8)
     return array.block.handle[array.address :]
 
 

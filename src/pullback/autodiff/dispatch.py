@@ -14,7 +14,8 @@ from pullback.autodiff.record import Record
 from pullback.autodiff.varying import Varying, fixed, today
 from pullback.backends import Array, Device, Layout, get_device
 from pullback.compiler.lowering import has_planner
-from pullback.compiler.runner import Runner, op_runner
+from pullback.compiler.program import compile_program
+from pullback.compiler.runner import Runner, Watch, launching_runner, op_program, op_runner
 from pullback.dtypes import DType, Number, default_dtype, float32, kind_of, widened
 from pullback.errors import DeviceError, DTypeError, ShapeError
 from pullback.graph import Op, Shape
@@ -95,19 +96,23 @@ def _common_device(op: Op, layouts: Sequence[Layout]) -> Device:
 
 @functools.lru_cache(_CACHED_PLANS)
 def _runner(op: Op, *layouts: Layout) -> Runner:
-    device = _common_device(op, layouts)
-    return indirect_runner(op, layouts) or op_runner(device, op, layouts)
+    return new_runner(op, _common_device(op, layouts), layouts)
 
 
-def indirect_runner(op: Op, layouts: Sequence[Layout]) -> Runner | None:
-    """How to run `op`, if it has no plan of its own."""
+def new_runner(
+    op: Op, device: Device, layouts: tuple[Layout, ...], watch: Watch | None = None
+) -> Runner:
+    """How to run `op` on arrays of these layouts. Each launch is handed to `watch`."""
     if isinstance(op, Transfer):
         destination = get_device(op.destination)
         return lambda arrays: [host.upload(host.download(arrays[0]), destination)]
     if isinstance(op, Composite) and not has_planner(type(op)):
-        op.output_types(*layouts)
-        return functools.partial(run_decomposed, op)
-    return None
+        from pullback.autodiff.programs import composite_program
+
+        return launching_runner(composite_program(op, layouts), watch)
+    if watch is None:
+        return op_runner(device, op, layouts)
+    return launching_runner(compile_program(op_program(device, op, layouts)), watch)
 
 
 @functools.lru_cache(_CACHED_PLANS)

@@ -108,16 +108,21 @@ def is_staging() -> bool:
     return isinstance(mode.executor, Stage)
 
 
+def is_watched() -> bool:
+    """Whether an observer or `jit` must be shown each op that this thread applies."""
+    return bool(mode.observers) or isinstance(mode.executor, Stage)
+
+
 def restores_mode(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """For a function that changes the mode. Ctrl-C can land as `with` ends, and skip its exit."""
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        before = mode.grad_enabled, mode.observers, mode.executor
+        before = mode.grad_enabled, mode.observers, mode.executor, mode.autocast
         try:
             return function(*args, **kwargs)
         except KeyboardInterrupt:
-            mode.grad_enabled, mode.observers, mode.executor = before
+            mode.grad_enabled, mode.observers, mode.executor, mode.autocast = before
             raise
 
     return wrapper
@@ -143,6 +148,10 @@ def executed_by(executor: Executor | None) -> _Setting:
 
 def observed_by(observers: tuple[Observer, ...]) -> _Setting:
     return _Setting("observers", observers)
+
+
+def autocast_as(setting: tuple[tuple[str, DType], ...]) -> _Setting:
+    return _Setting("autocast", setting)
 
 
 def is_grad_enabled() -> bool:

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from pullback.backends import Array, Layout
 from pullback.errors import AutodiffError
-from pullback.graph import Op
-from pullback.ops.rules import Differentiable, Needs
+from pullback.graph import Op, Typed
+from pullback.ops.rules import Differentiable, Emitter, Linear, Needs, Term
 
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
@@ -93,6 +93,16 @@ class Record(Origin):
     def edge_at(self, position: int) -> Edge | None:
         count = len(self.edges)
         return self.edges[position] if position < count else (self, position - count)
+
+
+class _Junction(Linear, frozen=True):
+    def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
+        return grad
+
+
+def junction(array: Array, edge: Edge | None) -> Edge:
+    """A new origin for a value, where gradients meet before they go on to `edge`. No op runs."""
+    return Record(_Junction(), [edge], [array.layout], [array], [array]), 0
 
 
 def value_names(op: Op, input_count: int) -> dict[str, int]:

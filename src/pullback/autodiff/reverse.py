@@ -6,14 +6,13 @@ import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, cast
 
-from pullback.autodiff import dispatch, emitter, mutation, views
-from pullback.autodiff.mode import GradMode, mode, restores_mode
-from pullback.autodiff.record import Edge, LeafOrigin, Origin, Record
+from pullback.autodiff import dispatch, emitter, long_rules, mutation, views
+from pullback.autodiff.mode import GradMode, is_watched, mode, restores_mode
+from pullback.autodiff.record import Edge, LeafOrigin, Origin, Record, junction
 from pullback.errors import AutodiffError, ShapeError
 from pullback.ops.arithmetic import Add
 from pullback.ops.creation import Full
-from pullback.ops.movement import Reshape
-from pullback.ops.rules import Call, Needs
+from pullback.ops.rules import Call, LongRule, Needs
 from pullback.tensors.core import Tensor, wrap
 
 Seeds = Sequence[tuple[Edge, Tensor]]
@@ -107,8 +106,7 @@ def vjp_of(
 def _alias(x: Tensor) -> Tensor:
     """The same value with an origin of its own, so that its gradient can be told apart."""
     x = views.current(x)
-    record = Record(Reshape(x.shape), [x._edge], [x._array.layout], [x._array], [x._array])
-    return wrap(x._array, (record, 0))
+    return wrap(x._array, junction(x._array, x._edge))
 
 
 def _listed(items: Any) -> list[Any]:
@@ -198,7 +196,10 @@ def _pull_back(
     record: Record, grads: Any, needs: Needs, pending: dict[Edge, Tensor], restore: Restore
 ) -> None:
     values: Any = restore(record)
-    results: Any = record.op.vjp(emitter.emit, Call(values, record.types), grads, needs)
+    if isinstance(record.op, LongRule) and not is_watched():
+        results: Any = long_rules.apply_rule(record, values, grads, needs)
+    else:
+        results = record.op.vjp(emitter.emit, Call(values, record.types), grads, needs)
     for i, edge in enumerate(record.edges):
         if edge and needs[i] and (g := results[i]) is not None:
             found, layout = g._array.layout, record.types[i]

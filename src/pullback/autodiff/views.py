@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pullback.autodiff import dispatch
+from pullback.autodiff import dispatch, fusing
 from pullback.autodiff.mode import GradMode, executed_by, mode, observed_by, restores_mode
 from pullback.backends import Array
 from pullback.graph import Op, Shape
@@ -151,7 +151,7 @@ def follow(op: Op, inputs: Sequence[Tensor], outputs: list[Tensor]) -> None:
     forms = [form_of(x).view for x in inputs]
     for at, out in enumerate(outputs):
         order = None
-        if isinstance(op, _KEEP_ANY_ORDER):
+        if isinstance(op, (*_KEEP_ANY_ORDER, fusing.FusedCall)):
             order = shared_order(forms, out.shape)
         elif isinstance(op, _KEEP_CHANNELS_LAST) and out.ndim > 3:
             last = channels_last(out.ndim)

@@ -85,18 +85,21 @@ def _results(results: Sequence[Result], arrays: Sequence[Array]) -> list[Array]:
     ]
 
 
-def watched_runner(program: CompiledProgram, watch: Watch) -> Runner:
-    """Its runner, with each launch handed to `watch`."""
-    device = program.device
+def launching_runner(program: CompiledProgram, watch: Watch | None = None) -> Runner:
+    """A runner that records nothing: it launches each kernel in turn, or hands it to `watch`."""
+    device, constants = program.device, list(map(_upload, program.constants))
 
-    def watched(call: Call, nbytes: int) -> Launch:
+    def bound(call: Call, nbytes: int) -> Launch:
         launch = device.launcher(call)
         launch = device.flag.given_to(launch) if call.code.can_fault else launch
+        if watch is None:
+            return launch
         return lambda *given: watch(
             device, call.code.name, nbytes, functools.partial(launch, *given)
         )
 
-    return _runner(program, list(map(watched, program.calls, program.given_bytes)))
+    run = _runner(program, list(map(bound, program.calls, program.given_bytes)))
+    return (lambda inputs: run(inputs + constants)) if constants else run
 
 
 def op_program(device: Device, op: Op, layouts: Sequence[Layout]) -> Program:
@@ -156,7 +159,7 @@ class Executable:
         """
         program = self.program
         if watch is not None:
-            return watched_runner(program, watch)(inputs + self._constants), list
+            return launching_runner(program, watch)(inputs), list
         if not program.reuses:
             return self.run(inputs), list
         arrays, allocators = inputs + self._constants, self._allocators

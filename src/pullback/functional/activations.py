@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from pullback.autodiff import dispatch
+from pullback.autodiff.fusing import fused
 from pullback.dtypes import DType, widened
 from pullback.errors import OptionError, ShapeError
 from pullback.functional.arguments import read_axes, read_axis, read_choice, read_float, read_int
@@ -123,6 +124,7 @@ def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     return result("hardswish", input, dispatch.apply(ops.Hardswish(), input), inplace)
 
 
+@fused
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     """The first half of an axis, times the sigmoid of the second."""
     dispatch.check_tensor("glu", input)

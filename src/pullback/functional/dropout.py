@@ -3,10 +3,14 @@
 from collections.abc import Callable
 
 from pullback.autodiff import dispatch
+from pullback.autodiff.fusing import fused
+from pullback.dtypes import float32, widened
 from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.arguments import named, read_flag
 from pullback.functional.inplace import result
-from pullback.functional.random import rand
+from pullback.functional.random import next_key
+from pullback.graph import Shape
+from pullback.ops.creation import Random
 from pullback.tensors.core import Tensor
 
 __all__ = ["dropout", "dropout1d", "dropout2d", "dropout3d"]
@@ -25,7 +29,19 @@ def _drop(where: str, input: Tensor, p: float, training: bool, whole_axes: int) 
     if not input.dtype.is_floating_point:
         raise DTypeError(f"{where}: takes floats; got {input.dtype}")
     shape = input.shape[: input.ndim - whole_axes] + (1,) * whole_axes
-    return input * (rand(shape, device=input.device) >= p) * (1 / (1 - p) if p < 1 else 0.0)
+    device, factor = input._array.layout.device, 1 / (1 - p) if p < 1 else 0.0
+    kept = _draw_mask(shape, next_key(device), dispatch.scalar(float(p), float32, device))
+    return _masked(input, kept, dispatch.scalar(factor, widened(input.dtype), device))
+
+
+@fused
+def _draw_mask(shape: Shape, key: Tensor, p: Tensor) -> Tensor:
+    return dispatch.apply(Random(shape, "uniform", float32), key) >= p
+
+
+@fused
+def _masked(input: Tensor, kept: Tensor, factor: Tensor) -> Tensor:
+    return (input * kept * factor).to(input.dtype)
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

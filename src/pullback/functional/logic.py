@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pullback.autodiff import dispatch
+from pullback.autodiff.fusing import fused
 from pullback.dtypes import Number, bfloat16, bool_, float32, promote, to_numpy, uint8
 from pullback.errors import ShapeError
 from pullback.functional import creation
@@ -187,6 +188,7 @@ def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     return where(_diagonals("triu", input) >= read_int("triu", "diagonal", diagonal), input, False)
 
 
+@fused
 def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:

@@ -5,6 +5,7 @@ or a probability of 0, or is ignored, adds nothing to a loss or to its gradient,
 """
 
 from pullback.autodiff import dispatch
+from pullback.autodiff.fusing import fused
 from pullback.dtypes import DType, bool_, int64, promote, uint8, widened
 from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.activations import log_softmax, logsigmoid
@@ -111,6 +112,7 @@ def _product(slope: Tensor, span: Tensor, weight: Tensor | None) -> Tensor:
     return slope * span if weight is None else _weighed(slope, _weighed(span, weight))
 
 
+@fused
 def mse_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None
 ) -> Tensor:
@@ -125,6 +127,7 @@ def mse_loss(
     return dispatch.apply(MseLoss(choice), raised(input), target)
 
 
+@fused
 def l1_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None
 ) -> Tensor:
@@ -142,6 +145,7 @@ def _huber_factors(difference: Tensor, delta: float) -> tuple[Tensor, Tensor]:
     return near, difference - 0.5 * near
 
 
+@fused
 def huber_loss(
     input: Tensor,
     target: Tensor,
@@ -157,6 +161,7 @@ def huber_loss(
     return _reduced("huber_loss", _product(slope, span, weight), reduction, dtype)
 
 
+@fused
 def smooth_l1_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
 ) -> Tensor:
@@ -168,6 +173,7 @@ def smooth_l1_loss(
     return _reduced("smooth_l1_loss", slope / beta * span, reduction, dtype)
 
 
+@fused
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
@@ -179,6 +185,7 @@ def binary_cross_entropy(
     return _reduced(name, _weighed(losses, weight), reduction, dtype)
 
 
+@fused
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -247,6 +254,7 @@ def _labelled(
     return _weighted_mean(name, losses, shares, reduction, logs.dtype)
 
 
+@fused
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -261,6 +269,7 @@ def nll_loss(
     return _labelled("nll_loss", logs, target, weight, ignore_index, reduction, 0.0).to(dtype)
 
 
+@fused
 def cross_entropy(
     input: Tensor,
     target: Tensor,

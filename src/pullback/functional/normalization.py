@@ -7,6 +7,7 @@ own dtype, under autocast too.
 import math
 
 from pullback.autodiff import dispatch
+from pullback.autodiff.fusing import fused
 from pullback.autodiff.mode import no_grad
 from pullback.dtypes import promote, widened
 from pullback.errors import DTypeError, OptionError, ShapeError
@@ -205,6 +206,7 @@ def layer_norm(
     return dispatch.apply(op, input, *_affine(input, weight, bias, shape))
 
 
+@fused
 def normalize(input: Tensor, p: float = 2.0, dim: Ints = 1, eps: float = 1e-12) -> Tensor:
     """Divides by the p-norm over `dim`, or by `eps` if that is larger."""
     dispatch.check_tensor("normalize", input)
@@ -213,6 +215,7 @@ def normalize(input: Tensor, p: float = 2.0, dim: Ints = 1, eps: float = 1e-12) 
     return (x / norm(x, p, dim, keepdim=True).clamp_min(eps)).to(input.dtype)
 
 
+@fused
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between vectors along `dim`. A length counts as at least `eps`."""
     dispatch.check_tensor("cosine_similarity", x1, x2)

@@ -1,6 +1,7 @@
 """Moving pixels between channels and space."""
 
 from pullback.autodiff import dispatch
+from pullback.autodiff.fusing import fused
 from pullback.errors import OptionError, ShapeError
 from pullback.functional.arguments import Ints, read_int, read_per_axis
 from pullback.functional.conversion import channels_last
@@ -58,6 +59,7 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     return _regroup(input, (channels, height, r, width, r), (0, 2, 4, 1, 3), merged, 3)
 
 
+@fused
 def unfold(
     input: Tensor, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0, stride: Ints = 1
 ) -> Tensor:

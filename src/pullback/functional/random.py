@@ -6,7 +6,7 @@ import numpy as np
 
 from pullback.autodiff import dispatch, live
 from pullback.autodiff.mode import is_staging
-from pullback.backends import get_device
+from pullback.backends import Device, get_device
 from pullback.dtypes import DType, float32, int64, integer_range
 from pullback.errors import AutodiffError, DTypeError, OptionError
 from pullback.functional import stream
@@ -51,9 +51,13 @@ def set_rng_state(new_state: Tensor) -> None:
     stream.restart(*new_state.tolist())
 
 
+def next_key(device: Device) -> Tensor:
+    """The stream's next key, as the input of a `Random`."""
+    return live.number(stream.next_key, int64, device)
+
+
 def _draw(shape: Shape, distribution: Distribution, dtype: DType, device: str | None) -> Tensor:
-    key = live.number(stream.next_key, int64, get_device(device))
-    return dispatch.apply(Random(shape, distribution, dtype), key)
+    return dispatch.apply(Random(shape, distribution, dtype), next_key(get_device(device)))
 
 
 def _floats(

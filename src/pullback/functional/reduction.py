@@ -8,6 +8,7 @@ import sys
 from typing import Any, NamedTuple
 
 from pullback.autodiff import dispatch
+from pullback.autodiff.fusing import fused
 from pullback.dtypes import DType, bool_, float32, float64, int64, widened
 from pullback.errors import DTypeError
 from pullback.functional import arithmetic, creation, logic, shaping
@@ -115,6 +116,7 @@ def _positions(x: Tensor, axis: int) -> Tensor:
     return positions.reshape([-1] + [1] * (x.ndim - axis - 1))
 
 
+@fused
 def _first_extreme(op: type[Reduction], input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     where = f"arg{op.__name__.lower()}"
     rank = shaping.rank_of(where, input)
@@ -144,10 +146,15 @@ def _extreme(op: type[Reduction], input: Tensor, dim: int | None, keepdim: bool)
     axis = read_axis(op.__name__.lower(), dim, input.ndim)
     if input.ndim == 0:
         return ValuesAndIndices(input, indices)
-    # Picking by index sends the whole gradient to the element that the index names.
-    picked = logic.where(_positions(input, axis) == indices, input, False)
-    values = sum(picked, axis, keepdim).to(input.dtype)
+    values = _picked(input, indices, axis, keepdim)
     return ValuesAndIndices(values, indices if keepdim else indices.squeeze(axis))
+
+
+@fused
+def _picked(input: Tensor, indices: Tensor, axis: int, keepdim: bool) -> Tensor:
+    """Picking by index sends the whole gradient to the element that the index names."""
+    picked = logic.where(_positions(input, axis) == indices, input, False)
+    return sum(picked, axis, keepdim).to(input.dtype)
 
 
 def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
@@ -164,12 +171,14 @@ def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -
     return _extreme(Min, input, dim, keepdim)
 
 
+@fused
 def any(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
     """Whether some element is not zero."""
     axes, truths = read_axes("any", dim, shaping.rank_of("any", input)), input.to(bool_)
     return sum(truths, axes, keepdim).to(bool_) if axes else truths
 
 
+@fused
 def all(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
     """Whether no element is zero."""
     axes, zeros = read_axes("all", dim, shaping.rank_of("all", input)), logic.logical_not(input)
@@ -262,6 +271,7 @@ def norm(
     return result.to(input.dtype)
 
 
+@fused
 def _power_norm(sizes: Tensor, order: float, axes: Shape) -> Tensor:
     """Large powers are taken in units of the element that counts most, so they stay in range."""
     if abs(order) < 1 or sizes.numel() == 0:
@@ -271,6 +281,7 @@ def _power_norm(sizes: Tensor, order: float, axes: Shape) -> Tensor:
     return _power(sum(_power(sizes / unit, order), axes, True), 1 / order) * unit
 
 
+@fused
 def logsumexp(input: Tensor, dim: Ints | None, keepdim: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow. An element of -inf has a gradient of 0."""
     input, axes = raised(input), _axes("logsumexp", input, dim)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from pullback.autodiff import dispatch
+from pullback.autodiff.fusing import fused
 from pullback.dtypes import Number, widened
 from pullback.errors import DTypeError, ShapeError
 from pullback.functional.arguments import read_choice, read_flag, read_ints
@@ -114,6 +115,7 @@ def grid_sample_backward(
     return GridSampleBackward(*dispatch.apply_all(op, (dout, input, grid)))
 
 
+@fused
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
     """The grid for an output of `size` (N, C, *spatial), under maps `theta` (N, rank, rank + 1)."""
     dispatch.check_tensor("affine_grid", theta)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from pullback.autodiff import dispatch
+from pullback.autodiff.fusing import fused
 from pullback.dtypes import float32, float64, widened
 from pullback.errors import DTypeError, OptionError
 from pullback.functional.arguments import read_int
@@ -211,6 +212,7 @@ def exp2(input: Tensor) -> Tensor:
 _SPACING = {float32: 2.0**-23, float64: 2.0**-52}
 
 
+@fused
 def _log_to_base(where: str, input: Tensor, base: float) -> Tensor:
     """A power of the base gives its exponent exactly, or `floor` of it could be one too few."""
     dispatch.check_tensor(where, input)

@@ -44,7 +44,13 @@ from pullback.ops.regions import Nms, RoiAlign, RoiAlignBackward, RoiPool, RoiPo
 from pullback.ops.resampling import Interpolation, Pad, PadBackward
 from pullback.ops.sampling import GridSample, GridSampleBackward
 from pullback.ops.scans import Prod, Scan
-from pullback.ops.softmax import Softmax, SoftmaxGradient, SumExp
+from pullback.ops.softmax import (
+    PickLogShare,
+    PickLogShareGradient,
+    Softmax,
+    SoftmaxGradient,
+    SumExp,
+)
 from pullback.ops.squares import SumSquares
 from pullback.ops.stencil import Stencil
 from pullback.planning.builder import Planners
@@ -74,6 +80,8 @@ PLANNERS: Planners = {
     Kept: checks.plan_kept,
     Softmax: rows.plan_softmax,
     SoftmaxGradient: rows.plan_softmax_gradient,
+    PickLogShare: rows.plan_pick,
+    PickLogShareGradient: rows.plan_pick_gradient,
     Norm: rows.plan_norm,
     NormGradient: rows.plan_norm_gradient,
     Scan: scan.plan_scan,

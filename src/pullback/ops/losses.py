@@ -12,7 +12,7 @@ from pullback.ops.elementwise import Smooth, broadcast_shapes, result_dtype
 from pullback.ops.logic import Cast, Where
 from pullback.ops.normalization import wide
 from pullback.ops.reduction import Mean, Sum
-from pullback.ops.rules import Call, Composite, Emitter, MaybeTerms, Needs, Term, only
+from pullback.ops.rules import Call, Composite, Emitter, LongRule, MaybeTerms, Needs, Term, only
 from pullback.ops.unary import Log, Log1p, Square
 
 __all__ = ["BinaryCrossEntropy", "MseLoss"]
@@ -20,7 +20,7 @@ __all__ = ["BinaryCrossEntropy", "MseLoss"]
 _LEAST_LOG, _LEAST_DIVISOR = -100.0, 1e-12
 
 
-class MseLoss(Composite, frozen=True):
+class MseLoss(Composite, LongRule, frozen=True):
     """(x - target)², or its mean or sum over all elements."""
 
     reduction: Literal["mean", "sum", "none"] = "mean"

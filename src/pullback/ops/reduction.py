@@ -8,7 +8,16 @@ from pullback.graph import Op, Shape, TensorType, Typed
 from pullback.ops.arithmetic import Scale
 from pullback.ops.logic import Equal, IsNan, Where
 from pullback.ops.movement import Expand, Reshape, check_axes
-from pullback.ops.rules import Call, Differentiable, Emitter, Linear, MaybeTerms, Needs, Term, only
+from pullback.ops.rules import (
+    Call,
+    Emitter,
+    Linear,
+    LongRule,
+    MaybeTerms,
+    Needs,
+    Term,
+    only,
+)
 
 __all__ = ["Max", "Mean", "Min", "Sum"]
 
@@ -63,7 +72,7 @@ class Mean(Reduction, Linear, frozen=True):
         return e(Expand(x.shape), self.broadcastable(e, e(Scale(self.factor(x)), grad), x))
 
 
-class _Extremum(Reduction, Differentiable, frozen=True):
+class _Extremum(Reduction, LongRule, frozen=True):
     def infer(self, x: Typed) -> TensorType:
         inferred = super().infer(x)
         self.require_shape(self.count(x) > 0, f"axes {self.axes} of shape {x.shape} are empty")

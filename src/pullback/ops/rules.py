@@ -98,6 +98,10 @@ class Differentiable(Op, frozen=True):
         raise NotImplementedError(self.name)
 
 
+class LongRule(Differentiable, frozen=True):
+    """An op whose `vjp` takes several ops, which an eager backward pass runs as one program."""
+
+
 class Linear(Differentiable, frozen=True):
     """A linear map of one input. It is its own derivative, and declares its transpose."""
 

@@ -14,9 +14,9 @@ from pullback.ops.reduction import Reduction
 from pullback.ops.rules import (
     Call,
     Composite,
-    Differentiable,
     Emitter,
     Linear,
+    LongRule,
     MaybeTerms,
     Needs,
     Term,
@@ -64,7 +64,7 @@ def _delayed(e: Emitter, scan: Scan, x: Term, first: float) -> Term:
     return e(Cat(axis), *((rest, start) if scan.reverse else (start, rest)))
 
 
-class Recurrence(Scan, Differentiable, frozen=True):
+class Recurrence(Scan, LongRule, frozen=True):
     """s · scale, where s[i] = factor[i] · s[i - 1] + term[i], from s = 0.
 
     `s` itself may lie outside the range of the dtype. The others broadcast to `factor`.
@@ -103,7 +103,7 @@ class Recurrence(Scan, Differentiable, frozen=True):
         return (total(e(self, factor, a, b) for a, b in pairs if a is not None and b is not None),)
 
 
-class CumulativeProduct(Scan, Differentiable, frozen=True):
+class CumulativeProduct(Scan, LongRule, frozen=True):
     """The product of each element and all before it. Integers and bool give int64."""
 
     def reads(self, needs: Needs) -> Iterable[str]:
@@ -119,7 +119,7 @@ class CumulativeProduct(Scan, Differentiable, frozen=True):
         return (e(Recurrence(self.axis, self.reverse), x, term, _number(e, 1.0, x)),)
 
 
-class Prod(Reduction, Composite, frozen=True):
+class Prod(Reduction, Composite, LongRule, frozen=True):
     """The product over `axes`. Integers and bool give int64."""
 
     def output_dtype(self, x: Typed) -> DType:

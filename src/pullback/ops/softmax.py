@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterable
 
-from pullback.graph import Shape, TensorType, Typed
+from pullback.dtypes import DType, widened
+from pullback.graph import Op, Shape, TensorType, Typed
 from pullback.ops.arithmetic import Weigh
+from pullback.ops.gathering import Caller
 from pullback.ops.logic import Equal, Where
 from pullback.ops.movement import Detach
 from pullback.ops.normalization import LikeFirst, Projections, statistic_type, wide
@@ -109,3 +111,28 @@ class Softmax(Composite, frozen=True):
         shares = e(Exp(), out) if self.log else out
         moved = tangent - e(Sum(self.axes, keepdim=True), shares * tangent)
         return (moved if self.log else moved * out,)
+
+
+class PickLogShare(Op, frozen=True):
+    """What `Gather` reads of a log-softmax along `axis`, with one index for each row."""
+
+    axis: int
+    caller: Caller
+
+    input_names = ("x", "index")
+
+    def infer(self, x: Typed, index: Typed) -> TensorType:
+        return TensorType(index.shape, widened(x.dtype))
+
+
+class PickLogShareGradient(Op, frozen=True):
+    """The gradient of `PickLogShare`."""
+
+    axis: int
+    caller: Caller
+    dtype: DType
+
+    input_names = ("x", "index", "output_grad")
+
+    def infer(self, x: Typed, index: Typed, grad: Typed) -> TensorType:
+        return TensorType(x.shape, self.dtype)

@@ -12,7 +12,15 @@ from pullback.ops.logic import Equal, Where
 from pullback.ops.movement import Detach
 from pullback.ops.normalization import LikeFirst
 from pullback.ops.reduction import Mean, Reduction, Sum
-from pullback.ops.rules import Call, Differentiable, Emitter, MaybeTerms, Needs, Term, only
+from pullback.ops.rules import (
+    Call,
+    Emitter,
+    LongRule,
+    MaybeTerms,
+    Needs,
+    Term,
+    only,
+)
 
 __all__ = ["SumSquares", "SumSquaresBackward"]
 
@@ -27,7 +35,7 @@ class SumSquaresBackward(LikeFirst, frozen=True):
         return (x - mean - rest) / length * grad
 
 
-class SumSquares(NumericOp, Reduction, Differentiable, frozen=True, eq=False):
+class SumSquares(NumericOp, Reduction, LongRule, frozen=True, eq=False):
     """The sum of x² over `axes`, divided by `divisor`.
 
     If `centred`, `x` is first measured from its mean. If `root`, the result is the square root of

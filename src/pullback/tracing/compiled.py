@@ -1,20 +1,15 @@
-"""From a finished trace to what runs it, by way of the store."""
+"""From a finished trace to what runs it."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
-from pullback.autodiff.decomposition import decompose
-from pullback.autodiff.mode import restores_mode
-from pullback.backends import Array, Device, Layout, get_device
-from pullback.compiler import store
-from pullback.compiler.keys import graph_key, program_key
-from pullback.compiler.lowering import compile_graph
+from pullback.autodiff.programs import Traced
+from pullback.backends import Array, Device, get_device
 from pullback.compiler.passes.constants import FOLDED_BYTES
 from pullback.compiler.passes.costs import bytes_of
 from pullback.compiler.passes.lifetimes import prune_to_checks
-from pullback.compiler.passes.pipeline import optimise
 from pullback.compiler.runner import Executable
 from pullback.errors import AutodiffError
 from pullback.graph import Graph
@@ -56,38 +51,15 @@ class Compiled:
         graph = Graph(nodes, inputs, outputs, data, tuple(range(len(outputs))))
         numbers = {source: number for number, source in enumerate(leaves)}
         replaced = {out: numbers[source] for out, source in replaced.items() if source in numbers}
-        self._traced = _Traced(graph, device, replaced)
-        self.executable = functools.lru_cache(_LAYOUTS_KEPT)(self._traced.executable)
+        self._traced = traced = Traced(graph, device, replaced)
+        self.executable = functools.lru_cache(_LAYOUTS_KEPT)(
+            lambda *layouts: Executable(traced.program(layouts))
+        )
         """For inputs of the layouts that it is given."""
 
     @property
     def graph(self) -> Graph:
         return self._traced.optimised()
-
-
-class _Traced:
-    """A graph that is optimised only if the store lacks its program, or someone wants to see it."""
-
-    def __init__(self, graph: Graph, device: Device, replaced: Mapping[int, int]) -> None:
-        self._device, self._replaced, self._key = device, replaced, graph_key(graph, replaced)
-        self._state = graph, False
-
-    @restores_mode
-    def optimised(self) -> Graph:
-        graph, is_optimised = self._state
-        if not is_optimised:
-            graph = optimise(decompose(graph, self._device), self._device.target)
-            self._state = graph, True
-        return graph
-
-    def executable(self, *layouts: Layout) -> Executable:
-        device = self._device
-        program = store.fetch(
-            program_key(self._key, device, layouts),
-            device,
-            lambda: compile_graph(self.optimised(), device, layouts, self._replaced),
-        )
-        return Executable(program)
 
 
 def _one_device(used: Iterable[Device]) -> Device:

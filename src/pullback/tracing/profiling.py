@@ -14,8 +14,7 @@ from pullback.autodiff import dispatch
 from pullback.autodiff.mode import Executor, executed_by, is_staging
 from pullback.backends import Array, Device
 from pullback.backends.device import Timing
-from pullback.compiler.program import compile_program
-from pullback.compiler.runner import Runner, op_program, watched_runner
+from pullback.compiler.runner import Runner
 from pullback.errors import AutodiffError
 from pullback.files import save_file
 from pullback.graph import Op
@@ -44,10 +43,7 @@ class Profiler(Executor):
     def run(self, op: Op, arrays: list[Array], device: Device) -> list[Array]:
         layouts = tuple(array.layout for array in arrays)
         if (key := (op, device, layouts)) not in self._runners:
-            indirect = dispatch.indirect_runner(op, layouts)
-            self._runners[key] = indirect or watched_runner(
-                compile_program(op_program(device, op, layouts)), self.watch
-            )
+            self._runners[key] = dispatch.new_runner(op, device, layouts, self.watch)
         return self._runners[key](arrays)
 
     def watch(self, device: Device, name: str, nbytes: int, work: Callable[[], None]) -> None:

@@ -16,13 +16,14 @@ from pullback.compiler.passes.routes import VIEWS
 from pullback.graph import Graph, Leaf, Node, Op, TensorIr
 from pullback.lang import Target
 from pullback.ops.convolution import Layer
+from pullback.ops.creation import Random
 from pullback.ops.fusion import Map, WithCat, WithEpilogue, WithPrologue
 from pullback.ops.matmul import Matmul
 from pullback.ops.movement import Cat
 from pullback.ops.sampling import Sampling
 from pullback.ops.stencil import Stencil
 
-_HOSTS = (Layer, Matmul, Sampling)
+_HOSTS = (Layer, Matmul, Random, Sampling)
 _EPILOGUE_WORK = 24
 """An epilogue is written out at each store of an unrolled tile, so it must be short."""
 

@@ -7,6 +7,7 @@ from pullback.compiler.passes.filters import find_filters
 from pullback.compiler.passes.inlining import inline_elementwise
 from pullback.compiler.passes.layout import choose_layouts
 from pullback.compiler.passes.merging import fuse_cats, fuse_epilogues, merge_maps
+from pullback.compiler.passes.picking import fuse_picks
 from pullback.compiler.passes.samples import join_samples
 from pullback.compiler.passes.simplifying import fold_padding, merge_common, simplify
 from pullback.compiler.passes.stencils import fuse_stencils
@@ -16,7 +17,7 @@ from pullback.lang import Target
 
 def optimise(graph: Graph, target: Target) -> Graph:
     """A graph with the same inputs and outputs that runs quicker. Each pass drops dead code."""
-    graph = merge_common(simplify(fold_constants(graph)))
+    graph = fuse_picks(merge_common(simplify(fold_constants(graph))))
     graph = find_filters(separate_channels(graph, target), target)
     graph = choose_layouts(fold_padding(graph))
     graph = merge_maps(fuse_stencils(inline_elementwise(graph, target), target), target)

@@ -14,10 +14,12 @@ from pullback.kernels.rows import programs
 from pullback.kernels.rows.cpu import CpuRows
 from pullback.kernels.rows.gpu import GpuRows
 from pullback.ops.creation import Full
+from pullback.ops.gathering import Gather, ScatterAdd
+from pullback.ops.logic import Cast
 from pullback.ops.normalization import Norm, NormGradient, Projections
 from pullback.ops.reduction import Sum
 from pullback.ops.rules import Composite
-from pullback.ops.softmax import Softmax, SoftmaxGradient
+from pullback.ops.softmax import PickLogShare, PickLogShareGradient, Softmax, SoftmaxGradient
 from pullback.planning.arguments import Scalar
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand, collapse
@@ -46,6 +48,34 @@ def plan_softmax_gradient(p: PlanBuilder, op: SoftmaxGradient, *inputs: Operand)
     rows = _schedule(p, op.axes, [*inputs, out])
     rows.launch(programs.softmax_gradient, _sums(p, rows), op.log, name="softmax_gradient")
     return out
+
+
+def plan_pick(p: PlanBuilder, op: PickLogShare, x: Operand, index: Operand) -> Operand:
+    if not _fits(p, (op.axis,), [x, index]):
+        return p.apply(Gather(op.axis, False, op.caller), _log_shares(p, op.axis, x), index)
+    out = p.empty(*op.infer(x, index), x.order)
+    rows, count = _schedule(p, (op.axis,), [x, index, out]), Scalar(x.shape[op.axis])
+    rows.launch(programs.pick, _sums(p, rows), count, op.caller, name="cross_entropy")
+    return out
+
+
+def plan_pick_gradient(p: PlanBuilder, op: PickLogShareGradient, *inputs: Operand) -> Operand:
+    x, index, grad = inputs
+    if not _fits(p, (op.axis,), inputs):
+        zeros = p.apply(Full((), 0.0, grad.dtype)).expand(x.shape)
+        spread = p.apply(ScatterAdd(op.axis, op.caller), zeros, index, grad)
+        out = p.apply(SoftmaxGradient((op.axis,), log=True), _log_shares(p, op.axis, x), spread)
+        return out if out.dtype is op.dtype else p.apply(Cast(op.dtype), out)
+    out = p.empty(*op.infer(*inputs), x.order)
+    rows, count = _schedule(p, (op.axis,), [*inputs, out]), Scalar(x.shape[op.axis])
+    options = _sums(p, rows), count, op.caller
+    rows.launch(programs.pick_gradient, *options, name="cross_entropy_gradient")
+    return out
+
+
+def _log_shares(p: PlanBuilder, axis: int, x: Operand) -> Operand:
+    wide = x if x.dtype is widened(x.dtype) else p.apply(Cast(widened(x.dtype)), x)
+    return p.apply(Softmax((axis,), log=True), wide)
 
 
 def plan_norm(p: PlanBuilder, op: Norm, *inputs: Operand) -> Results:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from pullback import lang
-from pullback.dtypes import DType, widened
+from pullback.dtypes import DType, int32, int64, widened
 from pullback.kernels.reduction import reducers
 from pullback.kernels.reduction.reducers import Reducer, State
 from pullback.kernels.reduction.sweep import assign
@@ -18,19 +19,53 @@ from pullback.planning.arguments import TensorRef
 
 def softmax(row: Row, views: Sequence[View], sums: DType, log: bool, safe: bool) -> None:
     x, out = row.load(views[0]), views[1]
-    dtype = widened(out.view.dtype)
-    (peak,) = row.reduce(reducers.Peak(dtype), x)
-    if safe:
-        peak = lang.where(peak == -math.inf, 0.0, peak)
-    powers = each(lambda x: lang.exp_of_negative(x - peak), x)
-    powers = powers if log else row.keep(powers)
-    total = row.reduce(Reducer(sums), powers)[0].to(dtype)
-    if safe:
-        total = lang.where(total == 0.0, 1.0, total)
+    peak, powers, total = _powers(row, x, widened(out.view.dtype), sums, not log, safe)
     if log:
         row.store(out, each(lambda x, offset: x - peak - offset, x, lang.log(total)))
     else:
         row.store(out, each(lambda power, share: power * share, powers, 1.0 / total))
+
+
+def _powers(
+    row: Row, x: Elements, dtype: DType, sums: DType, keep: bool, safe: bool = False
+) -> tuple[Value, Elements, Value]:
+    """The row's peak, the exponentials of its distances from that, and their sum."""
+    (peak,) = row.reduce(reducers.Peak(dtype), x)
+    if safe:
+        peak = lang.where(peak == -math.inf, 0.0, peak)
+    powers = each(lambda x: lang.exp_of_negative(x - peak), x)
+    powers = row.keep(powers) if keep else powers
+    total = row.reduce(Reducer(sums), powers)[0].to(dtype)
+    return peak, powers, lang.where(total == 0.0, 1.0, total) if safe else total
+
+
+def pick(row: Row, views: Sequence[View], sums: DType, count: Value, caller: str) -> None:
+    x, dtype = row.load(views[0]), views[2].view.dtype
+    is_good, is_picked = _picked(row, views[1], count, caller)
+    peak, _, total = _powers(row, x, dtype, sums, keep=False)
+    (own,) = row.reduce(Reducer(dtype), each(lambda x, at: lang.where(at, x, 0.0), x, is_picked))
+    row.store_statistic(views[2], lang.where(is_good, own - peak - lang.log(total), 0.0))
+
+
+def pick_gradient(row: Row, views: Sequence[View], sums: DType, count: Value, caller: str) -> None:
+    """The row is normalised again, with the roundings of the ops that this stands for."""
+    is_good, is_picked = _picked(row, views[1], count, caller)
+    grad = lang.where(is_good, row.statistic(views[2]), 0.0)
+    x = row.load(views[0])
+    peak, _, total = _powers(row, x, grad.dtype, sums, keep=False)
+
+    def slope(x: Value, is_picked: Value, offset: Value) -> Value:
+        own = lang.where(is_picked, grad, 0.0)
+        return cast(Value, SoftmaxBackward(log=True).formula(x - peak - offset, own, grad))
+
+    row.store(views[3], each(slope, x, is_picked, lang.log(total)))
+
+
+def _picked(row: Row, index: View, count: Value, caller: str) -> tuple[Value, Elements]:
+    """Whether the row's index is good, and for each element whether the index names it."""
+    position = row.statistic(index).to(int64)
+    row.k.require(is_good := (position >= 0) & (position < count.to(int64)), caller)
+    return is_good, lambda place: row.column(place).to(int32) == position.to(int32)
 
 
 def softmax_gradient(row: Row, views: Sequence[View], sums: DType, log: bool) -> None:

@@ -64,6 +64,11 @@ class Row(ABC):
     @abstractmethod
     def _join_threads(self, reducer: Reducer, state: State) -> State: ...
 
+    def column(self, place: Place) -> Value:
+        """Where each lane stands in a row that has one axis."""
+        axes, at = self._axes, place.at
+        return at.last if axes.along_rows else axes.split(at.coordinates)[1][-1]
+
     def read(self, x: View) -> Elements:
         """A tensor that the program reads once."""
         return lambda place: place.at.load(x.view, aligned=x.aligned)
