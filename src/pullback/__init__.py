@@ -40,6 +40,7 @@ from pullback.functional.resampling import *
 from pullback.functional.runtime import *
 from pullback.functional.sampling import *
 from pullback.functional.shaping import *
+from pullback.functional.similarity import *
 from pullback.functional.splatting import *
 from pullback.functional.unary import *
 from pullback.tensors import advice as _advice

@@ -39,7 +39,7 @@ def _wide(name: str, input: Tensor, *others: Tensor | None) -> tuple[Tensor, DTy
     return input.to(widened(input.dtype)), input.dtype
 
 
-def _reduced(name: str, losses: Tensor, reduction: str, dtype: DType) -> Tensor:
+def reduced(name: str, losses: Tensor, reduction: str, dtype: DType) -> Tensor:
     if read_choice(name, "reduction", reduction, _REDUCTIONS) != "none":
         losses = losses.mean() if reduction == "mean" else losses.sum()
     return losses.to(dtype)
@@ -104,7 +104,7 @@ def _weighted_mean(
     """`_reduced` of losses that are already weighed, whose mean divides by the weights' sum."""
     if reduction == "mean":
         return (losses.mean() / weight.mean()).to(dtype)
-    return _reduced(name, losses, reduction, dtype)
+    return reduced(name, losses, reduction, dtype)
 
 
 def _product(slope: Tensor, span: Tensor, weight: Tensor | None) -> Tensor:
@@ -137,7 +137,7 @@ def l1_loss(
         weight = _matching("l1_loss", "weight", difference, weight)
         losses = _product(difference.detach().sign(), difference, weight)
         return _weighted_mean("l1_loss", losses, weight, reduction, dtype)
-    return _reduced("l1_loss", difference.abs(), reduction, dtype)
+    return reduced("l1_loss", difference.abs(), reduction, dtype)
 
 
 def _huber_factors(difference: Tensor, delta: float) -> tuple[Tensor, Tensor]:
@@ -158,7 +158,7 @@ def huber_loss(
     slope, span = _huber_factors(difference, _positive("huber_loss", "delta", delta))
     if weight is not None:
         weight = _matching("huber_loss", "weight", difference, weight)
-    return _reduced("huber_loss", _product(slope, span, weight), reduction, dtype)
+    return reduced("huber_loss", _product(slope, span, weight), reduction, dtype)
 
 
 @fused
@@ -168,9 +168,9 @@ def smooth_l1_loss(
     """`l1_loss` with its corner rounded within `beta`."""
     difference, dtype = _difference("smooth_l1_loss", input, target)
     if beta == 0:
-        return _reduced("smooth_l1_loss", difference.abs(), reduction, dtype)
+        return reduced("smooth_l1_loss", difference.abs(), reduction, dtype)
     slope, span = _huber_factors(difference, _positive("smooth_l1_loss", "beta", beta))
-    return _reduced("smooth_l1_loss", slope / beta * span, reduction, dtype)
+    return reduced("smooth_l1_loss", slope / beta * span, reduction, dtype)
 
 
 @fused
@@ -182,7 +182,7 @@ def binary_cross_entropy(
     x, dtype = _wide(name, input, weight)
     target, weight = _matching(name, "target", x, target), _spreading(name, "weight", x, weight)
     losses = apply_checked(_BINARY_CROSS_ENTROPY, x, target)
-    return _reduced(name, _weighed(losses, weight), reduction, dtype)
+    return reduced(name, _weighed(losses, weight), reduction, dtype)
 
 
 @fused
@@ -201,7 +201,7 @@ def binary_cross_entropy_with_logits(
     positive = _weighed(target, _spreading(name, "pos_weight", x, pos_weight))
     false, true = _weighed(target - 1.0, weight), _weighed(positive, weight)
     losses = _weighed(logsigmoid(-x), false) - _weighed(logsigmoid(x), true)
-    return _reduced(name, losses, reduction, dtype)
+    return reduced(name, losses, reduction, dtype)
 
 
 def _class_axis(name: str, input: Tensor, weight: Tensor | None) -> int:
@@ -297,4 +297,4 @@ def cross_entropy(
     if smoothing:
         target = target.to(x.dtype) * (1 - smoothing) + smoothing / max(x.shape[axis], 1)
     losses = -_weighed(logs, _by_class(target.to(x.dtype), axis, weight)).sum(axis)
-    return _reduced(name, losses, reduction, dtype)
+    return reduced(name, losses, reduction, dtype)
