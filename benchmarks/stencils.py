@@ -1,7 +1,7 @@
-"""Losses made of small filters, written plainly: `python -m benchmarks.stencils --device cuda`.
+"""SSIM and local correlation: `python -m benchmarks.stencils --device cuda`.
 
-A case is the loss and the gradient of one image. Ours runs under `jit`, and PyTorch's eagerly, from
-the same function.
+A case is the loss and the gradient of one image. PyTorch runs its definition eagerly. Ours is
+`pb.ssim` or `pb.local_correlation`: under `jit`, and through the bridge on PyTorch's tensors.
 """
 
 import argparse
@@ -10,84 +10,72 @@ from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 import pullback as pb
-from benchmarks.registration import functions
+import pullback.torch as pbt
 from benchmarks.running import keep_freed_memory, report
 from benchmarks.timing import cuda_clock, interleaved, wall_clock
 
-COLUMNS = ("Case", "Shape", "PyTorch", "Ours", "Ratio", "Launches", "Target")
+COLUMNS = ("Case", "Shape", "PyTorch", "`jit`", "Bridge", "Ratio", "Launches", "Target")
 
 
-def gaussian(library, like, channels, padded=False):
-    """The blur of SSIM: 11 taps with a sigma of 1.5, along each axis in turn."""
-    taps = np.exp(-0.5 * (np.arange(-5, 6) / 1.5) ** 2)
-    taps = np.tile(taps / taps.sum(), (channels, 1)).astype(np.float32)
-    weights, rank = library.tensor(taps, device=like.device).to(like.dtype), like.ndim - 2
-    convolve = getattr(functions(library), f"conv{rank}d")
+def along_each_axis(x, width):
+    """The shapes of a separable filter's passes."""
+    axes = range(x.ndim - 2)
+    return [[width if at == axis else 1 for at in axes] for axis in axes]
+
+
+def ssim(x, y, *, data_range=1.0, padding="valid"):
+    """The map, in PyTorch."""
+    taps = torch.arange(-5, 6, dtype=x.dtype, device=x.device).div(1.5).square().div(-2).softmax(0)
+    channels, convolve = x.shape[1], getattr(F, f"conv{x.ndim - 2}d")
 
     def blur(x):
-        for axis in range(rank):
-            shape = [11 if at == axis else 1 for at in range(rank)]
-            padding = [size // 2 * padded for size in shape]
-            x = convolve(x, weights.reshape(-1, 1, *shape), padding=padding, groups=channels)
+        for shape in along_each_axis(x, 11):
+            weight = taps.reshape(shape).repeat(channels, 1, *[1] * len(shape))
+            x = convolve(x, weight, padding=padding, groups=channels)
         return x
 
-    return blur
+    mean_x, mean_y, square_x, square_y, product = map(blur, (x, y, x * x, y * y, x * y))
+    means, squares = mean_x * mean_y, mean_x * mean_x + mean_y * mean_y
+    dim, flat = (0.01 * data_range) ** 2, (0.03 * data_range) ** 2
+    above = (2 * means + dim) * (2 * (product - means) + flat)
+    return above / ((squares + dim) * (square_x + square_y - squares + flat))
 
 
-def ssim(library, like, *, padded=False, stacked=False):
-    channels = like.shape[1]
-    blur = gaussian(library, like, channels * (5 if stacked else 1), padded)
-
-    def loss(x, y):
-        maps = (x, y, x * x, y * y, x * y)
-        moments = blur(library.cat(maps, 1)).chunk(5, 1) if stacked else map(blur, maps)
-        mean_x, mean_y, square_x, square_y, product = moments
-        means, squares = mean_x * mean_y, mean_x * mean_x + mean_y * mean_y
-        above = (2 * means + 0.01**2) * (2 * (product - means) + 0.03**2)
-        below = (squares + 0.01**2) * (square_x + square_y - squares + 0.03**2)
-        return (above / below).mean()
-
-    return loss
-
-
-def local_correlation(library, like, *, window=7):
-    rank = like.ndim - 2
-    pool = getattr(functions(library), f"avg_pool{rank}d")
+def local_correlation(x, y, window=9):
+    """The map, in PyTorch."""
+    rank = x.ndim - 2
 
     def average(x):
-        for axis in range(rank):
-            shape = [window if at == axis else 1 for at in range(rank)]
-            x = pool(x, shape, 1, [size // 2 for size in shape])
+        for shape in along_each_axis(x, window):
+            x = getattr(F, f"avg_pool{rank}d")(x, shape, 1, [size // 2 for size in shape])
         return x
 
-    def loss(x, y):
-        mean_x, mean_y, square_x, square_y, product = map(average, (x, y, x * x, y * y, x * y))
-        covariance = product - mean_x * mean_y
-        variances = (square_x - mean_x * mean_x) * (square_y - mean_y * mean_y)
-        return (covariance * covariance / (variances + 1e-5)).mean()
-
-    return loss
+    mean_x, mean_y, square_x, square_y, product = map(average, (x, y, x * x, y * y, x * y))
+    covariance = product - mean_x * mean_y
+    variances = (square_x - mean_x * mean_x) * (square_y - mean_y * mean_y)
+    return covariance * covariance / (variances + 1e-5 / window ** (2 * rank))
 
 
 NO_TARGETS = ("", "")
 CASES = (
-    # The name, the loss, the shape, and the targets on a CPU and on an H100.
-    ("SSIM", ssim, (5, 3, 1080, 1920), ("20×", "1,100")),
-    ("SSIM, padded", partial(ssim, padded=True), (5, 3, 1080, 1920), NO_TARGETS),
-    ("SSIM, moments stacked", partial(ssim, stacked=True), (2, 3, 821, 1237), NO_TARGETS),
-    ("SSIM of patches", ssim, (64, 1, 96, 96), NO_TARGETS),
-    ("SSIM of volumes", ssim, (2, 1, 91, 109, 91), NO_TARGETS),
-    ("correlation, 7³", local_correlation, (1, 1, 160, 192, 224), ("", "360")),
-    ("correlation, 9³", partial(local_correlation, window=9), (1, 1, 151, 187, 149), NO_TARGETS),
-    ("correlation, 5²", partial(local_correlation, window=5), (3, 1, 1001, 1503), NO_TARGETS),
-)  # fmt: skip
+    # The name, the loss and its options, the shape, and the targets on a CPU and on an H100.
+    ("SSIM", ssim, {}, (5, 3, 1080, 1920), ("20×", "1,100")),
+    ("SSIM, padded", ssim, {"padding": "same"}, (5, 3, 1080, 1920), NO_TARGETS),
+    ("SSIM of photographs", ssim, {}, (2, 3, 821, 1237), NO_TARGETS),
+    ("SSIM of patches", ssim, {}, (64, 1, 96, 96), NO_TARGETS),
+    ("SSIM of volumes", ssim, {}, (2, 1, 91, 109, 91), NO_TARGETS),
+    ("correlation, 7³", local_correlation, {"window": 7}, (1, 1, 160, 192, 224), ("", "360")),
+    ("correlation, 9³", local_correlation, {}, (1, 1, 151, 187, 149), NO_TARGETS),
+    ("correlation, 5²", local_correlation, {"window": 5}, (3, 1, 1001, 1503), NO_TARGETS),
+)
 
 
-def make_step(library, make_loss, images, device, dtype=None):
-    x, y = (library.tensor(image, device=device, dtype=dtype) for image in images)
-    loss, grad = make_loss(library, x), pb.grad if library is pb else torch.autograd.grad
+def make_step(library, loss, images, device):
+    x, y = (library.tensor(image, device=device) for image in images)
+    grad = pb.grad if library is pb else torch.autograd.grad
 
     def step(x, y):
         value = loss(x, y)
@@ -102,18 +90,25 @@ def draw_pair(shape):
     return x, 0.7 * x + 0.3 * rng.random(shape, np.float32)
 
 
-def measure(name, make_loss, shape, targets, device):
+def measure(name, definition, options, shape, targets, device):
     images, on_gpu = draw_pair(shape), device != "cpu"
-    steps = {side: make_step(side, make_loss, images, device) for side in (torch, pb)}
-    for ours, theirs in zip(steps[pb](), steps[torch](), strict=True):
+    sides = {
+        "PyTorch": (torch, lambda x, y: definition(x, y, **options).mean()),
+        "jit": (pb, partial(getattr(pb, definition.__name__), **options)),
+        "bridge": (torch, partial(getattr(pbt, definition.__name__), **options)),
+    }
+    steps = {side: make_step(*how, images, device) for side, how in sides.items()}
+    for theirs, *ours in zip(*[step() for step in steps.values()], strict=True):
         expected = theirs.cpu().numpy()
-        if not np.abs(ours.numpy() - expected).max() <= 1e-3 * np.abs(expected).max():
+        if not all(
+            abs(x.cpu().numpy() - expected).max() <= 1e-3 * abs(expected).max() for x in ours
+        ):
             raise SystemExit(f"{name}: the results differ")
     with pb.profile(quiet=True) as profile:
-        steps[pb]()
+        steps["jit"]()
     seconds = interleaved(cuda_clock if on_gpu else wall_clock, steps)
-    times = (f"{seconds[side] * 1e6:,.0f}" for side in (torch, pb))
-    ratio, launches = f"{seconds[torch] / seconds[pb]:.1f}×", str(len(profile.kernels))
+    times = (f"{seconds[side] * 1e6:,.0f}" for side in steps)
+    ratio, launches = f"{seconds['PyTorch'] / seconds['bridge']:.1f}×", str(len(profile.kernels))
     return name, "×".join(map(str, shape)), *times, ratio, launches, targets[on_gpu]
 
 

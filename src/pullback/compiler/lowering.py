@@ -12,8 +12,9 @@ from pullback.backends.cache import LOADED_KERNELS
 from pullback.backends.interrupts import delays_interrupts, raise_if_interrupted
 from pullback.compiler.program import CompiledProgram, Constant, compile_program, place
 from pullback.compiler.reuse import PlannedNode, allow_reuse
-from pullback.graph import Graph, Leaf, Op, TensorId
+from pullback.graph import Graph, Leaf, Op, Shape, TensorId
 from pullback.lang import Kernel
+from pullback.ops.logic import Cast
 from pullback.planning.builder import PlanBuilder, PlannedLaunch, Planners, find_planner
 from pullback.planning.operand import Operand
 from pullback.planning.repeats import Repeats
@@ -41,8 +42,12 @@ def compile_graph(
     device: Device,
     layouts: Sequence[Layout],
     replaced: Mapping[int, int] | None = None,
+    orders: Sequence[Shape | None] | None = None,
 ) -> CompiledProgram:
-    """The program that runs `graph` on inputs of these layouts. `reuse` explains `replaced`."""
+    """The program that runs `graph` on inputs of these layouts. `reuse` explains `replaced`.
+
+    With `orders`, each result fills an allocation of its own, in that order of axes if it has one.
+    """
     given, constants = dict(zip((x.id for x in graph.inputs), layouts, strict=True)), []
     for x in (node.outputs[0] for node in graph.nodes):
         if x.id in graph.constants:
@@ -52,9 +57,24 @@ def compile_graph(
     values = {key: p.argument(layout) for key, layout in given.items()}
     nodes = _plan_nodes(p, graph, values)
     results = [values[out.id] for out in graph.outputs]
+    if orders is not None:
+        results = _apart(p, results, orders)
     reusable = allow_reuse(p, nodes, results, replaced) if replaced and device.can_overwrite else {}
     compile_in_parallel(device, p.launches)
     return compile_program(place(p, results, reusable=reusable), constants)
+
+
+def _apart(p: PlanBuilder, results: list[Operand], orders: Sequence[Shape | None]) -> list[Operand]:
+    taken, found = set(range(p.given)), []
+    for x, wanted in zip(results, orders, strict=True):
+        order, whole = x.order if wanted is None else wanted, p.slots[x.slot]
+        is_whole = (x.offset, x.size, x.dtype) == (0, whole.size, whole.dtype)
+        if x.slot in taken or not (is_whole and x.is_dense(order)):
+            packed = p.packed(x, order)
+            x = p.apply(Cast(x.dtype), x) if packed.slot == x.slot else packed
+        taken.add(x.slot)
+        found.append(x.with_axes([*zip(x.shape, dense_strides(x.shape, order), strict=True)]))
+    return found
 
 
 def plan_graph(p: PlanBuilder, graph: Graph, leaves: dict[TensorId, Operand]) -> Sequence[Operand]:

@@ -15,7 +15,17 @@ from pullback.torch.functions import (
     roi_align,
     warp,
 )
+from pullback.torch.fused import (
+    correlation_lookup,
+    hash_grid,
+    local_correlation,
+    multi_scale_deformable_attention,
+    sample_planes,
+    splat,
+    ssim,
+)
 from pullback.torch.patching import Patch, patch
+from pullback.torch.wrapping import wrap
 
 __all__ = [
     "Patch",
@@ -25,11 +35,19 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "correlation_lookup",
     "deform_conv2d",
     "grid_sample",
+    "hash_grid",
     "interpolate",
+    "local_correlation",
+    "multi_scale_deformable_attention",
     "pad",
     "patch",
     "roi_align",
+    "sample_planes",
+    "splat",
+    "ssim",
     "warp",
+    "wrap",
 ]

@@ -3,18 +3,28 @@
 Outside autocast, each function returns its tensors as they are.
 """
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
-_is_on_anywhere = torch._C._is_any_autocast_enabled
+
+
+def is_on_anywhere() -> bool:
+    return bool(torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"))
+
+
+def half_dtype(device_type: str) -> torch.dtype | None:
+    """None where autocast is off."""
+    is_on = device_type in ("cpu", "cuda") and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_on else None
 
 
 def _is_on(x: Tensor) -> bool:
     return bool(
-        _is_on_anywhere()
+        is_on_anywhere()
         and isinstance(x, Tensor)
         and x.dtype in _CASTABLE
         and (x.is_cpu or x.is_cuda)
@@ -27,7 +37,7 @@ def convolution_dtype(x: Tensor) -> torch.dtype:
 
 
 def convolution(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    if not _is_on_anywhere():
+    if not is_on_anywhere():
         return inputs
     return [x.to(convolution_dtype(x)) for x in inputs]
 
@@ -53,3 +63,8 @@ def positions(x: Tensor, image: Tensor) -> Tensor:
 
 def like(x: Tensor, image: Tensor) -> Tensor:
     return x.to(image.dtype) if _is_on(x) and _is_on(image) else x
+
+
+def turned_off(beside: Tensor) -> contextlib.AbstractContextManager[object]:
+    kind = beside.device.type
+    return torch.autocast(kind, enabled=False) if half_dtype(kind) else contextlib.nullcontext()

@@ -5,13 +5,14 @@ operator's autograd kernel is written as PyTorch's own are: it records one level
 again for the levels below. Plain tensors skip the dispatcher, which would double a call's cost.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+import contextlib
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, cast
 
 import msgspec
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from pullback.graph import Op
@@ -19,14 +20,16 @@ from pullback.ops.arithmetic import Add
 from pullback.ops.creation import Full
 from pullback.ops.movement import Expand, Reshape
 from pullback.ops.reduction import Sum
-from pullback.torch import shortcuts
+from pullback.ops.rules import Needs
+from pullback.torch import private, shortcuts
 from pullback.torch.derivatives import Recipe, Rules
-from pullback.torch.execution import Launcher, is_plain, launcher_for
+from pullback.torch.execution import OpLauncher, is_plain, launcher_for
 from pullback.torch.schemas import OPERATORS
 from pullback.torch.shapes import TORCH_DTYPES, result_types, type_of, wants_contiguous_gradient
 from pullback.torch.tracing import untraced
 
-_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
+_is_grad_enabled = torch.is_grad_enabled
+_requires_grad = operator.attrgetter("requires_grad")
 _encode = msgspec.msgpack.Encoder().encode
 
 # The rules also add terms, sum and spread a bias, and make zeros. These need no operators of ours.
@@ -36,6 +39,11 @@ _LEFT_TO_PYTORCH: dict[type[Op], Callable[..., Tensor]] = {
     Reshape: lambda op, x: x.reshape(op.shape),
     Expand: lambda op, x: x.expand(op.shape),
 }
+
+
+def needs_of(inputs: Sequence[Tensor]) -> Needs:
+    """Which of them PyTorch's tape is following. It is empty if the tape is off."""
+    return (*map(_requires_grad, inputs),) if _is_grad_enabled() else ()
 
 
 def apply(op: Op, *inputs: Tensor) -> Sequence[Tensor]:
@@ -63,7 +71,7 @@ def _apply_anew(key: Hashable, op: Op, inputs: Sequence[Tensor]) -> Sequence[Ten
     return OPERATORS[type(op)](op, inputs)
 
 
-def _prepared(key: Hashable, work: Op | Recipe, inputs: Sequence[Tensor]) -> Launcher | None:
+def _prepared(key: Hashable, work: Op | Recipe, inputs: Sequence[Tensor]) -> OpLauncher | None:
     """None if the call must go through the dispatcher."""
     if not is_plain(inputs):
         return None
@@ -72,8 +80,8 @@ def _prepared(key: Hashable, work: Op | Recipe, inputs: Sequence[Tensor]) -> Lau
     return launcher
 
 
-def _run(launcher: Launcher, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    if (_is_grad_enabled() and _any_requires_grad(*inputs)) or forward_ad._current_level >= 0:
+def _run(launcher: OpLauncher, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    if any(needs_of(inputs)) or private.is_in_forward_mode():
         return _RECORDERS[type(launcher.rules.op)](launcher, *inputs)
     return launcher.run(inputs)
 
@@ -81,7 +89,7 @@ def _run(launcher: Launcher, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
 def autograd_kernel(op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     if is_plain(inputs):
         return apply(op, *inputs)
-    with enable_single_level_autograd_function():
+    with private.single_level():
         return _RECORDERS[type(op)](_Redispatch(op, inputs), *inputs)
 
 
@@ -91,16 +99,11 @@ class _Redispatch:
     def __init__(self, op: Any, inputs: Sequence[Tensor]) -> None:
         self.rules = Rules(op, [type_of(op.name, x) for x in inputs])
         self.wants_contiguous_gradient = wants_contiguous_gradient(op, inputs[0])
-        self._modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+        self._below = private.below_autograd()
 
     def run(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         op = self.rules.op
-        # A Function's forward runs with both modes off, but outer transforms still need them.
-        with (
-            torch.set_grad_enabled(self._modes[0]),
-            forward_ad._set_fwd_grad_enabled(self._modes[1]),
-            torch._C._AutoDispatchBelowAutograd(),
-        ):
+        with self._below:
             return tuple(OPERATORS[type(op)](op, inputs))
 
 
@@ -122,10 +125,10 @@ def _follow(recipe: Recipe, given: list[Tensor]) -> list[Tensor | None]:
 def _forward(ctx: Any, launcher: Any, *inputs: Tensor) -> Any:
     ctx.rules = rules = launcher.rules
     ctx.wants_contiguous_gradient = launcher.wants_contiguous_gradient
-    # What `save_for_backward`, `save_for_forward` and `set_materialize_grads` do, but sooner.
-    ctx.to_save = tuple(map(inputs.__getitem__, rules.saved))
-    ctx.saved_for_forward = inputs
-    ctx.materialize_grads = False
+    ctx.save_for_backward(*map(inputs.__getitem__, rules.saved))
+    ctx.set_materialize_grads(False)
+    if private.is_in_forward_mode():
+        ctx.save_for_forward(*inputs)
     return launcher.run(inputs)
 
 
@@ -138,7 +141,7 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     # As in PyTorch, an op that saves nothing allows a second pass without `retain_graph`.
     values = [*ctx.saved_tensors, *given] if ctx.rules.saved else given
     # If nothing will differentiate the steps, they make one launcher, and so one launch of a graph.
-    is_last = recipe.steps and not _is_grad_enabled() and forward_ad._current_level < 0
+    is_last = recipe.steps and not _is_grad_enabled() and not private.is_in_forward_mode()
     if is_last and (
         launcher := shortcuts.find(recipe, values) or _prepared(recipe, recipe, values)
     ):
@@ -150,11 +153,16 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     return None, *results
 
 
+@contextlib.contextmanager
+def saved_primals(ctx: Any) -> Iterator[list[Tensor]]:
+    """For a Function's `jvp`. PyTorch turns forward mode off there, but outer levels need it."""
+    with private.set_forward_grad(True):
+        yield [forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
+
+
 def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
     recipe = ctx.rules.forward(tuple(tangent is not None for tangent in tangents))
-    # PyTorch turns forward mode off here, which would lose the tangents of outer levels.
-    with forward_ad._set_fwd_grad_enabled(True):
-        primals = [torch._unpack_dual(x, 0).primal for x in ctx.saved_tensors]
+    with saved_primals(ctx) as primals:
         given = [tangent for tangent in tangents if tangent is not None]
         moved = zip(_follow(recipe, [*primals, *given]), ctx.rules.outputs, strict=True)
         return tuple(_fitted(tangent, primals[0], *kind) for tangent, kind in moved)
@@ -166,18 +174,13 @@ def _fitted(tangent: Tensor | None, beside: Tensor, shape: Any, dtype: Any) -> T
     return tangent if tangent.shape == shape else tangent.expand(shape).contiguous()
 
 
-def _recorder(kind: type[Op]) -> Any:
-    """`record(launcher, *inputs)`. Each op has its own Function, which names its tape's nodes."""
-    rules = {
-        "forward": staticmethod(_forward),
-        "backward": staticmethod(untraced(_backward)),
-        "jvp": staticmethod(_jvp),
-    }
-    function: Any = type(f"Pullback{kind.__name__}", (torch.autograd.Function,), rules)
-    # The base's `apply` records one level, and leaves `torch.func` to the dispatcher.
-    return super(torch.autograd.Function, function).apply
+def recorder(name: str, forward: Any, backward: Any, jvp: Any) -> Callable[..., Sequence[Tensor]]:
+    """The `apply` of a Function that records one level, and leaves the rest to the dispatcher."""
+    rules = {"forward": forward, "backward": untraced(backward), "jvp": jvp}
+    methods = {key: staticmethod(rule) for key, rule in rules.items()}
+    function: Any = type(f"Pullback{name}", (private.SingleLevelFunction,), methods)
+    return cast(Callable[..., Sequence[Tensor]], function.apply)
 
 
-_RECORDERS: dict[type[Op], Callable[..., Sequence[Tensor]]] = {
-    kind: _recorder(kind) for kind in OPERATORS
-}
+# Each op has its own Function, which names its tape's nodes.
+_RECORDERS = {kind: recorder(kind.__name__, _forward, _backward, _jvp) for kind in OPERATORS}

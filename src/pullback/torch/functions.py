@@ -102,7 +102,7 @@ def convolve(
     where: str, rank: int, inputs: Sequence[Tensor], precision: str, *options: Any
 ) -> Tensor:
     """It uses TF32 only where PyTorch's own convolution may."""
-    if precision == "default" and torch._C._get_fp32_precision_getter("cuda", "conv") != "tf32":
+    if precision == "default" and torch.backends.cudnn.conv.fp32_precision != "tf32":
         precision = "highest"
     if inputs[0].ndim != rank + 1:
         return call(_read_layer, inputs, where, rank, *options, precision)
@@ -217,7 +217,7 @@ def deform_conv2d(
     tensors |= {"input": input, "offset": autocast.positions(offset, input)}
     types = {name: type_of("deform_conv2d", x) for name, x in tensors.items()}
     options = deformable.read_deformation(types, stride, padding, dilation)
-    with torch._C._DisableAutocast():
+    with autocast.turned_off(input):
         return deformable.deform(_LIBRARY, options, **tensors)
 
 

@@ -6,23 +6,19 @@ while `torch.compile` traces. Calls of other operators cost nothing more.
 
 import collections
 import contextlib
-import functools
 import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
-from torch import Tensor
-from torch._C import DispatchKey
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch import DispatchKey, Tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 import pullback
 from pullback.backends.forking import delaying_forks
 from pullback.errors import MissingExtraError, PullbackError
-from pullback.torch import routes
+from pullback.torch import private, routes
 from pullback.torch.routes import Route
 from pullback.torch.tracing import opaque, untraced
 
@@ -31,8 +27,7 @@ _AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA")
 # Inference mode skips autograd's keys, and vmap would take a composite apart before them.
 _COMPOSITE_KEYS = (*_AUTOGRAD_KEYS, "CPU", "CUDA", "FuncTorchBatched")
 _USUAL = frozenset((Tensor, torch.nn.Parameter, int, bool, list, type(None)))
-_READABLE = (Tensor.__torch_dispatch__, FakeTensor.__torch_dispatch__,
-             FunctionalTensor.__torch_dispatch__)  # fmt: skip
+_READABLE = [kind.__torch_dispatch__ for kind in (Tensor, *private.TRACING_TENSORS)]
 
 _lock = threading.Lock()
 _active: tuple["Patch", ...] = ()
@@ -116,7 +111,7 @@ def _kernel(route: Route, original: Callable[..., Tensor]) -> Callable[..., Tens
 
 
 def _objection(arguments: Sequence[Any]) -> str | None:
-    if torch.compiler.is_exporting() or torch._C._is_tracing():
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return "an exported model should not need pullback"
     for x in arguments:
         if (
@@ -129,6 +124,7 @@ def _objection(arguments: Sequence[Any]) -> str | None:
 
 
 def _install(undoing: contextlib.ExitStack) -> None:
+    private.check_patchable()
     _separate_compiled_code(undoing)
     for route in routes.composite_routes():
         _override(undoing, route, _COMPOSITE, _COMPOSITE_KEYS)
@@ -152,19 +148,19 @@ def _override(
     """PyTorch's kernel stands at `alias`. Ours take exact keys, which outrank an alias."""
     operator = route.operator
     library = torch.library.Library(operator.namespace, "IMPL")
-    undoing.callback(operator._dispatch_cache.clear)
-    undoing.callback(library._destroy)
-    kernel = _kernel(route, functools.partial(operator._op_dk, alias))
+    undoing.callback(private.forget_dispatch, operator)
+    undoing.callback(private.destroy, library)
+    kernel = _kernel(route, private.kernel_at(operator, alias))
     for key in keys:
         library.impl(operator, kernel, key)
         undoing.callback(_retired.append, torch.library.get_kernel(operator, key))
-    operator._dispatch_cache.clear()
+    private.forget_dispatch(operator)
 
 
 def _override_traced(undoing: contextlib.ExitStack, route: Route) -> None:
     """`torch.compile` prefers kernels in Python, which are the ones that take symbolic sizes."""
     operator, known = route.operator, route.operator.py_kernels
-    kernel = _kernel(route, known.get(_COMPOSITE) or functools.partial(operator._op_dk, _COMPOSITE))
+    kernel = _kernel(route, known.get(_COMPOSITE) or private.kernel_at(operator, _COMPOSITE))
     keys = (_COMPOSITE, *(getattr(DispatchKey, key) for key in _AUTOGRAD_KEYS))
     _replace(undoing, operator, "py_kernels", known | dict.fromkeys(keys, kernel))
 
@@ -172,12 +168,9 @@ def _override_traced(undoing: contextlib.ExitStack, route: Route) -> None:
 def _separate_compiled_code(undoing: contextlib.ExitStack) -> None:
     """Dynamo's guards and the keys of its caches on disk know nothing of the dispatcher."""
     config, tag = torch.compiler.config, f"+pullback-{pullback.__version__}"
-    undoing.callback(torch._dynamo.reset_code_caches)
-    # Assigning the option would hold only in this thread.
-    _replace(
-        undoing, config._config["cache_key_tag"], "env_value_force", config.cache_key_tag + tag
-    )
-    torch._dynamo.reset_code_caches()
+    undoing.callback(private.reset_code_caches)
+    _replace(undoing, *private.forced_cache_tag(), config.cache_key_tag + tag)
+    private.reset_code_caches()
 
 
 def _replace(undoing: contextlib.ExitStack, owner: object, attribute: str, value: object) -> None:

@@ -7,7 +7,7 @@ keeps a graph for each set of addresses that recurs. The kernels are the same ei
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pullback.backends import Command, Device
+from pullback.backends import Call, Device
 
 FEWEST_LAUNCHES = 2
 
@@ -19,9 +19,9 @@ _MOST_MISSES = 2048
 
 
 class Replays:
-    def __init__(self, device: Device, commands: Sequence[Command], flags: Sequence[Any]) -> None:
+    def __init__(self, device: Device, calls: Sequence[Call], flags: Sequence[Any]) -> None:
         """`flags` holds the device's flag, if a kernel takes it."""
-        self._device, self._commands, self._flags = device, commands, flags
+        self._device, self._calls, self._flags = device, calls, flags
         self._forget()
 
     def _forget(self) -> None:
@@ -36,5 +36,5 @@ class Replays:
             self._forget()
         count = self._sightings[addresses] = self._sightings.get(addresses, 0) + 1
         if count >= _SIGHTINGS and len(self.graphs) < _MOST_GRAPHS:
-            graph: Any = self._device.record([*map(self._device.pack, self._commands)])
+            graph: Any = self._device.record(self._calls)
             self.graphs[addresses] = graph.fixed_to([*arrays, *self._flags])

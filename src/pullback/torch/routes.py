@@ -20,7 +20,7 @@ from pullback.errors import OptionError
 from pullback.graph import Op
 from pullback.ops.resampling import NEAREST_MODES
 from pullback.ops.sampling import GridSample, Mode, Padding
-from pullback.torch import autocast, functions
+from pullback.torch import autocast, functions, private
 from pullback.torch.advantage import is_ahead
 from pullback.torch.autograd import call
 
@@ -189,7 +189,7 @@ def torchvision_routes() -> list[Route]:
 
 def detours(vision: Sequence[Route]) -> list[Detour]:
     """In deterministic mode on a GPU, PyTorch calls these slow forms and not the operators."""
-    decompositions = sys.modules["torch._decomp.decompositions"]
+    decompositions = private.decompositions()
     replicate = _PAD._replace(take=functools.partial(_pad, mode="replicate"))
     found = [
         Detour(decompositions, "_upsample_linear_vec", _resizing("upsample_bilinear2d", "linear")),

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from pullback.dtypes import TENSOR_DTYPES, DType
 from pullback.errors import DeviceError, DTypeError
@@ -14,6 +13,7 @@ from pullback.ops.convolution import Layer
 from pullback.ops.resampling import Interpolation, Pad, PadBackward
 from pullback.ops.sampling import GridSample, GridSampleBackward
 from pullback.planning.operand import MANY_CHANNELS, Operand, channels_last
+from pullback.torch.private import suggest_memory_format
 
 TORCH_DTYPES = {dtype: getattr(torch, str(dtype)) for dtype in TENSOR_DTYPES}
 DTYPES: dict[torch.dtype, DType] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
@@ -37,6 +37,11 @@ def type_of(where: str, x: Tensor) -> TensorType:
     if x.device.type not in _DEVICES:
         raise DeviceError(f"{where}: takes CPU and CUDA tensors; got one on {x.device}")
     return TensorType(tuple(x.shape), DTYPES[x.dtype])
+
+
+def order_of(x: Tensor) -> Shape:
+    """Its axes from slowest to fastest."""
+    return Operand(0, DTYPES[x.dtype], x.shape, x.stride()).order
 
 
 def check_devices(where: str, devices: Sequence[torch.device]) -> None:
@@ -67,7 +72,7 @@ def _without_guards(types: Sequence[Typed]) -> contextlib.AbstractContextManager
     return contextlib.nullcontext() if symbol is None else symbol.node.shape_env.suppress_guards()
 
 
-def _result_orders(op: Op, inputs: Sequence[Tensor]) -> list[Shape | None]:
+def result_orders(op: Op, inputs: Sequence[Tensor]) -> list[Shape | None]:
     """For each result, its axes from slowest to fastest; None if it is contiguous.
 
     Fake tensors must foretell strides, so the planners cannot choose them. As in PyTorch, a result
@@ -75,8 +80,7 @@ def _result_orders(op: Op, inputs: Sequence[Tensor]) -> list[Shape | None]:
     """
     if isinstance(op, GridSampleBackward):
         _, input, grid, *_ = inputs
-        like_grid = Operand(0, DTYPES[grid.dtype], grid.shape, grid.stride()).order
-        return [_sampling_order(input)] * op.input_grad + [like_grid] * op.grid_grad
+        return [_sampling_order(input)] * op.input_grad + [order_of(grid)] * op.grid_grad
     if isinstance(op, GridSample):
         return [_sampling_order(inputs[0])]
     if isinstance(op, Layer):
@@ -105,7 +109,7 @@ def _sampling_order(input: Tensor) -> Shape | None:
 
 def empty_results(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
     """What the op gives on tensors that have no memory."""
-    pairs = zip(result_types(op, inputs), _result_orders(op, inputs), strict=True)
+    pairs = zip(result_types(op, inputs), result_orders(op, inputs), strict=True)
     device = inputs[0].device if inputs else "meta"
     return [
         torch.empty_permuted(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import io
 import operator
@@ -97,5 +98,7 @@ def _shared_states() -> dict[str, object]:
         "NumPy": pickle.dumps(np.random.get_state()),
     }
     if hasattr(torch := sys.modules.get("torch"), "get_rng_state"):
-        states["PyTorch"] = torch.get_rng_state().numpy().tobytes()  # type: ignore[union-attr]
+        state = torch.get_rng_state()  # type: ignore[union-attr]
+        # An op such as `numpy` would fail under its transforms and its compiler.
+        states["PyTorch"] = ctypes.string_at(state.data_ptr(), state.numel())
     return states
