@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,16 +20,33 @@ def write_atomically(path: Path, chunks: Iterable[bytes], *, durable: bool = Fal
     partial = path.parent / f".{os.urandom(8).hex()}.partial"
     try:
         with partial.open("xb") as file:
-            with contextlib.suppress(OSError):  # A private file that is replaced stays private.
-                partial.chmod(stat.S_IMODE(path.stat().st_mode))
+            _keep_mode(partial, path)
             file.writelines(chunks)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        os.replace(partial, path)
+        put_in_place({partial: path}, durable=durable)
     finally:
         with contextlib.suppress(OSError):  # Which would hide why the writing failed.
             partial.unlink()
+
+
+def put_in_place(paths: Mapping[Path, Path], *, durable: bool) -> None:
+    """Renames finished files, in order. If `durable`, all are on the disk before the first is."""
+    for partial, path in paths.items():
+        if durable:
+            sync(partial)
+        _keep_mode(partial, path)
+    for partial, path in paths.items():
+        os.replace(partial, path)
+
+
+def sync(path: Path) -> None:
+    """Waits until the file is on the disk. Windows needs it open for writing."""
+    with path.open("r+b" if os.name == "nt" else "rb") as file:
+        os.fsync(file.fileno())
+
+
+def _keep_mode(partial: Path, path: Path) -> None:
+    with contextlib.suppress(OSError):  # A private file that is replaced stays private.
+        partial.chmod(stat.S_IMODE(path.stat().st_mode))
 
 
 def save_file(path: PathLike, chunks: Iterable[bytes], action: str) -> None:

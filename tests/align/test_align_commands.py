@@ -16,9 +16,8 @@ from skimage import data, transform
 
 import pullback as pb
 from benchmarks.align_pairs import brain, motorcycle, moved_brain
-from pullback.align.io import results
+from pullback.align.io import report
 from pullback.align.io.formats import read_image
-from pullback.cli import main
 
 pytestmark = pytest.mark.slow
 
@@ -26,22 +25,9 @@ QUICK = ("--steps", 10)
 
 
 @pytest.fixture
-def command(monkeypatch, capsys, threads):
-    """Runs `pullback` in this process. It gives the exit status or message, and the output."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["pullback", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_info:
-            main()
-        return exit_info.value.code, capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
 def no_report(monkeypatch):
     """Drawing takes longer than aligning small images, so only some tests draw."""
-    monkeypatch.setattr(results, "draw_report", lambda pair, result, path: path.touch())
+    monkeypatch.setattr(report, "draw_report", lambda pair, result, path: path.touch())
 
 
 @pytest.fixture
@@ -105,9 +91,12 @@ def test_the_written_field_gives_the_written_image(command, files, tmp_path):
     moving, warped = read_image(files[1]).pixels, read_image(out / "warped.png").pixels
     positions = np.indices(moving.shape[:2]) + np.load(out / "displacement.npy")[::-1]
     inside = ((positions.T >= -0.5) & (np.array(moving.shape[:2]) - 0.5 > positions.T)).all(-1).T
+    assert command("apply", out, files[1], "--fill", 0, "--out", tmp_path / "black.png")[0] == 0
+    black = read_image(tmp_path / "black.png").pixels
+    np.testing.assert_array_equal(warped[inside], black[inside])
     for channel in range(3):
         expected = ndimage.map_coordinates(moving[..., channel], positions, float, 1, "nearest")
-        np.testing.assert_allclose(warped[..., channel], expected * inside, atol=0.51)
+        np.testing.assert_allclose(black[..., channel], expected * inside, atol=0.51)
     assert command("apply", out, files[1])[0] == 0
     assert (out / "moving_warped.png").read_bytes() == (out / "warped.png").read_bytes()
 
@@ -181,7 +170,7 @@ def test_simpleitk_reproduces_the_warped_volume_and_labels(command, scans, tmp_p
     assert command("apply", tmp_path / "field.npz", atlas, "--labels")[0] == 0
     ours = np.asarray(nibabel.load(tmp_path / "atlas_warped.nii.gz").dataobj)
     assert (ours.dtype, set(ours.flat) <= set(labels.flat)) == (np.int16, True)
-    assert (ours != resampled_by_itk(atlas, tmp_path, "sitkNearestNeighbor")).mean() < 1e-4
+    assert (ours != resampled_by_itk(atlas, tmp_path, "sitkLabelLinear")).mean() < 1e-4
 
 
 def test_simpleitk_reproduces_a_warped_slice(command, files, tmp_path, no_report):
@@ -191,7 +180,9 @@ def test_simpleitk_reproduces_a_warped_slice(command, files, tmp_path, no_report
     assert command("align", *paths, "--out", tmp_path, *QUICK)[0] == 0
     np.testing.assert_allclose(median_shift(tmp_path), [3, -2], atol=0.1)
     warped = nibabel.load(tmp_path / "warped.nii.gz").get_fdata()
-    np.testing.assert_allclose(resampled_by_itk(paths[1], tmp_path), warped, atol=0.02)
+    expected = resampled_by_itk(paths[1], tmp_path)
+    np.testing.assert_allclose(expected, warped * (expected != 0), atol=0.02)
+    assert (expected != 0).mean() > 0.9
 
 
 def test_the_order_of_storage_does_not_matter(command, scans, tmp_path, no_report):
@@ -240,13 +231,9 @@ def test_an_interrupted_run_leaves_nothing(command, files, tmp_path, monkeypatch
         path.write_text("half")
         signal.raise_signal(number)
 
-    monkeypatch.setattr(results, "draw_report", interrupted)
+    monkeypatch.setattr(report, "draw_report", interrupted)
     assert command("align", *files, "--out", tmp_path / "out", *QUICK)[0] == 128 + number
     assert os.listdir(tmp_path / "out") == []
-
-
-def five_axes(path, good):
-    tifffile.imwrite(path, np.ones((2, 3, 9, 9), np.uint8), imagej=True, metadata={"axes": "TZYX"})
 
 
 def animation(path, good):
@@ -264,11 +251,11 @@ def animation(path, good):
         ("cut.png", lambda path, good: path.write_bytes(good.read_bytes()[:2000]), "cut short"),
         ("flat.png", lambda path, good: PIL.Image.new("L", (20, 20)).save(path), "constant"),
         ("film.gif", animation, "2 frames"),
-        ("film.tif", five_axes, "T = 2, Z = 3"),
         ("small.npy", lambda path, good: np.save(path, np.eye(4)), "at least 8"),
         ("volume.npy", lambda path, good: np.save(path, np.ones((9, 9, 9))), "is a volume"),
         ("holes.npy", lambda path, good: np.save(path, np.full((9, 9), np.nan)), "NaN"),
         ("objects.npy", lambda path, good: np.save(path, np.full((9, 9), None)), "objects"),
+        ("stack.tif", lambda path, good: tifffile.imwrite(path, np.ones((9, 9, 9))), "--axes"),
     ],
 )
 def test_a_bad_file_is_named_with_the_cause(command, files, tmp_path, name, write, cause):

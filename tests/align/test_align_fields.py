@@ -36,7 +36,7 @@ def sampled(image, indices):
 
 def test_the_stored_picture_field_still_applies(tmp_path):
     folder = STORED / "picture"
-    run("apply", folder, folder / "moving.png", "--out", tmp_path / "warped.png")
+    run("apply", folder, folder / "moving.png", "--out", tmp_path / "warped.png", "--fill", 0)
     moving, stored, warped = (
         np.asarray(PIL.Image.open(path))
         for path in (folder / "moving.png", folder / "warped.png", tmp_path / "warped.png")
@@ -44,7 +44,7 @@ def test_the_stored_picture_field_still_applies(tmp_path):
     displacement = np.load(folder / "displacement.npy")
     np.testing.assert_allclose(np.median(displacement, (1, 2)), SHIFTS["picture"], atol=0.2)
     expected = sampled(moving, np.indices(stored.shape) + displacement[::-1])
-    for found in warped, stored, load_field(folder).apply(moving):
+    for found in warped, stored, load_field(folder).apply(moving, fill=0):
         np.testing.assert_allclose(found, expected, atol=0.51)
 
 
@@ -62,7 +62,16 @@ def test_the_stored_volume_field_still_applies(tmp_path):
     expected = sampled(moving.get_fdata(), np.moveaxis(there, -1, 0))
     nibabel.as_closest_canonical(moving).to_filename(turned := tmp_path / "turned.nii")
     for source in folder / "moving.nii.gz", turned:
-        run("apply", folder / "field.npz", source, "--out", tmp_path / "warped.nii", "--force")
+        run(
+            "apply",
+            folder / "field.npz",
+            source,
+            "--out",
+            tmp_path / "warped.nii",
+            "--force",
+            "--fill",
+            0,
+        )
         for found in stored, nibabel.load(tmp_path / "warped.nii"):
             np.testing.assert_allclose(found.get_fdata(), expected, atol=0.51)
             np.testing.assert_array_equal(found.affine, fixed.affine)
@@ -89,9 +98,9 @@ def test_a_field_warps_other_images_and_labels():
     shift = np.broadcast_to(np.float32([1.25, -1])[:, None, None], (2, 3, 4))
     field, ramp = Field(shift, (3, 4)), np.arange(12).reshape(3, 4)
     expected = [[0, 0, 0, 0], [1.25, 2.25, 3, 0], [5.25, 6.25, 7, 0]]
-    np.testing.assert_array_equal(field.apply(ramp * 1.0), expected)
+    np.testing.assert_array_equal(field.apply(ramp * 1.0, fill=0), expected)
     np.testing.assert_array_equal(
-        field.apply(np.dstack([ramp * 4] * 6))[..., 5], np.multiply(expected, 4)
+        field.apply(np.dstack([ramp * 4] * 6), fill=0)[..., 5], np.multiply(expected, 4)
     )
     labels = field.apply(ramp + 2**60, labels=True)
     np.testing.assert_array_equal(labels[1:, :3] - 2**60, [[1, 2, 3], [5, 6, 7]])

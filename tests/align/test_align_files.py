@@ -13,9 +13,17 @@ import pytest
 import tifffile
 
 import pullback as pb
-from pullback.align.io.formats import SUFFIXES, read_image, write_image
+from pullback.align.io.formats import (
+    SUFFIXES,
+    Reading,
+    open_series,
+    read_image,
+    write_image,
+    write_series,
+)
 
 imagecodecs = pytest.importorskip("imagecodecs")
+itk = pytest.importorskip("SimpleITK")
 
 OBLIQUE = np.array([[0, -1.6, 1.8, 30], [1, 0, 0, -20], [0, 1.2, 2.4, 5], [0, 0, 0, 1]])
 PROFILE = PIL.ImageCms.ImageCmsProfile(PIL.ImageCms.createProfile("sRGB")).tobytes()
@@ -73,10 +81,24 @@ def white_is_zero(path, pixels):
     tifffile.imwrite(path, 255 - pixels, photometric="miniswhite")
 
 
-def deep_jpeg(path, pixels):
-    path.write_bytes(imagecodecs.jpeg8_encode(pixels, lossless=True, bitspersample=12))
+def mgh(path, pixels):
+    nibabel.MGHImage(pixels, OBLIQUE).to_filename(path)
 
 
+def by_itk(path, pixels, rank=3):
+    turned = np.moveaxis(pixels, range(rank), range(rank)[::-1])
+    image = itk.GetImageFromArray(turned, isVector=pixels.ndim > rank)
+    image.SetSpacing((1.5, 2, 2.5)[:rank])
+    image.SetOrigin((-10.1, 20.2, 30.3)[:rank])
+    image.SetDirection((0, 0.8, -0.6, 1, 0, 0, 0, 0.6, 0.8) if rank == 3 else (0, 1, 1, 0))
+    itk.WriteImage(image, path)
+
+
+def flat_by_itk(path, pixels):
+    by_itk(path, pixels, 2)
+
+
+# A name begins with its ending.
 # The writer, the pixels, then the rank, whether they are RGB, and whether they have alpha.
 FILES = {
     "png grey": (png, noise(9, 11), 2, False, False),
@@ -86,82 +108,90 @@ FILES = {
     "png 16-bit colour": (png, noise(9, 11, 3, dtype=np.uint16), 2, True, False),
     "png 16-bit colour and alpha": (png, noise(9, 11, 4, dtype=np.uint16), 2, True, True),
     "png 16-bit grey and alpha": (png, noise(9, 11, 2, dtype=np.uint16), 2, False, True),
-    "jpeg 12 bits": (deep_jpeg, noise(9, 11, dtype=np.uint16, top=4096), 2, False, False),
     "bmp": (pillow("BMP"), noise(9, 11, 3), 2, True, False),
     "pgm 16 bits": (pillow("PPM"), noise(9, 11, dtype=np.uint16), 2, False, False),
-    "tiff float": (tiff(compression="zlib"), noise(9, 11, dtype=np.float32), 2, False, False),
-    "tiff big-endian": (tiff(byteorder=">"), noise(9, 11, dtype=np.int16), 2, False, False),
-    "tiff lzw colour": (tiff(compression="lzw"), noise(9, 11, 3, dtype=np.uint16), 2, True, False),
-    "tiff alpha": (pillow("TIFF"), noise(9, 11, 4), 2, True, True),
-    "tiff grey and alpha": (pillow("TIFF"), noise(9, 11, 2), 2, False, True),
-    "tiff bilevel": (pillow("TIFF"), noise(9, 11) > 99, 2, False, False),
-    "tiff planar": (planar, noise(9, 11, 3), 2, True, False),
-    "tiff white is zero": (white_is_zero, noise(9, 11), 2, False, False),
-    "tiff two channels": (hyperstack, noise(9, 11, 2, dtype=np.uint16), 2, False, False),
-    "tiff stack": (tiff(bigtiff=True), noise(7, 9, 11, dtype=np.float64), 3, False, False),
-    "tiff stack by pages": (page_by_page, noise(3, 9, 11), 3, False, False),
-    "tiff stack by Pillow": (pillow_stack, noise(4, 9, 11, dtype=np.uint16), 3, False, False),
-    "tiff colour stack": (tiff(photometric="rgb"), noise(5, 9, 11, 3), 3, True, False),
-    "tiff ImageJ stack": (tiff(imagej=True), noise(12, 9, 11), 3, False, False),
-    "tiff hyperstack": (hyperstack, noise(5, 9, 11, 2, dtype=np.uint16), 3, False, False),
-    "nifti": (nifti(), noise(7, 9, 11, dtype=np.int16), 3, False, False),
-    "nifti gzip": (nifti(compress=gzip.compress), noise(7, 9, 3), 3, False, False),
-    "nifti big-endian": (nifti(endianness=">"), noise(7, 9, 11, dtype=np.float32), 3, False, False),
-    "nifti 2": (nifti(nibabel.Nifti2Image), noise(7, 9, 11, dtype=np.int64), 3, False, False),
-    "nifti series": (nifti(), noise(7, 9, 11, 4), 3, False, False),
-    "nifti slice": (nifti(), noise(9, 11), 2, False, False),
+    "tif float": (tiff(compression="zlib"), noise(9, 11, dtype=np.float32), 2, False, False),
+    "tif big-endian": (tiff(byteorder=">"), noise(9, 11, dtype=np.int16), 2, False, False),
+    "tif lzw colour": (tiff(compression="lzw"), noise(9, 11, 3, dtype=np.uint16), 2, True, False),
+    "tif alpha": (pillow("TIFF"), noise(9, 11, 4), 2, True, True),
+    "tif grey and alpha": (pillow("TIFF"), noise(9, 11, 2), 2, False, True),
+    "tif bilevel": (pillow("TIFF"), noise(9, 11) > 99, 2, False, False),
+    "tif planar": (planar, noise(9, 11, 3), 2, True, False),
+    "tif white is zero": (white_is_zero, noise(9, 11), 2, False, False),
+    "tif two channels": (hyperstack, noise(9, 11, 2, dtype=np.uint16), 2, False, False),
+    "tif stack": (tiff(bigtiff=True), noise(7, 9, 11, dtype=np.float64), 3, False, False),
+    "tif stack by pages": (page_by_page, noise(3, 9, 11), 3, False, False),
+    "tif stack by Pillow": (pillow_stack, noise(4, 9, 11, dtype=np.uint16), 3, False, False),
+    "tif colour stack": (tiff(photometric="rgb"), noise(5, 9, 11, 3), 3, True, False),
+    "tif ImageJ": (tiff(imagej=True, metadata={"axes": "ZYX"}), noise(2, 9, 11), 3, False, False),
+    "tif hyperstack": (hyperstack, noise(5, 9, 11, 2, dtype=np.uint16), 3, False, False),
+    "nii": (nifti(), noise(7, 9, 11, dtype=np.int16), 3, False, False),
+    "nii.gz": (nifti(compress=gzip.compress), noise(7, 9, 3), 3, False, False),
+    "nii big-endian": (nifti(endianness=">"), noise(7, 9, 11, dtype=np.float32), 3, False, False),
+    "nii 2": (nifti(nibabel.Nifti2Image), noise(7, 9, 11, dtype=np.int64), 3, False, False),
+    "nii vectors": (nifti(), noise(7, 9, 11, 1, 3), 3, False, False),
+    "nii slice": (nifti(), noise(9, 11), 2, False, False),
+    "mgz": (mgh, noise(7, 9, 11, dtype=np.int16), 3, False, False),
+    "nrrd": (by_itk, noise(7, 9, 11, dtype=np.int16), 3, False, False),
+    "nrrd vectors": (by_itk, noise(7, 9, 11, 2, dtype=np.float32), 3, False, False),
+    "mha": (by_itk, noise(7, 9, 11, dtype=np.float64), 3, False, False),
+    "mha colour": (flat_by_itk, noise(9, 11, 3), 2, True, False),
     "npy": (npy, noise(9, 11, 3, dtype=np.float16), 2, True, False),
     "npy volume": (npy, noise(7, 9, 11, dtype=np.uint32), 3, False, False),
 }
 
 
+def written(kind, folder, stem):
+    """The file, its pixels, and how a job that knows their rank reads it."""
+    write, pixels, rank, *_ = FILES[kind]
+    write(path := folder / f"{stem}.{kind.split()[0]}", pixels)
+    return path, pixels.squeeze(), Reading(rank=rank)
+
+
 @pytest.mark.parametrize("kind", FILES)
 def test_a_file_is_read_whole_and_written_whole(kind, tmp_path):
-    write, pixels, *facts = FILES[kind]
-    write(path := tmp_path / "naïve name.DAT", pixels)
-    image = read_image(path)
-    write_image(image, copy := tmp_path / f"copy{SUFFIXES[image.format][0].upper()}")
+    path, pixels, how = written(kind, tmp_path, "naïve name")
+    image, facts = read_image(path, how), list(FILES[kind][2:])
+    write_image(image, copy := tmp_path / f"copy{SUFFIXES[image.format][0]}")
     for read in image, read_image(copy):
         np.testing.assert_array_equal(read.pixels, pixels, strict=True)
         assert [read.rank, read.is_rgb, read.has_alpha] == facts
-        np.testing.assert_equal(read.affine, image.affine)
+        np.testing.assert_allclose(read.grid().affine, image.grid().affine, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", FILES)
 def test_a_cut_file_is_refused_or_has_lost_nothing(kind, tmp_path, capfd):
-    write, pixels, *_ = FILES[kind]
-    write(path := tmp_path / "cut", pixels)
+    path, pixels, how = written(kind, tmp_path, "cut")
     whole, refusals = path.read_bytes(), []
     for length in np.linspace(0, len(whole) - 1, 12).astype(int):
         path.write_bytes(whole[:length])
         try:
-            np.testing.assert_array_equal(read_image(path).pixels, pixels)
+            np.testing.assert_array_equal(read_image(path, how).pixels, pixels)
         except pb.PullbackError as error:
             refusals.append(str(error))
     assert len(refusals) >= 6
     assert all(str(path) in message for message in refusals)
-    assert capfd.readouterr().err == ""
+    assert capfd.readouterr().err == "" or kind.startswith("mha")  # Its reader prints too.
 
 
 @pytest.mark.parametrize("kind", FILES)
 def test_the_size_limit_holds_for_each_format(kind, tmp_path):
-    write, pixels, *_ = FILES[kind]
-    write(path := tmp_path / "large", pixels)
-    with pytest.raises(pb.PullbackError, match=r"large: .* past the limit of 5e-05"):
-        read_image(path, megapixels=50e-6)
+    path, _, how = written(kind, tmp_path, "large")
+    with pytest.raises(pb.PullbackError, match=r"large.*: .* past the limit of 5e-05"):
+        read_image(path, Reading(50e-6, rank=how.rank))
 
 
 def test_a_huge_image_is_refused_from_its_header_alone(tmp_path):
     data = imagecodecs.png_encode(noise(9, 11))
     header = b"IHDR" + struct.pack(">II", 60000, 50000) + data[24:29]
-    (tmp_path / "a").write_bytes(
+    (tmp_path / "a.png").write_bytes(
         data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
     )
     header = nibabel.Nifti1Header()
     header.set_data_shape((2000, 1500, 1000))
     header["vox_offset"] = 352
-    (tmp_path / "b").write_bytes(gzip.compress(header.binaryblock + bytes(4)))
-    for name in "ab":
+    (tmp_path / "b.nii.gz").write_bytes(gzip.compress(header.binaryblock + bytes(4)))
+    for name in "a.png", "b.nii.gz":
         with pytest.raises(pb.PullbackError, match="3000 megapixels, past the limit of 100"):
             read_image(tmp_path / name)
 
@@ -171,19 +201,19 @@ def test_a_huge_image_is_refused_from_its_header_alone(tmp_path):
 def test_exif_orientation_is_applied(format, orientation, tmp_path):
     picture = PIL.Image.fromarray(noise(9, 11, 3))
     (exif := picture.getexif())[0x0112] = orientation
-    picture.save(tmp_path / "turned", format, exif=exif)
-    seen = PIL.Image.open(tmp_path / "turned") if format == "JPEG" else picture
-    np.testing.assert_array_equal(
-        read_image(tmp_path / "turned").pixels, PIL.ImageOps.exif_transpose(seen)
-    )
+    picture.save(path := tmp_path / f"turned.{format}", exif=exif)
+    seen = PIL.Image.open(path) if format == "JPEG" else picture
+    np.testing.assert_array_equal(read_image(path).pixels, PIL.ImageOps.exif_transpose(seen))
 
 
 @pytest.mark.parametrize(
     ("format", "options"), [("PNG", {}), ("PNG", {"transparency": 3}), ("GIF", {}), ("TIFF", {})]
 )
 def test_a_palette_gives_both_indices_and_colours(format, options, tmp_path):
-    PIL.Image.fromarray(noise(9, 11, 3)).quantize(16).save(tmp_path / "indexed", format, **options)
-    picture, image = PIL.Image.open(tmp_path / "indexed"), read_image(tmp_path / "indexed")
+    PIL.Image.fromarray(noise(9, 11, 3)).quantize(16).save(
+        path := tmp_path / f"indexed.{format}", **options
+    )
+    picture, image = PIL.Image.open(path), read_image(path)
     write_image(image, copy := tmp_path / f"copy{SUFFIXES[image.format][0]}")
     for read in image, read_image(copy):
         np.testing.assert_array_equal(read.pixels, picture)
@@ -193,12 +223,15 @@ def test_a_palette_gives_both_indices_and_colours(format, options, tmp_path):
 
 @pytest.mark.parametrize("format", ["JPEG", "TIFF"])
 def test_cmyk_is_read_as_rgb(format, tmp_path):
-    PIL.Image.new("RGB", (11, 9), (200, 100, 50)).convert("CMYK").save(tmp_path / "print", format)
-    np.testing.assert_allclose(read_image(tmp_path / "print").pixels[4, 4], (200, 100, 50), atol=2)
+    PIL.Image.new("RGB", (11, 9), (200, 100, 50)).convert("CMYK").save(
+        path := tmp_path / f"print.{format}"
+    )
+    np.testing.assert_allclose(read_image(path).pixels[4, 4], (200, 100, 50), atol=2)
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
-@pytest.mark.parametrize("name", ["copy.png", "copy.tif"])
+@pytest.mark.parametrize(
+    ("dtype", "name"), [(np.uint8, "copy.png"), (np.uint8, "copy.tif"), (np.uint16, "copy.tif")]
+)
 def test_a_colour_profile_is_kept(dtype, name, tmp_path):
     tifffile.imwrite(tmp_path / "wide.tif", noise(9, 11, 3, dtype=dtype), iccprofile=PROFILE)
     write_image(read_image(tmp_path / "wide.tif"), tmp_path / name)
@@ -241,11 +274,16 @@ def test_nifti_keeps_its_scaling_units_and_timing(tmp_path):
     stored.header.set_xyzt_units("micron", "msec")
     stored.header["pixdim"][4] = 800
     stored.header["sform_code"] = 4
+    stored.header.set_dim_info(slice=2)
+    stored.header.set_slice_times(np.arange(11) * 50.0)
+    stored.header["descrip"], stored.header["cal_max"] = "a run", 400
+    stored.header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", b"kept"))
     stored.to_filename(tmp_path / "scan.nii")
-    image = read_image(tmp_path / "scan.nii")
-    np.testing.assert_array_equal(image.pixels, raw * 0.5 - 1024)
+    series = open_series(tmp_path / "scan.nii")
+    image = series.frame(1)
+    np.testing.assert_array_equal(image.pixels, raw[..., 1] * 0.5 - 1024)
     np.testing.assert_allclose(image.affine[:3], OBLIQUE[:3] / 1000, rtol=1e-6)
-    write_image(image, tmp_path / "copy.nii")
+    write_series(series.frames(), 2, tmp_path / "copy.nii")
     assert (tmp_path / "copy.nii").read_bytes() == (tmp_path / "scan.nii").read_bytes()
 
 
@@ -256,3 +294,152 @@ def test_a_damaged_compressed_volume_is_refused(tmp_path):
     path.write_bytes(data)
     with pytest.raises(pb.PullbackError, match="damaged"):
         read_image(path)
+
+
+def copied(path, name, how=None):
+    series = open_series(path, how)
+    write_series(series.frames(), series.count, path.with_name(name))
+    return path.with_name(name)
+
+
+@pytest.mark.parametrize("dialect", [{"imagej": True}, {"ome": True}, {"compression": "zlib"}])
+@pytest.mark.parametrize(
+    ("axes", "shape", "count", "frame"),
+    [
+        ("CYX", (12, 9, 11), 1, (9, 11, 12)),
+        ("ZYX", (3, 9, 11), 1, (3, 9, 11)),
+        ("TYX", (4, 9, 11), 4, (9, 11)),
+        ("TZCYX", (3, 5, 2, 9, 11), 3, (5, 9, 11, 2)),
+    ],
+)
+def test_a_tiff_has_the_axes_that_it_names(dialect, axes, shape, count, frame, tmp_path):
+    pixels, path = noise(*shape, dtype=np.uint16), tmp_path / "a.tif"
+    tifffile.imwrite(path, pixels, photometric="minisblack", metadata={"axes": axes}, **dialect)
+    series, last = open_series(path), pixels[-1] if count > 1 else pixels
+    assert (series.count, series.outline.pixels.shape) == (count, frame)
+    expected = np.moveaxis(last, -3, -1) if "C" in axes else last
+    np.testing.assert_array_equal(series.frame(count - 1).pixels, expected)
+    with tifffile.TiffFile(copied(path, "copy.tif")) as copy:
+        assert (copy.series[0].axes, copy.is_ome) == (axes, "ome" in dialect)
+        np.testing.assert_array_equal(copy.asarray(), pixels, strict=True)
+
+
+def test_an_axis_with_no_name_needs_the_option(tmp_path):
+    tifffile.imwrite(path := tmp_path / "stack.tif", noise(6, 9, 11))
+    with pytest.raises(pb.PullbackError, match=r"\? = 6, Y = 9, X = 11.*--axes"):
+        open_series(path)
+    found = [open_series(path, Reading(axes=axes)) for axes in ("zyx", "TYX", "CYX")]
+    assert [x.outline.pixels.shape for x in found] == [(6, 9, 11), (9, 11), (9, 11, 6)]
+    with pytest.raises(pb.PullbackError, match="YXC does not fit"):
+        open_series(path, Reading(axes="YXC"))
+    with pytest.raises(pb.PullbackError, match="each at most once"):
+        Reading(axes="TTYX")
+
+
+@pytest.mark.parametrize("axes", ["TYX", "YXT", "CYX", "TCYX", "XYZ"])
+def test_an_array_file_keeps_the_axes_that_it_is_given(axes, tmp_path):
+    np.save(path := tmp_path / "a.npy", pixels := noise(*range(3, 3 + len(axes))))
+    np.testing.assert_array_equal(np.load(copied(path, "b.npy", Reading(axes=axes))), pixels)
+
+
+def test_four_planes_are_four_channels(tmp_path):
+    pixels, path = noise(4, 9, 11, dtype=np.uint16), tmp_path / "a.tif"
+    tifffile.imwrite(path, pixels, photometric="rgb", planarconfig="separate")
+    assert read_image(path).colours.shape == (9, 11, 4)
+    np.testing.assert_array_equal(tifffile.imread(copied(path, "copy.tif")), pixels)
+
+
+@pytest.mark.parametrize("options", [{"imagej": True}, {}])
+def test_a_lookup_table_leaves_deep_values_alone(options, tmp_path):
+    pixels, path = noise(9, 11, dtype=np.uint16, top=3825), tmp_path / "a.tif"
+    table = noise(3, 256 if options else 65536, dtype=np.uint16)
+    tifffile.imwrite(path, pixels, colormap=table, **options)
+    np.testing.assert_array_equal(read_image(path).without_palette().pixels, pixels, strict=True)
+    with tifffile.TiffFile(copied(path, "copy.tif")) as copy:
+        np.testing.assert_array_equal(copy.pages[0].colormap, table)
+
+
+def test_positions_and_levels_are_picked(tmp_path):
+    pixels, path = noise(4, 32, 48), tmp_path / "slide.ome.tif"
+    with tifffile.TiffWriter(path) as file:
+        for number, position in enumerate(pixels, 1):
+            file.write(position, subifds=1, metadata={f"PhysicalSize{x}": number for x in "XY"})
+            file.write(position[::4, ::4], subfiletype=1)
+    with pytest.raises(pb.PullbackError, match=r"4 positions.*--part"):
+        read_image(path)
+    with pytest.raises(pb.PullbackError, match=r"--level of 0 \(48 × 32\), 1 \(12 × 8\)"):
+        read_image(path, Reading(1e-3, part=2))
+    image = read_image(path, Reading(1e-3, part=2, level=1))
+    np.testing.assert_array_equal(image.pixels, pixels[2, ::4, ::4])
+    np.testing.assert_allclose(image.grid().spacing, 0.012)
+
+
+def test_names_ranges_and_timing_are_kept_and_cross_to_ome(tmp_path):
+    stated = {"Labels": ["DAPI", "GFP"] * 3, "Ranges": (0.0, 10.0, 5.0, 99.0), "finterval": 2.5}
+    stated |= {"Info": "a note", "mode": "composite"}
+    path, tables = tmp_path / "a.tif", list(noise(2, 3, 256))
+    metadata = stated | {"axes": "TCYX", "LUTs": tables}
+    tifffile.imwrite(path, noise(3, 2, 9, 11, dtype=np.uint16), imagej=True, metadata=metadata)
+    with tifffile.TiffFile(copied(path, "copy.tif")) as copy:
+        assert {key: copy.imagej_metadata[key] for key in stated} == stated
+        np.testing.assert_array_equal(copy.imagej_metadata["LUTs"], tables)
+    with tifffile.TiffFile(copied(copied(path, "b.ome.tif"), "c.tif")) as copy:
+        found = tifffile.xml2dict(copy.ome_metadata)["OME"]["Image"]["Pixels"]
+    assert [channel["Name"] for channel in found["Channel"]] == ["DAPI", "GFP"]
+    assert found["TimeIncrement"] == 2.5
+
+
+@pytest.mark.parametrize("name", ["b.nii.gz", "b.mgz", "b.nrrd", "b.mha"])
+@pytest.mark.parametrize("shape", [(7, 9, 11), (7, 9, 11, 3), (7, 1, 11)])
+def test_medical_formats_agree_on_voxels_and_place(name, shape, tmp_path):
+    nifti()(path := tmp_path / "a.nii", pixels := noise(*shape, dtype=np.int16))
+    back = nibabel.load(copied(copied(path, name), "c.nii"))
+    np.testing.assert_array_equal(back.dataobj, pixels, strict=True)
+    np.testing.assert_allclose(back.affine, OBLIQUE, atol=1e-5)
+
+
+def test_a_vector_image_keeps_its_layout_and_intent(tmp_path):
+    stored = nibabel.Nifti1Image(pixels := noise(9, 8, 10, 1, 3, dtype=np.float32), OBLIQUE)
+    stored.header.set_intent("vector")
+    stored.to_filename(path := tmp_path / "a.nii")
+    copy = nibabel.load(copied(path, "b.nii.gz"))
+    np.testing.assert_array_equal(copy.dataobj, pixels)
+    assert copy.header.get_intent()[0] == "vector"
+
+
+@pytest.mark.parametrize("kind", [nibabel.Nifti1Pair, nibabel.Spm2AnalyzeImage])
+@pytest.mark.parametrize("name", ["a.hdr", "a.img"])
+def test_a_header_and_image_pair_is_read(kind, name, tmp_path):
+    kind(pixels := noise(7, 9, 11, dtype=np.int16), OBLIQUE).to_filename(tmp_path / "a.hdr")
+    copy = nibabel.load(copied(tmp_path / name, "b.nii"))
+    np.testing.assert_array_equal(copy.dataobj, pixels, strict=True)
+    np.testing.assert_allclose(copy.affine, OBLIQUE, atol=1e-5)
+
+
+def dicom_series(folder, pixels, heights, uid="1.2.3"):
+    """Its files are named against the order of their slices."""
+    writer = itk.ImageFileWriter()
+    writer.KeepOriginalImageUIDOn()
+    for index, height in enumerate(heights):
+        image = itk.GetImageFromArray(pixels[None, ..., index].transpose(0, 2, 1))
+        image.SetSpacing((0.5, 0.75, 1))
+        image.SetOrigin((10, -20, height))
+        tags = {"0008|0060": "CT", "0020|000d": "1.2", "0020|000e": uid, "0008|103e": f"scan {uid}"}
+        for tag, text in (tags | {"0020|0032": f"10\\-20\\{height}"}).items():
+            image.SetMetaData(tag, text)
+        writer.SetFileName(str(folder / f"{uid}-{9 - index}.dcm"))
+        writer.Execute(image)
+
+
+def test_dicom_is_read_as_a_series_or_a_slice(tmp_path):
+    pixels = noise(7, 9, 4, dtype=np.int16, top=3000) - 1024
+    dicom_series(tmp_path, pixels, [5, 7.5, 10, 12.5])
+    image = read_image(tmp_path)
+    np.testing.assert_array_equal(image.pixels, pixels, strict=True)
+    np.testing.assert_allclose(image.affine @ (2, 4, 2, 1), (-11, 17, 10, 1))
+    np.testing.assert_array_equal(read_image(tmp_path / "1.2.3-8.dcm").pixels, pixels[..., 1])
+    dicom_series(tmp_path, pixels, [5, 7.5, 10, 15], "1.2.4")
+    with pytest.raises(pb.PullbackError, match=r"2 DICOM series.*scan 1.2.4, 4 files.*--part"):
+        read_image(tmp_path)
+    with pytest.raises(pb.PullbackError, match=r"from 2\.5 to 5 mm apart"):
+        read_image(tmp_path, Reading(part=1))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -47,7 +48,9 @@ def reading(path: Path) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.strerror:
             raise FileError(f"cannot read {path}: {error.strerror}") from None
-        cause = " ".join(str(error).split()) or repr(error)
+        # ITK's messages begin with the place in its own source.
+        cause = re.sub(r".*(ITK ERROR: \S+|sitk::ERROR:) ", "", " ".join(str(error).split()))
+        cause = cause or repr(error)
         if type(error) is not ValueError:
             cause = f"it is damaged or cut short ({cause})"
         raise InputError(f"cannot read {path}: {cause}") from None

@@ -1,18 +1,19 @@
 """An image or a volume, with what its file says about it."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pullback.align.errors import InputError, as_array
-from pullback.align.geometry import Array, Grid, Matrix, Shape, check_affine, reversal
+from pullback.align.geometry import Array, Grid, Matrix, Shape, check_affine, reversal, transform
 
 MOST_ARRAY_CHANNELS = 4
 """A bare array's last axis holds channels if it is no longer than this."""
 
-Format = Literal["png", "tiff", "nifti", "npy"]
+Format = Literal["png", "tiff", "nifti", "mgh", "nrrd", "metaimage", "npy"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,11 +35,18 @@ class Image:
     profile: bytes | None = None
     """The ICC colour profile."""
     header: bytes | None = None
-    """The NIfTI header that places it."""
+    """A NIfTI header that places it, if it is from any medical format. Its world is then RAS."""
+    is_placed: bool = True
+    """False if the affine gives the spacing alone, and its directions and origin are made up."""
     storage: tuple[np.dtype[Any], float, float] | None = None
     """The dtype, slope and intercept with which NIfTI stores scaled values."""
-    frame_time: tuple[float, int] | None = None
-    """The step and the code of its unit, if the channels are a NIfTI time series."""
+    axes: str = ""
+    """The file's axes in its own order, as letters of TZYXCS, of which S is colour."""
+    channel_names: tuple[str, ...] = ()
+    interval: float | None = None
+    """The seconds between frames, if it is one of a series."""
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """What else the file says, under a key that only its own format's writer reads."""
 
     def __post_init__(self) -> None:
         if self.pixels.dtype.kind not in "biuf":
@@ -76,7 +84,47 @@ class Image:
             return self
         colours = np.take(self.palette, self.pixels, axis=0, mode="clip")
         has_alpha = self.palette.shape[1] == 4
-        return replace(self, pixels=colours, is_rgb=True, has_alpha=has_alpha, palette=None)
+        return replace(
+            self, pixels=colours, is_rgb=True, has_alpha=has_alpha, palette=None, axes=""
+        )
+
+    def channel(self, choice: str | None) -> "Image":
+        """One channel, by its name or its number from 0, with any alpha. A grey image is itself."""
+        image = self.without_palette()
+        count = image.colours.shape[-1]
+        if choice is None or count == 1:
+            return image
+        numbers = {str(n): n for n in range(count)}
+        index = ({name: n for n, name in enumerate(self.channel_names)} | numbers).get(choice)
+        if index is None:
+            names = "".join(f", {name!r}" for name in self.channel_names)
+            raise InputError(
+                f"{self.name} has no channel {choice!r}; it has 0 to {count - 1}{names}"
+            )
+        kept = [index, -1] if image.has_alpha else index
+        return replace(image, pixels=image.pixels[..., kept], is_rgb=False, axes="")
+
+    def beside(self, other: "Image") -> "Image":
+        """With its own spacing, but the other's directions and outer corner."""
+        stretch = self.grid().spacing / other.grid().spacing
+        stretch[np.isclose(stretch, 1, rtol=1e-6)] = 1  # Headers round to float32.
+        affine = other.grid().affine @ transform(np.diag(stretch), (stretch - 1) / 2)
+        return replace(self, affine=affine, is_placed=other.is_placed)
+
+    def lying_as(self, place: "Image", pixels: Array) -> "Image":
+        """Its other facts, for `pixels` of shape (*spatial, channels) on the grid of `place`."""
+        return replace(
+            self,
+            pixels=pixels if self.pixels.ndim > self.rank else pixels[..., 0],
+            affine=place.affine,
+            header=place.header,
+            is_placed=place.is_placed,
+        )
+
+
+def outline(name: str, shape: Shape, affine: Matrix | None = None, **facts: Any) -> Image:
+    """An image that only says where its pixels lie, and takes no memory."""
+    return Image(name, np.broadcast_to(False, shape), len(shape), affine, **facts)
 
 
 def from_array(

@@ -7,11 +7,11 @@ from numpy.typing import ArrayLike, NDArray
 
 import pullback as pb
 from pullback.align.errors import InputError
-from pullback.align.field import Field, warp_image
+from pullback.align.field import Field, between, kept_on, warp_image
 from pullback.align.geometry import Array, Grid, Matrix, Orientation
 from pullback.align.images import Image, from_array
 from pullback.align.options import MetricName, Model, Options
-from pullback.align.resampling import mapped, resample
+from pullback.align.resampling import positions_under, times
 from pullback.align.solver import pyramid, quality
 from pullback.align.solver.layers import Layer, prepare
 from pullback.align.solver.pyramid import Progress
@@ -122,15 +122,8 @@ class Pair:
         placed = [image.affine is not None for image in (self.fixed, self.moving)]
         solution = pyramid.solve(*self.layers, options, progress, is_scale_known=all(placed))
         verdict = quality.judge(*self.layers, solution)
-        fixed, moving = (grid.affine if any(placed) else None for grid in self.grids)
-        field = Field(
-            self._displacement(solution),
-            self.moving.shape,
-            fixed_affine=fixed,
-            moving_affine=moving,
-            _fixed_header=self.fixed.header,
-        )
-        warped = warp_image(field, self.moving)
+        field = between(self.fixed, self.moving, self._displacement(solution))
+        warped = warp_image(field, self.moving, device=solution.field.device)
         return Alignment(
             field=field,
             warped=warped.pixels,
@@ -148,7 +141,9 @@ class Pair:
         field = upright.turn_back(solution.field[0].numpy())
         linear = upright.grid.onto(moving, solution.motion)[:-1, :-1]
         offset = fixed.onto(moving, solution.motion) - np.eye(fixed.rank + 1)
-        return mapped(field, linear, offset[:-1])
+        device = solution.field.device
+        vectors = times(linear, pb.tensor(np.ascontiguousarray(field[None]), device=device))
+        return (vectors + positions_under(offset[None, :-1], fixed.shape, device))[0].numpy()
 
 
 def _layer(image: Image, grid: Grid, mask: Image | None, device: str) -> Layer:
@@ -162,9 +157,7 @@ def _kept(mask: Image, image: Image) -> Array:
     if mask.has_alpha:
         kept &= mask.channels[..., -1] > 0
     if mask.rank == image.rank and mask.affine is not None and image.affine is not None:
-        still = np.broadcast_to(0, (image.rank, *image.shape))
-        positions = mapped(still, np.zeros((image.rank,) * 2), image.grid().onto(mask.grid())[:-1])
-        kept = resample(kept[..., None], positions, labels=True)[..., 0]
+        kept = kept_on(image, mask, kept)
     elif mask.shape != image.shape:
         raise InputError(
             f"{mask.name} must have the shape of {image.name}, {image.shape}; got {mask.shape}"

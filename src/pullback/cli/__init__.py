@@ -1,5 +1,6 @@
 """The `pullback` command."""
 
+import logging
 import signal
 import sys
 
@@ -12,6 +13,7 @@ _EXTRA_MODULES = ("PIL", "imagecodecs", "matplotlib", "nibabel", "rich", "Simple
 def main() -> None:
     # As an exception, a request to stop lets unfinished files be cleared away.
     earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    logging.getLogger("tifffile").disabled = True  # We say what is wrong with a file, once.
     try:
         from pullback.cli.commands import app
 

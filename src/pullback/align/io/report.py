@@ -93,7 +93,7 @@ def _layout(views: list[_View]) -> tuple[Figure, list[list[Axes]], Axes]:
 def _views(pair: Pair, result: Alignment) -> list[_View]:
     """The image, or a volume's three middle planes. A NIfTI file is shown with its y and z up."""
     fixed, moving = pair.layers
-    grid, rank, is_anatomy = fixed.grid, fixed.grid.rank, pair.fixed.format == "nifti"
+    grid, rank, is_anatomy = fixed.grid, fixed.grid.rank, pair.fixed.header is not None
     vectors = Orientation(pair.grids[0]).turn(world_displacement(result.field))
     stride = max(grid.shape) // _MOST_PIXELS_SHOWN + 1
     views = []

@@ -1,85 +1,109 @@
 """The folder of results."""
 
 import contextlib
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import pullback as pb
-from pullback.align.field import CONVENTIONS, FILE_NAME, write_field
+from pullback.align.field import CONVENTIONS, FILE_NAME, Field
 from pullback.align.images import Image
-from pullback.align.io.formats import SUFFIXES, nifti, write_image
-from pullback.align.io.report import draw_report
-from pullback.align.io.staging import staged
-from pullback.align.registration import Alignment, Pair
+from pullback.align.io.formats import SUFFIXES
+from pullback.align.io.staging import SUMMARY, is_same, staged
+from pullback.align.io.transforms import write_transform
+from pullback.files import sync
 
-ITK_FIELD, SUMMARY = "field_itk.nii", "summary.json"
 SUMMARY_FORMAT = "pullback summary"
 SUMMARY_VERSION = 1
-_WARPED = {format: f"warped{suffixes[0]}" for format, suffixes in SUFFIXES.items()}
+REPORT, EARLIER = "report.png", "earlier"
+EXPORTS = {
+    "itk": "field_itk.nii",
+    "itk-inverse": "inverse_itk.nii",
+    "itk-affine": "affine_itk.tfm",
+    "npy": "displacement.npy",
+}
+"""The other forms in which a field can be written."""
+
+Writer = Callable[[Path], object]
 
 
-def result_names(pair: Pair) -> list[str]:
-    itk = [ITK_FIELD] if "nifti" in (pair.fixed.format, pair.moving.format) else []
-    return [_WARPED[pair.moving.format], FILE_NAME, *itk, "displacement.npy", SUMMARY, "report.png"]
+def image_name(stem: str, image: Image) -> str:
+    return f"{stem}{SUFFIXES[image.format][0]}"
 
 
-def write_results(
-    folder: Path,
-    pair: Pair,
-    result: Alignment,
-    warped: Image,
-    facts: Mapping[str, object],
-    *,
-    force: bool,
-) -> None:
-    """Writes all the files, or none. `facts` join the summary."""
-    names = result_names(pair)
-    outdated = _earlier_results(folder, pair) - set(names)
-    with staged(folder, force=force) as aside:
-        write_image(warped, aside / names[0])
-        write_field(result.field, aside / FILE_NAME)
-        if ITK_FIELD in names:
-            nifti.write_itk_field(result.field, warped, aside / ITK_FIELD)
-        np.save(aside / "displacement.npy", result.displacement)
-        (aside / SUMMARY).write_text(json.dumps(_summary(pair, result, facts), indent=2) + "\n")
-        draw_report(pair, result, aside / "report.png")
-    for name in outdated:
-        with contextlib.suppress(OSError):
-            (folder / name).unlink()
+def field_names(exports: Collection[str]) -> list[str]:
+    return [FILE_NAME, *(name for kind, name in EXPORTS.items() if kind in exports)]
 
 
-def _summary(pair: Pair, result: Alignment, facts: Mapping[str, object]) -> dict[str, object]:
-    names = result_names(pair)
-    return {
+def write_field_as(field: Field, device: str, path: Path) -> None:
+    """One of the `field_names`."""
+    if path.name == EXPORTS["npy"]:
+        np.save(path, field.displacement)
+    else:
+        is_inverse = path.name == EXPORTS["itk-inverse"]
+        write_transform(field.inverse(device=device) if is_inverse else field, path, device)
+
+
+def write_summary(facts: Mapping[str, object], path: Path) -> None:
+    summary = {
         "format": SUMMARY_FORMAT,
         "version": SUMMARY_VERSION,
         "pullback_version": pb.__version__,
-        **pair.names,
         **facts,
-        "similarity_before": result.similarity_before,
-        "similarity_after": result.similarity_after,
-        "folded_share": result.folded_share,
-        "warnings": result.warnings,
-        "matrix": result.matrix.tolist(),
-        "world_unit": "pixel" if result.field.fixed_affine is None else "mm",
         "conventions": f"{CONVENTIONS} The matrix maps the fixed world to the moving one.",
-        "warped": names[0],
-        "files": names,
     }
+    path.write_text(json.dumps(summary, indent=2) + "\n")
 
 
-def _earlier_results(folder: Path, pair: Pair) -> set[str]:
-    """What an earlier run wrote here and a later one may not, unless this run has just read it."""
+def read_summary(folder: Path) -> dict[str, Any]:
+    """It is empty if there is none of ours."""
     try:
-        listed = set(json.loads((folder / SUMMARY).read_bytes())["files"])
+        summary = json.loads((folder / SUMMARY).read_bytes())
+        return dict(summary) if summary["format"] == SUMMARY_FORMAT else {}
     except (OSError, ValueError, KeyError, TypeError):
-        return set()
-    inputs = {Path(name).resolve() for name in pair.names.values() if name}
-    return {
-        name
-        for name in listed & {*_WARPED.values(), ITK_FIELD}
-        if (folder / name).resolve() not in inputs
-    }
+        return {}
+
+
+def write_together(writers: Mapping[str, Writer], aside: Path) -> None:
+    """Each file on a thread of its own, and the last on this one.
+
+    Compressing, writing and waiting for the disk all let other threads run.
+    """
+
+    def write(name: str) -> None:
+        writers[name](aside / name)
+        sync(aside / name)
+
+    *others, last = writers
+    with ThreadPoolExecutor(len(writers)) as threads:
+        done = threads.map(write, others)
+        write(last)
+        list(done)
+
+
+@contextlib.contextmanager
+def replacing(folder: Path, inputs: Iterable[Path | None], *, force: bool) -> Iterator[Path]:
+    """`staged`, after which nothing that belongs to an earlier field stays beside the new one.
+
+    Our own files go. Those that `apply` made from it are the user's work, and move to a subfolder.
+    """
+    listed, inputs = read_summary(folder).get("files", []), list(inputs)
+    ours = [path for path in folder.iterdir() if path.name in listed]
+    oldest = min((path.stat().st_mtime_ns for path in ours), default=None)
+    applied = [x for x in folder.glob("*_warped.*") if oldest and x.stat().st_mtime_ns >= oldest]
+    with staged(folder, force=force) as aside:
+        yield aside
+        fresh = {path.name for path in aside.iterdir()}
+    for path in ours + applied:
+        if path.name not in fresh and not any(map(functools.partial(is_same, path), inputs)):
+            with contextlib.suppress(OSError):
+                if path in ours:
+                    path.unlink()
+                else:
+                    (folder / EARLIER).mkdir(exist_ok=True)
+                    path.replace(folder / EARLIER / path.name)

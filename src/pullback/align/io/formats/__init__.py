@@ -1,46 +1,80 @@
-"""Reading and writing image files. A file's first bytes, not its name, say what it is."""
+"""Reading and writing image files. A file's name says its format, and a folder holds DICOM."""
 
-from collections.abc import Callable
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
-
 from pullback.align.errors import InputError, reading
-from pullback.align.images import Format, Image, from_array
-from pullback.align.io.formats import nifti, pictures, tiff
-from pullback.align.io.formats.limits import MEGAPIXELS, check_size
+from pullback.align.images import Format, Image
+from pullback.align.io.formats import arrays, itk, nifti, pictures, tiff
+from pullback.align.io.formats.stored import MEGAPIXELS, Reading, Series, Stored, with_axes
 
-__all__ = ["MEGAPIXELS", "SUFFIXES", "check_fits", "read_image", "write_image"]
+__all__ = [
+    "MEGAPIXELS",
+    "SUFFIXES",
+    "Reading",
+    "Series",
+    "check_fits",
+    "open_series",
+    "read_image",
+    "stem_of",
+    "write_image",
+    "write_series",
+]
 
 SUFFIXES: dict[Format, tuple[str, ...]] = {
     "png": (".png",),
     "tiff": (".tif", ".tiff"),
     "nifti": (".nii.gz", ".nii"),
+    "mgh": (".mgz", ".mgh"),
+    "nrrd": (".nrrd",),
+    "metaimage": (".mha",),
     "npy": (".npy",),
+}
+"""Those that can be written. Results take the first."""
+_MICROSCOPES = (".btf", ".tf8", ".lsm", ".stk", ".svs", ".ndpi", ".scn", ".qptiff")
+_OPENERS: dict[tuple[str, ...], Callable[[Path, Reading], Stored]] = {
+    (*tiff.OME, ".tif", ".tiff", *_MICROSCOPES): tiff.open_file,
+    (".nii.gz", ".nii", ".hdr.gz", ".img.gz", ".hdr", ".img", ".mgz", ".mgh"): nifti.open_file,
+    (".nrrd", ".nhdr", ".mha", ".mhd", ".dcm", ".dicom", ".ima"): itk.open_file,
+    (".npy",): arrays.open_file,
+}
+_WRITERS: dict[Format, Callable[[Image, Iterator[Image], int, Path], None]] = {
+    "png": pictures.write,
+    "tiff": tiff.write,
+    "nifti": nifti.write,
+    "mgh": nifti.write_mgh,
+    "nrrd": itk.write,
+    "metaimage": itk.write,
+    "npy": arrays.write,
 }
 
 
-def read_image(path: Path, megapixels: float = MEGAPIXELS, rank: int | None = None) -> Image:
-    """The image as the file stores it. `rank` settles the axes of a bare array."""
+def open_series(path: Path, how: Reading | None = None) -> Series:
+    """Reads the header, and checks the axes and the size."""
+    how, name = how or Reading(), path.name.lower()
     with reading(path):
-        with path.open("rb") as file:
-            start = file.read(8)
-        if not start:
+        if os.path.isdir(path):
+            return Series(path, with_axes(itk.open_folder(path, how), how), how)
+        path.open("rb").close()  # The system says best why a file will not open.
+        if path.stat().st_size == 0:
             raise ValueError("the file is empty")
-        if start.startswith(np.lib.format.MAGIC_PREFIX):
-            return _read_array(path, megapixels, rank)
-        if start.startswith(tiff.SIGNATURES):
-            return tiff.read(path, megapixels)
-        if start.startswith(nifti.SIGNATURES):
-            return nifti.read(path, megapixels)
-        return pictures.read(path, megapixels)
+        openers = (opener for suffixes, opener in _OPENERS.items() if name.endswith(suffixes))
+        return Series(path, with_axes(next(openers, pictures.open_file)(path, how), how), how)
 
 
-def _read_array(path: Path, megapixels: float, rank: int | None) -> Image:
-    mapped = np.load(path, mmap_mode="r")
-    outline = from_array(np.broadcast_to(0, mapped.shape), str(path), rank=rank)
-    check_size(outline.shape, outline.channels.shape[-1], megapixels)
-    return from_array(np.array(mapped), str(path), rank=rank)
+def read_image(path: Path, how: Reading | None = None) -> Image:
+    """The image as the file stores it. A series is refused."""
+    return open_series(path, how).image()
+
+
+def stem_of(path: Path) -> str:
+    """The name without the ending that says its format."""
+    for suffix in itertools.chain(*_OPENERS):
+        if path.name.lower().endswith(suffix):
+            return path.name[: -len(suffix)]
+    return path.name if os.path.isdir(path) else path.stem
 
 
 def format_of(path: Path) -> Format:
@@ -52,25 +86,31 @@ def format_of(path: Path) -> Format:
     raise InputError(f"cannot write {path}: its name must end in one of {endings}")
 
 
-def check_fits(image: Image, path: Path) -> None:
-    """Fails unless the format that `path` names can hold the image whole."""
-    if format_of(path) == "png" and not pictures.fits_png(image):
+def check_fits(image: Image, count: int, path: Path) -> None:
+    """Fails unless the format that `path` names can hold `count` such frames whole."""
+    format, dtype, kind = format_of(path), image.pixels.dtype, ""
+    if format == "png" and not (count == 1 and pictures.fits_png(image)):
+        kind = "PNG"
+    elif format == "mgh" and not nifti.fits_mgh(image, count):
+        kind = "MGH"
+    elif path.name.lower().endswith(tiff.OME) and not tiff.fits_ome(image):
+        kind = "OME-TIFF"
+    if kind:
+        frames = f"{count} frames of " if count > 1 else ""
+        profile = " with their colour profile" if image.profile and kind == "PNG" else ""
         raise InputError(
-            f"cannot write {path}: PNG cannot hold {image.pixels.dtype} pixels of shape "
-            f"{image.pixels.shape}; use {SUFFIXES[image.format][0]}"
+            f"cannot write {path}: {kind} cannot hold {frames}{dtype} pixels of shape "
+            f"{image.pixels.shape}{profile}; use {SUFFIXES[image.format][0]}"
         )
 
 
+def write_series(frames: Iterable[Image], count: int, path: Path) -> None:
+    """Writes frames as they come, where the format allows that."""
+    frames = iter(frames)
+    first = next(frames)
+    check_fits(first, count, path)
+    _WRITERS[format_of(path)](first, itertools.chain([first], frames), count, path)
+
+
 def write_image(image: Image, path: Path) -> None:
-    writers: dict[Format, Callable[[Image, Path], None]] = {
-        "png": pictures.write,
-        "tiff": tiff.write,
-        "nifti": nifti.write,
-        "npy": _write_array,
-    }
-    writers[format_of(path)](image, path)
-
-
-def _write_array(image: Image, path: Path) -> None:
-    with path.open("wb") as file:  # Given a name, NumPy would add ".npy" to ".NPY".
-        np.save(file, image.pixels)
+    write_series([image], 1, path)

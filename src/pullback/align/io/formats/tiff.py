@@ -1,182 +1,197 @@
-"""TIFF pictures and stacks, with the calibration that ImageJ or OME gives them."""
+"""TIFF pictures, stacks, series and pyramids. tifffile says what their axes are."""
 
-import contextlib
-import logging
+import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+import struct
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pullback.align.geometry import Array, Matrix, Shape, reversal, transform
+from pullback.align.geometry import Array
 from pullback.align.images import Image
-from pullback.align.io.formats import pictures
-from pullback.align.io.formats.limits import check_size
+from pullback.align.io.formats import dialects, pictures
+from pullback.align.io.formats.stored import (
+    LETTERS,
+    Arrays,
+    Reading,
+    Stored,
+    all_at_once,
+    as_stored,
+    own_axes,
+)
 
-SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_MILLIMETRES = {"nm": 1e-6, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "\\u00b5m": 1e-3, "micron": 1e-3,
-                "microns": 1e-3, "mm": 1.0, "cm": 10.0, "m": 1e3, "å": 1e-7}  # fmt: skip
-_MOST_IMAGEJ_CHANNELS = 7
-"""ImageJ shows no more at once, and writers call a plain stack's slices channels by default."""
-_WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
+OME = (".ome.tif", ".ome.tiff")
+_WHITE_IS_ZERO, _RGB, _PALETTE, _YCBCR = 0, 2, 3, 6
 _JPEG_COMPRESSIONS = (6, 7)
 _ALPHAS = (1, 2)
+_MOST_CLASSIC_BYTES = 2**32 - 2**25
 
 
-def read(path: Path, megapixels: float) -> Image:
+def open_file(path: Path, how: Reading) -> Stored:
     import tifffile
 
-    with _complaints_raised(), tifffile.TiffFile(path) as file:
-        parts, page = _parts(file), file.series[0].keyframe
+    with tifffile.TiffFile(path) as file:
+        _check_whole(file)
+        index, parts = _parts(file, how)
+        levels = parts[0].levels
+        if how.level >= len(levels) > 1:
+            raise ValueError(f"--level is {how.level}, but its levels are {_listed(levels)}")
+        parts = [part.levels[how.level if len(levels) > 1 else 0] for part in parts]
+        page = parts[0].keyframe
         is_decoded = page.photometric == _YCBCR and page.compression in _JPEG_COMPRESSIONS
         if page.photometric > _PALETTE and not is_decoded:
-            return replace(pictures.read(path, megapixels), format="tiff")  # CMYK and the like.
-        shape = (len(parts), *parts[0].shape)
-        spatial, channel = _axes(f"I{parts[0].axes}", shape, file.is_imagej)
-        channels = math.prod(shape[axis] for axis in channel)
-        check_size([shape[axis] for axis in spatial], channels, megapixels)
-        stored = np.stack([part.asarray().reshape(part.shape) for part in parts])
-        pixels = np.moveaxis(stored, spatial + channel, range(len(spatial + channel)))
-        pixels = pixels.reshape(*pixels.shape[: len(spatial)], *[channels] * (channels > 1))
-        if page.photometric == _WHITE_IS_ZERO and pixels.dtype.kind in "bu":
-            pixels = pixels ^ pixels.dtype.type(2**page.bitspersample - 1)
-        orientation, is_plain = int(page.tags.valueof("Orientation", 1)), len(channel) < 2
-        return Image(
-            str(path),
-            pictures.upright(pixels, orientation, rows=len(spatial) - 2),
-            len(spatial),
-            _calibration(file, page, len(spatial), is_turned=orientation > 4),
-            is_rgb=is_plain and page.photometric in (_RGB, _YCBCR),
-            has_alpha=is_plain and bool(page.extrasamples) and page.extrasamples[-1] in _ALPHAS,
-            format="tiff",
-            palette=_palette(file, page) if channels == 1 else None,
-            profile=page.iccprofile,
-        )
+            return pictures.open_file(path, how)  # CMYK and the like.
+        axes, shape = parts[0].axes, parts[0].shape
+        if len(parts) > 1:
+            axes, shape = f"I{axes}", (len(parts), *shape)
+        shrink = [levels[0].sizes[name] / parts[0].sizes[name] for name in ("width", "height")]
+        spacing, facts = dialects.read(file, levels[0].keyframe, index)
+        facts |= _colours(file, page, axes)
+        if how.axes is None and not set(axes) <= set(LETTERS):
+            facts["metadata"] = {**facts.get("metadata", {}), "is_unnamed": True}
+        orientation = int(page.tags.valueof("Orientation", 1))
+        pages = _Pages(file, parts, axes, shape, orientation)
+    affine = None if spacing is None else np.diag([*np.multiply(spacing, [*shrink, 1]), 1])
+    if orientation > 4:
+        rows = axes.index("Y")
+        shape = (*shape[:rows], shape[rows + 1], shape[rows], *shape[rows + 2 :])
+        affine = None if affine is None else np.diag(np.diag(affine)[[1, 0, 2, 3]])
+    if "C" not in axes and not (facts["is_rgb"] or axes.endswith("S")):
+        axes = axes.replace("S", "C")
+    advice = f"pick a --level of {_listed(levels)}" if len(levels) > 1 else "shrink it"
+    facts |= {"format": "tiff", "is_placed": False}
+    return Stored(axes, shape, pages.read, affine, facts, advice=advice)
 
 
-@contextlib.contextmanager
-def _complaints_raised() -> Iterator[None]:
-    """tifffile only logs that a stack is cut short, and returns the pages that it found."""
-    messages: list[str] = []
-
-    def keep(record: logging.LogRecord) -> bool:
-        messages.append(record.getMessage())
-        return False
-
-    logger = logging.getLogger("tifffile")
-    logger.addFilter(keep)
-    try:
-        yield
-    finally:
-        logger.removeFilter(keep)
-    for message in messages:
-        if any(sign in message for sign in ("page", "corrupt", "missing", "failed to read")):
-            raise EOFError(message)
+def _listed(levels: list[Any]) -> str:
+    sizes = (f"{x.sizes['width']} × {x.sizes['height']}" for x in levels)
+    return ", ".join(f"{number} ({size})" for number, size in enumerate(sizes))
 
 
-def _parts(file: Any) -> list[Any]:
-    """The file's images. A stack that was written page by page has one for each slice."""
-    if not file.series:
+def _check_whole(file: Any) -> None:
+    """tifffile gives the pages that it finds of a cut file, and raises nothing."""
+    if not len(file.pages):
         raise EOFError("it has no pages")
-    first = file.series[0]
-    others = [part for part in file.series[1:] if not part.keyframe.is_reduced]
-    if all((part.shape, part.dtype) == (first.shape, first.dtype) for part in others):
-        return [first, *others]
-    if all(16 * part.size <= first.size for part in others):  # Thumbnails.
-        return [first]
-    raise ValueError(f"it holds {len(others) + 1} images of different sizes; save one of them")
+    file.filehandle.seek(file.pages.next_page_offset)
+    [after] = struct.unpack(file.tiff.offsetformat, file.filehandle.read(file.tiff.offsetsize))
+    if after >= file.filehandle.size - file.tiff.tagsize:
+        raise EOFError(f"its pages break off after {len(file.pages)}")
+    stated = (file.imagej_metadata or {}).get("images", 1)
+    if stated > (found := sum(part.size // part.keyframe.size for part in file.series)):
+        raise EOFError(f"it has {found} of its {stated} images")
 
 
-def _axes(letters: str, shape: tuple[int, ...], is_imagej: bool) -> tuple[list[int], list[int]]:
-    """The spatial axes, and those of channels."""
-    long = [axis for axis, size in enumerate(shape) if size > 1]
-    channel = [axis for axis in long if letters[axis] in "CS"]
-    depth = [axis for axis in long if letters[axis] not in "CSYX"]
-    if is_imagej and not depth and channel and shape[channel[0]] > _MOST_IMAGEJ_CHANNELS:
-        depth, channel = channel[:1], channel[1:]
-    if len(depth) > 1:
-        sizes = ", ".join(f"{letters[axis]} = {shape[axis]}" for axis in long)
-        raise ValueError(f"it has more than three axes besides channels ({sizes}); save one stack")
-    return [*depth, letters.index("Y"), letters.index("X")], channel
+def _parts(file: Any, how: Reading) -> tuple[int, list[Any]]:
+    """The image that is meant, and its number. A stack written page by page has many parts."""
+    first, *others = file.series
+    if first.kind in ("shaped", "generic"):
+        others = [part for part in others if not part.keyframe.is_reduced]
+        if all((part.shape, part.dtype) == (first.shape, first.dtype) for part in others):
+            return 0, [first, *others]
+    if all(16 * part.size <= first.size for part in others) and not how.part:  # Thumbnails.
+        return 0, [first]
+    names = [f"{part.name or 'unnamed'}, {part.axes} {part.shape}" for part in file.series]
+    index = how.pick(names, "positions or images")
+    return index, [file.series[index]]
 
 
-def _palette(file: Any, page: Any) -> Array | None:
-    """ImageJ's lookup table only tints measurements, so they are kept as they are."""
-    if page.photometric != _PALETTE or page.colormap is None or file.is_imagej:
-        return None
-    colours = page.colormap.T
-    return np.asarray(colours >> 8 if colours.max() > 255 else colours, np.uint8)
+def _colours(file: Any, page: Any, axes: str) -> dict[str, Any]:
+    """Four planes are channels: tifffile labels any such array as colour with alpha.
+
+    A lookup table of ImageJ's, or one for more than 8 bits, only tints measurements.
+    """
+    is_planes = bool(page.extrasamples) and not axes.endswith("S")
+    facts = {
+        "is_rgb": page.photometric in (_RGB, _YCBCR) and not is_planes,
+        "has_alpha": not is_planes and any(kind in _ALPHAS for kind in page.extrasamples[-1:]),
+        "profile": page.iccprofile,
+    }
+    is_indexed = page.photometric == _PALETTE and page.colormap is not None
+    if is_indexed and page.dtype == np.uint8 and not (file.is_imagej or {"C", "S"} & set(axes)):
+        colours = page.colormap.T
+        facts["palette"] = np.asarray(colours >> 8 if colours.max() > 255 else colours, np.uint8)
+    return facts
 
 
-def _calibration(file: Any, page: Any, rank: int, *, is_turned: bool) -> Matrix | None:
-    """The affine in mm. A resolution in dots per inch is about printing, and does not count."""
-    if file.is_ome:
-        from xml.etree import ElementTree
+class _Pages:
+    """Reads frames, each from its own pages."""
 
-        pixels = ElementTree.fromstring(file.ome_metadata).find(".//{*}Pixels")
-        stated = {} if pixels is None else pixels.attrib
-        sizes = [stated.get(f"PhysicalSize{axis}") for axis in "XYZ"]
-        units = [stated.get(f"PhysicalSize{axis}Unit", "µm") for axis in "XYZ"]
-    elif file.is_imagej:
-        stated = file.imagej_metadata
-        sizes = [
-            *(1 / dots if dots else None for dots in page.resolution),
-            stated.get("spacing", 1),
-        ]
-        units = [stated.get(f"{axis}unit", stated.get("unit", "")) for axis in ("x", "y", "z")]
-    else:
-        return None
-    spacing = [
-        float(size or 0) * _MILLIMETRES.get(str(unit).lower(), 0)
-        for size, unit in zip(sizes, units, strict=True)
-    ]
-    if not (spacing[0] > 0 and spacing[1] > 0):
-        return None
-    x, y, z = spacing[is_turned], spacing[not is_turned], abs(spacing[2]) or spacing[0]
-    return transform(np.diag([x, y, z][:rank])) @ reversal(rank)
+    def __init__(
+        self, file: Any, parts: list[Any], axes: str, shape: tuple[int, ...], orientation: int
+    ) -> None:
+        self.file, self.page, self.shape = file, parts[0].keyframe, shape
+        self.orientation, self.rows = orientation, axes.index("Y")
+        # A long file of ImageJ's lists only its first page, and the rest follow that.
+        self.offset = parts[0].dataoffset if len(parts) == 1 else None
+        self.pages = [] if self.offset else [page for part in parts for page in part.pages]
+        count = math.prod(shape) // self.page.size
+        if not self.offset and (len(self.pages) < count or any(x is None for x in self.pages)):
+            raise EOFError("some of its pages are missing")
+        outer = next(n for n in range(len(shape) + 1) if math.prod(shape[:n]) == count)
+        self.numbers = np.arange(count).reshape(shape[:outer])
+        self.whole = all_at_once(lambda: self._gathered(self.numbers, shape))
+
+    def read(self, time: int | None, indices: Iterable[int]) -> Arrays:
+        rows = self.rows - (time is not None and time < self.rows)
+        for array in self._frames(time, indices):
+            if self.page.photometric == _WHITE_IS_ZERO and array.dtype.kind in "bu":
+                array = array ^ array.dtype.type(2**self.page.bitspersample - 1)
+            yield pictures.upright(array, self.orientation, rows)
+
+    def _frames(self, time: int | None, indices: Iterable[int]) -> Iterator[Array]:
+        if time is None or time >= self.numbers.ndim:
+            return self.whole(time, indices)
+        shape = self.shape[:time] + self.shape[time + 1 :]
+        return (self._gathered(self.numbers.take(index, time), shape) for index in indices)
+
+    def _gathered(self, numbers: Array, shape: tuple[int, ...]) -> Array:
+        handle, page = self.file.filehandle, self.page
+        frame = np.empty((np.size(numbers), page.size), page.dtype)
+        handle.open()
+        try:
+            for plane, number in zip(frame, np.ravel(numbers).tolist(), strict=True):
+                if self.offset:
+                    handle.seek(self.offset + number * page.nbytes)
+                    plane[:] = handle.read_array(self.file.byteorder + page.dtype.char, page.size)
+                else:
+                    plane[:] = self.pages[number].asarray().ravel()
+        finally:
+            handle.close()
+        return frame.reshape(shape)
 
 
-def write(image: Image, path: Path) -> None:
+def fits_ome(image: Image) -> bool:
+    return image.pixels.dtype.name not in ("int64", "uint64", "float16")
+
+
+def write(first: Image, frames: Iterator[Image], count: int, path: Path) -> None:
     import tifffile
 
-    pixels, axes = image.channels, "ZYX"[-image.rank :]
+    is_ome = fits_ome(first) and (path.name.lower().endswith(OME) or "ome" in first.metadata)
+    axes = own_axes(first)
+    if axes.endswith("C"):
+        axes = axes[:-1].replace("YX", "CYX") if first.format != "tiff" else f"{axes[:-1]}S"
+    shape = (*[count] * (count > 1), *as_stored(first, axes).shape)
+    options = _layout(first, axes) | dialects.options(first, axes, count, is_ome=is_ome)
+    is_big = count * first.pixels.nbytes > _MOST_CLASSIC_BYTES and "imagej" not in options
+    page = shape[-3:] if "S" in axes else shape[-2:]
+    pages = itertools.chain.from_iterable(as_stored(x, axes).reshape(-1, *page) for x in frames)
+    tifffile.imwrite(path, pages, shape=shape, dtype=first.pixels.dtype, bigtiff=is_big, **options)
+
+
+def _layout(image: Image, axes: str) -> dict[str, Any]:
+    """What the samples of a page mean."""
     options: dict[str, Any] = {"photometric": "rgb" if image.is_rgb else "minisblack"}
-    if image.is_rgb or image.has_alpha:
-        axes += "S"
-        extras = pixels.shape[-1] - (3 if image.is_rgb else 1) - image.has_alpha
+    if "S" in axes:
+        extras = image.channels.shape[-1] - (3 if image.is_rgb else 1) - image.has_alpha
         options["extrasamples"] = ["unspecified"] * extras + ["unassalpha"] * image.has_alpha
-        options["planarconfig"] = "contig"
-    elif pixels.shape[-1] > 1:
-        pixels, axes = np.moveaxis(pixels, -1, -3), f"{axes[:-2]}CYX"
-    else:
-        pixels = pixels[..., 0]
+        options["planarconfig"] = "contig" if axes.endswith("S") else "separate"
+    table = image.metadata.get("colormap")
     if image.palette is not None:
-        colours = np.zeros((3, 256**pixels.itemsize), np.uint16)
-        colours[:, : len(image.palette)] = image.palette.T[:3].astype(np.uint16) * 257
-        options |= {"photometric": "palette", "colormap": colours}
-    options |= _description(image, axes, pixels.shape)
-    tifffile.imwrite(path, pixels, iccprofile=image.profile, **options)
-
-
-def _description(image: Image, axes: str, shape: Shape) -> dict[str, Any]:
-    """Calibration and channels go in ImageJ's form where it has the dtype, or else in OME's."""
-    metadata: dict[str, object] = {"axes": axes}
-    options: dict[str, Any] = {"metadata": metadata}
-    dtype = image.pixels.dtype
-    microns = [] if image.affine is None else (image.grid().spacing[::-1] * 1e3).tolist()
-    suits_imagej = image.palette is None and not image.has_alpha and shape[-3:-2] != (1,)
-    suits_imagej &= dtype.char in ("B" if image.is_rgb else "BHf")
-    suits_imagej &= image.channels.shape[-1] <= (3 if image.is_rgb else _MOST_IMAGEJ_CHANNELS)
-    if suits_imagej and (microns or "C" in axes):
-        options["imagej"] = True
-        if microns:
-            options["resolution"] = 1 / microns[0], 1 / microns[1]
-            metadata |= {"unit": "um"} | ({"spacing": microns[2]} if image.rank == 3 else {})
-    elif microns and dtype.name not in ("int64", "uint64", "float16"):
-        options["ome"] = True
-        metadata |= {
-            f"PhysicalSize{axis}": size for axis, size in zip("XYZ", microns, strict=False)
-        }
-    return options
+        table = np.zeros((3, 256), np.uint16)
+        table[:, : len(image.palette)] = image.palette.T[:3].astype(np.uint16) * 257
+    if table is not None and table.shape[1] == 256**image.pixels.itemsize:
+        options |= {"photometric": "palette", "colormap": table}
+    return options | {"iccprofile": image.profile}
