@@ -79,6 +79,10 @@ def other_rows():
     def through(name, function, reference, *inputs):
         return case(name, lambda _, *xs: function(*xs), *inputs, reference=reference)
 
+    def certain_draw(m):
+        m.manual_seed(1)
+        return m.multinomial(m.eye(3), 1)
+
     def twice_sine(x):
         return x.sin().sin()
 
@@ -117,6 +121,7 @@ def other_rows():
         optimiser_row("Adam", weight_decay=0.1),
         optimiser_row("AdamW", amsgrad=True, maximize=True),
         random_row(),
+        case("certain draw", certain_draw),
         case("constants", constants, reference=lambda: [*map(in_float64, constants(pb))]),
         case("ranges", lambda m: [m.arange(2, 11, 3), m.linspace(-1, 2, 5)]),
         case("wrap", lambda m, x: m.pad(x, (2, 1), "circular"), (1, 2, 4)),

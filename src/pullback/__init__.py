@@ -23,6 +23,7 @@ from pullback.functional.convolution import *
 from pullback.functional.creation import *
 from pullback.functional.deformable import *
 from pullback.functional.dropout import *
+from pullback.functional.einsum import *
 from pullback.functional.embedding import *
 from pullback.functional.gathering import *
 from pullback.functional.indexing import *
@@ -30,7 +31,9 @@ from pullback.functional.linear import *
 from pullback.functional.logic import *
 from pullback.functional.lookups import *
 from pullback.functional.losses import *
+from pullback.functional.matrices import *
 from pullback.functional.normalization import *
+from pullback.functional.ordering import *
 from pullback.functional.patches import *
 from pullback.functional.pooling import *
 from pullback.functional.random import *
@@ -39,6 +42,7 @@ from pullback.functional.regions import *
 from pullback.functional.resampling import *
 from pullback.functional.runtime import *
 from pullback.functional.sampling import *
+from pullback.functional.scattering import *
 from pullback.functional.shaping import *
 from pullback.functional.similarity import *
 from pullback.functional.splatting import *
@@ -59,6 +63,7 @@ float32, float64 = _dtypes.float32, _dtypes.float64
 if _typing.TYPE_CHECKING:
     from pullback import align as align
     from pullback import distributed as distributed
+    from pullback import linalg as linalg
     from pullback import nn as nn
     from pullback import onnx as onnx
     from pullback import optim as optim
@@ -72,7 +77,7 @@ if _typing.TYPE_CHECKING:
     from pullback.tracing.profiling import profile as profile
     from pullback.tracing.trace import trace as trace
 else:
-    _MODULES = ("ir", "nn", "optim", "plans")
+    _MODULES = ("ir", "linalg", "nn", "optim", "plans")
     _EXTRAS = ("align", "distributed", "onnx", "torch")  # Not in `__all__`, as they may be missing.
     _FUNCTIONS = {
         "checkpoint": "tracing.checkpointing",

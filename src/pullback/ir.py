@@ -18,11 +18,13 @@ from pullback.ops.convolution import *  # noqa: F403
 from pullback.ops.creation import *  # noqa: F403
 from pullback.ops.elementwise import *  # noqa: F403
 from pullback.ops.gathering import *  # noqa: F403
+from pullback.ops.linalg import *  # noqa: F403
 from pullback.ops.logic import *  # noqa: F403
 from pullback.ops.losses import *  # noqa: F403
 from pullback.ops.matmul import *  # noqa: F403
 from pullback.ops.movement import *  # noqa: F403
 from pullback.ops.normalization import *  # noqa: F403
+from pullback.ops.ordering import *  # noqa: F403
 from pullback.ops.pooling import *  # noqa: F403
 from pullback.ops.reduction import *  # noqa: F403
 from pullback.ops.regions import *  # noqa: F403

@@ -1,4 +1,4 @@
-"""Applying an elementwise op that refuses some values."""
+"""Applying ops that refuse some values."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 from pullback.autodiff import dispatch
 from pullback.autodiff.mode import mode
 from pullback.lang.faults import fault_error
-from pullback.ops.checks import CheckDivisor, Checked, Divider
+from pullback.ops.checks import CheckDivisor, Checked, CheckTrue, Divider
 from pullback.ops.elementwise import Elementwise
 from pullback.tensors.core import Tensor
 
@@ -19,6 +19,11 @@ def apply_checked(op: Checked, *inputs: Tensor) -> Tensor:
     given = list(inputs)
     given[op.first] = dispatch.apply(op.check, *inputs[op.checked])
     return dispatch.apply(op.of, *given)
+
+
+def required(caller: Any, x: Tensor, condition: Tensor) -> Tensor:
+    """The integers `x`. It is the fault of `caller` unless `condition`, broadcast, always holds."""
+    return dispatch.apply(CheckTrue(caller), x, condition.to(x.dtype).expand(x.shape))
 
 
 def division(caller: Divider, op: Elementwise) -> Checked:

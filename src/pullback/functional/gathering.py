@@ -65,20 +65,25 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return out if input.shape else out.reshape(())
 
 
-def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    """`input` with src[i, j] added at [index[i, j], j] for dim 0; the same bits on every run."""
-    dispatch.check_tensor("scatter_add", input, index, src)
-    axis = read_axis("scatter_add", dim, input.ndim)
-    index, src = _full_index("scatter_add", input, index), _with_an_axis(src)
+def read_scatter(where: str, input: Tensor, index: Tensor, src: Tensor) -> tuple[Tensor, Tensor]:
+    """The index with at least one axis, and the part of `src` that it covers."""
+    index, src = _full_index(where, input, index), _with_an_axis(src)
     if src.shape != index.shape:
         pairs = zip(index.shape, src.shape, strict=False)
         if src.ndim != index.ndim or any(needed > size for needed, size in pairs):
             raise ShapeError(
-                f"scatter_add: src must have the rank of the index's shape {index.shape}, and be "
+                f"{where}: src must have the rank of the index's shape {index.shape}, and be "
                 f"no smaller; got {src.shape}"
             )
         src = dispatch.apply(Slice((0,) * src.ndim, (1,) * src.ndim, index.shape), src)
-    return _add("scatter_add", input, axis, index, src)
+    return index, src
+
+
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`input` with src[i, j] added at [index[i, j], j] for dim 0; the same bits on every run."""
+    dispatch.check_tensor("scatter_add", input, index, src)
+    axis = read_axis("scatter_add", dim, input.ndim)
+    return _add("scatter_add", input, axis, *read_scatter("scatter_add", input, index, src))
 
 
 def index_add(

@@ -13,18 +13,20 @@ import numpy as np
 from pullback.autodiff import dispatch, views
 from pullback.autodiff.mode import is_staging
 from pullback.dtypes import bool_, int32, int64
-from pullback.errors import AutodiffError, IndexingError, OptionError
+from pullback.errors import AutodiffError, DTypeError, IndexingError, OptionError
 from pullback.functional import creation
-from pullback.functional.arguments import read_axis, read_int, read_ints
-from pullback.functional.shaping import cat, rank_of
+from pullback.functional.arguments import read_axis, read_flag, read_int, read_ints
+from pullback.functional.shaping import cat, rank_of, stack
 from pullback.graph import Op, Shape
+from pullback.ops.assignment import LastMention
 from pullback.ops.checks import WrapIndex
+from pullback.ops.elementwise import broadcast_shapes
 from pullback.ops.gathering import Gather
 from pullback.ops.movement import Flip, Reshape, Slice, Split, narrowing
 from pullback.rounding import ceil_div
 from pullback.tensors.core import Tensor
 
-__all__ = ["chunk", "diff", "narrow", "select", "split", "unbind"]
+__all__ = ["chunk", "diff", "masked_select", "narrow", "nonzero", "select", "split", "unbind"]
 
 _PLAIN = frozenset({int, type(None), type(Ellipsis)})
 _LONGEST_TUPLE = 31
@@ -140,21 +142,61 @@ def check_mask(mask: Tensor, sizes: Shape) -> None:
 
 
 def _with_positions(input: Tensor, index: Any) -> list[Any]:
-    """The whole index, with positions in place of each mask. That reads the mask on the host."""
+    """The whole index, with positions in place of each mask. That reads a count on the host."""
     found: list[Any] = []
     for item in spell_out(read_index(input, index), input.shape):
         if not is_mask(item):
             found.append(item)
             continue
-        if is_staging():
-            raise AutodiffError(
-                "jit: the shape of x[mask] depends on the mask's values. Use pb.where(mask, x, 0); "
-                "and in place of x[mask] += y, write x.copy_(pb.where(mask, x + y, x))"
-            )
+        _check_eager("x[mask]", "; and in place of x[mask] += y, x.copy_(pb.where(mask, x + y, x))")
         axis = sum(earlier is not None for earlier in found)
         check_mask(item, input.shape[axis : axis + item.ndim])
-        found += item.numpy().nonzero()
+        found += nonzero(item, as_tuple=True)
     return found
+
+
+def _check_eager(what: str, advice: str = "") -> None:
+    if is_staging():
+        raise AutodiffError(
+            f"jit: the shape of {what} depends on the mask's values. "
+            f"Use pb.where(mask, x, 0){advice}"
+        )
+
+
+def _flat_nonzero(where: str, input: Tensor) -> Tensor:
+    """Each element that is not zero puts its number at its own rank among those."""
+    _check_eager(f"{where}(mask)")
+    mask = input.to(bool_).flatten()
+    ranks = mask.cumsum(0)
+    count = int(ranks[-1]) if len(ranks) else 0
+    return dispatch.apply(LastMention(count), ranks * mask - 1)
+
+
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    """The coordinates of each element that is not zero, as rows or else as a vector for each axis.
+
+    It reads their count on the host, so it cannot be traced.
+    """
+    dispatch.check_tensor("nonzero", input)
+    is_tuple = read_flag("nonzero", "as_tuple", as_tuple)
+    flat, coordinates = _flat_nonzero("nonzero", input), list[Tensor]()
+    for size in input.shape[:0:-1]:
+        flat, within = flat // max(size, 1), flat
+        coordinates.insert(0, (within - flat * size).to(int64))
+    coordinates.insert(0, flat.to(int64))
+    if is_tuple:
+        return tuple(coordinates)
+    return stack(coordinates, 1) if input.shape else coordinates[0][:, None][:, :0]
+
+
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """The elements where a mask holds, which broadcasts with the input. It cannot be traced."""
+    dispatch.check_tensor("masked_select", input, mask)
+    if mask.dtype is not bool_:
+        raise DTypeError(f"masked_select: the mask must be bool; got {mask.dtype}")
+    shape = broadcast_shapes(Gather(0), [input.shape, mask.shape])
+    places = _flat_nonzero("masked_select", mask.expand(shape))
+    return _take_along(input.expand(shape).flatten(), 0, places)
 
 
 def is_array(item: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -153,9 +153,15 @@ def _truth(x: Tensor) -> Tensor:
     return x.to(bool_)
 
 
-def where(condition: Tensor, input: Tensor | Number, other: Tensor | Number) -> Tensor:
-    """`input` where the bool `condition` holds, and `other` elsewhere."""
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Tensor, input: Tensor | Number, other: Tensor | Number) -> Tensor: ...
+def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
+    """`input` where the bool `condition` holds, and `other` elsewhere; alone, its coordinates."""
     dispatch.check_tensor("where", condition)
+    if input is None and other is None:
+        return condition.nonzero(as_tuple=True)
     return dispatch.apply_elementwise(ops.Where(), condition, input, other)
 
 

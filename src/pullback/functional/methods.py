@@ -19,8 +19,12 @@ from pullback.functional import (
     inplace,
     linear,
     logic,
+    matrices,
+    ordering,
+    random,
     reading,
     reduction,
+    scattering,
     shaping,
     unary,
 )
@@ -105,6 +109,11 @@ def permute(input: Tensor, dims: Any, *more: int) -> Tensor:
 def flip(input: Tensor, dims: Any, *more: int) -> Tensor:
     """Reverses the elements along some axes."""
     return shaping.flip(input, (dims, *more) if more else dims)
+
+
+def tile(input: Tensor, dims: Any, *more: int) -> Tensor:
+    """Repeats the tensor a number of times along each of its last axes, or of new first ones."""
+    return shaping.tile(input, (dims, *more) if more else dims)
 
 
 def squeeze(input: Tensor, dim: Any = None, *more: int) -> Tensor:
@@ -211,7 +220,11 @@ class Methods(TensorAdvice):
     masked_fill, nan_to_num = logic.masked_fill, logic.nan_to_num
 
     sum, mean, prod, cumsum = reduction.sum, reduction.mean, reduction.prod, reduction.cumsum
-    cumprod = reduction.cumprod
+    cumprod, nansum, nanmean = reduction.cumprod, reduction.nansum, reduction.nanmean
+    sort, argsort, topk = ordering.sort, ordering.argsort, ordering.topk
+    median, quantile = ordering.median, ordering.quantile
+    cross, det, inverse = matrices.cross, matrices.det, matrices.inverse
+    matrix_exp, multinomial = matrices.matrix_exp, random.multinomial
     max, min, amax, amin = reduction.max, reduction.min, reduction.amax, reduction.amin
     argmax, argmin, any, all = reduction.argmax, reduction.argmin, reduction.any, reduction.all
     var, std, norm, logsumexp = reduction.var, reduction.std, reduction.norm, reduction.logsumexp
@@ -219,12 +232,18 @@ class Methods(TensorAdvice):
     flatten, unflatten, unsqueeze = shaping.flatten, shaping.unflatten, shaping.unsqueeze
     transpose, t, movedim, roll = shaping.transpose, shaping.t, shaping.movedim, shaping.roll
     broadcast_to, repeat = shaping.broadcast_to, shaping.repeat
-    repeat_interleave = shaping.repeat_interleave
+    repeat_interleave, rot90, tile = shaping.repeat_interleave, shaping.rot90, tile
     expand_as, reshape_as, view_as = shaping.expand_as, shaping.reshape_as, shaping.view_as
     narrow, select, diff = indexing.narrow, indexing.select, indexing.diff
     chunk, unbind = indexing.chunk, indexing.unbind
     gather, index_select = gathering.gather, gathering.index_select
     scatter_add, index_add = gathering.scatter_add, gathering.index_add
+    scatter, scatter_reduce = scattering.scatter, scattering.scatter_reduce
+    index_put, nonzero, masked_select = (
+        scattering.index_put,
+        indexing.nonzero,
+        indexing.masked_select,
+    )
 
     add_, sub_, mul_, div_ = _in_place(add), _in_place(sub), _in_place(mul), _in_place(div)
     pow_, floor_divide_, remainder_ = _in_place(pow), _in_place(floor_divide), _in_place(remainder)
@@ -249,6 +268,8 @@ class Methods(TensorAdvice):
     nan_to_num_, cumsum_ = _in_place(nan_to_num), _in_place(cumsum)
     cumprod_, erfc_ = _in_place(cumprod), _in_place(erfc)
     scatter_add_, index_add_ = _in_place(scatter_add), _in_place(index_add)
+    scatter_, scatter_reduce_ = _in_place(scatter), _in_place(scatter_reduce)
+    index_put_ = _in_place(index_put)
     __iadd__, __isub__, __imul__, __itruediv__, __ipow__ = add_, sub_, mul_, div_, pow_
     __ifloordiv__, __imod__ = floor_divide_, remainder_
     __iand__, __ior__, __ixor__ = bitwise_and_, bitwise_or_, bitwise_xor_

@@ -2,16 +2,19 @@
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.fusing import fused
+from pullback.dtypes import int32
 from pullback.errors import OptionError, ShapeError
 from pullback.functional.arguments import Ints, read_int, read_per_axis
 from pullback.functional.conversion import channels_last
+from pullback.functional.creation import arange
 from pullback.functional.resampling import pad
 from pullback.functional.shaping import stack
 from pullback.graph import Shape
+from pullback.ops.gathering import ScatterAdd
 from pullback.ops.movement import Copy, Permute, Reshape
 from pullback.tensors.core import Tensor
 
-__all__ = ["pixel_shuffle", "pixel_unshuffle", "unfold"]
+__all__ = ["fold", "pixel_shuffle", "pixel_unshuffle", "unfold"]
 
 
 def _read_factor(where: str, name: str, input: Tensor, factor: int) -> int:
@@ -67,14 +70,58 @@ def unfold(
     dispatch.check_tensor("unfold", input)
     if input.ndim not in (3, 4):
         raise ShapeError(f"unfold: needs shape (N, C, H, W) or (C, H, W); got {input.shape}")
-    given = {"kernel_size": kernel_size, "dilation": dilation, "stride": stride, "padding": padding}
-    *positive, (top, left) = (read_per_axis("unfold", *option, 2) for option in given.items())
-    if min(map(min, positive)) < 1 or min(top, left) < 0:
-        raise OptionError(f"unfold: padding must be at least 0, and the others 1; got {given}")
+    *positive, (top, left) = _read_windows("unfold", kernel_size, dilation, stride, padding)
     x = pad(input, (left, left, top, top))
     rows, columns = map(_taps, x.shape[-2:], *positive)
     taps = [x[..., row, column] for row in rows for column in columns]
     return stack(taps, -3).flatten(-4, -3).flatten(-2)
+
+
+def fold(
+    input: Tensor,
+    output_size: Ints,
+    kernel_size: Ints,
+    dilation: Ints = 1,
+    padding: Ints = 0,
+    stride: Ints = 1,
+) -> Tensor:
+    """(N, C·kh·kw, windows) to (N, C, H, W): adds each column where `unfold` takes it from."""
+    dispatch.check_tensor("fold", input)
+    height, width = size = read_per_axis("fold", "output_size", output_size, 2)
+    options = _read_windows("fold", kernel_size, dilation, stride, padding)
+    rows, columns = (_places(input, *axis) for axis in zip(size, *options, strict=True))
+    taps, windows = (rows.shape[at] * columns.shape[at] for at in (0, 1))
+    if input.ndim not in (2, 3) or input.shape[-2] % taps or input.shape[-1] != windows:
+        raise ShapeError(
+            f"fold: these options need shape (N, C·{taps}, {windows}), with or without the N; "
+            f"got {input.shape}"
+        )
+    is_inside = ((rows >= 0) & (rows < height))[:, None, :, None] & (
+        (columns >= 0) & (columns < width)
+    )[:, None]
+    places = (rows[:, None, :, None] * width + columns[:, None]).masked_fill(~is_inside, -1)
+    planes = (*input.shape[:-2], input.shape[-2] // taps)
+    zeros = input.new_zeros(()).expand((*planes, height * width))
+    terms = input.reshape((*planes, taps * windows))
+    sums = dispatch.apply(ScatterAdd(len(planes)), zeros, places.flatten(), terms)
+    return sums.reshape((*planes, height, width))
+
+
+def _read_windows(where: str, *options: Ints) -> list[Shape]:
+    given = dict(zip(("kernel_size", "dilation", "stride", "padding"), options, strict=True))
+    *positive, padding = (read_per_axis(where, *option, 2) for option in given.items())
+    if min(map(min, positive)) < 1 or min(padding) < 0:
+        raise OptionError(f"{where}: padding must be at least 0, and the others 1; got {given}")
+    return [*positive, padding]
+
+
+def _places(
+    like: Tensor, size: int, count: int, dilation: int, stride: int, padding: int
+) -> Tensor:
+    """On one axis, the pixel of each (tap, window)."""
+    first = _taps(size + 2 * padding, count, dilation, stride)[0]
+    starts = arange(-padding, first.stop - padding, stride, dtype=int32, device=like.device)
+    return arange(0, count * dilation, dilation, dtype=int32, device=like.device)[:, None] + starts
 
 
 def _taps(size: int, count: int, dilation: int, stride: int) -> list[slice]:

@@ -1,5 +1,6 @@
 """Seeded random numbers. Each call takes the next key of one stream, whatever the device."""
 
+import math
 from typing import Literal, Unpack
 
 import numpy as np
@@ -7,18 +8,22 @@ import numpy as np
 from pullback.autodiff import dispatch, live
 from pullback.autodiff.mode import is_staging
 from pullback.backends import Device, get_device
-from pullback.dtypes import DType, float32, int64, integer_range
-from pullback.errors import AutodiffError, DTypeError, OptionError
+from pullback.dtypes import DType, float32, int64, integer_range, widened
+from pullback.errors import AutodiffError, DTypeError, OptionError, ShapeError
 from pullback.functional import stream
-from pullback.functional.arguments import Ints, read_int, read_ints, read_size
+from pullback.functional.arguments import Ints, read_flag, read_int, read_ints, read_size
+from pullback.functional.checking import required
 from pullback.functional.creation import Options, read_options, tensor
+from pullback.functional.logic import where
+from pullback.functional.ordering import argsort, searchsorted
 from pullback.graph import Shape
 from pullback.ops.creation import Random
+from pullback.ops.ordering import Argsort
 from pullback.tensors.core import Tensor
 
 __all__ = [
-    "get_rng_state", "manual_seed", "rand", "rand_like", "randint", "randn", "randn_like",
-    "set_rng_state",
+    "get_rng_state", "manual_seed", "multinomial", "rand", "rand_like", "randint", "randn",
+    "randn_like", "randperm", "set_rng_state",
 ]  # fmt: skip
 
 Distribution = Literal["uniform", "normal", "bits"]
@@ -112,3 +117,44 @@ def randint(
         )
     bits = _draw(read_ints("randint", "size", size), "bits", int64, device)
     return (bits % (end - first) + first).to(dtype).requires_grad_(requires_grad)
+
+
+def randperm(n: int, **options: Unpack[Options]) -> Tensor:
+    """The integers from 0 below `n`, in a random order."""
+    dtype, device, requires_grad = read_options("randperm", options, int64)
+    size = read_int("randperm", "n", n)
+    if size < 0 or (not dtype.is_floating_point and size - 1 > integer_range(dtype)[1]):
+        raise OptionError(f"randperm: n must be a count of values of {dtype}; got {n}")
+    return argsort(_draw((size,), "bits", int64, device)).to(dtype).requires_grad_(requires_grad)
+
+
+def multinomial(input: Tensor, num_samples: int, replacement: bool = False) -> Tensor:
+    """Positions in a row of weights, or in each row, drawn in proportion to those weights."""
+    dispatch.check_tensor("multinomial", input)
+    count = read_int("multinomial", "num_samples", num_samples)
+    replaces = read_flag("multinomial", "replacement", replacement)
+    if not input.is_floating_point():
+        raise DTypeError(f"multinomial: takes floats; got {input.dtype}")
+    if input.ndim not in (1, 2) or input.shape[-1] == 0:
+        raise ShapeError(f"multinomial: takes one row of weights or several; got {input.shape}")
+    if count < 1 or (count > input.shape[-1] and not replaces):
+        raise OptionError(f"multinomial: cannot draw {count} of {input.shape[-1]} positions")
+    weights = input.detach().to(widened(input.dtype))
+    peak = weights.amax(-1, True)
+    drawn = (_with_replacement if replaces else _without_replacement)(weights / peak, count)
+    is_good = (weights.amin(-1, True) >= 0) & (peak > 0) & (peak < math.inf)
+    return required("multinomial", drawn, is_good)
+
+
+def _with_replacement(weights: Tensor, count: int) -> Tensor:
+    """Sums of integers are exact, so a small weight counts as much late in a long row as early."""
+    ends = (weights * 2.0 ** (52 - weights.shape[-1].bit_length())).to(int64).cumsum(-1)
+    bits = _draw((*weights.shape[:-1], count), "bits", int64, weights.device)
+    return searchsorted(ends, bits % ends[..., -1:].clamp(min=1), right=True)
+
+
+def _without_replacement(weights: Tensor, count: int) -> Tensor:
+    """Each position waits an exponential time at the rate of its weight, and the first win."""
+    waits = -(-rand_like(weights)).log1p()
+    times = where(weights > 0, waits / weights, math.inf)
+    return dispatch.apply(Argsort(weights.ndim - 1, count), times)

@@ -22,14 +22,14 @@ from pullback.tensors.core import Tensor
 
 __all__ = [
     "all", "amax", "amin", "any", "argmax", "argmin", "cumprod", "cumsum", "logsumexp", "max",
-    "mean", "min", "norm", "prod", "std", "sum", "var",
+    "mean", "min", "nanmean", "nansum", "norm", "prod", "std", "sum", "var",
 ]  # fmt: skip
 
 _LARGEST_FLOAT32 = (2 - 2.0**-23) * 2.0**127
 
 
 class ValuesAndIndices(NamedTuple):
-    """What `max` and `min` give along an axis."""
+    """What `max`, `sort` and their kin give along an axis."""
 
     values: Tensor
     indices: Tensor
@@ -62,6 +62,23 @@ def mean(
 ) -> Tensor:
     """The mean of floats; NaN where there are none."""
     return _reduce(Mean, _as(input, dtype), dim, keepdim)
+
+
+def nansum(
+    input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    """The sum of the elements that are not NaN."""
+    return sum(logic.masked_fill(input, logic.isnan(input), 0), dim, keepdim, dtype=dtype)
+
+
+def nanmean(
+    input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    """The mean of the elements that are not NaN; NaN where there are none."""
+    dispatch.check_tensor("nanmean", input)
+    x = _widened_floats("nanmean", input := _as(input, dtype))
+    counts = sum(logic.eq(x, x), dim, keepdim)
+    return (nansum(x, dim, keepdim) / counts).to(input.dtype)
 
 
 def _accumulating(where: str, input: Tensor, dtype: DType | None) -> tuple[Tensor, DType]:

@@ -23,7 +23,7 @@ from pullback.tensors.core import Tensor
 
 __all__ = [
     "broadcast_to", "cat", "flatten", "flip", "movedim", "permute", "repeat_interleave", "reshape",
-    "roll", "squeeze", "stack", "t", "transpose", "unflatten", "unsqueeze",
+    "roll", "rot90", "squeeze", "stack", "t", "tile", "transpose", "unflatten", "unsqueeze",
 ]  # fmt: skip
 
 _INTS = frozenset({int})
@@ -187,6 +187,12 @@ def repeat(input: Tensor, *repeats: Ints) -> Tensor:
     return views.arranged(reshape(tiled, [count * size for count, size in pairs]))
 
 
+def tile(input: Tensor, dims: Ints) -> Tensor:
+    """Repeats the tensor a number of times along each of its last axes, or of new first ones."""
+    counts = read_ints("tile", "dims", dims)
+    return repeat(input, (1,) * (rank_of("tile", input) - len(counts)) + counts)
+
+
 def repeat_interleave(input: Tensor, repeats: int, dim: int | None = None) -> Tensor:
     """Repeats each element along an axis; without `dim`, in the flattened tensor."""
     if dim is None:
@@ -202,6 +208,16 @@ def flip(input: Tensor, dims: Ints) -> Tensor:
     """Reverses the elements along some axes."""
     axes = read_axes("flip", read_ints("flip", "dims", dims), rank_of("flip", input))
     return dispatch.apply(Flip(axes), input)
+
+
+def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
+    """Turns `k` quarter turns, from the first of two axes towards the second."""
+    pair = read_ints("rot90", "dims", dims)
+    if len(read_axes("rot90", pair, rank_of("rot90", input))) != 2:
+        raise OptionError(f"rot90: dims must be two axes of shape {input.shape}; got {dims}")
+    turns = read_int("rot90", "k", k) % 4
+    flipped = flip(input, ((), pair[1:], pair, pair[:1])[turns])
+    return transpose(flipped, *pair) if turns % 2 else flipped
 
 
 def roll(input: Tensor, shifts: Ints, dims: Ints | None = None) -> Tensor:

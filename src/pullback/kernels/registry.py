@@ -4,7 +4,9 @@ from pullback.kernels.convolution import planners as convolution
 from pullback.kernels.fusion import batches, cats, maps
 from pullback.kernels.fusion import planners as fusion
 from pullback.kernels.gathering import gather, mentions, scatter
+from pullback.kernels.linalg import elimination, exponential
 from pullback.kernels.matmul import planners as matmul
+from pullback.kernels.ordering import searching, sorting
 from pullback.kernels.pointwise import checks, creation, elementwise, movement
 from pullback.kernels.pooling import average, maximum
 from pullback.kernels.reduction import planners as reduction
@@ -15,13 +17,14 @@ from pullback.kernels.sampling import planners as sampling
 from pullback.kernels.scan import planners as scan
 from pullback.kernels.stencil import planners as stencil
 from pullback.ops.arithmetic import Scale
-from pullback.ops.assignment import LastMention
+from pullback.ops.assignment import LastMention, ScatterExtreme
 from pullback.ops.checks import Check, Checked, Kept
 from pullback.ops.convolution import BiasBackward, Conv, ConvTranspose, ConvWeightBackward
 from pullback.ops.creation import Full, Ramp, Random
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.fusion import Map, Maps, Samples, WithCat, WithEpilogue, WithPrologue
 from pullback.ops.gathering import Gather, ScatterAdd
+from pullback.ops.linalg import Cofactors, Det, MatrixExp, Solve
 from pullback.ops.matmul import Matmul
 from pullback.ops.movement import (
     Barrier,
@@ -38,6 +41,7 @@ from pullback.ops.movement import (
     Unslice,
 )
 from pullback.ops.normalization import Moments, Norm, NormGradient, Projections
+from pullback.ops.ordering import Argsort, SearchSorted
 from pullback.ops.pooling import Averaging, Maximising, Routing
 from pullback.ops.reduction import Max, Mean, Min, Sum
 from pullback.ops.regions import Nms, RoiAlign, RoiAlignBackward, RoiPool, RoiPoolBackward
@@ -88,7 +92,14 @@ PLANNERS: Planners = {
     Gather: gather.plan_gather,
     LastMention: mentions.plan_last_mention,
     ScatterAdd: scatter.plan_scatter,
+    ScatterExtreme: mentions.plan_scatter_extreme,
+    Argsort: sorting.plan_argsort,
+    SearchSorted: searching.plan_search,
     Matmul: matmul.plan_matmul,
+    Cofactors: elimination.plan_cofactors,
+    Det: elimination.plan_det,
+    Solve: elimination.plan_solve,
+    MatrixExp: exponential.plan_matrix_exp,
     Conv: convolution.plan_layer,
     ConvTranspose: convolution.plan_layer,
     ConvWeightBackward: convolution.plan_weight_backward,

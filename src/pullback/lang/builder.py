@@ -187,9 +187,12 @@ class Builder:
         with self.when(any_lane(all_of([~condition, mask]))):
             self.fault(caller)
 
-    def barrier(self) -> None:
-        """Waits for the whole workgroup, every thread of which must get here."""
-        self.effect(Opcode.BARRIER, ())
+    def barrier(self, *, covers_buffers: bool = False) -> None:
+        """Waits for the whole workgroup, every thread of which must get here.
+
+        They then see each other's writes to shared arrays, and if `covers_buffers`, to buffers.
+        """
+        self.effect(Opcode.BARRIER, (), covers_buffers)
 
     def subgroup_read(self, value: Value, lane: Value) -> Value:
         """`value` as another thread of the subgroup has it. All of them must get here."""

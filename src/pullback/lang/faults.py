@@ -28,6 +28,11 @@ _FAULTS: dict[str, tuple[type[PullbackError], str]] = {
     "div": _DIVISOR,
     "floor_divide": _DIVISOR,
     "remainder": _DIVISOR,
+    "scatter": _INDEX,
+    "scatter_reduce": _INDEX,
+    "linalg": (DomainError, "a matrix is singular, so it has no inverse"),
+    "quantile": (DomainError, "q must lie between 0 and 1"),
+    "multinomial": (DomainError, "weights must be finite and not negative, with a sum above 0"),
 }
 
 

@@ -14,11 +14,13 @@ from pullback.ops import (
     creation,
     elementwise,
     gathering,
+    linalg,
     logic,
     losses,
     matmul,
     movement,
     normalization,
+    ordering,
     pooling,
     reduction,
     regions,
@@ -33,7 +35,8 @@ from pullback.ops import (
 
 _FAMILIES = (activations, arithmetic, checks, convolution, creation, elementwise, gathering, logic,
              losses, matmul, movement, normalization, pooling, reduction, regions, resampling,
-             sampling, scans, softmax, squares, training, unary, assignment)  # fmt: skip
+             sampling, scans, softmax, squares, training, unary, assignment, linalg,
+             ordering)  # fmt: skip
 
 OPS: dict[str, type[Op]] = {
     "Leaf": Leaf,

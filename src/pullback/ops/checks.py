@@ -14,7 +14,7 @@ from pullback.lang import Value
 from pullback.ops.elementwise import Elementwise, Smooth
 from pullback.ops.rules import Call, Differentiable, Emitter, MaybeTerms, Needs, only
 
-__all__ = ["CheckClass", "CheckDivisor", "CheckProbabilities", "WrapIndex"]
+__all__ = ["CheckClass", "CheckDivisor", "CheckProbabilities", "CheckTrue", "WrapIndex"]
 
 Divider = Literal["div", "floor_divide", "remainder"]
 
@@ -89,6 +89,22 @@ class CheckDivisor(Check, frozen=True):
 
     def holds(self, x: Value) -> Value:
         return x != 0
+
+
+class CheckTrue(Check, frozen=True):
+    """`x`, for as long as `condition`, which is like it, is nowhere 0."""
+
+    caller: Literal["quantile", "multinomial"]
+
+    input_names = ("x", "condition")
+
+    def infer(self, x: Typed, *others: Typed) -> TensorType:
+        self.require_dtype(not x.dtype.is_floating_point, f"takes no floats; got {x.dtype}")
+        self.require_like("condition", others[0], "input", x)
+        return super().infer(x)
+
+    def holds(self, x: Value, condition: Value) -> Value:
+        return condition != 0
 
 
 class CheckProbabilities(Check, Differentiable, frozen=True):

@@ -58,13 +58,13 @@ class Matmul(Differentiable, frozen=True):
         grad = _reshaped(e, only(grads), out)
         grad_a = grad_b = None
         if needs[0]:
-            product = e(self, grad, _transposed(e, _reshaped(e, call.values["b"], right)))
+            product = e(self, grad, transposed(e, _reshaped(e, call.values["b"], right)))
             grad_a = _fitted(e, product, left, a)
         if needs[1]:
             if len(right) == 2:  # One matrix served the batch, so one product sums over it all.
                 rows = prod(left[:-1])
                 left, grad = (rows, left[-1]), _reshaped(e, grad, (rows, out[-1]))
-            product = e(self, _transposed(e, _reshaped(e, call.values["a"], left)), grad)
+            product = e(self, transposed(e, _reshaped(e, call.values["a"], left)), grad)
             grad_b = _fitted(e, product, right, b)
         return grad_a, grad_b
 
@@ -127,7 +127,7 @@ def _reshaped(e: Emitter, x: Term, shape: Shape) -> Term:
     return x if x.shape == shape else e(Reshape(shape), x)
 
 
-def _transposed(e: Emitter, x: Term) -> Term:
+def transposed(e: Emitter, x: Term) -> Term:
     rank = len(x.shape)
     return e(Permute((*range(rank - 2), rank - 1, rank - 2)), x)
 

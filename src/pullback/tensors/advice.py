@@ -17,9 +17,7 @@ PACKAGE = {
     "compile": "use pb.jit",
     "cuda": "test for a GPU with 'cuda' in pb.devices(), and wait for it with pb.synchronize()",
     "device": "a device is a string, such as 'cpu' or 'cuda:1'",
-    "einsum": "use pb.matmul with permute, or multiply and sum",
     "inference_mode": "use pb.no_grad",
-    "randperm": "shuffle with NumPy, and index with the result",
     "set_grad_enabled": "use pb.enable_grad() if mode else pb.no_grad()",
 }
 NN = {"functional": "its functions are in pb itself, so use import pullback as F"}
@@ -32,8 +30,6 @@ _TENSOR = {
     **{f"{name}_": f"a tensor keeps its shape, so use x = x.{name}(...)" for name in _RESHAPING},
     "grad_fn": "x.is_leaf says whether it has a history, and pb.trace shows the ops",
     "is_cuda": "use x.device.startswith('cuda')",
-    "masked_select": "use x[mask], or under jit pb.where(mask, x, 0)",
-    "nonzero": "use x.numpy().nonzero()",
     "register_hook": _NO_HOOKS,
     "retain_grad": "only leaves collect gradients, so take this one with pb.grad(loss, x)",
     "type": "use x.dtype or x.to(dtype)",

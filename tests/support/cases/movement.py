@@ -5,6 +5,8 @@ SHAPE = (3, 4, 21)
 STORED = (pb.float32, pb.float64, pb.bfloat16, pb.int64, pb.uint8, pb.bool)
 
 CASES = [
+    case("tile", lambda m, x: m.tile(x, (2, 3)), (2, 3, 4)),
+    case("rot90", lambda m, x: [m.rot90(x, k, (2, 0)) for k in range(-1, 3)], (2, 3, 4)),
     case("reshape", lambda m, x: (x.reshape(4, -1), x.flatten(1), x.unflatten(2, (3, 7))), SHAPE),
     case("reshape-a-view", lambda m, x: x.permute(2, 0, 1).reshape(7, 36), SHAPE),
     case("squeeze", lambda m, x: (x.squeeze(), x.squeeze(0), x.unsqueeze(-2)), (1, 4, 1, 3)),

@@ -46,6 +46,7 @@ CASES = [
     case(
         "extremes-with-nan", lambda m, x: (x.amax(2), x.amin(0), x.argmax(2), x.argmin(1)), WITH_NAN
     ),
+    case("nanmean", lambda m, x: (m.nanmean(x, 2), m.nansum(x, 0, True)), WITH_NAN),
     case("max-with-indices", lambda m, x: (*x.max(1), *x.min(2, keepdim=True), x.max()), TIES),
     case("argmax", over("argmax", None, 1), TIES, dtypes=(pb.float32, pb.int32)),
     case("prod", lambda m, x: (x.prod(0), x.prod(1, keepdim=True), x[:2].prod()), WITH_ZEROS),

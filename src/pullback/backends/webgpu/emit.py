@@ -251,8 +251,8 @@ class _Emitter(ScalarEmitter):
             raise DeviceError("on WebGPU, only a software adapter can check bounds")
         self.line(f"fault = {STRAYED}u;")
 
-    def emit_barrier(self, _: Instruction) -> None:
-        self.line("workgroupBarrier();")
+    def emit_barrier(self, instruction: Instruction) -> None:
+        self.line("storageBarrier(); " * bool(instruction.detail) + "workgroupBarrier();")
 
     # Memory.
 

@@ -13,8 +13,8 @@ from pullback.dtypes import int32, uint32, widened
 from pullback.kernels.common.mapping import Position, cpu_lanes, launch_map
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.regions.boxes import WORD
-from pullback.kernels.regions.ranking import plan_ranking
 from pullback.lang import Builder, Term, Value
+from pullback.ops.ordering import Argsort
 from pullback.ops.regions import Nms
 from pullback.planning.arguments import Scalar, TensorRef
 from pullback.planning.builder import PlanBuilder
@@ -51,7 +51,7 @@ def plan_nms(p: PlanBuilder, op: Nms, boxes: Operand, scores: Operand) -> list[O
     dtype, chunks = widened(boxes.dtype), ceil_div(scores.size, _CHUNK)
     size, threshold = chunks * _CHUNK, Scalar(float(op.iou_threshold), dtype)
     state = _State(
-        plan_ranking(p, scores),
+        p.apply(Argsort(0, scores.size, descending=True), scores),
         corners=p.empty((4, size), dtype),
         standing=p.empty((size,), int32),
         rivals=p.empty((size, _WORDS), int32),
@@ -86,7 +86,7 @@ def _overlaps(a: Sequence[Value], b: Sequence[Value], threshold: Value) -> Value
 def _arrange_boxes(k: Builder, at: Position, boxes: TensorRef, state: _State) -> None:
     """A thread copies the box of one rank, and sets its part of the state up."""
     (rank,), count = at.coordinates, boxes.shape[0]
-    index = state.order.load((lang.minimum(rank, count - 1),))
+    index = state.order.load((lang.minimum(rank, count - 1),)).to(k.index)
     for corner in range(4):
         state.corners.store((corner, rank), boxes.load((index, corner)))
     at.store(state.standing, (rank < count).to(int32))

@@ -1,9 +1,6 @@
 """Reading and writing at positions that a tensor gives, and ops that find such positions."""
 
 import math
-from collections.abc import Callable
-
-import numpy as np
 
 import pullback as pb
 from pullback.dtypes import widened
@@ -12,11 +9,7 @@ from pullback.graph import Shape
 from pullback.onnx.readers.registry import reads
 from pullback.tensors.core import Tensor
 
-_COMBINERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "mul": pb.mul,
-    "max": pb.maximum,
-    "min": pb.minimum,
-}
+_COMBINERS = {"mul": "prod", "max": "amax", "min": "amin"}
 
 
 def _from_start(index: Tensor, size: int) -> Tensor:
@@ -87,15 +80,8 @@ def _scatter_rows(table: Tensor, rows: Tensor, updates: Tensor, reduction: str) 
         return _means(table, rows, updates, 1)[0]
     if reduction == "none":
         return overwritten(table, rows, updates)
-    # Each round combines the first update that is left for each row.
-    targets = rows.numpy()
-    left = np.arange(len(targets))
-    while left.size:
-        firsts = np.unique(targets[left], return_index=True)[1]
-        chosen = pb.tensor(left[firsts], device=table.device)
-        combined = _COMBINERS[reduction](table.index_select(0, rows[chosen]), updates[chosen])
-        table, left = overwritten(table, rows[chosen], combined), np.delete(left, firsts)
-    return table
+    spread = rows.reshape(len(rows), *[1] * (table.ndim - 1)).expand(updates.shape)
+    return table.scatter_reduce(0, spread, updates, _COMBINERS[reduction])
 
 
 def overwritten(table: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
@@ -124,16 +110,9 @@ def one_hot(index: Tensor, depth: float, values: Tensor, *, axis: int, version: 
 
 @reads("NonZero")
 def non_zero(x: Tensor) -> Tensor:
-    return pb.tensor(np.argwhere(x.bool().numpy()).T, dtype=pb.int64, device=x.device)
+    return pb.t(x.nonzero())
 
 
 @reads("TopK")
 def top_k(x: Tensor, k: int, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Tensor, ...]:
-    """The order is found on the host. Ties go to the lower position."""
-    values = x.numpy().astype(np.float64 if x.is_floating_point() else np.int64)
-    if largest:
-        order = x.size(axis) - 1 - np.flip(np.flip(values, axis).argsort(axis, "stable"), axis)
-    else:
-        order = values.argsort(axis, "stable")
-    index = pb.tensor(order.take(np.arange(k), axis), device=x.device)
-    return x.gather(axis, index), index
+    return tuple(x.topk(k, axis, bool(largest)))

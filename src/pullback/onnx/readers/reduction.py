@@ -2,13 +2,11 @@
 
 import functools
 import math
-import string
 from collections.abc import Callable
 
 import pullback as pb
 from pullback.autodiff import dispatch
 from pullback.dtypes import integer_range, widened
-from pullback.errors import OptionError
 from pullback.functional.arguments import read_axes, read_axis
 from pullback.graph import Shape
 from pullback.onnx.readers.registry import Ints, reads
@@ -139,67 +137,4 @@ def gemm(
 
 @reads("Einsum")
 def einsum(*operands: Tensor, equation: str) -> Tensor:
-    """Contracts from left to right, each pair in one batched matrix product."""
-    terms, result = _subscripts(equation, operands)
-    pairs = [_diagonal(x, term) for x, term in zip(operands, terms, strict=True)]
-    out, names = pairs[0]
-    for done, (x, term) in enumerate(pairs[1:], 2):
-        out, names = _contract(out, names, x, term, result + "".join(terms[done:]))
-    return _arranged(out, names, result).to(operands[0].dtype)
-
-
-def _subscripts(equation: str, operands: tuple[Tensor, ...]) -> tuple[list[str], str]:
-    """The letters of each operand and of the result, with digits for the axes of an ellipsis."""
-    left, arrow, result = equation.replace(" ", "").partition("->")
-    terms = [
-        term.replace("...", string.digits[: x.ndim - len(term) + 3][::-1])
-        for term, x in zip(left.split(","), operands, strict=True)
-    ]
-    letters = "".join(terms)
-    spread = "".join(sorted(set(letters) & set(string.digits), reverse=True))
-    if not arrow:
-        result = "..." + "".join(
-            sorted(x for x in letters if x.isalpha() and letters.count(x) == 1)
-        )
-    result = result.replace("...", spread)
-    if [*map(len, terms)] != [x.ndim for x in operands] or not set(result) <= set(letters):
-        raise OptionError(f"{equation!r} does not fit the shapes {[x.shape for x in operands]}")
-    return terms, result
-
-
-def _diagonal(x: Tensor, term: str) -> tuple[Tensor, str]:
-    """Merges the axes that share a letter."""
-    for letter in term:
-        while term.count(letter) > 1:
-            x = x.movedim((term.index(letter), term.rindex(letter)), (-2, -1))
-            x = x.flatten(-2)[..., :: x.shape[-1] + 1]
-            term = term.replace(letter, "", 1)[::-1].replace(letter, "", 1)[::-1] + letter
-    return x, term
-
-
-def _arranged(x: Tensor, term: str, wanted: str) -> Tensor:
-    """`x` with the axes `wanted`, summed over its others."""
-    if dropped := [axis for axis, letter in enumerate(term) if letter not in wanted]:
-        x, term = x.sum(dropped), "".join(letter for letter in term if letter in wanted)
-    return x.permute([term.index(letter) for letter in wanted])
-
-
-def _contract(a: Tensor, first: str, b: Tensor, second: str, later: str) -> tuple[Tensor, str]:
-    batch = "".join(x for x in first if x in second and x in later)
-    summed = "".join(x for x in first if x in second and x not in later)
-    rows = "".join(x for x in first if x not in second and x in later)
-    columns = "".join(x for x in second if x not in first and x in later)
-    a, b = (
-        _arranged(a, first, batch + rows + summed),
-        _arranged(b, second, batch + columns + summed),
-    )
-    lead, left, right = len(batch), a.ndim - len(summed), b.ndim - len(summed)
-    depth = [m if n == 1 else n for m, n in zip(a.shape[left:], b.shape[right:], strict=True)]
-
-    def matrices(x: Tensor, end: int) -> Tensor:
-        spread = x.expand((*x.shape[:end], *depth))
-        return spread.reshape(*x.shape[:lead], math.prod(x.shape[lead:end]), math.prod(depth))
-
-    product = matmul(matrices(a, left), matrices(b, right).mT)
-    shape = (*product.shape[:lead], *a.shape[lead:left], *b.shape[lead:right])
-    return product.reshape(shape), batch + rows + columns
+    return pb.einsum(equation, *operands).to(operands[0].dtype)

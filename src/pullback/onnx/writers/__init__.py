@@ -3,6 +3,7 @@
 from pullback.onnx.writers import (  # noqa: F401 - they register their functions.
     elementwise,
     layers,
+    matrices,
     movement,
     resampling,
     sampling,

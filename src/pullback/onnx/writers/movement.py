@@ -111,9 +111,23 @@ def overwrite(w: Writer, op: ir.Overwrite, x: Tensor, part: Tensor) -> Tensor:
 
 @writes(ir.LastMention)
 def last_mention(w: Writer, op: ir.LastMention, positions: Tensor) -> Ref:
-    none = pb.full((op.size,), -1, dtype=pb.int32, device=positions.device)
-    numbers = pb.arange(len(positions), dtype=pb.int32, device=positions.device)
-    return w.node("ScatterElements", none, positions, numbers, reduction="max")
+    none = positions.new_full(op.infer(positions).shape, -1, dtype=pb.int32)
+    numbers = pb.arange(positions.shape[op.axis], dtype=pb.int32, device=positions.device)
+    numbers = numbers.reshape((len(numbers), *[1] * (positions.ndim - op.axis - 1)))
+    safe, is_good = _guarded(op, none, positions)
+    sent = pb.where(is_good, numbers, -1)
+    return w.node("ScatterElements", none, safe, sent, axis=op.axis, reduction="max")
+
+
+@writes(ir.ScatterExtreme)
+def scatter_extreme(w: Writer, op: ir.ScatterExtreme, x: Tensor, *others: Tensor) -> Tensor:
+    index, source = others
+    wide = x.to(pb.int32 if x.dtype is pb.bool else widened(x.dtype))
+    sent = pb.where(index < 0, x.shape[op.axis], index), source.to(wide.dtype)
+    how = "max" if op.largest else "min"
+    return w.typed(
+        w.node("ScatterElements", wide, *sent, axis=op.axis, reduction=how), x.shape, wide
+    )
 
 
 @writes(ir.Split)
@@ -141,7 +155,9 @@ def reduce(w: Writer, op: Reduction, x: Tensor) -> Tensor:
     return w.typed(w.node(f"Reduce{op.name}", x, op.axes, keepdims=int(op.keepdim)), shape, x)
 
 
-def _guarded(op: ir.Gather | ir.ScatterAdd, x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+def _guarded(
+    op: ir.Gather | ir.ScatterAdd | ir.LastMention, x: Tensor, index: Tensor
+) -> tuple[Tensor, Tensor]:
     """The indices for a runtime, and where their terms count.
 
     It raises on an index past the end, but wraps a negative one. So a bad index goes past the end
@@ -153,7 +169,7 @@ def _guarded(op: ir.Gather | ir.ScatterAdd, x: Tensor, index: Tensor) -> tuple[T
     return given, pb.eq(given, index).reshape((*index.shape, *trailing))
 
 
-@writes(ir.CheckClass, ir.CheckDivisor, ir.CheckProbabilities)
+@writes(ir.CheckClass, ir.CheckDivisor, ir.CheckProbabilities, ir.CheckTrue)
 def check(w: Writer, op: Op, x: Tensor, *others: Tensor) -> Tensor:
     """ONNX has no way to raise."""
     return x

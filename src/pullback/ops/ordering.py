@@ -1,0 +1,48 @@
+"""Finding places in an order. The values come from a `Gather`, which also has their derivatives.
+
+NaN is above every number, and the two zeros are equal.
+"""
+
+from pullback.dtypes import int64
+from pullback.graph import Op, TensorType, Typed
+from pullback.ops.movement import check_axes, resized
+
+__all__ = ["Argsort", "SearchSorted"]
+
+
+class Argsort(Op, frozen=True):
+    """The first `count` of the int64 positions that sort each line. Equals keep their order."""
+
+    axis: int
+    count: int
+    descending: bool = False
+
+    def infer(self, x: Typed) -> TensorType:
+        check_axes(self, (self.axis,), x)
+        size = x.shape[self.axis]
+        self.require_shape(size < 2**31, f"sorts fewer than 2**31 elements; got {size}")
+        self.require_option(0 <= self.count <= size, f"cannot take {self.count} of {size} elements")
+        return TensorType(resized(x.shape, self.axis, self.count), int64)
+
+
+class SearchSorted(Op, frozen=True):
+    """How many of a rising row of `bounds` lie below each value, or if `right`, not above it.
+
+    `bounds` is one row for all the values, or else has a row for each row of them.
+    """
+
+    right: bool = False
+
+    input_names = ("bounds", "values")
+
+    def infer(self, bounds: Typed, values: Typed) -> TensorType:
+        rows, given = bounds.shape[:-1], values.shape[:-1]
+        self.require_shape(
+            len(bounds.shape) == 1 or (len(bounds.shape) > 1 and rows == given),
+            "the sorted sequence must be one row, or have a row for each row of the values; "
+            f"got shapes {bounds.shape} and {values.shape}",
+        )
+        self.require_dtype(
+            bounds.dtype is values.dtype, f"takes one dtype; got {bounds.dtype} and {values.dtype}"
+        )
+        return TensorType(values.shape, int64)
