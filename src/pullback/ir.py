@@ -35,6 +35,7 @@ from pullback.ops.softmax import *  # noqa: F403
 from pullback.ops.squares import *  # noqa: F403
 from pullback.ops.training import *  # noqa: F403
 from pullback.ops.unary import *  # noqa: F403
+from pullback.ops.weighted import *  # noqa: F403
 
 __all__ = ["Graph", "Leaf", "Node", "Op", "TensorId", "TensorIr"]
 __all__ += sorted(OPS.keys() - set(__all__))

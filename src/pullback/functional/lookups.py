@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 
 from pullback.autodiff import dispatch
-from pullback.dtypes import int32, widened
+from pullback.dtypes import widened
 from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.arguments import read_choice, read_int, read_ints
 from pullback.functional.autocast import raised
-from pullback.functional.creation import tensor
 from pullback.functional.logic import where
 from pullback.functional.pooling import avg_pool1d, avg_pool2d, avg_pool3d
 from pullback.functional.sampling import grid_sample
-from pullback.functional.shaping import cat, stack
+from pullback.functional.shaping import cat, reshape, stack
 from pullback.graph import Shape
+from pullback.ops.weighted import LONGEST_AXIS, TableProducts, TableSample
 from pullback.tensors.core import Tensor
 
 __all__ = ["correlation_lookup", "hash_grid", "multi_scale_deformable_attention", "sample_planes"]
 
 _AVERAGES = {1: avg_pool1d, 2: avg_pool2d, 3: avg_pool3d}
-_FINEST = 2**24
-"""The highest resolution of a hash grid, whose cells a float32 can still count."""
 
 
 def _checker(name: str, tensors: Mapping[str, Tensor]) -> Callable[[bool, str], None]:
@@ -100,21 +97,10 @@ def multi_scale_deformable_attention(
         f"locations must be ({batch}, Q, {heads}, {each}, {rank})",
     )
     require(weights.shape == locations.shape[:-1], f"weights must be {locations.shape[:-1]}")
-    queries, total = locations.shape[1], sum(counts)
-    wide = widened(value.dtype)
-    grid = locations.to(wide).reshape(batch, queries, heads, total, rank).transpose(1, 2) * 2 - 1
-    shares = weights.to(wide).reshape(batch, queries, heads, total).transpose(1, 2)
-    sums, row, first = [], 0, 0
-    for shape, count in zip(levels, counts, strict=True):
-        image = value[:, row : row + math.prod(shape)].permute(0, 2, 3, 1).to(wide)
-        at = grid[:, :, :, first : first + count]
-        at = at.reshape(batch * heads, *(1,) * (rank - 1), queries * count, rank)
-        samples = grid_sample(image.reshape(batch * heads, depth, *shape), at)
-        samples = samples.reshape(batch, heads, depth, queries, count)
-        sums.append((samples * shares[:, :, None, :, first : first + count]).sum(-1))
-        row, first = row + math.prod(shape), first + count
-    out = functools.reduce(operator.add, sums).permute(0, 3, 1, 2)
-    return out.reshape(batch, queries, heads * depth).to(value.dtype)
+    each_head = (batch, locations.shape[1], heads, sum(counts))
+    inputs = value, weights.reshape(each_head), locations.reshape(*each_head, rank)
+    out = dispatch.apply(TableSample(levels, counts), *inputs)
+    return out.reshape(*each_head[:2], heads * depth)
 
 
 def correlation_lookup(
@@ -148,19 +134,30 @@ def correlation_lookup(
     )
     expected = (batch, rank, *spatial)
     require(coordinates.shape == expected, f"coordinates must be {expected}")
-    wide, queries = widened(first.dtype), math.prod(spatial)
-    window = [*itertools.product(range(-radius, radius + 1), repeat=rank)]
-    offsets = tensor(window, dtype=wide, device=first.device)[:, None]
-    centres = coordinates.to(wide).reshape(batch, 1, rank, queries).transpose(2, 3)
-    own = first.to(wide).reshape(batch, channels, 1, queries) / math.sqrt(channels)
-    image, parts = second.to(wide), []
-    for level in range(levels):
-        image = _AVERAGES[rank](image, 2) if level else image
-        at = centres / 2**level + offsets
-        at = at.reshape(batch, *(1,) * (rank - 1), len(window) * queries, rank)
-        samples = grid_sample(image, at, normalized=False)
-        parts.append((samples.reshape(batch, channels, len(window), queries) * own).sum(1))
-    return cat(parts, 1).reshape(batch, levels * len(window), *spatial).to(first.dtype)
+    pyramid = [second]
+    for _ in range(1, levels):
+        pyramid.append(_AVERAGES[rank](pyramid[-1], 2))
+    table = cat([x.flatten(2).mT for x in pyramid], 1)[:, :, None]
+    wide, queries, width = widened(first.dtype), math.prod(spatial), 2 * radius + 2
+    centres = coordinates.to(wide).reshape(batch, rank, queries)
+    centres = stack([centres * 0.5**level for level in range(levels)], 1)
+    # All the offsets share one fraction. So the pixels are multiplied, and the products blended.
+    op = TableProducts(tuple(x.shape[2:] for x in pyramid), (1,) * levels, "pixels", window=width)
+    grid, own = centres.detach().permute(0, 3, 1, 2), first.flatten(2).mT
+    unread = _repeated(0, centres, (batch, queries, 1, op.weight_count))
+    (products,) = dispatch.apply_all(op, (table, own[:, :, None], unread, grid[:, :, None]))
+    out = products[:, :, 0].mT.reshape(batch, levels, *(width,) * rank, queries)
+    fractions = where(centres.isinf(), 0.0, centres - centres.detach().floor())
+    for axis, fraction in enumerate(fractions.unbind(2), 2):
+        share = fraction.reshape(batch, levels, *(1,) * rank, queries)
+        low, high = (out.narrow(axis, start, width - 1) for start in range(2))
+        out = low * (1 - share) + high * share
+    out = (out * channels**-0.5).to(first.dtype)
+    return reshape(out, (batch, levels * (width - 1) ** rank, *spatial))
+
+
+def _repeated(number: int, like: Tensor, shape: Shape) -> Tensor:
+    return dispatch.scalar(number, like.dtype, like._array.layout.device).expand(shape)
 
 
 def sample_planes(
@@ -227,29 +224,19 @@ def hash_grid(table: Tensor, points: Tensor, resolutions: Sequence[int]) -> Tens
     points = raised(points)
     _check_dtypes(name, {"table": table}, {"points": points})
     cells = read_ints(name, "resolutions", resolutions)
-    if not cells or not all(1 <= count <= _FINEST for count in cells):
-        raise OptionError(f"{name}: resolutions must be from 1 to {_FINEST}; got {resolutions!r}")
+    if not cells or not all(1 <= count < LONGEST_AXIS for count in cells):
+        raise OptionError(f"{name}: resolutions must be from 1 to 2 ** 23 - 1; got {resolutions!r}")
     require(
         table.ndim == 3 and len(table) == len(cells) and table.shape[1].bit_count() == 1,
         f"table must be ({len(cells)}, T, F), where T is a power of two",
     )
     require(points.ndim > 0 and 1 <= points.shape[-1] <= 3, "points must be (..., 1 to 3)")
     *outer, rank = points.shape
-    wide, rows = widened(table.dtype), table.shape[1]
-    flat, features = points.to(wide).reshape(math.prod(outer), rank), []
-    inside = where((flat <= 0) | (flat >= 1), flat.detach().clamp(0, 1), flat)
-    for level, count in enumerate(cells):
-        position = inside * count
-        cell = position.detach().nan_to_num().floor().clamp(0, count - 1)
-        fraction, is_dense, terms = position - cell, (count + 1) ** rank <= rows, []
-        factors = [(count + 1) ** axis for axis in range(rank)]
-        factors = factors if is_dense else [1, 2654435761 - 2**32, 805459861]
-        for corner in itertools.product((0, 1), repeat=rank):
-            steps = [(cell[:, a].to(int32) + c) * factors[a] for a, c in enumerate(corner)]
-            row = functools.reduce(operator.add if is_dense else operator.xor, steps) & (rows - 1)
-            term = table[level].to(wide).index_select(0, row)
-            for a, c in enumerate(corner):
-                term = term * (fraction if c else 1 - fraction)[:, a : a + 1]
-            terms.append(term)
-        features.append(functools.reduce(operator.add, terms))
-    return cat(features, 1).reshape(*outer, len(cells) * table.shape[2]).to(table.dtype)
+    (levels, rows, features), queries = table.shape, math.prod(outer)
+    cubes = tuple((count + 1,) * rank for count in cells)
+    op = TableSample(cubes, (1,), "unit", "border", align_corners=True, hashed_rows=rows)
+    # The levels' gradients are added up before they are rounded to a half type.
+    grid = points.to(widened(points.dtype)).reshape(1, queries, 1, 1, rank)
+    grid = grid.expand(1, queries, levels, 1, rank)
+    out = dispatch.apply(op, table.transpose(0, 1)[None], _repeated(1, grid, grid.shape[:-1]), grid)
+    return out.reshape(*outer, levels * features)

@@ -16,6 +16,7 @@ from pullback.kernels.rows import planners as rows
 from pullback.kernels.sampling import planners as sampling
 from pullback.kernels.scan import planners as scan
 from pullback.kernels.stencil import planners as stencil
+from pullback.kernels.weighted import planners as weighted
 from pullback.ops.arithmetic import Scale
 from pullback.ops.assignment import LastMention, ScatterExtreme
 from pullback.ops.checks import Check, Checked, Kept
@@ -57,6 +58,7 @@ from pullback.ops.softmax import (
 )
 from pullback.ops.squares import SumSquares
 from pullback.ops.stencil import Stencil
+from pullback.ops.weighted import TableProducts, TableSample, TableSplat
 from pullback.planning.builder import Planners
 
 PLANNERS: Planners = {
@@ -107,6 +109,9 @@ PLANNERS: Planners = {
     GridSample: sampling.plan_grid_sample,
     Samples: sampling.plan_samples,
     GridSampleBackward: sampling.plan_grid_sample_backward,
+    TableSample: weighted.plan_table_sample,
+    TableProducts: weighted.plan_table_products,
+    TableSplat: weighted.plan_table_splat,
     Interpolation: interpolation.plan_interpolation,
     Pad: padding.plan_padding,
     PadBackward: padding.plan_padding,

@@ -60,7 +60,7 @@ class Opcode(StrEnum):
     STORE = auto()  # (index, value[, mask])
     GATHER = auto()  # (base, offsets[, mask])
     SCATTER = auto()  # (base, offsets, value[, mask])
-    ATOMIC = auto()  # (index, value) on 32-bit integers; gives the old value. GPUs only.
+    ATOMIC = auto()  # (index, value) on integers; gives the old value. GPUs only.
     PREFETCH = auto()  # (index): a hint, for any index.
     ADDRESS = auto()  # (index): an `origin` for other accesses. CPUs only.
     CHOOSE = auto()  # (conditions): the `origin` of one of the memories `detail`; see `unless`.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pullback.dtypes import DType, bool_, int32, uint32, widened
+from pullback.dtypes import DType, bool_, int32, int64, uint32, widened
 from pullback.lang.instructions import Access, AtomicKind, Memory, Opcode, Register
 from pullback.lang.value import Term, Value, current_builder, lift, unify
 
@@ -78,8 +78,12 @@ class Buffer:
         self._write(Opcode.SCATTER, args, self._access())
 
     def atomic(self, kind: AtomicKind, index: Term, value: Term) -> Value:
-        """Updates one 32-bit integer and returns what it held. No float has atomics, by design."""
-        assert self.dtype in (int32, uint32), f"no atomics on {self.dtype}"
+        """Updates one integer and returns what it held. No float has atomics, by design.
+
+        It has 32 bits, but a target that `has_wide_indices` can also add to an int64.
+        """
+        is_wide = (self.dtype, kind) == (int64, "add")
+        assert self.dtype in (int32, uint32) or is_wide, f"no atomic {kind} on {self.dtype}"
         self.memory.written = self.memory.atomic = True
         args = (as_index(index), self._stored(value, 1))
         return self._read(Opcode.ATOMIC, 1, args, Access(self.memory, atomic=kind))

@@ -31,12 +31,13 @@ from pullback.ops import (
     squares,
     training,
     unary,
+    weighted,
 )
 
 _FAMILIES = (activations, arithmetic, checks, convolution, creation, elementwise, gathering, logic,
              losses, matmul, movement, normalization, pooling, reduction, regions, resampling,
              sampling, scans, softmax, squares, training, unary, assignment, linalg,
-             ordering)  # fmt: skip
+             ordering, weighted)  # fmt: skip
 
 OPS: dict[str, type[Op]] = {
     "Leaf": Leaf,

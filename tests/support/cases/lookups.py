@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import pullback as pb
 from cases.sampling import sample
+from pullback.autodiff import dispatch
 from table import In, case
 
 
@@ -129,7 +130,31 @@ def hashing(name, rows, features, points, resolutions, spot=(-0.1, 1.1), **optio
     )
 
 
+def summing(name, image, queries, points, reach, **options):
+    """The op itself, on one image of (*spatial, C), with `grid_sample`'s options."""
+    *spatial, channels = image
+    coordinates = "normalized" if options.get("normalized", True) else "pixels"
+    padding, aligned = options.get("padding_mode", "zeros"), options.get("align_corners", False)
+    op = pb.ir.TableSample((tuple(spatial),), (points,), coordinates, padding, aligned)
+
+    def reference(table, weights, grid):
+        image = table[:, :, 0].mT.unflatten(2, spatial)
+        samples = _at(image, grid.flatten(1, 3), **options).mT.unflatten(1, (queries, 1, points))
+        return (samples * weights[..., None]).sum(3)
+
+    return case(
+        f"TableSample-{name}",
+        lambda _, *inputs: dispatch.apply(op, *inputs),
+        (1, math.prod(spatial), 1, channels),
+        (1, queries, 1, points),
+        In((1, queries, 1, points, len(spatial)), -reach, reach),
+        reference=reference,
+        second_order=False,
+    )
+
+
 CASES = [
+    summing("border", (3, 4, 2), 5, 3, 1.3, padding_mode="border", align_corners=True),
     attending("images", [(5, 7), (3, 4)], 2, 9, 2, 8, 2, dtypes=(pb.float32, pb.bfloat16)),
     attending("volumes", [(3, 4, 5), (2, 1, 3)], 1, 11, 3, 5, (3, 1), second_order=False),
     correlating("images", (2, 8, 3, 5), (7, 9), radius=1, levels=2),

@@ -219,7 +219,8 @@ class _Emitter(PtxEmitter):
 
     def emit_atomic(self, update: Instruction, index: Lanes, value: Lanes) -> Lanes:
         access = update.detail
-        call = f"{_ATOMICS[access.atomic]}(m{access.memory.id} + {index[0]}, {value[0]})"
+        cast = "(unsigned long long*)" if access.memory.dtype is int64 else ""
+        call = f"{_ATOMICS[access.atomic]}({cast}m{access.memory.id} + {index[0]}, {value[0]})"
         return self.named(update, [call])
 
     def emit_trap(self, _: Instruction) -> None:

@@ -18,6 +18,13 @@ PLUS_INFINITY, MINUS_INFINITY, NOT_A_NUMBER = 1, 2, 3
 """Flags, kept beside a sum, for its terms that are not finite. Both infinities make a NaN."""
 
 
+def flag_of(x: Value) -> Value:
+    """Of an `x` that is not finite."""
+    is_negative = x.bitcast(_FORMATS[x.dtype][0]) < 0
+    sign = lang.where(is_negative, lang.constant(MINUS_INFINITY, uint32), PLUS_INFINITY)
+    return lang.where(lang.isnan(x), NOT_A_NUMBER, sign)
+
+
 def infinity(flags: Value, dtype: DType) -> Value:
     """The value of a sum that has just one of those flags set."""
     return lang.where(flags == PLUS_INFINITY, lang.constant(math.inf, dtype), -math.inf)

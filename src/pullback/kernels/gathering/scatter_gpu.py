@@ -11,7 +11,7 @@ from math import nan
 from pullback import lang
 from pullback.dtypes import DType, float32, int32, int64, uint32, widened
 from pullback.kernels.common import fixed_point
-from pullback.kernels.common.fixed_point import MINUS_INFINITY, NOT_A_NUMBER, PLUS_INFINITY
+from pullback.kernels.common.fixed_point import NOT_A_NUMBER
 from pullback.kernels.common.mapping import Position, launch_map
 from pullback.kernels.gathering.indices import when_good
 from pullback.kernels.pointwise.elementwise import fill
@@ -146,8 +146,7 @@ def _scatter_words(
         if not dtype.is_floating_point:
             return [term.to(uint32)]
         with k.when(~lang.isfinite(term)):
-            sign = lang.where(_is_negative(term), MINUS_INFINITY, PLUS_INFINITY)
-            sums.buffer.atomic("or", cell, lang.where(lang.isnan(term), NOT_A_NUMBER, sign))
+            sums.buffer.atomic("or", cell, fixed_point.flag_of(term))
         largest = sums.buffer[_exponent_cell(sums, cell, dtype)]
         first, second = fixed_point.powers_of_two(_shift(largest, source.shape[1], dtype), dtype)
         finite = lang.where(largest == _NOT_FINITE, 0, term)
@@ -157,10 +156,6 @@ def _scatter_words(
         fixed_point.add_words(sums.buffer, cell, sums.strides[0], words)
 
     _merge_run(k, at, index, source, sums, run, _word_count(dtype), encode, _plus, flush, caller)
-
-
-def _is_negative(x: Value) -> Value:
-    return x.bitcast(int32 if x.dtype is float32 else int64) < 0
 
 
 def _shift(largest: Value, count: Value, dtype: DType) -> Value:

@@ -8,6 +8,7 @@ from pullback.onnx.writers import (  # noqa: F401 - they register their function
     resampling,
     sampling,
     scans,
+    weighted,
 )
 from pullback.onnx.writers.writer import Writer
 

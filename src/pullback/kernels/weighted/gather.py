@@ -1,0 +1,194 @@
+"""The kernels that read the table: weighted sums of its rows, and their products with values."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from pullback import lang
+from pullback.kernels.common.team import Team
+from pullback.kernels.sampling.reading import chain
+from pullback.kernels.weighted.crews import Board, Crew, Vector, choose_crew, launch_crews
+from pullback.kernels.weighted.sites import (
+    Item,
+    KernelSites,
+    PlannedSites,
+    Site,
+    locate_site,
+    offsets,
+)
+from pullback.lang import Builder, Term, Value
+from pullback.planning.arguments import TensorRef
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
+
+_TEAM = 8
+"""GPU threads whose vectors fill a cache line."""
+_SUM_VECTORS = 4
+_PRODUCT_VECTORS = 2
+_CPU_VECTORS = 8
+_UNROLL = 2
+
+
+def _cost(sites: PlannedSites, values: Operand) -> int:
+    return int(sites.per_item.value) * sites.taps * (2 + values.shape[-1] // 4)
+
+
+def launch_sums(p: PlanBuilder, sites: PlannedSites, table: Operand, out: Operand) -> None:
+    vectors = _SUM_VECTORS if p.target.is_gpu else _CPU_VECTORS
+    crew = choose_crew(p, [table, out], int(sites.per_item.value), _TEAM, vectors)
+    arguments = (sites, table, out, _UNROLL)
+    launch_crews(p, _sum_rows, crew, out, *arguments, cost=_cost(sites, out), name="table_sample")
+
+
+def launch_products(
+    p: PlanBuilder,
+    sites: PlannedSites,
+    table: Operand,
+    values: Operand,
+    products: Operand | None,
+    slopes: Operand | None,
+) -> None:
+    vectors = _PRODUCT_VECTORS if p.target.is_gpu else _CPU_VECTORS
+    crew = choose_crew(p, [table, values], int(sites.per_item.value), _TEAM, vectors)
+    arguments, cost = (sites, table, values, products, slopes), _cost(sites, values)
+    launch_crews(p, _multiply_rows, crew, values, *arguments, cost=cost, name="table_products")
+
+
+def _load_row(crew: Crew, table: TensorRef, item: Item, row: Value, vector: Vector) -> Value:
+    start = table.offset((item[0], 0, item[2])) + row * table.strides[1]
+    return crew.load(table, start, vector, row >= 0)
+
+
+def _sum_rows(
+    k: Builder,
+    item: Item,
+    is_real: Value | None,
+    crew: Crew,
+    sites: KernelSites,
+    table: TensorRef,
+    out: TensorRef,
+    unroll: int,
+) -> None:
+    """A crew keeps one block of an item's sums in registers, while it walks all the sites."""
+    for vectors in crew.blocks(k, out.shape[-1]):
+        sums = [k.variable(0, sites.rule.dtype, crew.lanes) for _ in vectors]
+        for first in k.range(0, sites.per_item, crew.size):
+            site = locate_site(k, sites, item, first + crew.members(k))
+            board = Board(k, crew, site.rows(), site.weights())
+            count = lang.minimum(sites.per_item - first, crew.size)
+            turns = (
+                k.range(count, unroll=unroll if k.target.is_gpu else 1) if crew.size > 1 else [0]
+            )
+            for member in turns:
+                for row, weight in zip(*board.read(member), strict=True):
+                    for total, vector in zip(sums, vectors, strict=True):
+                        found = _load_row(crew, table, item, row, vector)
+                        total.value = lang.fma(weight, found, total.value)
+        for total, vector in zip(sums, vectors, strict=True):
+            crew.store(out, out.offset(item), vector, total.value, is_real)
+
+
+def _multiply_rows(
+    k: Builder,
+    item: Item,
+    is_real: Value | None,
+    crew: Crew,
+    sites: KernelSites,
+    table: TensorRef,
+    values: TensorRef,
+    products: TensorRef | None,
+    slopes: TensorRef | None,
+) -> None:
+    """A crew multiplies the values by each tap's row. A site's own member then weighs its taps."""
+    for first in k.range(0, sites.per_item, crew.size):
+        site = locate_site(k, sites, item, first + crew.members(k))
+        board = Board(k, crew, site.rows())
+        dots = [k.variable(0, sites.rule.dtype, site.exists.lanes) for _ in range(sites.taps)]
+        for vectors in crew.blocks(k, values.shape[-1]):
+            own = [(x, crew.load(values, values.offset(item), x)) for x in vectors]
+            shares = functools.partial(_shares, k, crew, table, item, board, own)
+            deal = _deal_in_team if k.target.is_gpu else _deal_in_lanes
+            for dot, share in zip(dots, deal(k, crew, shares), strict=True):
+                dot.value += share
+        _store_products(site, [dot.value for dot in dots], is_real, products, slopes)
+
+
+def _shares(
+    k: Builder,
+    crew: Crew,
+    table: TensorRef,
+    item: Item,
+    board: Board,
+    own: Sequence[tuple[Vector, Value]],
+    member: Term,
+) -> list[Value]:
+    """This thread's part of the dot product of each tap of one member's site."""
+    shares = []
+    for row in board.read(member)[0]:
+        pairs = [(value, _load_row(crew, table, item, row, vector)) for vector, value in own]
+        if k.target.is_gpu:  # Its lanes are only registers.
+            pairs = [(a[lane], b[lane]) for a, b in pairs for lane in range(crew.lanes)]
+        total = pairs[0][0] * pairs[0][1]
+        for a, b in pairs[1:]:
+            total = lang.fma(a, b, total)
+        shares.append(lang.fold_lanes(total))
+    return shares
+
+
+Shares = Callable[[Term], list[Value]]
+
+
+def _deal_in_team(k: Builder, crew: Crew, shares: Shares) -> list[Value]:
+    """Sums the threads' shares, so that each ends with those of its own site.
+
+    In each trade a thread gives away half of its sites, so there is less than one for each sum.
+    """
+    team = Team(k, crew.team)
+
+    def sums(first: int, count: int) -> list[Value]:
+        if count == 1:
+            return shares(first)
+        half = count // 2
+        pairs = [*zip(sums(first, half), sums(first + half, half), strict=True)]
+        is_upper = (team.member & half) != 0
+        taken = team.trade([lang.where(is_upper, low, high) for low, high in pairs], half)
+        return [lang.where(is_upper, b, a) + x for (a, b), x in zip(pairs, taken, strict=True)]
+
+    found = sums(0, crew.team)
+    team.end_round()
+    return found
+
+
+def _deal_in_lanes(k: Builder, crew: Crew, shares: Shares) -> list[Value]:
+    if crew.size == 1:
+        return shares(0)
+    arrays: list[lang.Buffer] = []
+    for member in k.range(crew.size):
+        found = shares(member)
+        arrays = [k.local(share.dtype, crew.size) for share in found]
+        for array, share in zip(arrays, found, strict=True):
+            array[member] = share
+    return [array.load(0, crew.size) for array in arrays]
+
+
+def _store_products(
+    site: Site,
+    dots: Sequence[Value],
+    is_real: Value | None,
+    products: TensorRef | None,
+    slopes: TensorRef | None,
+) -> None:
+    footprint, mask = site.footprint, lang.all_of([site.exists, is_real])
+    dots = [lang.where(row >= 0, dot, 0.0) for row, dot in zip(site.rows(), dots, strict=True)]
+    if products is not None:
+        found = dots if site.sites.window else [footprint.interpolate(dots, footprint.derivative)]
+        for slot, value in zip(site.slots, found, strict=True):
+            result = lang.where(footprint.lost, math.nan, value)
+            products.buffer.scatter(*offsets(products, site.item, slot), result, mask)
+    if slopes is not None:
+        weighted = site.weighted_footprint()
+        rises = [weighted.interpolate(dots, weighted.raised(a)) for a in range(site.sites.rank)]
+        for component, value in enumerate(chain(footprint, rises)):
+            slopes.buffer.scatter(
+                *offsets(slopes, site.item, site.slots[0], component), value, mask
+            )

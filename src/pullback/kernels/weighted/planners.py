@@ -1,0 +1,53 @@
+"""The planners of weighted sums of samples, and of their transposes."""
+
+from pullback.kernels.pointwise.elementwise import fill
+from pullback.kernels.weighted import splat_cpu, splat_hashed, splat_sorted
+from pullback.kernels.weighted.crews import with_adjacent_channels
+from pullback.kernels.weighted.gather import launch_products, launch_sums
+from pullback.kernels.weighted.sites import plan_sites
+from pullback.ops.weighted import TableProducts, TableSample, TableSplat
+from pullback.planning.builder import PlanBuilder
+from pullback.planning.operand import Operand
+
+
+def plan_table_sample(p: PlanBuilder, op: TableSample, table: Operand, *rest: Operand) -> Operand:
+    out = p.empty(*op.infer(table, *rest))
+    if op.weight_count == 0:
+        fill(p, out, 0)
+    else:
+        launch_sums(p, plan_sites(p, op, *rest), with_adjacent_channels(p, table), out)
+    return out
+
+
+def plan_table_products(
+    p: PlanBuilder, op: TableProducts, table: Operand, values: Operand, *rest: Operand
+) -> list[Operand]:
+    weights, grid = rest[:2]
+    # A window's products become the channels of an image of the queries.
+    order = (0, 2, 3, 1) if op.window else None
+    products = p.empty(weights.shape, weights.dtype, order) if op.products else None
+    slopes = p.empty(grid.shape, grid.dtype) if op.slopes else None
+    results = [x for x in (products, slopes) if x is not None]
+    if values.size == 0:
+        for x in results:
+            fill(p, x, 0)
+        return results
+    table, values = (with_adjacent_channels(p, x) for x in (table, values))
+    launch_products(p, plan_sites(p, op, *rest), table, values, products, slopes)
+    return results
+
+
+def plan_table_splat(p: PlanBuilder, op: TableSplat, values: Operand, *rest: Operand) -> Operand:
+    # Each hashed level lies apart from the others, so that it fits the cache.
+    out = p.empty(*op.infer(values, *rest), (0, 2, 1, 3) if op.hashed_rows else None)
+    if rest[0].size == 0:
+        fill(p, out, 0)
+        return out
+    sites, values = plan_sites(p, op, *rest), with_adjacent_channels(p, values)
+    if not p.target.is_gpu:
+        splat_cpu.splat(p, op, sites, values, out)
+    elif op.hashed_rows:
+        splat_hashed.splat(p, sites, values, out)
+    else:
+        splat_sorted.splat(p, op, sites, values, out)
+    return out
