@@ -51,6 +51,7 @@ TRACING_TENSORS = (
     _find("torch._subclasses.fake_tensor:FakeTensor"),
     _find("torch._subclasses.functional_tensor:FunctionalTensor"),
 )
+version_of = _find("torch:Tensor._version").__get__
 
 
 def is_in_forward_mode() -> bool:
