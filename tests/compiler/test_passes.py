@@ -141,6 +141,35 @@ def test_a_chain_of_convolutions_is_made_channels_last_with_one_copy():
     assert "Copy" not in kinds(graph)
 
 
+def launched(fn, *inputs):
+    step = pb.jit(fn)
+    step(*inputs)
+    with pb.profile(quiet=True) as profile:
+        step(*inputs)
+    return [kernel.name for kernel in profile.kernels]
+
+
+def test_a_recurrent_layer_on_tensor_cores_repacks_only_its_weight_and_only_once():
+    pytest.importorskip("cuda.core")
+    device = compiling_device("sm_90")
+
+    def fn(state, x, weight):
+        for _ in range(3):
+            state = pb.conv2d(pb.cat([state, x], 1).contiguous(), weight, padding=1).tanh()
+        return state
+
+    state = pb.zeros(4, 40, 60, 128, device=device).movedim(3, 1)
+    names = launched(fn, state, state[:, :64] * 2, pb.zeros(128, 192, 3, 3, device=device))
+    assert (names.count("pack"), names.count("transpose")) == (1, 0)
+
+
+def test_a_product_of_broadcast_factors_lies_as_the_larger_does():
+    mask, flow = values(3, 5, 6, 8).movedim(3, 1), values(2, 3, 1, 5, 6)
+    product = pb.jit(lambda: mask * flow)()
+    assert product._array.layout.strides[2] == 1
+    assert pb.equal(product, mask * flow)
+
+
 @pytest.mark.parametrize("dtype", [pb.float32, pb.bfloat16, pb.float16], ids=str)
 def test_a_chain_is_one_kernel_with_the_bits_of_its_ops(device, dtype):
     def fn(x, y):

@@ -29,6 +29,12 @@ DTYPES = (pb.bfloat16, pb.float16, pb.float32)
 DRAWS = {"emulated warpgroups": 6, "emulated warps": 3, "warpgroups": 24, "warps": 9}
 
 
+@pytest.fixture(autouse=True)
+def _round_small_layers_too(monkeypatch):
+    monkeypatch.setattr(tensor_products, "_READS_WORTH_ROUNDING", 0)
+    monkeypatch.setattr(tensor_products, "_WORK_WORTH_ROUNDING", 0)
+
+
 @functools.cache
 def cuda_without(*features):
     """The name of a device that is the GPU, but plans as if it lacked these."""
@@ -173,13 +179,14 @@ def test_each_tile_gives_what_the_general_kernel_does(number, turn, monkeypatch)
         allowed = list(tiles.choices(target, product, room))
         forced.append(any(choice.tile == tile for choice in allowed))
         splits = min(max(choice.splits for choice in allowed), 1 + 13 * is_transposed)
-        return Choice(tile if forced[-1] else allowed[0].tile, is_transposed, splits)
+        is_turned = is_transposed and not product.is_rounded
+        return Choice(tile if forced[-1] else allowed[0].tile, is_turned, splits)
 
     monkeypatch.setattr(tiles, "choose", choose)
-    monkeypatch.setattr(tensor_products, "_READS_WORTH_ROUNDING", 0)
-    for op, *inputs in layer_passes(DTYPES[variant % 3], 37 if is_real else 2):
+    dtype = pb.float32 if tile.rows > tile.columns else DTYPES[variant % 3]
+    for op, *inputs in layer_passes(dtype, 37 if is_real else 2):
         np.testing.assert_array_equal(run_op(device, op, *inputs), run_op(general, op, *inputs))
-    assert sum(forced) >= 2  # Warpgroups take no weight gradient in float32.
+    assert all(forced)
 
 
 @pytest.mark.parametrize("kind", ["warpgroups", "warps"])

@@ -47,6 +47,12 @@ def _factors(bits, dtype):
     return bits.view(_numpy(dtype)).astype(np.float32)
 
 
+def _rows(words, dtype):
+    """Each warp's 16 rows of a first factor that its threads hold."""
+    rows = words.reshape(-1, 8, 4, words.shape[1] // 2, 2).transpose(0, 4, 1, 3, 2)
+    return _factors(rows.reshape(len(words) // 32, 16, -1), dtype)
+
+
 class _Background:
     """Groups of deferred work, oldest first. The last is still open."""
 
@@ -233,13 +239,9 @@ class _Workgroup:
         self.writer(access, index, matrices.swapaxes(2, 3) if transposed else matrices)()
 
     def run_mma(self, x, a, b, sums):
-        a = (
-            a.reshape(-1, 8, 4, b.shape[1], 2)
-            .transpose(0, 4, 1, 3, 2)
-            .reshape(len(a) // 32, 16, -1)
-        )
+        a = _rows(a, x.detail)
         b = b.reshape(len(a), 8, 4, -1).swapaxes(2, 3).reshape(len(a), 8, -1)
-        product = _factors(a, x.detail) @ _factors(b, x.detail).swapaxes(1, 2)
+        product = a @ _factors(b, x.detail).swapaxes(1, 2)
         return sums + product[:, _SUM_ROWS, _SUM_COLUMNS].reshape(-1, 4)
 
     def matrix(self, access, panel, index, rows):
@@ -255,12 +257,11 @@ class _Workgroup:
         return _factors(elements, dtype)
 
     def run_group_product(self, x, a, b):
-        (left, right), sums = x.detail
+        (*left, right), sums = x.detail
 
         def multiply():
-            product = self.matrix(*left, a, 64) @ self.matrix(*right, b, 2 * sums.lanes).swapaxes(
-                1, 2
-            )
+            first = self.matrix(*left[0], a, 64) if left else _rows(a, float32).reshape(-1, 64, 8)
+            product = first @ self.matrix(*right, b, 2 * sums.lanes).swapaxes(1, 2)
             blocks = product.reshape(-1, 16, sums.lanes // 4, 8).swapaxes(1, 2)
             own = blocks[:, :, _SUM_ROWS, _SUM_COLUMNS].swapaxes(1, 2)
             self.values[sums.id] += own.reshape(self.threads, -1)

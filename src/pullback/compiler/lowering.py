@@ -17,7 +17,7 @@ from pullback.lang import Kernel
 from pullback.ops.logic import Cast
 from pullback.planning.builder import PlanBuilder, PlannedLaunch, Planners, find_planner
 from pullback.planning.operand import Operand
-from pullback.planning.repeats import Repeats
+from pullback.planning.repeats import Repeats, drop_repeated_launches
 
 
 @functools.cache
@@ -60,6 +60,7 @@ def compile_graph(
     if orders is not None:
         results = _apart(p, results, orders)
     reusable = allow_reuse(p, nodes, results, replaced) if replaced and device.can_overwrite else {}
+    drop_repeated_launches(p)
     compile_in_parallel(device, p.launches)
     return compile_program(place(p, results, reusable=reusable), constants)
 

@@ -89,7 +89,7 @@ class Opcode(StrEnum):
     # On targets with warpgroups; `lang.warpgroup` describes them.
     PUBLISH = auto()
     BEGIN_PRODUCTS = auto()
-    GROUP_PRODUCT = auto()  # (index of a, index of b)
+    GROUP_PRODUCT = auto()  # (index or words of a, index of b)
     COMMIT_PRODUCTS = auto()
     WAIT_FOR_PRODUCTS = auto()
     STORE_MATRICES = auto()  # (index, words)

@@ -40,16 +40,18 @@ def begin(sums: Sequence[Variable]) -> None:
     current_builder.get().effect(Opcode.BEGIN_PRODUCTS, (), [x.register for x in sums])
 
 
-def multiply(a: Matrix, b: Matrix, sums: Variable) -> None:
+def multiply(a: Matrix | Value, b: Matrix, sums: Variable) -> None:
     """Adds a (64 rows) times b (up to 256 columns) over 32 bytes of depth. float32 is cut to TF32.
 
-    Each warp holds 16 rows: for every 8 columns in turn, four lanes as `warp.mma` has them.
+    Each warp holds 16 rows: for every 8 columns in turn, four lanes as `warp.mma` has them. It may
+    give its rows of `a` as the four words that `warp.mma` takes, which were made before `begin`.
     """
-    k = current_builder.get()
+    k, matrices = current_builder.get(), [x for x in (a, b) if isinstance(x, Matrix)]
     assert k.target.has_warpgroups, f"{k.target.arch} has no warpgroups"
-    assert a.shared.dtype is not float32 or a.panel == b.panel == 0, "TF32 lies along the depth"
-    detail = ([(warp.raw_access(x.shared), x.panel) for x in (a, b)], sums.register)
-    k.effect(Opcode.GROUP_PRODUCT, (as_index(a.start), as_index(b.start)), detail)
+    assert b.shared.dtype is not float32 or not any(x.panel for x in matrices), "TF32 has no panels"
+    detail = ([(warp.raw_access(x.shared), x.panel) for x in matrices], sums.register)
+    first = as_index(a.start) if isinstance(a, Matrix) else a
+    k.effect(Opcode.GROUP_PRODUCT, (first, as_index(b.start)), detail)
 
 
 def commit() -> None:

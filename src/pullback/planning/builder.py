@@ -50,6 +50,7 @@ class PlannedLaunch(msgspec.Struct, eq=False):
     values: LaunchValues
     build: Callable[[], Kernel]
     _kernel: Kernel | None = None
+    is_shareable: bool = False
 
     @property
     def kernel(self) -> Kernel:
@@ -139,6 +140,13 @@ class PlanBuilder:
             values.numbers += [n for x in reversed(values.operands) for n in self._bounds(x)]
         build = functools.partial(_build, function, signature, name, self.target, index, threads)
         self.launches.append(PlannedLaunch(function, groups, args, threads, name, values, build))
+
+    def share_last_launch(self) -> None:
+        """It fills its second tensor from its first, and nothing else will write to either.
+
+        So a program that repeats it, as for a weight that is used in a loop, can run it once.
+        """
+        self.launches[-1].is_shareable = True
 
     def _bounds(self, x: Operand) -> list[int]:
         """The indices, from the first element of `x`, that lie within the tensor that it views."""

@@ -61,3 +61,22 @@ class Repeats:
             values = LaunchValues(moved(old.operands), old.numbers, old.typed, old.largest_index)
             p.launches.append(replace(launch, args=(), values=values))
         return moved(planned.results)
+
+
+def drop_repeated_launches(p: PlanBuilder) -> None:
+    """A shareable launch that has run before is dropped, and its readers take the first result."""
+    firsts: dict[Hashable, int] = {}
+    slots: dict[int, int] = {}
+    launches = []
+    for launch in p.launches:
+        values = launch.values
+        if launch.is_shareable:
+            source, out = values.operands
+            key = launch.kernel, source, *values.numbers
+            if (first := firsts.setdefault(key, out.slot)) != out.slot:
+                slots[out.slot] = first
+                continue
+        elif any(x.slot in slots for x in values.operands):
+            values.operands = [replace(x, slot=slots.get(x.slot, x.slot)) for x in values.operands]
+        launches.append(launch)
+    p.launches = launches

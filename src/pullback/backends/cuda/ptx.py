@@ -144,11 +144,12 @@ class PtxEmitter(ScalarEmitter):
         dtype = matrices[0][0].memory.dtype
         name, shape = _TYPES[dtype], f"m64n{2 * sums.lanes}k{32 // dtype.itemsize}"
         template = f"wgmma.mma_async.sync.aligned.{shape}.f32.{name}.{name} "
-        template += "{{{0}}}, {1}, 1, 1, 1"
+        is_held = len(matrices) == 1
+        template += "{{{0}}}, " + ("{{{1}}}" if is_held else "{1}") + ", {2}, 1, 1, 1"
         if dtype is not float32:
             template += "".join(f", {int(panel > 0)}" for _, panel in matrices)
-        descriptors = [_descriptor(index, *x) for x, index in zip(matrices, (a, b), strict=True)]
-        self.ptx(template, self._held([sums]), [("l", descriptors)])
+        first = ("r", a) if is_held else ("l", [_descriptor(a, *matrices[0])])
+        self.ptx(template, self._held([sums]), [first, ("l", [_descriptor(b, *matrices[-1])])])
 
     def emit_commit_products(self, _: Instruction) -> None:
         self.ptx("wgmma.commit_group.sync.aligned")

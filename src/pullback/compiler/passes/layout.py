@@ -18,7 +18,9 @@ def choose_layouts(graph: Graph) -> Graph:
 
     def pack(x: TensorIr) -> TensorIr:
         if x.shape[1] > 1 and x not in packed:
-            packed[x] = rewriter.apply(Copy(channels_last(len(x.shape))), x)
+            made = rewriter.producers[x.id]  # A `.contiguous()` would only have to be undone.
+            source = made.inputs[0] if isinstance(made.op, Copy) else x
+            packed[x] = rewriter.apply(Copy(channels_last(len(x.shape))), source)
         return packed.get(x, x)
 
     for node in map(rewriter.resolved, graph.nodes):

@@ -26,8 +26,10 @@ _MOST_PHASES = 9
 """In one launch."""
 _MOST_PARTS = 4
 """Of a gradient that is repacked."""
-_READS_WORTH_ROUNDING = 512
-"""Multiplications by each element of the input."""
+_READS_WORTH_ROUNDING, _WORK_WORTH_ROUNDING = 768, 1 << 29
+"""Multiplications by each element of the factor that is repacked, and in all."""
+_NARROW_GRADIENT = 64
+"""With no more channels than this, loading the input bounds a weight's gradient."""
 
 
 def _suits(p: PlanBuilder, op: Convolution, x: Operand, out: Operand) -> bool:
@@ -37,6 +39,12 @@ def _suits(p: PlanBuilder, op: Convolution, x: Operand, out: Operand) -> bool:
         and (may_round or x.dtype in (bfloat16, float16))
         and min(x.shape[1], out.shape[1]) >= _LEAST_CHANNELS * op.groups
     )
+
+
+def _is_worth_rounding(p: PlanBuilder, factor: Operand, work: int) -> bool:
+    """Warpgroups are twice as quick as warps, but need one float32 factor rounded and repacked."""
+    least = max(_READS_WORTH_ROUNDING * factor.size, _WORK_WORTH_ROUNDING)
+    return factor.dtype is float32 and p.target.has_warpgroups and work >= least
 
 
 def _is_source_quick(a: Matrices, phases: Sequence[Correlation]) -> bool:
@@ -51,11 +59,9 @@ def try_layer_on_tensor_cores(
     if not _suits(p, op, x, out):
         return False
     room, phases = size_in_bytes(x, weight, out), layer_phases(op, x, weight, bias, out)
-    reads = sum(prod(c.taps) * c.out.size for c in phases) * phases[0].in_channels // x.size
-    # Warpgroups are twice as quick as warps, but need float32 rounded for them.
-    rounds = x.dtype is float32 and p.target.has_warpgroups
-    is_quick = _is_source_quick(product_of(contractions(phases)).a, phases)
-    packs_source = not is_quick or (rounds and reads >= _READS_WORTH_ROUNDING)
+    work = sum(prod(c.taps) * c.out.size for c in phases) * phases[0].in_channels
+    packs_source = not _is_source_quick(product_of(contractions(phases)).a, phases)
+    is_rounded = _is_worth_rounding(p, weight, work)
     source = Packing(x, 1, op.groups)
     axis, groups = (0, op.groups) if isinstance(op, ConvTranspose) else (1, 1)
     taps = Packing(weight, axis, groups, pads=packs_source)
@@ -64,10 +70,10 @@ def try_layer_on_tensor_cores(
         if room <= taps.nbytes:
             return False
         x = source.plan(p)
-    is_rounded = rounds and packs_source
     is_weight_quick = product_of(contractions(layer_phases(op, x, weight, None, out))).b.is_quick
     if is_rounded or taps.padded_length > taps.length or not is_weight_quick:
         weight, room = taps.plan(p), room - taps.nbytes
+        p.share_last_launch()
     phases = layer_phases(op, x, weight, bias, out)
     for start in range(0, len(phases), _MOST_PHASES):
         product = product_of(contractions(phases[start : start + _MOST_PHASES]))
@@ -103,6 +109,8 @@ def weight_gradient_on_tensor_cores(
 
 def _sum_over_positions(p: PlanBuilder, c: Correlation, room: int) -> None:
     """A gradient with short runs is repacked, some channels at a time if splits need the room."""
+    if _try_rounded_gradient(p, c, room):
+        return
     whole = product_of([weight_contraction(c)])
     widths = (round_up(ceil_div(c.out_channels, parts), 8) for parts in range(1, _MOST_PARTS + 1))
     width = next((n for n in widths if _channels(c, 0, n).nbytes < room * 3 // 4), None)
@@ -118,6 +126,27 @@ def _sum_over_positions(p: PlanBuilder, c: Correlation, room: int) -> None:
         weight = c.weight.narrow(1, start, part.length)
         contraction = weight_contraction(c._replace(out=grad, weight=weight))
         multiply(p, product_of([contraction._replace(b=Factor(grad, is_padded=True))]), share)
+
+
+def _try_rounded_gradient(p: PlanBuilder, c: Correlation, room: int) -> bool:
+    """Repacks the gradient with all its positions in one run, as warpgroups read float32."""
+    grad = c.out.move_axis(0, CHANNEL)
+    lines, batch, area = grad.shape[:2], grad.shape[2], prod(grad.shape[3:])
+    rows = grad.reshape((*lines, batch * area))
+    if rows is None and area % 4 == 0:  # Images then need no padding between them.
+        rows = grad.reshape((*lines, batch, area))
+    is_worth = _is_worth_rounding(p, grad, grad.size * c.in_channels * prod(c.taps))
+    if rows is None or not is_worth or c.out_channels <= _NARROW_GRADIENT:
+        return False
+    if (packing := Packing(rows, rows.rank - 1)).nbytes >= room * 3 // 4:
+        return False
+    packed = packing.plan(p)
+    positions = zip(grad.shape[2:], dense_strides(grad.shape[2:]), strict=True)
+    grad = packed.with_axes([*packed.axes()[:2], *positions]).move_axis(CHANNEL, 0)
+    contraction = weight_contraction(c._replace(out=grad))
+    product = product_of([contraction._replace(b=Factor(grad, is_padded=True))])
+    multiply(p, product._replace(is_rounded=True), room - packed.nbytes)
+    return True
 
 
 def _channels(c: Correlation, start: int, count: int) -> Packing:

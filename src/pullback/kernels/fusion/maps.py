@@ -2,6 +2,8 @@
 
 import collections
 from collections.abc import Sequence
+from itertools import compress
+from math import prod
 from typing import Any, NamedTuple
 
 from pullback import lang
@@ -36,11 +38,13 @@ def widest_dtype(op: Map) -> DType:
 
 
 def result_order(op: Map, inputs: Sequence[Operand]) -> Shape:
-    """The order in memory that most of the full-sized inputs have."""
+    """The order in memory that most of the full-sized inputs have, or else the largest one's."""
     shapes = (op.shape if window is None else op.windows[window].shape for window in op.placed)
-    pairs = zip(inputs, shapes, strict=True)
-    votes = collections.Counter(x.order for x, s in pairs if x.shape == s and not x.is_broadcast)
-    return votes.most_common(1)[0][0] if votes else tuple(range(len(op.shape)))
+    views = [x.expand(shape) for x, shape in zip(inputs, shapes, strict=True)]
+    if votes := collections.Counter(x.order for x in views if not x.is_broadcast):
+        return votes.most_common(1)[0][0]
+    largest = max(views, key=lambda x: prod(compress(x.shape, x.strides)), default=None)
+    return tuple(range(len(op.shape))) if largest is None else largest.order
 
 
 class _Input(NamedTuple):

@@ -1,9 +1,11 @@
 """Views, copies and joins."""
 
+import collections
 import itertools
 from collections.abc import Sequence
 
 from pullback.dtypes import float32, widened
+from pullback.graph import Shape
 from pullback.kernels.common.mapping import SHORT_ROW, Position, cpu_lanes, launch_map
 from pullback.kernels.pointwise.elementwise import fill, launch_elementwise
 from pullback.kernels.pointwise.transpose import try_transpose
@@ -121,10 +123,17 @@ def plan_split(p: PlanBuilder, op: Split, x: Operand) -> list[Operand]:
     return [x.narrow(op.axis, start, size) for start, size in zip(starts, op.sizes, strict=False)]
 
 
+def _commonest_order(parts: Sequence[Operand]) -> Shape:
+    """That in which the most elements lie already, so that the fewest are transposed."""
+    sizes = collections.Counter[Shape]()
+    for part in parts:
+        sizes[part.order] += part.size
+    return max(sizes, key=lambda order: (sizes[order], order == tuple(sorted(order))))
+
+
 def plan_cat(p: PlanBuilder, op: Cat, *parts: Operand) -> Operand:
     shape, dtype = op.infer(*parts)
-    orders = {part.order for part in parts}
-    out = p.empty(shape, dtype, orders.pop() if len(orders) == 1 else None)
+    out = p.empty(shape, dtype, _commonest_order(parts))
     places = plan_split(p, Split(op.axis, tuple(part.shape[op.axis] for part in parts)), out)
     for part, place in zip(parts, places, strict=True):
         copy(p, part, place)

@@ -56,6 +56,23 @@ class Multiplier(ABC):
     def step(self, stage: Value, fetch: Callable[[], None]) -> None:
         """Adds the product of a stage, once all threads have filled it, and calls `fetch`."""
 
+    def _fragment(self, x: Slab, stage: Value, top: Value, number: int) -> Value:
+        """16 rows of one slice of the depth, as `warp.mma` takes its first factor."""
+        lane, first = self.k.thread % warp.THREADS, number * 2 * x.chunk
+        if x.along_depth:
+            index = x.place(lane % 16, lane // 16 * x.chunk + first)
+            words = warp.load_matrices(x.shared, stage + index + top * x.line)
+            if x.shared.dtype is not float32:
+                return words
+            return warp.to_words(words.bitcast(float32), float32)
+        row = top % x.line
+        start = stage + (top - row + first) * x.line
+        if x.shared.dtype is not float32:
+            index = x.place(lane // 16 * 8 + lane % 8, row + lane // 8 % 2 * 8)
+            return warp.load_matrices(x.shared, start + index, transposed=True)
+        places = [(lane % 4 + deep, row + lane // 4 + down) for deep in (0, 4) for down in (0, 8)]
+        return warp.to_words(lang.pack([x.shared[start + x.place(*at)] for at in places]), float32)
+
     def finish(self) -> Iterator[Block]:
         for row, variable in zip(self.rows, self.sums, strict=True):
             sums = variable.value
@@ -93,23 +110,6 @@ class WarpMultiplier(Multiplier):
         for variable, line in zip(self.sums, sums, strict=True):
             variable.value = lang.pack([total[lane] for total in line for lane in range(4)])
 
-    def _fragment(self, x: Slab, stage: Value, top: Value, number: int) -> Value:
-        """16 rows of one slice of the depth, as `warp.mma` takes its first factor."""
-        lane, first = self.k.thread % warp.THREADS, number * 2 * x.chunk
-        if x.along_depth:
-            index = x.place(lane % 16, lane // 16 * x.chunk + first)
-            words = warp.load_matrices(x.shared, stage + index + top * x.line)
-            if x.shared.dtype is not float32:
-                return words
-            return warp.to_words(words.bitcast(float32), float32)
-        row = top % x.line
-        start = stage + (top - row + first) * x.line
-        if x.shared.dtype is not float32:
-            index = x.place(lane // 16 * 8 + lane % 8, row + lane // 8 % 2 * 8)
-            return warp.load_matrices(x.shared, start + index, transposed=True)
-        places = [(lane % 4 + deep, row + lane // 4 + down) for deep in (0, 4) for down in (0, 8)]
-        return warp.to_words(lang.pack([x.shared[start + x.place(*at)] for at in places]), float32)
-
 
 class WarpgroupMultiplier(Multiplier):
     """A team is a warpgroup, whose products read shared memory while its threads go on."""
@@ -121,18 +121,36 @@ class WarpgroupMultiplier(Multiplier):
     def step(self, stage: Value, fetch: Callable[[], None]) -> None:
         warpgroup.publish()
         self.k.barrier()
-        # While the last step's products still run, the copies can go first at no cost.
-        if self.tile.lag:
+        if self.a.shared.dtype is float32:
+            self._multiply_rounding(stage)
             fetch()
+        elif self.tile.lag:  # While the last step's products still run, copies cost nothing.
+            fetch()
+            self._multiply(stage)
+        else:
+            self._multiply(stage)
+            fetch()
+        warpgroup.wait(self.sums, self.tile.lag)
+
+    def _multiply(self, stage: Value) -> None:
         warpgroup.begin(self.sums)
         for number in range(_SLICES):
             b = _matrix(self.b, stage, self.left, number)
             for block, sums in enumerate(self.sums):
                 warpgroup.multiply(_matrix(self.a, stage, self.top + 64 * block, number), b, sums)
         warpgroup.commit()
-        if not self.tile.lag:
-            fetch()
-        warpgroup.wait(self.sums, self.tile.lag)
+
+    def _multiply_rounding(self, stage: Value) -> None:
+        """`a` comes by way of registers, to be rounded. One half loads while the other runs."""
+        for half in range(_SLICES // 2), range(_SLICES // 2, _SLICES):
+            if half.start and self.tile.lag:
+                warpgroup.wait(self.sums, 1)  # The last step's second half had these registers.
+            slices = [[self._fragment(self.a, stage, row, n) for row in self.rows] for n in half]
+            warpgroup.begin(self.sums)
+            for number, fragments in zip(half, slices, strict=True):
+                for a, sums in zip(fragments, self.sums, strict=True):
+                    warpgroup.multiply(a, _matrix(self.b, stage, self.left, number), sums)
+            warpgroup.commit()
 
     def finish(self) -> Iterator[Block]:
         warpgroup.wait(self.sums)

@@ -62,6 +62,7 @@ COSTS = {
     Tile(64, 192, (1, 1), True, 3, 2): Cost(0.406, 0.961, 1.334),
     Tile(64, 128, (1, 1), True, 3, 3): Cost(0.291, 0.701, 1.544),
     Tile(64, 128, (1, 1), True, 2, 4): Cost(0.302, 0.548, 2.752),
+    Tile(128, 64, (1, 1), True, 3, 3): Cost(0.305, 0.701, 1.544),
     Tile(64, 64, (1, 1), True, 4, 3): Cost(0.177, 0.452, 1.661),
     Tile(128, 128, (2, 2), False, 3, 2): Cost(0.841, 0.813, 1.181),
     Tile(64, 192, (1, 4), False, 3, 2): Cost(0.718, 0.669, 1.248),
@@ -127,7 +128,8 @@ def choices(target: Target, product: Product, room: int) -> Iterator[Choice]:
     problem, most = Problem.of(target, product), _most_splits(product, room)
     for tile in COSTS:
         if _fits(target, tile, product):
-            for is_transposed in (False,) if tile.rows == tile.columns else (False, True):
+            has_one_way = tile.rows == tile.columns or product.is_rounded
+            for is_transposed in (False,) if has_one_way else (False, True):
                 tiles = sum(problem.tiles(tile, is_transposed))
                 turns = (0, *range(1, tile.resident + 1), 2 * tile.resident)
                 wanted = (turn * target.multiprocessors // tiles for turn in turns)
@@ -143,9 +145,10 @@ def has_full_runs(product: Product) -> bool:
 def _fits(target: Target, tile: Tile, product: Product) -> bool:
     if max(tile.rows, tile.columns) > 128 and not has_full_runs(product):
         return False
-    is_along_depth = product.a.runs.across and product.b.runs.across
+    if tile.rows > tile.columns and not product.is_rounded:  # It can turn a wide tile instead.
+        return False
     is_half = product.a.data.dtype is not float32
-    suits_warpgroups = is_half or (product.is_rounded and is_along_depth)
+    suits_warpgroups = is_half or (product.is_rounded and product.b.runs.across)
     return tile.by_warpgroups == (target.has_warpgroups and suits_warpgroups)
 
 

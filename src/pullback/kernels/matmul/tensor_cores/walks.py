@@ -86,7 +86,7 @@ class Product(NamedTuple):
     out: Matrices
     bias: Matrices | None
     is_rounded: bool = False
-    """Whether float32 factors are TF32 already. Warpgroups cut bits off, which shrinks sums."""
+    """Whether a float32 `b` is TF32 already. Warpgroups cut bits off, which shrinks sums."""
 
     def transposed(self) -> "Product":
         bias = self.bias and self.bias.transposed()
