@@ -306,3 +306,52 @@ def test_devices_lists_each_one_or_why_it_is_missing(command):
     for info in pb.device_info():
         assert f"{info.name}\n" in printed.out
         assert (info.problem or info.model) in printed.out
+
+
+def test_an_input_is_never_replaced(command, files, tmp_path):
+    warped = files[1].rename(tmp_path / "warped.png")
+    before = warped.read_bytes()
+    assert "is an input" in command("align", files[0], warped, "--out", tmp_path, "--force")[0]
+    assert warped.read_bytes() == before
+
+
+def test_what_an_earlier_field_warped_is_put_aside(command, files, tmp_path, no_report):
+    (tmp_path / "older_warped.png").write_text("mine")
+    align = "align", *files, "--out", tmp_path, "--force", *QUICK
+    assert command(*align, "--export", "itk,itk-inverse")[0] == 0
+    assert command("apply", tmp_path, files[1])[0] == 0
+    assert command(*align, "--export", "none")[0] == 0
+    found = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*_*")}
+    assert found == {"older_warped.png", os.path.join("earlier", "moving_warped.png")}
+
+
+def test_one_channel_leads_and_the_others_follow(command, files, tmp_path, no_report):
+    """The brighter channel does not move."""
+    fixed, moving = (read_image(path).pixels[..., 1].astype(np.uint16) for path in files)
+    paths = tmp_path / "a.tif", tmp_path / "b.tif"
+    for path, planes in zip(paths, ([fixed * 50, fixed], [fixed * 50, moving]), strict=True):
+        metadata = {"axes": "CYX", "Labels": ["GFP", "DAPI"]}
+        tifffile.imwrite(path, np.array(planes), imagej=True, metadata=metadata)
+    assert command("align", *paths, "--out", tmp_path, "--channel", "DAPI", *QUICK)[0] == 0
+    np.testing.assert_allclose(median_shift(tmp_path), [3, -2], atol=0.1)
+    warped = tifffile.imread(tmp_path / "warped.tif")
+    assert np.median(np.abs(warped[0, 2:, :-3] / 50 - fixed[:-2, 3:])) < 0.5
+    assert "has 0 to 1, 'GFP'" in command("align", *paths, "--out", tmp_path, "--channel", 2)[0]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_scan_with_no_orientation_is_not_mirrored(command, files, tmp_path, no_report, sign):
+    fixed, moving = (np.float32(read_image(path).pixels[..., 1]) for path in files)
+    scans = (
+        nibabel.Nifti1Image(fixed, np.diag([sign * 2, 2, 1, 1])),
+        nibabel.Nifti1Image(moving, None),
+    )
+    scans[1].header.set_zooms((2, 2))
+    paths = saved(tmp_path, scans)
+    assert command("align", *paths, "--out", tmp_path, *QUICK)[0] == 0
+    np.testing.assert_allclose(median_shift(tmp_path), [3, -2], atol=0.1)
+    assert command("apply", tmp_path, paths[1])[0] == 0
+    warped = nibabel.load(tmp_path / "warped.nii.gz").get_fdata()
+    np.testing.assert_array_equal(nibabel.load(tmp_path / "moving_warped.nii.gz").dataobj, warped)
+    expected = resampled_by_itk(paths[1], tmp_path)
+    np.testing.assert_allclose(expected[5:-5, 5:-5], warped[5:-5, 5:-5], atol=0.02)

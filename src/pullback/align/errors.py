@@ -47,10 +47,13 @@ def reading(path: Path) -> Iterator[None]:
         raise
     except Exception as error:
         if isinstance(error, OSError) and error.strerror:
-            raise FileError(f"cannot read {path}: {error.strerror}") from None
+            is_other = error.filename and Path(error.filename).name != path.name  # As in a pair.
+            other = f" ({error.filename})" if is_other else ""
+            raise FileError(f"cannot read {path}: {error.strerror}{other}") from None
         # ITK's messages begin with the place in its own source.
-        cause = re.sub(r".*(ITK ERROR: \S+|sitk::ERROR:) ", "", " ".join(str(error).split()))
-        cause = cause or repr(error)
-        if type(error) is not ValueError:
-            cause = f"it is damaged or cut short ({cause})"
+        cause = re.sub(r".*\.[ch]xx:\d+: (\S*\s?ERROR: )?", "", " ".join(str(error).split()))
+        if type(error) is RuntimeError:
+            cause = f"it is damaged, cut short, or of a kind that its library cannot read ({cause})"
+        elif type(error) is not ValueError:
+            cause = f"it is damaged or cut short ({cause or repr(error)})"
         raise InputError(f"cannot read {path}: {cause}") from None

@@ -35,6 +35,12 @@ def zoom_of(matrix: Matrix) -> float:
     return float(abs(np.linalg.det(matrix)) ** (1 / (len(matrix) - 1)))
 
 
+def nearest_rotation(linear: Array) -> Matrix:
+    """For one matrix, or for each of a stack."""
+    left, _, right = np.linalg.svd(linear)
+    return np.asarray(left @ right)
+
+
 def reversal(rank: int) -> Matrix:
     """Turns array indices into positions, and back."""
     return transform(np.eye(rank)[::-1])

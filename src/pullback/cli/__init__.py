@@ -19,6 +19,8 @@ def main() -> None:
 
         app()
     except ModuleNotFoundError as error:
+        if error.name == "mpi4py":
+            sys.exit("error: under mpiexec, the command line needs the extra 'pullback[mpi]'")
         if (error.name or "").split(".")[0] not in _EXTRA_MODULES:
             raise
         sys.exit(

@@ -1,16 +1,23 @@
 """The commands that find transforms."""
 
+import collections
 import dataclasses
+import functools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from pullback.align.images import Image, example_pair
+from pullback.align.errors import InputError
+from pullback.align.images import example_pair
 from pullback.align.io import formats, results
-from pullback.align.io.formats import MEGAPIXELS, Reading
+from pullback.align.io.formats import MEGAPIXELS, Reading, Series
+from pullback.align.jobs import cohort, workers
 from pullback.align.jobs.pair import Settings, align_pair
+from pullback.align.jobs.series import align_series
+from pullback.align.jobs.template import ROUNDS, build_template
 from pullback.align.options import MOST_SMOOTHNESS, MetricName, Model, Options
 from pullback.cli.options import (
     Axes,
@@ -63,7 +70,9 @@ def _exports(text: str | None) -> frozenset[str] | None:
 def align(
     out: Folder,
     fixed: Annotated[Path | None, typer.Argument(help="The image or volume that stays.")] = None,
-    moving: Annotated[Path | None, typer.Argument(help="The one to warp onto it.")] = None,
+    moving: Annotated[
+        list[Path] | None, typer.Argument(help="The image, series or cohort to warp onto it.")
+    ] = None,
     example: Annotated[bool, typer.Option("--example", help="Use a stereo pair.")] = False,
     model: ModelOption = Options.model,
     metric: Metric = Options.metric,
@@ -91,28 +100,101 @@ def align(
     settings = Settings(
         options, device, how, channel, fixed_mask, moving_mask, _exports(export), report, force
     )
-    with ThreadPoolExecutor() as others:  # A GPU takes as long to start as the files to read.
-        starting = others.submit(started, device, threads)
-        if fixed is None or moving is None:
-            first, second = example_pair()
+    fixed_how = dataclasses.replace(how, axes=fixed_axes or axes, is_hint=not fixed_axes)
+    with workers.shared(device, threads) as spread:
+        if spread is None:
+            return
+        if fixed is None or not moving:
+            settings = dataclasses.replace(settings, device=started(device, threads))
+            _align_one(functools.partial(align_pair, *example_pair()), out, settings)
+        elif len(moving) == 1:
+            _align_file(formats.open_series(fixed, fixed_how), moving[0], out, settings, threads)
         else:
-            fixed_how = dataclasses.replace(how, axes=fixed_axes or axes, is_hint=not fixed_axes)
-            reference = formats.open_series(fixed, fixed_how)
-            reading = others.submit(reference.image)
-            second = formats.read_image(moving, settings.beside(reference.outline))
-            first = reading.result()
-        settings = dataclasses.replace(settings, device=starting.result())
-    _align_pair(first, second, out, settings)
+            settings = dataclasses.replace(settings, device=started(device, threads))
+            reference = cohort.reference(fixed, fixed_how)
+            with progress_bar(f"Aligning {len(moving)} images") as progress:
+                rows = cohort.align_cohort(reference, moving, out, settings, spread, progress, warn)
+            _report_cohort(rows, out)
 
 
-def _align_pair(fixed: Image, moving: Image, out: Path, settings: Settings) -> None:
+def _align_file(
+    fixed: Series, path: Path, out: Path, settings: Settings, threads: int | None
+) -> None:
+    with ThreadPoolExecutor() as others:  # A GPU takes as long to start as the files to read.
+        starting, reading = (
+            others.submit(started, settings.device, threads),
+            others.submit(fixed.image),
+        )
+        moving = formats.open_series(path, settings.beside(fixed.outline))
+        if moving.count == 1:
+            image = moving.image()
+            job = functools.partial(align_pair, reading.result(), image)
+        else:
+            job = functools.partial(align_series, reading.result(), moving)
+    _align_one(job, out, dataclasses.replace(settings, device=starting.result()))
+
+
+def _align_one(job: Callable[..., dict[str, Any]], out: Path, settings: Settings) -> None:
     with progress_bar(f"Aligning on {settings.device}") as progress:
-        summary = align_pair(fixed, moving, out, settings, progress)
-    say(
-        f"Similarity went from {summary['similarity_before']:.3f} to "
-        f"{summary['similarity_after']:.3f} in {summary['seconds']:.1f} s, with "
-        f"{summary['folded_share']:.2%} of pixels folded.\n"
-        f"Wrote {', '.join(summary['files'])} to {out}"
-    )
+        summary = job(out, settings, progress)
+    if "frames" in summary:
+        say(
+            f"Aligned {summary['frames']} frames in {summary['seconds']:.1f} s, to a mean "
+            f"similarity of {summary['similarity_after']:.3f}."
+        )
+    else:
+        say(
+            f"Similarity went from {summary['similarity_before']:.3f} to "
+            f"{summary['similarity_after']:.3f} in {summary['seconds']:.1f} s, with "
+            f"{summary['folded_share']:.2%} of pixels folded."
+        )
+    say(f"Wrote {', '.join(summary['files'])} to {out}")
     for warning in summary["warnings"]:
         warn(warning)
+
+
+def _report_cohort(rows: list[cohort.Row], out: Path) -> None:
+    counts = collections.Counter(row["status"] for row in rows)
+    listed = ", ".join(f"{count} {status}" for status, count in counts.items())
+    say(f"Of {len(rows)} images: {listed}.\nWrote {out / cohort.TABLE}")
+    if counts["failed"]:
+        raise InputError(
+            f"{counts['failed']} of {len(rows)} failed; the same command tries them again"
+        )
+
+
+def template(
+    images: Annotated[list[Path], typer.Argument(help="The first gives the template its grid.")],
+    out: Folder,
+    rounds: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Of aligning and averaging.")
+    ] = ROUNDS,
+    model: ModelOption = Options.model,
+    metric: Metric = Options.metric,
+    smoothness: Smoothness = Options.smoothness,
+    steps: Steps = Options.steps,
+    channel: Channel = None,
+    export: Export = None,
+    report: Report = True,
+    axes: Axes = None,
+    level: Level = 0,
+    part: Part = None,
+    max_megapixels: Limit = MEGAPIXELS,
+    device: Device = "cpu",
+    threads: Threads = None,
+    force: Force = False,
+) -> None:
+    """Build the mean of IMAGES, in their mean shape, and align each onto it."""
+    if len(images) < 2:
+        raise typer.BadParameter("give at least two images")
+    how = Reading(max_megapixels, axes, level=level, part=part)
+    options, exports = Options(model, metric, smoothness, steps), _exports(export)
+    with workers.shared(device, threads) as spread:
+        if spread is None:
+            return
+        device = started(device, threads)
+        settings = Settings(options, device, how, channel, None, None, exports, report, force)
+        with progress_bar(f"Averaging {len(images)} images") as progress:
+            file, rows = build_template(images, out, settings, rounds, spread, progress, warn)
+        say(f"Wrote {file}")
+        _report_cohort(rows, out)

@@ -25,7 +25,13 @@ def pullback(
     """Fast, reproducible derivatives through images and volumes."""
 
 
-for command in aligning.align, transforms.apply, transforms.convert, transforms.jacobian:
+for command in (
+    aligning.align,
+    aligning.template,
+    transforms.apply,
+    transforms.convert,
+    transforms.jacobian,
+):
     app.command()(command)
 
 

@@ -16,6 +16,7 @@ from pullback.align.io.formats import Reading
 from pullback.align.io.staging import SUMMARY, prepare_folder
 from pullback.align.options import Options
 from pullback.align.registration import Alignment, Pair
+from pullback.align.resampling import Interpolation
 
 Progress = Callable[[int, int], None]
 
@@ -34,6 +35,7 @@ class Settings:
     """Keys of `results.EXPORTS`. None leaves the choice to the images."""
     report: bool = True
     force: bool = False
+    interpolation: Interpolation = "linear"
 
     def beside(self, fixed: Image) -> Reading:
         """How to read a moving image."""
@@ -42,6 +44,19 @@ class Settings:
     def mask(self, path: Path | None, image: Image) -> Image | None:
         how = dataclasses.replace(self.reading, axes=None, rank=image.rank, is_series=False)
         return None if path is None else formats.read_image(path, how)
+
+    def masks(self, fixed: Image, moving: Image) -> tuple[Image | None, Image | None]:
+        return self.mask(self.fixed_mask, fixed), self.mask(self.moving_mask, moving)
+
+    def check_channel(self, *images: Image) -> None:
+        """One of a pair may be grey, but not both."""
+        counts = {image.without_palette().colours.shape[-1] for image in images}
+        if self.channel not in (None, "0") and counts == {1}:
+            raise InputError(f"{images[-1].name} has one channel, but --channel is {self.channel}")
+
+    @property
+    def has_field(self) -> bool:
+        return self.options.model in ("dense", "fold-free")
 
     def inputs(self, *images: Image) -> list[Path | None]:
         return [self.fixed_mask, self.moving_mask, *(Path(image.name) for image in images)]
@@ -57,24 +72,25 @@ class Settings:
         }
 
 
+def placed_together(fixed: Image, moving: Image) -> tuple[Image, Image]:
+    """A scan that gives only its spacing is taken to be stored the way round that the other is."""
+    if fixed.rank != moving.rank:
+        raise InputError(
+            f"{fixed.name} is {fixed.description}, but {moving.name} is {moving.description}; both "
+            "must be 2-D, or both 3-D, and --axes says if an axis is time or channels"
+        )
+    if fixed.header and moving.header and fixed.is_placed != moving.is_placed:
+        return (fixed, moving.beside(fixed)) if fixed.is_placed else (fixed.beside(moving), moving)
+    return fixed, moving
+
+
 def paired(
     fixed: Image, moving: Image, masks: tuple[Image | None, Image | None], settings: Settings
 ) -> Pair:
-    """The channels to align by, where they lie.
-
-    A file that gives only its spacing is taken to be stored the way round that its partner is.
-    """
-    if settings.channel not in (None, "0") and all(
-        image.without_palette().colours.shape[-1] == 1 for image in (fixed, moving)
-    ):
-        raise InputError(f"{moving.name} has only one channel; --channel is {settings.channel!r}")
-    if fixed.header and moving.header and fixed.rank == moving.rank:
-        if moving.is_placed and not fixed.is_placed:
-            fixed = fixed.beside(moving)
-        elif fixed.is_placed and not moving.is_placed:
-            moving = moving.beside(fixed)
-    images = fixed.channel(settings.channel), moving.channel(settings.channel)
-    return Pair(*images, *masks, device=settings.device)
+    """The channels to align by, where they lie."""
+    settings.check_channel(fixed, moving)
+    fixed, moving = (image.channel(settings.channel) for image in placed_together(fixed, moving))
+    return Pair(fixed, moving, *masks, device=settings.device)
 
 
 def aligned(
@@ -97,8 +113,7 @@ def _exports(fixed: Image, moving: Image, settings: Settings) -> frozenset[str]:
         return settings.exports
     if not (fixed.header or moving.header):
         return frozenset({"npy"})
-    is_linear = settings.options.model in ("translation", "rigid", "affine")
-    return frozenset({"npy", "itk", *["itk-affine"] * is_linear})
+    return frozenset({"npy", "itk", *["itk-affine"] * (not settings.has_field)})
 
 
 def align_pair(
@@ -110,7 +125,7 @@ def align_pair(
     **more_facts: object,
 ) -> dict[str, Any]:
     """Writes all the results, or none. It gives their summary."""
-    masks = settings.mask(settings.fixed_mask, fixed), settings.mask(settings.moving_mask, moving)
+    masks = settings.masks(fixed, moving)
     start = time.perf_counter()
     pair = paired(fixed, moving, masks, settings)
     fields = results.field_names(_exports(fixed, moving, settings))

@@ -23,6 +23,7 @@ _KINDS: dict[str, tuple[str, Format]] = {
 }
 _DICOM: tuple[str, Format] = ("GDCMImageIO", "nifti")
 _IMAGE_TYPE, _DESCRIPTION, _FRAME_TIME = "0008|0008", "0008|103e", "0018|1063"
+_COLOURS = "0028|0004"
 _MOST_UNEVENNESS = 0.1
 """Of a slice's thickness: how far one may lie from where even spacing would put it."""
 
@@ -69,6 +70,8 @@ def _open(reader: Any, format: Format) -> Stored:
     tags = _tags(reader)
     if "MOSAIC" in tags.get(_IMAGE_TYPE, ""):
         raise ValueError("its slices are tiled in a mosaic; convert it to NIfTI, as dcm2niix does")
+    if tags.get(_COLOURS, "").strip() == "RGB" and reader.GetPixelID() != library().sitkVectorUInt8:
+        raise ValueError("DICOM colour of more than 8 bits is not read; convert it to TIFF")
     is_film = _FRAME_TIME in tags and reader.GetSize()[-1] > 1
     own = {key: text for key, text in tags.items() if not key.startswith(("ITK", "NRRD"))}
     facts = {

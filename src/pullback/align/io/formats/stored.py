@@ -136,6 +136,8 @@ class Series:
     def __init__(self, path: Path, stored: Stored, how: Reading) -> None:
         self.path, self._stored = path, stored
         sizes = dict(zip(stored.axes, stored.shape, strict=True))
+        if not {"X", "Y"} <= set(sizes):
+            raise ValueError(f"it is not an image: its axes are {_sizes(stored)}")
         self.count: int = sizes.get("T", 1)
         spatial = [letter for letter in stored.axes if letter in "ZYX"]
         flat = [letter for letter in spatial if sizes[letter] == 1]

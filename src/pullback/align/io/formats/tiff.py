@@ -192,6 +192,6 @@ def _layout(image: Image, axes: str) -> dict[str, Any]:
     if image.palette is not None:
         table = np.zeros((3, 256), np.uint16)
         table[:, : len(image.palette)] = image.palette.T[:3].astype(np.uint16) * 257
-    if table is not None and table.shape[1] == 256**image.pixels.itemsize:
+    if table is not None and "S" not in axes and table.shape[1] == 256**image.pixels.itemsize:
         options |= {"photometric": "palette", "colormap": table}
     return options | {"iccprofile": image.profile}
