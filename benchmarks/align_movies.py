@@ -6,7 +6,7 @@ from scipy.spatial.transform import Rotation
 
 
 def drift(count, rank, pixels, degrees, seed=0):
-    """(count, rank + 1, rank + 1) about the origin, with x first: a slow drift with jitter on it."""
+    """(count, rank + 1, rank + 1) about the origin, with x first: a slow drift, and jitter."""
     random = np.random.default_rng(seed)
     slow = np.linspace(-1, 1, count)[:, None] * random.choice([-0.6, 0.6], 6)
     amounts = slow + random.uniform(-0.4, 0.4, (count, 6))
@@ -33,7 +33,7 @@ def filmed(scene, shape, matrices):
 
 
 def misses(found, truth, shape):
-    """For each frame, the farthest that a corner is from the truth, whatever the reference's place."""
+    """For each frame, how far its worst corner is from the truth, wherever the reference lies."""
     corners = np.indices((2,) * len(shape)).reshape(len(shape), -1).T * (np.array(shape[::-1]) - 1)
     places = np.linalg.inv(truth) @ found @ np.column_stack([corners, np.ones(len(corners))]).T
     return np.linalg.norm(places - np.median(places, 0), axis=1).max(1)

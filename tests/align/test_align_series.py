@@ -1,15 +1,12 @@
 """Series: against one image, and stabilised."""
 
 import csv
-import json
 
 import nibabel
 import numpy as np
 import pytest
 import tifffile
-from skimage import data
 
-from benchmarks.align_movies import about_middle, drift, filmed, misses
 from benchmarks.align_pairs import brain
 
 pytestmark = pytest.mark.slow
