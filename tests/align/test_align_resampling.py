@@ -87,6 +87,13 @@ def test_the_fill_is_the_background(background, body):
     np.testing.assert_allclose(found[:, -5:], background, atol=3)
 
 
+def test_the_fill_of_a_cropped_and_padded_ct_is_air():
+    image = noise(40, 40, low=-100, high=100)
+    image[10:30, 10:20] = noise(20, 10, low=-1010, high=-990)
+    image[:6, :6] = -2048
+    np.testing.assert_allclose(shifted((40, 40), 5, 0).apply(image)[:, -5:], -1000, atol=5)
+
+
 def test_a_fill_that_does_not_fit_is_refused():
     for fill in -1, 0.5, np.nan, "red":
         with pytest.raises(pb.PullbackError, match="fill must fit the uint8"):

@@ -7,6 +7,8 @@ from pullback.align.geometry import Array
 from pullback.align.images import Image
 
 _SAMPLES = 1 << 15
+_AIR, _BETWEEN = (-1100, -900), (-600, -400)
+"""In Hounsfield units. A CT has much of the first, and little between that and tissue."""
 _FEW_VALUES = 8
 _FLAT_SHARE = 0.8
 """Of neighbouring pixels outside the background, those that agree in a map of labels."""
@@ -27,9 +29,9 @@ def fill_for(image: Image, fill: float | None, *, labels: bool = False) -> Array
 
 
 def _background(image: Image, *, labels: bool) -> Array:
-    """The value of most of the border; or the dark or bright level that much of it is near.
+    """The value of most of the border; a CT's air; or the dark or bright level of much of it.
 
-    That is air around a CT, a camera's offset, or the glass of a slide. Other images have none.
+    That is a camera's offset, or the glass of a slide. Other images have none.
     """
     pixels, count = image.channels, image.channels.shape[-1]
     sample = _thinned(pixels, _SAMPLES).reshape(-1, count)
@@ -43,9 +45,12 @@ def _background(image: Image, *, labels: bool) -> Array:
         return middle
     with np.errstate(all="ignore"):
         tones, edge = (part.mean(1, dtype=np.float64) for part in (sample, border))
-        tones = tones[np.isfinite(tones)]
-        low, high = np.percentile(tones, [1, 99]) if tones.size else (0, 0)
+        known = tones[np.isfinite(tones)]
+        low, high = np.percentile(known, [1, 99]) if known.size else (0, 0)
         ends = edge <= low + (high - low) / 10, edge >= high - (high - low) / 10
+    air, between = (sample[(a <= tones) & (tones <= b)] for a, b in (_AIR, _BETWEEN))
+    if len(air) > 3 * len(between) + len(sample) / 100:  # A CT may be cropped or padded.
+        return _middle(air)
     near = max(ends, key=np.count_nonzero)
     if near.mean() >= 0.25 and not labels:
         return _middle(border[near])
