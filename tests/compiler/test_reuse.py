@@ -9,7 +9,6 @@ import pytest
 
 import pullback as pb
 from foreign import compiling_device
-from pullback.backends import get_device
 from pullback.backends.cuda import compiler
 from pullback.compiler import runner
 
@@ -49,6 +48,16 @@ def lists(tensors):
     return [x.tolist() for x in tensors]
 
 
+@pytest.mark.parametrize("dtype", [pb.bfloat16, pb.uint8, pb.int64])
+def test_any_type_is_updated_in_place_or_beside_a_snapshot(device, dtype):
+    x = ramp(35, device).to(dtype)
+    step = pb.jit(lambda: (x.add_(1), None)[1])
+    before = x.detach()
+    for _ in range(3):
+        step()
+    assert lists([before, x]) == [[*range(35)], [*range(3, 38)]]
+
+
 @pytest.mark.parametrize("sizes", [(70_001,), (70_001, 5, 1)])
 @pytest.mark.parametrize("kind", OPTIMISERS)
 def test_a_step_keeps_its_buffers_and_gives_the_same_bits(device, kind, sizes, monkeypatch):
@@ -62,7 +71,7 @@ def test_a_step_keeps_its_buffers_and_gives_the_same_bits(device, kind, sizes, m
         return kept, lists(state_of(weights, optimiser))
 
     kept, found = train()
-    assert set(kept) == {get_device(device).can_overwrite}
+    assert set(kept) == {True}
     monkeypatch.setattr(runner, "is_private", lambda *_, **__: False)
     assert train() == ([False] * len(kept), found)
 
@@ -185,7 +194,8 @@ def test_wherever_python_is_interrupted_a_step_is_whole_or_not_begun(device):
         return trace
 
     def is_watched(frame):  # At the edges of a `with`, no real signal lands.
-        return frame.f_code.co_filename.endswith(("runner.py", "writes.py", "variant.py"))
+        names = "runner.py", "writes.py", "variant.py", "queue.py"
+        return frame.f_code.co_filename.endswith(names)
 
     outcomes, before = set(), sys.gettrace()
     sys._getframe().f_trace_opcodes = True  # Python 3.12 must see this before `settrace`.

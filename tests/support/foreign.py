@@ -16,7 +16,7 @@ MACHINES = {
 
 
 class CompilingDevice(Device):
-    compiler, can_overwrite = "foreign", True
+    compiler = "foreign"
 
     def __init__(self, name, target, compile_kernel):
         super().__init__(name, name, target)

@@ -67,7 +67,9 @@ class Call(NamedTuple):
 
 
 Replay = Callable[[Sequence[Array], Iterator[object] | None], None]
-"""Runs a recorded sequence on these arrays, and then any iterator, for its effects."""
+"""Runs a recorded sequence on these arrays, and then any iterator, for its effects.
+
+It may write over its inputs, so no Python, where Ctrl-C could land, runs between the two."""
 Timing = Callable[[], float]
 """Waits for some work, and gives the seconds that it took."""
 
@@ -77,9 +79,6 @@ class Device(ABC):
 
     dlpack_type: int | None = None
     """DLPack's code for this kind of memory, if other libraries can address it."""
-    can_overwrite = False
-    """Whether a replay may write over its inputs. Its kernels must then take aliased buffers, and
-    no Python may run between its launches and its iterator, where Ctrl-C could land."""
 
     def __init__(
         self,

@@ -59,7 +59,7 @@ def compile_graph(
     results = [values[out.id] for out in graph.outputs]
     if orders is not None:
         results = _apart(p, results, orders)
-    reusable = allow_reuse(p, nodes, results, replaced) if replaced and device.can_overwrite else {}
+    reusable = allow_reuse(p, nodes, results, replaced) if replaced else {}
     drop_repeated_launches(p)
     compile_in_parallel(device, p.launches)
     return compile_program(place(p, results, reusable=reusable), constants)

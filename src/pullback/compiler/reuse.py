@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from pullback.graph import Op
 from pullback.ops.fusion import Map, Maps
-from pullback.planning.builder import PlanBuilder
+from pullback.planning.builder import PlanBuilder, PlannedLaunch
 from pullback.planning.operand import Operand, size_in_bytes
 
 _SMALL_BYTES = 1 << 20
@@ -53,10 +53,15 @@ def allow_reuse(
                     found[out.slot] = old.slot
         read_later.update(x.slot for x in node.inputs)
         for at in node.launches:
-            slots = {x.slot for x in p.launches[at].values.operands}
-            if any(found.get(slot) in slots for slot in slots):
-                p.launches[at] = p.launches[at].with_aliases()
+            p.launches[at] = _in_place(p.launches[at], found)
     return found
+
+
+def _in_place(launch: PlannedLaunch, found: Mapping[int, int]) -> PlannedLaunch:
+    slots = list(enumerate(x.slot for x in launch.values.operands))
+    outputs = {found[slot]: number for number, slot in slots if slot in found}
+    pairs = tuple((number, outputs[slot]) for number, slot in slots if slot in outputs)
+    return launch.updating(pairs) if pairs else launch
 
 
 def _ending(p: PlanBuilder, nodes: Sequence[PlannedNode]) -> Iterator[PlannedNode]:

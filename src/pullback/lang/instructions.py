@@ -217,8 +217,9 @@ class Kernel:
     """How many workgroups must fit the registers of a multiprocessor, if that matters."""
     can_fault: bool = False
     """Whether its last buffer is the device's flag; see `Builder.require`."""
-    has_aliases: bool = False
-    """Whether a buffer that it writes may be one that it reads."""
+    updates: tuple[tuple[int, int], ...] = ()
+    """Pairs of buffers that may be one: a thread reads an element of the first before it writes
+    that of the second, and writes all of that in the end."""
 
     def shared_layout(self) -> tuple[dict[int, int], int]:
         """The first byte of each shared array, by its id, and the bytes that they take in all."""

@@ -58,14 +58,14 @@ class PlannedLaunch(msgspec.Struct, eq=False):
             self._kernel = self.build()
         return self._kernel
 
-    def with_aliases(self) -> PlannedLaunch:
-        """The launch for outputs that may lie where its inputs do."""
-        return msgspec.structs.replace(self, _kernel=_with_aliases(self.kernel))
+    def updating(self, pairs: tuple[tuple[int, int], ...]) -> PlannedLaunch:
+        """The launch for outputs that may lie where its inputs do; see `Kernel.updates`."""
+        return msgspec.structs.replace(self, _kernel=_updating(self.kernel, pairs))
 
 
 @functools.lru_cache(LOADED_KERNELS)
-def _with_aliases(kernel: Kernel) -> Kernel:
-    return dataclasses.replace(kernel, has_aliases=True)
+def _updating(kernel: Kernel, pairs: tuple[tuple[int, int], ...]) -> Kernel:
+    return dataclasses.replace(kernel, updates=pairs)
 
 
 class PlanBuilder:

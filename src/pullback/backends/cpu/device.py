@@ -27,7 +27,6 @@ _PHASE_LINES = 11
 
 class CpuDevice(Device):
     dlpack_type = 1
-    can_overwrite = True
 
     def __init__(self, name: str, machine: Machine) -> None:
         dtypes = [d for d in TENSOR_DTYPES if d is not float16 or machine.converts_float16]

@@ -62,7 +62,6 @@ _load = functools.lru_cache(LOADED_KERNELS)(_Function)
 
 class CudaDevice(Device):
     dlpack_type = 2
-    can_overwrite = True
 
     def __init__(self, index: int, name: str) -> None:
         handle = check(cu.cuDeviceGet(index))

@@ -125,7 +125,7 @@ class _Emitter(PtxEmitter):
     @property
     def restrict(self) -> str:
         """It lets the compiler move a load past a store."""
-        return "" if self.kernel.has_aliases else "__restrict__ "
+        return "" if self.kernel.updates else "__restrict__ "
 
     def pointer(self, memory: Memory) -> str:
         constness = "" if memory.written else "const "

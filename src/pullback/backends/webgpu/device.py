@@ -7,6 +7,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -36,11 +37,11 @@ from pullback.backends.webgpu.limits import (
     WINDOW_BYTES,
 )
 from pullback.backends.webgpu.native import Handle, adapters, lib, process
-from pullback.backends.webgpu.queue import Dispatch, Queue
+from pullback.backends.webgpu.queue import Copy, Dispatch, Queue
 from pullback.dtypes import TENSOR_DTYPES, float64, int32
 from pullback.errors import DeviceError, OutOfMemoryError
 from pullback.lang import Kernel, Target
-from pullback.rounding import ceil_div
+from pullback.rounding import ceil_div, round_up
 
 TARGET = Target(
     "webgpu",
@@ -196,8 +197,7 @@ class WebGpuDevice(Device):
             process.check()
             dispatches = [find(arrays) for find in finders]
             with self._lock:
-                self._queue.submit_all(dispatches)
-            list(then or ())
+                self._queue.submit(dispatches, then=then or ())
 
         return replay
 
@@ -242,7 +242,9 @@ class WebGpuDevice(Device):
         height = ceil_div(groups, AXIS_GROUPS)
         width = ceil_div(groups, height)
         buffers = frozenset([block.handle for block in blocks])
-        return Dispatch(pipeline.handle, group, width, height, parameters, buffers)
+        pairs = ([arrays[bindings[at].slot] for at in pair] for pair in pipeline.shader.updates)
+        copies = [_copy(old, new) for old, new in pairs if old.block is not new.block]
+        return Dispatch(pipeline.handle, group, width, height, parameters, buffers, copies)
 
     def write(self, array: Array, data: Bytes) -> None:
         process.check()
@@ -276,6 +278,12 @@ class WebGpuDevice(Device):
         process.check()
         with self._lock:
             self._queue.wait()
+
+
+def _copy(old: Array, new: Array) -> Copy:
+    """For an update whose old values must be kept. `new` has its block to itself."""
+    nbytes = round_up(prod(old.layout.shape) * old.layout.dtype.itemsize, 4)
+    return old.block.handle, old.address, new.block.handle, new.address, nbytes
 
 
 def _remember(cache: dict[object, _T], key: object, value: _T) -> _T:

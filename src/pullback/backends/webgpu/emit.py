@@ -60,6 +60,8 @@ class Shader:
     """It has one more binding: a word that it sets to `CUT_SHORT` or `STRAYED`."""
     itemsizes: tuple[int, ...]
     """Of the kernel's buffers. A start is counted in elements."""
+    updates: tuple[tuple[int, int], ...]
+    """The second buffer of each pair must already hold what the first does."""
 
 
 def emit_wgsl(kernel: Kernel, dialect: Dialect, overwritten: frozenset[int]) -> Shader:
@@ -137,7 +139,8 @@ class _Emitter(ScalarEmitter):
             "}",
         ]
         itemsizes = tuple(memory.dtype.itemsize for memory in kernel.buffers)
-        return Shader(_with_support("\n".join(source)), tuple(bindings), reports_faults, itemsizes)
+        text = _with_support("\n".join(source))
+        return Shader(text, tuple(bindings), reports_faults, itemsizes, kernel.updates)
 
     def function(self) -> str:
         kernel = self.kernel
@@ -151,7 +154,7 @@ class _Emitter(ScalarEmitter):
         bindings: list[tuple[int, Binds]] = []
         variables = []
         for number, memory in enumerate(self.kernel.buffers):
-            if (storage := self.storages.get(memory.id)) is None:
+            if (storage := self.storages.get(memory.id)) is None or storage.memory is not memory:
                 continue
             self.starts[memory.id] = f"start{len(bindings)}"
             views = [f"<storage, {storage.binds}> {storage.name}: array<{storage.item_type}>"]
@@ -257,12 +260,13 @@ class _Emitter(ScalarEmitter):
     # Memory.
 
     def locate(self, access: Access, index: str) -> tuple[Storage, Index]:
-        memory, element = access.memory, self.as_sum(index)
+        storage, element = self.storages[access.memory.id], self.as_sum(index)
+        memory = storage.memory
         if memory.space == "global":
             element = Index(f"({self.starts[memory.id]} + {element.base})", element.offset)
         elif element.base == "0i" and not 0 <= element.offset < memory.size:
             element = Index("0i")  # It is masked off, but WGSL would refuse it.
-        return self.storages[memory.id], element
+        return storage, element
 
     def displaced(self, base: str, offsets: Lanes, dtype: DType) -> Lanes:
         narrowed = [cast(offset, dtype, int32) for offset in offsets]

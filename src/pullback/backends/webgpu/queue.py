@@ -5,8 +5,10 @@ wanted. Their parameters go up together, each at its own offset in one uniform b
 """
 
 import collections
-from collections.abc import Sequence
-from typing import NamedTuple
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from pullback.backends.device import Bytes
 from pullback.backends.webgpu.gpu import PARAMETER_BYTES, Gpu
@@ -27,6 +29,9 @@ _BATCHES_IN_FLIGHT = 16
 _STAGING_BYTES = 16 << 20
 """Copies to and from the host go in pieces of this size."""
 
+Copy = tuple[Handle, int, Handle, int, int]
+"""From a buffer and an offset, to a buffer and an offset, so many bytes."""
+
 
 class Dispatch(NamedTuple):
     pipeline: Handle
@@ -36,6 +41,8 @@ class Dispatch(NamedTuple):
     parameters: bytes
     """Padded to a multiple of `WINDOW_BYTES`."""
     buffers: frozenset[Handle]
+    copies: Sequence[Copy]
+    """To be made first."""
 
 
 class Queue:
@@ -48,7 +55,7 @@ class Queue:
         self._staging = gpu.buffer(_STAGING_BYTES, usage)
         self._batch: list[Dispatch] = []
         self._bytes = self._groups = self._uploaded = 0
-        self._in_flight: collections.deque[int] = collections.deque()
+        self._in_flight: collections.deque[object] = collections.deque()
         self._map_failures: list[str] = []
         self._on_map = ffi.callback("WGPUBufferMapCallback", self._mapped)
 
@@ -63,49 +70,44 @@ class Queue:
             if lib.wgpuDevicePoll(self._gpu.handle, False, ffi.NULL):
                 self.submit()
 
-    def submit_all(self, dispatches: Sequence[Dispatch]) -> None:
-        """Starts the batch and these with one submit, unless they are several thousand."""
-        for dispatch in dispatches:
-            if self._bytes >= _REPLAY_BYTES:
-                self.submit()
-            self._bytes += len(dispatch.parameters)
-            self._batch.append(dispatch)
-        self.submit()
+    def submit(
+        self, more: Sequence[Dispatch] = (), copy: Copy | None = None, then: Iterable[object] = ()
+    ) -> None:
+        """Starts the batch, `more` and a copy, and runs through `then`.
 
-    def submit(self, copy: tuple[Handle, int, Handle, int, int] | None = None) -> None:
-        """Starts the batch, and after it a copy between buffers."""
-        encoder = lib.wgpuDeviceCreateCommandEncoder(self._gpu.handle, ffi.NULL)
-        encoder = ffi.gc(encoder, lib.wgpuCommandEncoderRelease)
-        if self._batch:
-            self._encode(encoder)
-        if copy:
-            lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *copy)
-        commands = lib.wgpuCommandEncoderFinish(encoder, ffi.NULL)
-        commands = ffi.gc(commands, lib.wgpuCommandBufferRelease)
-        # Ctrl-C before here leaves the batch for next time; it must neither be lost nor run twice.
+        Only built-ins run from the first submit on, so Ctrl-C leaves all of that undone, or none.
+        """
+        steps: list[tuple[Any, ...]] = []
+        for batch in (batches := _cut([*self._batch, *more])):
+            if data := b"".join([dispatch.parameters for dispatch in batch]):
+                write = (self._handle, self.parameters, 0, data, len(data))
+                steps.append((lib.wgpuQueueWriteBuffer, *write))
+            commands = self._commands(batch, copy if batch is batches[-1] else None)
+            steps.append((lib.wgpuQueueSubmitForIndex, self._handle, 1, [commands]))
         try:
             self._gpu.check("to record its work")
         except DeviceError:
             self._batch = []
             raise
-        self._batch, self._bytes, self._groups, self._uploaded = [], 0, 0, 0
-        self._in_flight.append(lib.wgpuQueueSubmitForIndex(self._handle, 1, [commands]))
+        calls = itertools.starmap(operator.call, [(self._batch.clear,), *steps])
+        self._in_flight.append(list(itertools.chain(calls, then))[len(steps)])
+        self._bytes = self._groups = self._uploaded = 0
         if len(self._in_flight) > _BATCHES_IN_FLIGHT:
             lib.wgpuDevicePoll(self._gpu.handle, True, [self._in_flight.popleft()])
 
-    def _encode(self, encoder: Handle) -> None:
-        data = b"".join([dispatch.parameters for dispatch in self._batch])
-        lib.wgpuQueueWriteBuffer(self._handle, self.parameters, 0, data, len(data))
-        compute = lib.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)
-        compute = ffi.gc(compute, lib.wgpuComputePassEncoderRelease)
-        offset, current = ffi.new("uint32_t *"), None
-        for pipeline, bind_group, width, height, parameters, _ in self._batch:
-            if pipeline is not current:
-                lib.wgpuComputePassEncoderSetPipeline(compute, current := pipeline)
-            lib.wgpuComputePassEncoderSetBindGroup(compute, 0, bind_group, 1, offset)
-            lib.wgpuComputePassEncoderDispatchWorkgroups(compute, width, height, 1)
-            offset[0] += len(parameters)
-        lib.wgpuComputePassEncoderEnd(compute)
+    def _commands(self, batch: Sequence[Dispatch], copy: Copy | None) -> Handle:
+        encoder = lib.wgpuDeviceCreateCommandEncoder(self._gpu.handle, ffi.NULL)
+        encoder = ffi.gc(encoder, lib.wgpuCommandEncoderRelease)
+        offset = ffi.new("uint32_t *")
+        starts = [at for at, dispatch in enumerate(batch) if at == 0 or dispatch.copies]
+        for start, end in itertools.pairwise([*starts, len(batch)]):
+            for earlier in batch[start].copies:
+                lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *earlier)
+            _encode_pass(encoder, batch[start:end], offset)
+        if copy:
+            lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *copy)
+        commands = lib.wgpuCommandEncoderFinish(encoder, ffi.NULL)
+        return ffi.gc(commands, lib.wgpuCommandBufferRelease)
 
     def wait(self) -> None:
         if self._batch or self._uploaded:
@@ -131,7 +133,7 @@ class Queue:
             piece = data[start : start + _STAGING_BYTES - 8]
             skip = (offset + start) % 4
             size = round_up(skip + piece.size, 4)
-            self.submit((buffer, offset + start - skip, self._staging, 0, size))
+            self.submit(copy=(buffer, offset + start - skip, self._staging, 0, size))
             self.wait()  # Here, since a Ctrl-C that arrived in the callback below would be lost.
             self._read_staging(size, skip, piece)
 
@@ -152,3 +154,28 @@ class Queue:
     def _mapped(self, status: int, message: object, *_: object) -> None:
         if status != lib.WGPUMapAsyncStatus_Success:
             self._map_failures.append(text(message))
+
+
+def _cut(dispatches: Sequence[Dispatch]) -> list[list[Dispatch]]:
+    """One batch, unless there are several thousand, whose parameters do not fit at once."""
+    batches, nbytes = [list[Dispatch]()], 0
+    for dispatch in dispatches:
+        if nbytes >= _REPLAY_BYTES:
+            batches.append([])
+            nbytes = 0
+        nbytes += len(dispatch.parameters)
+        batches[-1].append(dispatch)
+    return batches
+
+
+def _encode_pass(encoder: Handle, dispatches: Sequence[Dispatch], offset: Any) -> None:
+    """`offset` points to where their parameters start, and moves past them."""
+    compute = lib.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)
+    compute, current = ffi.gc(compute, lib.wgpuComputePassEncoderRelease), None
+    for pipeline, bind_group, width, height, parameters, _, _ in dispatches:
+        if pipeline is not current:
+            lib.wgpuComputePassEncoderSetPipeline(compute, current := pipeline)
+        lib.wgpuComputePassEncoderSetBindGroup(compute, 0, bind_group, 1, offset)
+        lib.wgpuComputePassEncoderDispatchWorkgroups(compute, width, height, 1)
+        offset[0] += len(parameters)
+    lib.wgpuComputePassEncoderEnd(compute)

@@ -117,6 +117,10 @@ def plan_storage(
     a store to one component of a vector leaves the others alone, which WGSL does not promise.
     """
     uses = _find_uses(kernel.body)
+    # WGSL may take two bindings never to overlap, so an update reads through the one it writes.
+    updated = {kernel.buffers[old].id: kernel.buffers[new].id for old, new in kernel.updates}
+    for old, new in updated.items():
+        uses[new].loads |= uses.pop(old, _Uses()).loads
     buffers = []
     for number, memory in enumerate(kernel.buffers):
         if memory.id in uses:
@@ -132,7 +136,8 @@ def plan_storage(
     for memory in arrays:
         held = _word_sized(memory.dtype) if has_room or memory.space == "local" else memory.dtype
         storages.append(_storage(memory, held, uses[memory.id], component_stores))
-    return {storage.memory.id: storage for storage in storages}
+    found = {storage.memory.id: storage for storage in storages}
+    return found | {old: found[new] for old, new in updated.items()}
 
 
 def _word_sized(dtype: DType) -> DType:
