@@ -92,6 +92,7 @@ def arithmetic_dtype(dtype: DType) -> DType:
     return int32 if dtype is bool_ else widened(dtype)
 
 
+@functools.cache
 def promote(a: DType, b: DType) -> DType:
     """The smallest dtype that holds both, by PyTorch's rule."""
     if {a, b} == {float16, bfloat16}:

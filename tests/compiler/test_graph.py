@@ -267,7 +267,8 @@ def test_a_graph_that_would_not_load_is_not_saved(saved):
     program = pb.load_graph(saved)
     *others, last = program.nodes
     for op, cause in [(Sum((0,)), "not an op of pullback.ir"), (ir.Sum((1,)), "shape rule")]:
-        edited = dataclasses.replace(program, nodes=(*others, dataclasses.replace(last, op=op)))
+        node = ir.Node(op, last.inputs, last.outputs)
+        edited = dataclasses.replace(program, nodes=(*others, node))
         with pytest.raises(pb.PullbackError, match=cause):
             edited.save(saved)
     assert pb.load_graph(saved) == program

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import msgspec
@@ -167,8 +166,7 @@ def _encode(op: object) -> bytes:
         return repr(op).encode()
 
 
-@dataclass(frozen=True, slots=True)
-class Node:
+class Node(msgspec.Struct, frozen=True, cache_hash=True):
     """An op with its inputs and outputs, which it also gives by name: `node.x`, `node.out`.
 
     An optional input or output that is absent reads as None, and an input that repeats as a tuple.
@@ -179,8 +177,7 @@ class Node:
     outputs: tuple[TensorIr, ...]
 
     def __getattr__(self, name: str) -> Any:
-        # Unpickling looks attributes up before `op` is set.
-        if name == "op" or name not in self.op.input_names + self.op.output_names:
+        if name not in self.op.input_names + self.op.output_names:
             raise AttributeError(f"this node has no input or output named {name!r}")
         names = self.op.input_names
         if self.op.variadic and name == names[-1]:

@@ -1,7 +1,9 @@
 """How the IR names and describes a tensor."""
 
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
+
+import msgspec
+from msgspec.structs import force_setattr
 
 from pullback.dtypes import DType, check_dtype
 from pullback.errors import ShapeError
@@ -41,8 +43,7 @@ class TensorId(int):
         return f"%{int(self)}"
 
 
-@dataclass(frozen=True, slots=True)
-class TensorIr:
+class TensorIr(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
     """A value in a graph: its id, shape and dtype."""
 
     id: TensorId
@@ -51,12 +52,11 @@ class TensorIr:
 
     def __post_init__(self) -> None:
         # Plain ints and lists are welcome, but must not change how the value hashes or prints.
-        object.__setattr__(self, "id", TensorId(self.id))
-        object.__setattr__(self, "shape", check_shape(tuple(self.shape)))
+        if type(self.id) is not TensorId or type(self.shape) is not tuple:
+            force_setattr(self, "id", TensorId(self.id))
+            force_setattr(self, "shape", tuple(self.shape))
+        check_shape(self.shape)
         check_dtype(self.dtype)
-
-    def __hash__(self) -> int:
-        return self.id
 
     def __str__(self) -> str:
         return f"{self.id}: {self.dtype}[{', '.join(map(str, self.shape))}]"

@@ -55,8 +55,13 @@ def broadcast_shapes(op: Op, shapes: Sequence[Shape]) -> Shape:
 
 def result_dtype(inputs: Sequence[Typed]) -> DType:
     """PyTorch's promotion, in which a 0-d tensor counts only if it is of a higher kind."""
-    with_axes = [x.dtype for x in inputs if x.shape]
-    scalars = promote_all(x.dtype for x in inputs if not x.shape)
+    return _result_dtype(*[(x.dtype, not x.shape) for x in inputs])
+
+
+@functools.lru_cache(1024)
+def _result_dtype(*inputs: tuple[DType, bool]) -> DType:
+    with_axes = [dtype for dtype, is_scalar in inputs if not is_scalar]
+    scalars = promote_all(dtype for dtype, is_scalar in inputs if is_scalar)
     if with_axes and kind_of(scalars) <= kind_of(promote_all(with_axes)):
         return promote_all(with_axes)
     return promote(promote_all(with_axes), scalars)

@@ -1,5 +1,7 @@
 """The pass that computes, while compiling, the values whose inputs are all constants."""
 
+import functools
+
 import numpy as np
 
 from pullback.backends import get_device
@@ -63,9 +65,14 @@ def _evaluate(graph: Graph, values: list[TensorIr]) -> list[bytes]:
     rewriter = Rewriter(graph)
     packed = tuple(rewriter.apply(Copy(tuple(range(len(x.shape)))), x) for x in values)
     nodes = [node for node in graph.nodes if not isinstance(node.op, Kept)]
-    part = prune(Graph((*nodes, *rewriter.nodes), (), packed, graph.constants))
-    cpu, found = get_device("cpu"), [np.empty(bytes_of(x), np.uint8) for x in values]
-    for array, data in zip(Executable(compile_graph(part, cpu, [])).run([]), found, strict=True):
+    return _run(prune(Graph((*nodes, *rewriter.nodes), (), packed, graph.constants)))
+
+
+@functools.lru_cache(64)
+def _run(graph: Graph) -> list[bytes]:
+    """A step has the same constants, such as a blur's weights, at each size of its images."""
+    cpu, found = get_device("cpu"), [np.empty(bytes_of(x), np.uint8) for x in graph.outputs]
+    for array, data in zip(Executable(compile_graph(graph, cpu, [])).run([]), found, strict=True):
         cpu.read(array, data)
     return [data.tobytes() for data in found]
 

@@ -68,8 +68,8 @@ def _launch_windowed(
     for x, number in zip(inputs, op.placed, strict=True):
         window = Window((0,) * len(op.shape), op.shape) if number is None else op.windows[number]
         view = x.expand(window.shape).permute(order) if x.size > 1 else x.with_axes([])
-        is_whole = view.shape[-1:] == outputs[0].shape[-1:]
-        sources.append(_Input(view, number, is_whole and view.has_aligned_vectors(lanes)))
+        is_wide = p.target.is_gpu and lanes > 1 and view.shape[-1:] == outputs[0].shape[-1:]
+        sources.append(_Input(view, number, is_wide and view.has_aligned_vectors(lanes)))
     boxes = [
         (
             scalars(window.starts[axis] for axis in order),

@@ -20,7 +20,7 @@ def plan_with_prologue(p: PlanBuilder, op: WithPrologue, *inputs: Operand) -> Se
     first = len(p.launches)
     results = p.outputs(op.core, *own)
     is_returned = any(x.slot == virtual.slot for x in results)
-    if is_returned or not virtualise(p, first, [virtual], Recipe.of(op.map, [virtual], sources)):
+    if is_returned or not virtualise(p, first, [virtual], Recipe.of(p, op.map, [virtual], sources)):
         planned = p.launches[first:]
         del p.launches[first:]
         run_map(p, op.map, sources, [virtual])
@@ -67,7 +67,7 @@ def plan_with_epilogue(p: PlanBuilder, op: WithEpilogue, *inputs: Operand) -> li
     ):
         copies = {x: p.empty(x.shape, x.dtype, x.order) for x in kept if x in virtual}
         fused = _also_giving(op.map, map(sources.index, copies))
-        recipe = Recipe.of(fused, virtual, sources, [*outputs, *copies.values()])
+        recipe = Recipe.of(p, fused, virtual, sources, [*outputs, *copies.values()])
         if virtualise(p, first, virtual, recipe):
             return outputs + [copies.get(x, x) for x in kept]
     run_map(p, op.map, sources, outputs)

@@ -8,6 +8,7 @@ one layout can feed a formula, if the kernel writes them all at each index.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn, cast
 
@@ -45,6 +46,7 @@ class Recipe(NamedTuple):
 
     @staticmethod
     def of(
+        p: PlanBuilder,
         op: Map,
         wholes: Sequence[Operand],
         inputs: Sequence[Operand],
@@ -52,19 +54,22 @@ class Recipe(NamedTuple):
     ) -> Recipe:
         """`wholes` are the virtual tensors. They are dense, and they and `outputs` lie alike."""
         slots = [x.slot for x in wholes]
-        linked = [slots.index(x.slot) if x.slot in slots else _link(wholes[0], x) for x in inputs]
+        link = functools.partial(_link, p, wholes[0])
+        linked = [slots.index(x.slot) if x.slot in slots else link(x) for x in inputs]
         flat = [x.with_axes([(x.size, 1)]) for x in outputs]
         return Recipe(op.formula, linked, constants_of(op), flat)
 
 
-def _link(whole: Operand, x: Operand) -> _Input:
+def _link(p: PlanBuilder, whole: Operand, x: Operand) -> _Input:
     _, view = collapse([y.expand(whole.shape).permute(whole.order) for y in (whole, x)])
 
     def holds(run: int) -> bool:
         is_cut = view.rank > 1 and view.shape[-1] % run != 0
         return not is_cut and (view.strides[-1] != 1 or view.has_aligned_vectors(run))
 
-    return _Input(view, next((run for run in (16, 8, 4, 2) if holds(run)), 1))
+    # A run that no access could use would only make another kernel for some sizes.
+    widest = ALIGNMENT // whole.dtype.itemsize if p.target.is_gpu else 1
+    return _Input(view, next((run for run in (16, 8, 4, 2) if run <= widest and holds(run)), 1))
 
 
 class _View(NamedTuple):

@@ -50,8 +50,11 @@ class GpuPass:
         is_wide = len(inputs) > 1 and self._lanes == 8
         self._resident = _RESIDENT_WIDE_GROUPS if is_wide else _RESIDENT_GROUPS
         filling = p.target.multiprocessors * self._resident * GROUP_THREADS
-        sharing = min(ceil_div(filling, results), ceil_div(steps, _LEAST_STEPS))
-        self._team = team = self._choose_team(max(sharing, ceil_div(steps, _MOST_STEPS)))
+        spare = ceil_div(filling, results)
+        sharing = min(spare, ceil_div(steps, _LEAST_STEPS))
+        # Threads that have nothing to add cost nothing in one wave, and spare a kernel per length.
+        wanted = spare // 2 if axes.along_rows else min(spare // 2, 8)
+        self._team = team = self._choose_team(max(wanted, sharing, ceil_div(steps, _MOST_STEPS)))
         self._blocks = ceil_div(results, GROUP_THREADS // team)
         splits = 1
         if steps > _UNSPLIT_STEPS * team:
