@@ -31,6 +31,7 @@ def test_each_break_since_the_release_is_in_the_changelog(tool):
         ("f(x, size=(1, 1))", "f(x, size=(1, 1), more=0, *, other=None)", False),
         ("f(x, *, dim=0)", "f(x, dim=0)", False),
         ("max(dim=0).values", "max(dim=0).values", False),
+        ("f(x, y)", "f(x, y=None)", False),
         ("f(x)", "g(x)", True),
         ("f(x)", "f(x, y)", True),
         ("f(x, a=1)", "f(x, a=2)", True),

@@ -27,7 +27,20 @@ from pullback.tracing.jitted import Jitted
 from pullback.tracing.profiling import KernelRun, Profile
 
 LISTING = Path(__file__).parent.parent / "tests" / "api.txt"
-MODULES = ("ir", "plans", "nn", "optim", "onnx", "torch", "distributed", "align")
+MODULES = (
+    "ir",
+    "plans",
+    "nn",
+    "optim",
+    "onnx",
+    "torch",
+    "distributed",
+    "align",
+    "autograd",
+    "distributions",
+    "func",
+    "linalg",
+)
 RESULTS = {
     "device_info()[0]": DeviceInfo,
     "max(dim=0)": ValuesAndIndices,
@@ -184,6 +197,7 @@ def takes_the_same_calls(old, new):
     def positional(parameters):
         return list(itertools.takewhile(lambda x: not x.startswith("*"), parameters))
 
+    new = [name if (name := x.partition("=")[0]) in old else x for x in new]  # It gains a default.
     added = [x for x in new if x not in old]
     return (
         positional(new)[: len(positional(old))] == positional(old)

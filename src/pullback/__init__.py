@@ -15,6 +15,7 @@ from pullback.autodiff.reverse import grad as grad
 from pullback.errors import PullbackError as PullbackError
 from pullback.functional import methods as _methods
 from pullback.functional.activations import *
+from pullback.functional.arguments import with_numpy_names as _with_numpy_names
 from pullback.functional.arithmetic import *
 from pullback.functional.attention import *
 from pullback.functional.autocast import *
@@ -46,6 +47,7 @@ from pullback.functional.scattering import *
 from pullback.functional.shaping import *
 from pullback.functional.similarity import *
 from pullback.functional.splatting import *
+from pullback.functional.typed import *
 from pullback.functional.unary import *
 from pullback.tensors import advice as _advice
 from pullback.tensors.core import Tensor as Tensor
@@ -53,6 +55,7 @@ from pullback.tensors.core import Tensor as Tensor
 __version__ = "0.1.0"
 
 _methods.attach()
+globals().update({k: _with_numpy_names(v) for k, v in globals().items() if _inspect.isfunction(v)})
 
 dtype: _typing.TypeAlias = _dtypes.DType
 bool, uint8, int32, int64 = _dtypes.bool_, _dtypes.uint8, _dtypes.int32, _dtypes.int64
@@ -62,7 +65,10 @@ float32, float64 = _dtypes.float32, _dtypes.float64
 # The rest is imported on first use, so that `import pullback` stays quick.
 if _typing.TYPE_CHECKING:
     from pullback import align as align
+    from pullback import autograd as autograd
     from pullback import distributed as distributed
+    from pullback import distributions as distributions
+    from pullback import func as func
     from pullback import linalg as linalg
     from pullback import nn as nn
     from pullback import onnx as onnx
@@ -77,7 +83,7 @@ if _typing.TYPE_CHECKING:
     from pullback.tracing.profiling import profile as profile
     from pullback.tracing.trace import trace as trace
 else:
-    _MODULES = ("ir", "linalg", "nn", "optim", "plans")
+    _MODULES = ("autograd", "distributions", "func", "ir", "linalg", "nn", "optim", "plans")
     _EXTRAS = ("align", "distributed", "onnx", "torch")  # Not in `__all__`, as they may be missing.
     _FUNCTIONS = {
         "checkpoint": "tracing.checkpointing",

@@ -2,7 +2,7 @@
 
 from pullback.dtypes import DType
 from pullback.functional import matrices, reduction
-from pullback.functional.arguments import Ints
+from pullback.functional.arguments import Ints, with_numpy_names
 from pullback.functional.matrices import solve
 from pullback.tensors.core import Tensor
 
@@ -29,6 +29,7 @@ def matrix_exp(A: Tensor) -> Tensor:  # noqa: N803
     return matrices.matrix_exp(A)
 
 
+@with_numpy_names
 def vector_norm(
     x: Tensor,
     ord: float = 2,

@@ -308,3 +308,18 @@ def test_half_attention_and_linear_compile_for_tensor_cores(arch):
 )
 def test_half_attention_and_linear_on_emulated_tensor_cores(function, shapes, major):
     table.check(table.case("half", function, *shapes), pb.bfloat16, emulator(major), higher=False)
+
+
+@pytest.mark.parametrize(
+    ("function", "values", "direction", "gradient", "tangent"),
+    [
+        (pb.elu, [np.inf, -np.inf], [1, 1], [1, 0], [1, 0]),
+        (pb.var, [np.inf, 0, 2], [0, 1, 0], [np.nan, -np.inf, -np.inf], np.nan),
+        (lambda x: x.cumprod(0), [np.inf, 2, 3], [0, 0, 1], [9, np.inf, np.inf], [0, 0, np.inf]),
+    ],
+)
+def test_derivatives_beside_an_infinity(function, values, direction, gradient, tangent, device):
+    x, direction = (pb.tensor(v, dtype=pb.float32, device=device) for v in (values, direction))
+    found = pb.func.grad(lambda y: function(y).sum())(x), pb.jvp(function, (x,), (direction,))[1]
+    np.testing.assert_array_equal(found[0].numpy(), gradient)
+    np.testing.assert_array_equal(found[1].numpy(), tangent)

@@ -103,3 +103,15 @@ def test_a_trace_refuses_to_freeze_a_draw_unless_the_function_does():
         pb.trace(pb.nn.Dropout(), x)
     assert pb.trace(pb.nn.Dropout().eval(), x)(x).tolist() == x.tolist()
     assert pb.trace(seeded, x)(x).tolist() == seeded(x).tolist()
+
+
+def test_the_normal_distribution(device):
+    pb.manual_seed(0)
+    loc = pb.tensor([1.0, -2.0], device=device, requires_grad=True)
+    normal = pb.distributions.Normal(loc, 0.5)
+    drawn = normal.sample((4000,))
+    np.testing.assert_allclose([drawn.mean(0), drawn.std(0)], [[1, -2], [0.5, 0.5]], atol=0.03)
+    assert not drawn.requires_grad
+    assert pb.grad(normal.rsample((3,)).sum(), loc)[0].tolist() == [3, 3]
+    density = np.exp(-2) / (0.5 * np.sqrt(2 * np.pi))
+    np.testing.assert_allclose(normal.log_prob(loc + 1).exp(), density, rtol=1e-5)

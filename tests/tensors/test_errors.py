@@ -64,7 +64,7 @@ MISTAKES = [
     (lambda: pb.tensor(["a"]), TypeError, "real numbers"),
     (lambda: pb.tensor(np.ones(2, np.uint16)), TypeError, "not uint16; pass dtype="),
     (lambda: pb.tensor([1], requires_grad=True), TypeError, "only float"),
-    (lambda: pb.Tensor([1.0]), TypeError, "pb.tensor"),
+    (lambda: pb.Tensor((2, 3)), TypeError, "pb.tensor"),
     (lambda: pb.zeros(-1), ValueError, "at least 0"),
     (lambda: pb.zeros(2**50), MemoryError, "4,503,599,627,370,496 bytes"),
     (lambda: pb.zeros(2, layout=1), TypeError, "got layout"),

@@ -485,3 +485,60 @@ def test_adamw_stays_decoupled_when_it_loads_adams_state():
     w.grad = pb.zeros(())
     optimiser.step()
     assert w.item() == pytest.approx(0.99)
+
+
+def rosenbrock(m, options, steps, state=None):
+    """Where L-BFGS stands after each step, and how often it has called the closure by then."""
+    x, y = (m.tensor(v, dtype=m.float64, requires_grad=True) for v in ([-1.2, 1.0], [[0.5], [2.0]]))
+    optimiser, calls, path = m.optim.LBFGS([x, y], **options), [], []
+
+    def closure():
+        optimiser.zero_grad()
+        calls.append((100 * (y.T - x * x).square() + (1 - x).square()).sum())
+        calls[-1].backward()
+        return calls[-1]
+
+    for _ in range(steps):
+        path.append(
+            [optimiser.step(closure).item(), len(calls), *x.tolist(), *y.flatten().tolist()]
+        )
+        if state is not None:
+            saved, optimiser = state(optimiser.state_dict()), m.optim.LBFGS([x, y], **options)
+            optimiser.load_state_dict(saved)
+    return path
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lr": 0.3, "max_iter": 4, "history_size": 3},
+        {"line_search_fn": "strong_wolfe", "max_iter": 6},
+        {"line_search_fn": "strong_wolfe", "lr": 50, "max_iter": 5, "max_eval": 30},
+        {"line_search_fn": "strong_wolfe", "lr": 1e-3, "max_iter": 5, "max_eval": 12},
+    ],
+)
+def test_lbfgs_takes_pytorchs_steps_and_resumes(options, tmp_path):
+    def through_a_file(state):
+        pb.save(state, tmp_path / "state")
+        return pb.load(tmp_path / "state")
+
+    path = rosenbrock(pb, options, 4)
+    np.testing.assert_allclose(path, rosenbrock(torch, options, 4), rtol=1e-6)
+    assert rosenbrock(pb, options, 4, through_a_file) == path
+
+
+def test_lbfgs_with_a_compiled_closure_steps_back_from_nan(device):
+    x = pb.tensor([3.0, 0.2], device=device, requires_grad=True)
+    optimiser = pb.optim.LBFGS([x], lr=40, max_eval=200, line_search_fn="strong_wolfe")
+
+    @pb.jit
+    def closure():
+        optimiser.zero_grad()
+        loss = (x - x.log()).sum()
+        loss.backward()
+        return loss
+
+    optimiser.step(closure)
+    np.testing.assert_allclose(x.numpy(), 1, rtol=1e-2)
+    with pytest.raises(pb.PullbackError, match="compile its closure"):
+        pb.jit(optimiser.step)(closure)

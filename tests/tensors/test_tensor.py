@@ -268,3 +268,32 @@ def test_an_index_that_pytorch_and_numpy_read_differently_raises(index):
         with pytest.raises(IndexError, match=r"to PyTorch.* to NumPy"):
             use()
     assert x[[[0, 1], [1, 0]], ...].shape == (2, 2, 2)
+
+
+def test_numpys_names_for_options():
+    x = pb.arange(6.0).reshape(2, 3)
+    assert x.sum(axis=1, keepdims=True).tolist() == [[3], [12]]
+    assert pb.cat([x, x], axis=1).shape == (2, 6)
+    assert x.clone().cumsum_(axis=0).equal(x.cumsum(0))
+    with pytest.raises(pb.PullbackError, match="both of its names"):
+        pb.mean(x, dim=0, axis=1)
+
+
+def test_a_0d_cpu_tensor_may_stand_beside_a_gpus(device):
+    x, scale = pb.ones(2, device=device), pb.tensor(3.0, requires_grad=True)
+    out = scale * x + pb.where(x > 0, scale, x)
+    assert (out.device, out.tolist()) == (device, [6, 6])
+    assert pb.grad(out.sum(), scale)[0].device == "cpu"
+    scaled = pb.jit(lambda y, n: y / pb.sqrt(pb.tensor(y.shape[0] * 8).float()) + n % 3)
+    assert [scaled(x, pb.tensor(n)).tolist() for n in (4, 5)] == [[1.25] * 2, [2.25] * 2]
+    if device != "cpu":
+        with pytest.raises(pb.PullbackError, match="one device"):
+            x + pb.ones(1)
+
+
+def test_pytorchs_older_constructors(device):
+    x = pb.Tensor(np.array([1.5, 2.5]))
+    assert (type(x), x.dtype, x.tolist()) == (pb.Tensor, pb.float32, [1.5, 2.5])
+    assert (pb.LongTensor(2, 3).shape, pb.LongTensor([2, 3]).tolist()) == ((2, 3), [2, 3])
+    moved = x.to(device).type(pb.IntTensor)
+    assert (moved.device, moved.tolist(), x.type(pb.float16).dtype) == ("cpu", [1, 2], pb.float16)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pullback.autodiff import views
-from pullback.autodiff.mode import GradMode, is_staging, mode, observed_by, restores_mode
+from pullback.autodiff.mode import GradMode, Observer, is_staging, mode, observed_by, restores_mode
 from pullback.autodiff.record import Record
 from pullback.autodiff.varying import Varying, fixed, today
 from pullback.backends import Array, Device, Layout, get_device
@@ -19,11 +19,12 @@ from pullback.compiler.runner import Runner, Watch, launching_runner, op_program
 from pullback.dtypes import DType, Number, default_dtype, float32, kind_of, widened
 from pullback.errors import DeviceError, DTypeError, ShapeError
 from pullback.graph import Op, Shape
+from pullback.ops.checks import Checked
 from pullback.ops.creation import Full
 from pullback.ops.elementwise import Elementwise, result_dtype
 from pullback.ops.logic import Cast
-from pullback.ops.movement import Transfer
-from pullback.ops.rules import Composite, Differentiable
+from pullback.ops.movement import Detach, Transfer
+from pullback.ops.rules import Composite, with_rules
 from pullback.tensors import host
 from pullback.tensors.core import Tensor, wrap
 
@@ -51,18 +52,28 @@ def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
             edges.append(x._edge)
     except AttributeError:
         raise not_a_tensor(op.name, x) from None
-    if executor is None:
-        results = _runner(op, *layouts)(arrays)
-    else:
-        results = executor.run(op, arrays, _common_device(op, layouts))
+    first_seen = 0
+    try:
+        if (observers := mode.observers) and (first_seen := _claimed(op, arrays, observers)):
+            with observed_by(observers[: first_seen - 1]):
+                results = observers[first_seen - 1].run(op, inputs)
+        elif executor is None:
+            results = _runner(op, *layouts)(arrays)
+        else:
+            results = executor.run(op, arrays, _common_device(op, layouts))
+    except DeviceError:
+        if (moved := _beside_a_gpu(op, inputs)) is None:
+            raise
+        return apply_all(op, moved)
     outputs = [wrap(results[0])] if len(results) == 1 else list(map(wrap, results))
-    if mode.grad_enabled and any(edges) and isinstance(op, Differentiable):
-        record = Record(op, edges, layouts, arrays, results)
+    if mode.grad_enabled and any(edges) and type(op) is not Detach:
+        record = None
         for i, output in enumerate(outputs):
             if output._array.layout.dtype.is_floating_point:
+                record = record or Record(with_rules(op), edges, layouts, arrays, results)
                 output._edge = (record, i)
-    if mode.observers:
-        _notify(op, inputs, outputs)
+    if observers:
+        _notify(op, inputs, outputs, first_seen)
     if follows:
         views.follow(op, inputs, outputs)
     return outputs
@@ -77,9 +88,26 @@ def create(op: Op, device: Device) -> Tensor:
     return output
 
 
-def _notify(op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+def _claimed(op: Op, arrays: list[Array], observers: tuple[Observer, ...]) -> int:
+    """How many observers there are up to the innermost that claims `op`; 0 if none does."""
+    depths = range(len(observers), 0, -1)
+    return next((depth for depth in depths if observers[depth - 1].claims(op, arrays)), 0)
+
+
+def _beside_a_gpu(op: Op, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+    """As in PyTorch, an elementwise op takes 0-d tensors from the CPU. None if that is no help."""
+    devices = {x.device for x in inputs if x.shape or x.device != "cpu"}
+    if not isinstance(op, Elementwise | Checked) or len(devices) != 1:
+        return None
+    move = Transfer("cpu", device := devices.pop())
+    if all(x.device == device for x in inputs):
+        return None
+    return [x if x.device == device else apply(move, x) for x in inputs]
+
+
+def _notify(op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first: int = 0) -> None:
     observers = mode.observers
-    for depth, observer in enumerate(observers):
+    for depth, observer in enumerate(observers[first:], first):
         with observed_by(observers[:depth]):
             observer.observe(op, inputs, outputs)
 

@@ -6,15 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback.autodiff import dispatch, emitter, views
+from pullback.autodiff.custom import CustomCall
 from pullback.autodiff.mode import Observer, mode, observed_by, restores_mode
 from pullback.autodiff.record import value_names
 from pullback.autodiff.trees import map_leaves
 from pullback.autodiff.weak import WeakMap
 from pullback.backends import Array
-from pullback.errors import DTypeError, ShapeError
+from pullback.errors import AutodiffError, DTypeError, ShapeError
 from pullback.graph import Op
-from pullback.ops.movement import Reshape
-from pullback.ops.rules import Call, Differentiable
+from pullback.ops.movement import Detach, Reshape
+from pullback.ops.rules import Call, with_rules
 from pullback.tensors.core import Tensor
 
 
@@ -24,11 +25,22 @@ class _Tangents(Observer):
 
     def observe(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         tangents: Any = [self.known.get(x._array) for x in inputs]
-        if not isinstance(op, Differentiable) or all(tangent is None for tangent in tangents):
+        if type(op) is Detach or all(tangent is None for tangent in tangents):
+            return
+        if not any(x.dtype.is_floating_point for x in outputs):
             return
         values: Any = [*inputs, *outputs]
         named = {name: values[at] for name, at in value_names(op, len(inputs)).items()}
-        results = op.jvp(emitter.emit, Call(named, inputs), tangents)
+        self._note(outputs, with_rules(op).jvp(emitter.emit, Call(named, inputs), tangents))
+
+    def note_custom(self, call: CustomCall) -> None:
+        tangents = [self.known.get(x._array) for x in call.inputs]
+        for output in call.outputs:
+            self.known.discard(output._array)
+        if any(tangent is not None for tangent in tangents):
+            self._note(call.outputs, call.push(call.saved, tangents))
+
+    def _note(self, outputs: Sequence[Tensor], results: Any) -> None:
         for output, tangent in zip(outputs, results, strict=True):
             if tangent is not None and output.dtype.is_floating_point:
                 self.known[output._array] = emitter.fit_tangent(tangent, output)
@@ -59,6 +71,13 @@ def jvp(
     func: Callable[..., Any], primals: Sequence[Tensor], tangents: Sequence[Tensor]
 ) -> tuple[Any, Any]:
     """`func(*primals)`, and its derivative along `tangents`, as `torch.func.jvp` gives them."""
+    return differentiate(func, primals, tangents, strict=False)
+
+
+def differentiate(
+    func: Callable[..., Any], primals: Sequence[Tensor], tangents: Sequence[Tensor], strict: bool
+) -> tuple[Any, Any]:
+    """`jvp`. If `strict`, a result that depends on no primal raises."""
     dispatch.check_callable("jvp", func)
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
         raise DTypeError("jvp: primals and tangents must be tuples of tensors, such as (x,)")
@@ -73,7 +92,8 @@ def jvp(
 
     def tangent_or_zeros(output: Tensor) -> Tensor:
         dispatch.check_tensor("jvp: the function's result", output)
-        tangent = tangent_of(output)
+        if (tangent := tangent_of(output)) is None and strict:
+            raise AutodiffError("jvp: a result does not depend on the primals, and strict is True")
         return output.new_zeros(output.shape) if tangent is None else views.copy_of(tangent)
 
     return result, map_leaves(tangent_or_zeros, result)

@@ -13,6 +13,7 @@ from pullback.graph import Op
 from pullback.tensors.core import Tensor
 
 if TYPE_CHECKING:
+    from pullback.autodiff.custom import CustomCall
     from pullback.autodiff.varying import Formula
     from pullback.backends import Array, Device
     from pullback.dtypes import DType, Number
@@ -22,7 +23,7 @@ _R = TypeVar("_R")
 
 
 class Observer:
-    """Sees each op as it runs. Forward mode and tracing are observers, and so they nest.
+    """Sees each op as it runs. Forward mode, tracing and `vmap` are observers, and so they nest.
 
     An observer knows a value by its `Array`, which stays the same however a tensor is rebound,
     saved or restored. The ops that it runs itself are seen only by the observers outside it.
@@ -30,6 +31,20 @@ class Observer:
 
     def observe(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         raise NotImplementedError
+
+    def claims(self, op: Op, arrays: Sequence[Array]) -> bool:
+        """Whether it will `run` an op itself. Those outside it then see only what that applies."""
+        return False
+
+    def run(self, op: Op, inputs: Sequence[Tensor]) -> list[Array]:
+        raise NotImplementedError
+
+    def lifted(self, call: CustomCall) -> CustomCall:
+        """A call of a custom function, as those outside it see that."""
+        return call
+
+    def note_custom(self, call: CustomCall) -> None:
+        """The outputs of `call` have its derivatives, and not those of the ops that made them."""
 
     def check_readable(self, x: Tensor) -> None:
         """Raises if the host may not look at the values of `x`."""

@@ -6,6 +6,7 @@ import weakref
 from typing import cast
 
 from pullback.autodiff import dispatch, emitter, views
+from pullback.autodiff.mapped import check_storable
 from pullback.autodiff.mode import GradMode, is_staging, mode, restores_mode
 from pullback.backends import Array
 from pullback.backends.array import is_private
@@ -68,6 +69,7 @@ def write(where: str, x: Tensor, value: Tensor, *, is_tracked: bool) -> None:
     """`x` takes `value`, which has its type. Unless `is_tracked`, each history stays as it is."""
     x, value = views.current(x), views.current(value)
     check_writable(where, x, is_tracked)
+    check_storable(where, x, value)
     if mode.executor is not None:
         mode.executor.note_write(x)
     with GradMode(is_tracked):
@@ -79,6 +81,7 @@ def assign(x: Tensor, value: Tensor) -> None:
     if x._link is not None and x._link.tie is not links.NONE:
         write("assign", x, value, is_tracked=False)
     else:
+        check_storable("assign", x, value)
         _rebind(x, value._array if value._link is None else unshared(value._array))
 
 
@@ -168,6 +171,7 @@ def set_data(x: Tensor, value: Tensor) -> None:
     x, value = views.current(x), views.current(value)
     if value is x:
         return
+    check_storable("data", x, value)
     if (link := value._link) and link.source is x and link.steps is None and link.seen is x._array:
         return  # As after `x.data -= step`.
     if mode.executor is not None:

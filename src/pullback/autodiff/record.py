@@ -9,7 +9,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pullback.backends import Array, Layout
 from pullback.errors import AutodiffError
@@ -89,6 +89,15 @@ class Record(Origin):
         if positions := _saved_positions(op, needs):
             arrays = inputs + outputs
             self.saved = [(name, at, arrays[at]) for name, at in positions]
+
+    @staticmethod
+    def of_rule(rule: Any, inputs: Sequence[Tensor], outputs: int, saved: list[Saved]) -> Record:
+        """That of a whole call. Of an op, `rule` has only `name` and `vjp`."""
+        record = object.__new__(Record)
+        record.op, record.sequence, record.saved = rule, next_sequence(), saved
+        record.edges, record.types = [x._edge for x in inputs], [x._array.layout for x in inputs]
+        record.needs, record.output_count = tuple(map(bool, record.edges)), outputs
+        return record
 
     def edge_at(self, position: int) -> Edge | None:
         count = len(self.edges)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NoReturn
 
 from pullback.autodiff import dispatch
+from pullback.autodiff.mapped import Mapped
 from pullback.autodiff.mode import Stage
 from pullback.autodiff.weak import WeakMap
 from pullback.backends import Array, Device, Layout
@@ -49,7 +50,8 @@ class Recorder:
         return outputs
 
     def owns(self, array: Array) -> bool:
-        return self.values.get(array) is not None
+        """Whether it needs no leaf. That of a `vmap` stands for a tensor that has one."""
+        return self.values.get(array) is not None or type(array) is Mapped
 
     def value(self, array: Array) -> TensorIr:
         value = self.values.get(array)

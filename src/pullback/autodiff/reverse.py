@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, cast
 
 from pullback.autodiff import dispatch, emitter, long_rules, mutation, views
+from pullback.autodiff.mapped import check_storable
 from pullback.autodiff.mode import GradMode, is_watched, mode, restores_mode
 from pullback.autodiff.record import Edge, LeafOrigin, Origin, Record, junction
 from pullback.errors import AutodiffError, ShapeError
@@ -71,6 +72,7 @@ def _add_to_leaves(found: dict[Edge, Tensor], create_graph: bool) -> None:
             leaf = cast(LeafOrigin, origin).tensor()
             if leaf is None or leaf._edge is None:
                 continue
+            check_storable("backward", leaf, g)
             total = _add_to_grad(leaf, g)
             for observer in mode.observers:
                 observer.note_gradient(total)
@@ -149,7 +151,7 @@ def _seed(where: str, output: Tensor, given: Tensor | None) -> Tensor:
     return views.current(given)
 
 
-def _saved_values(record: Record) -> dict[str, Tensor]:
+def saved_values(record: Record) -> dict[str, Tensor]:
     values = {}
     for name, position, array in record.saved or ():
         values[name] = wrap(array, record.edge_at(position) if mode.grad_enabled else None)
@@ -162,7 +164,7 @@ def propagate(
     wanted: Collection[Edge] | None,
     retain: bool,
     create_graph: bool,
-    restore: Restore = _saved_values,
+    restore: Restore = saved_values,
 ) -> dict[Edge, Tensor]:
     """The gradients at the `wanted` edges, or else at every leaf.
 

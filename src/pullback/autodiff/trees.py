@@ -1,7 +1,7 @@
 """Results that nest tensors in tuples, lists and dicts."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 _CONTAINERS = tuple, list, dict
@@ -26,3 +26,9 @@ def leaves(tree: Any) -> list[Any]:
         items = dict.values(tree) if isinstance(tree, dict) else tree
         return [leaf for item in items for leaf in leaves(item)]
     return [] if tree is None else [tree]
+
+
+def rebuilt(tree: Any, items: Iterable[Any]) -> Any:
+    """The same containers, with `items` in place of their leaves."""
+    remaining = iter(items)
+    return map_leaves(lambda _: next(remaining), tree)

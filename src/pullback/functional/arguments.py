@@ -1,5 +1,7 @@
 """Reading the forms that PyTorch's arguments take, with errors that name the function."""
 
+import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -115,3 +117,23 @@ def read_choice(where: str, name: str, value: object, choices: Sequence[str]) ->
         listed = ", ".join(map(repr, choices))
         raise OptionError(f"{where}: {name} must be one of {listed}; got {value!r}")
     return value
+
+
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+
+
+@functools.cache
+def with_numpy_names(function: Any) -> Any:
+    """If a function has a `dim`, one that also takes `axis=` and `keepdims=`, as PyTorch's do."""
+    if not inspect.isfunction(function) or "dim" not in inspect.signature(function).parameters:
+        return function
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs and ("axis" in kwargs or "keepdims" in kwargs):
+            given, kwargs = kwargs, {_NUMPY_NAMES.get(key, key): x for key, x in kwargs.items()}
+            if len(kwargs) < len(given):
+                raise DTypeError(f"{function.__name__}: got an option under both of its names")
+        return function(*args, **kwargs)
+
+    return call

@@ -26,9 +26,10 @@ from pullback.functional import (
     reduction,
     scattering,
     shaping,
+    typed,
     unary,
 )
-from pullback.functional.arguments import read_axis
+from pullback.functional.arguments import read_axis, with_numpy_names
 from pullback.tensors.advice import TensorAdvice
 from pullback.tensors.core import Tensor
 
@@ -156,6 +157,7 @@ class Methods(TensorAdvice):
     __invert__ = logic.bitwise_not
     __getitem__ = indexing.getitem
 
+    _initialise = typed.initialise
     __len__ = _length
     __iter__ = _rows
     __contains__ = _contains
@@ -290,9 +292,10 @@ class Methods(TensorAdvice):
     int = conversion.shortcut("int", DType.int32)
     long = conversion.shortcut("long", DType.int64)
     bool = conversion.shortcut("bool", DType.bool_)
+    type = typed.type
 
 
 def attach() -> None:
     for name, member in vars(Methods).items():
         if name not in ("__module__", "__doc__", "__dict__", "__weakref__"):
-            setattr(Tensor, name, member)
+            setattr(Tensor, name, with_numpy_names(member))

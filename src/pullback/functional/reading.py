@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pullback.autodiff.mapped import Mapped
 from pullback.autodiff.mode import is_staging, mode
 from pullback.autodiff.mutation import lend
 from pullback.autodiff.views import current
@@ -113,8 +114,9 @@ def describe(x: Tensor) -> str:
         notes.append(f"device={x.device!r}")
     if x.requires_grad:
         notes.append("requires_grad=True")
-    if is_staging():
-        return f"tensor({', '.join(dict.fromkeys(['<traced>', f'shape={x.shape}', *notes]))})"
+    if is_staging() or type(x._array) is Mapped:
+        kind = "<traced>" if is_staging() else "<mapped>"
+        return f"tensor({', '.join(dict.fromkeys([kind, f'shape={x.shape}', *notes]))})"
     values = host.download(current(x)._array)  # Printing is allowed even under pb.trace.
     if x.dtype.is_floating_point:
         values = values.astype(np.float64)

@@ -5,6 +5,9 @@ import math
 from pullback import lang
 from pullback.graph import NumericOp, TensorType, Typed
 from pullback.lang import Value
+from pullback.ops.batching import (
+    on_last_axes,
+)
 from pullback.ops.elementwise import Smooth
 from pullback.ops.logic import Equal, IsNan, Where
 from pullback.ops.rules import Emitter, Linear, Term
@@ -86,6 +89,8 @@ class Scale(NumericOp, Linear, frozen=True, eq=False):
     """Multiplies floats by a constant."""
 
     factor: float
+
+    batched = on_last_axes
 
     def infer(self, x: Typed) -> TensorType:
         self.require_float(x.dtype)

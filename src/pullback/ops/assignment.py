@@ -6,6 +6,9 @@ from typing import Literal
 from pullback.dtypes import int32, int64
 from pullback.graph import Op, TensorIr, TensorType, Typed
 from pullback.lang.faults import fault_error
+from pullback.ops.batching import (
+    on_later_axes,
+)
 from pullback.ops.checks import CheckIndex
 from pullback.ops.gathering import Gather, ScatterAdd
 from pullback.ops.logic import Cast, Equal, IsNan, Where
@@ -26,6 +29,8 @@ class LastMention(Op, frozen=True):
     caller: Literal["scatter"] | None = None
 
     input_names = ("positions",)
+
+    batched = on_later_axes
 
     def infer(self, positions: Typed) -> TensorType:
         self.require_dtype(
@@ -55,6 +60,8 @@ class ScatterExtreme(Differentiable, frozen=True):
     largest: bool
 
     input_names = ("x", "index", "source")
+
+    batched = on_later_axes
 
     def infer(self, x: Typed, index: Typed, source: Typed) -> TensorType:
         inferred = ScatterAdd(self.axis).infer(x, index, source)

@@ -11,6 +11,9 @@ from pullback import lang
 from pullback.dtypes import Kind, kind_of
 from pullback.graph import Op, TensorIr, TensorType, Typed
 from pullback.lang import Value
+from pullback.ops.batching import (
+    on_last_axes,
+)
 from pullback.ops.elementwise import Elementwise, Smooth
 from pullback.ops.rules import Call, Differentiable, Emitter, MaybeTerms, Needs, only
 
@@ -21,6 +24,8 @@ Divider = Literal["div", "floor_divide", "remainder"]
 
 class Check(Op, frozen=True):
     """Gives its first input. `holds` must be true of its inputs at each element."""
+
+    batched = on_last_axes
 
     if TYPE_CHECKING:
 

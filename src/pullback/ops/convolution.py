@@ -7,7 +7,14 @@ The three are the partial derivatives of one trilinear form, the sum of
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, get_args
 
+from msgspec.structs import replace
+
 from pullback.graph import Shape, TensorType, Typed
+from pullback.ops.batching import (
+    Batch,
+    Results,
+    fold,
+)
 from pullback.ops.movement import Reshape
 from pullback.ops.reduction import Sum
 from pullback.ops.rules import (
@@ -181,6 +188,13 @@ class Layer(Convolution, frozen=True):
             bias = e(Reshape(bias.shape + (1,) * len(self.stride)), bias)
         return (total([moved, bias]),)
 
+    def batched(self, b: Batch) -> Results:
+        x, *others = b.spread()
+        if not any(b.mapped[1:]):
+            return b.unfold(b.apply(self, fold(x), *b.inputs[1:]))
+        grouped = replace(self, groups=self.groups * b.size)
+        return b.unfold(b.apply(grouped, fold(x, 1), *map(fold, others)), 1)
+
 
 class Conv(Layer, frozen=True):
     """Cross-correlates x (N, C, spatial) with a weight (M, C / groups, kernel)."""
@@ -273,6 +287,10 @@ class ConvWeightBackward(Convolution, frozen=True, kw_only=True):
 
     def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
         return (product_rule(e, self, call.values["x"], call.values["output_grad"], tangents),)
+
+    def batched(self, b: Batch) -> Results:
+        grouped = replace(self, groups=self.groups * b.size)
+        return b.unfold(b.apply(grouped, *(fold(x, 1) for x in b.spread())))
 
 
 class BiasBackward(Composite, frozen=True):

@@ -9,9 +9,16 @@ since a compiled step that returns no loss may hold nothing else that reads the 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal
 
+from msgspec.structs import replace
+
 from pullback.dtypes import int32, int64
 from pullback.graph import Op, Shape, TensorIr, TensorType, Typed
 from pullback.lang.faults import fault_error
+from pullback.ops.batching import (
+    Batch,
+    Results,
+    fold,
+)
 from pullback.ops.checks import CheckIndex
 from pullback.ops.movement import check_axes, resized
 from pullback.ops.rules import Call, Differentiable, Emitter, MaybeTerms, Needs, only
@@ -56,6 +63,18 @@ class _Indexed(Differentiable, frozen=True):
         if self.caller is None or self.caller == "indexing" or 0 in x.shape:
             return None
         return CheckIndex(x.shape[self.axis], self.caller), (index,)
+
+    def batched(self, b: Batch) -> Results:
+        op, (x, index, *source) = replace(self, axis=self.axis + 1), b.spread()
+        if len(b.shapes[1]) > 1:
+            return b.apply(op, x, index, *source)
+        if not b.mapped[1]:
+            return b.apply(op, x, b.inputs[1], *source)
+        count, later = index.shape[1], len(x.shape) - op.axis - 1
+        if not (b.mapped[0] or source):  # One table serves all, and so needs only one gradient.
+            return b.unfold(b.apply(self, b.inputs[0], fold(index)), self.axis)
+        index = index.reshape((b.size, *(1,) * self.axis, count, *(1,) * later))
+        return b.apply(op, x, index.expand(resized(x.shape, op.axis, count)), *source)
 
 
 class Gather(_Indexed, frozen=True):

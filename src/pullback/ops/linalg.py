@@ -5,6 +5,9 @@ from typing import ClassVar
 
 from pullback.dtypes import int64
 from pullback.graph import Op, TensorIr, TensorType, Typed
+from pullback.ops.batching import (
+    on_last_axes,
+)
 from pullback.ops.logic import Equal, Where
 from pullback.ops.matmul import Matmul, transposed
 from pullback.ops.movement import Cat, Detach, Permute, Reshape, Slice, Split
@@ -31,6 +34,8 @@ SMALL = 4
 
 class _Square(Differentiable, frozen=True):
     input_names: ClassVar[tuple[str, ...]] = ("a",)
+
+    batched = on_last_axes
 
     def check(self, a: Typed) -> None:
         self.require_shape(

@@ -6,6 +6,10 @@ from typing import ClassVar
 
 from pullback.dtypes import DType, bfloat16, float16, float32
 from pullback.graph import Shape, TensorType, Typed
+from pullback.ops.batching import (
+    Batch,
+    Results,
+)
 from pullback.ops.elementwise import broadcast_shapes
 from pullback.ops.movement import Permute, Reshape
 from pullback.ops.reduction import sum_to_shape
@@ -70,6 +74,20 @@ class Matmul(Differentiable, frozen=True):
 
     def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
         return (product_rule(e, self, call.values["a"], call.values["b"], tangents),)
+
+    def batched(self, b: Batch) -> Results | None:
+        (left, right), has_bias = b.shapes[:2], len(b.inputs) > 2
+        if len(right) <= 2 and not any(b.mapped[1:]):  # The examples are more rows.
+            return b.apply(self, *b.inputs)
+        if has_bias:
+            return None
+        *shapes, out = self.matrix_shapes(left, right)
+        factors = [
+            x.reshape((b.size, *(1,) * (len(out) - len(shape)), *shape) if is_mapped else shape)
+            for x, is_mapped, shape in zip(b.inputs, b.mapped, shapes, strict=True)
+        ]
+        kept = (size for size, own in zip(out[-2:], (left, right), strict=True) if len(own) > 1)
+        return [b.apply(self, *factors)[0].reshape((b.size, *out[:-2], *kept))]
 
 
 class MixedMatmul(Matmul, frozen=True):

@@ -5,6 +5,13 @@ from math import prod
 
 from pullback.dtypes import promote_all
 from pullback.graph import Op, Shape, TensorType, Typed
+from pullback.ops.batching import (
+    Batch,
+    Results,
+    on_last_axes,
+    on_later_axes,
+    shifted,
+)
 from pullback.ops.rules import Call, Differentiable, Emitter, Linear, MaybeTerms, Needs, Term, only
 
 __all__ = [
@@ -41,12 +48,16 @@ def _check_order(op: Op, order: Shape, x: Typed) -> None:
 class Detach(Op, frozen=True):
     """Its input, as a constant."""
 
+    batched = on_last_axes
+
     def infer(self, x: Typed) -> TensorType:
         return TensorType(x.shape, x.dtype)
 
 
 class Barrier(Linear, frozen=True):
     """Its input, as a value that a compiler must take for another: what follows is recomputed."""
+
+    batched = on_last_axes
 
     def infer(self, x: Typed) -> TensorType:
         return TensorType(x.shape, x.dtype)
@@ -66,6 +77,9 @@ class Copy(Linear, frozen=True):
 
     def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
         return grad
+
+    def batched(self, b: Batch) -> Results:
+        return b.apply(Copy((0, *shifted(self.order))), *b.inputs)
 
 
 class Transfer(Linear, frozen=True):
@@ -93,6 +107,9 @@ class Reshape(Linear, frozen=True):
     def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
         return e(Reshape(x.shape), grad)
 
+    def batched(self, b: Batch) -> Results:
+        return b.apply(Reshape((b.size, *self.shape)), *b.inputs)
+
 
 class Permute(Linear, frozen=True):
     """Axis i of the result is axis `axes[i]` of `x`."""
@@ -105,6 +122,9 @@ class Permute(Linear, frozen=True):
 
     def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
         return e(Permute(tuple(map(self.axes.index, range(len(self.axes))))), grad)
+
+    def batched(self, b: Batch) -> Results:
+        return b.apply(Permute((0, *shifted(self.axes))), *b.inputs)
 
 
 class Expand(Linear, frozen=True):
@@ -123,11 +143,16 @@ class Expand(Linear, frozen=True):
     def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
         return grad  # Autodiff sums whatever is broadcast.
 
+    def batched(self, b: Batch) -> Results:
+        return b.apply(Expand((b.size, *self.shape)), *b.aligned(len(self.shape)))
+
 
 class Flip(Linear, frozen=True):
     """Reverses each of `axes`."""
 
     axes: Shape
+
+    batched = on_later_axes
 
     def infer(self, x: Typed) -> TensorType:
         check_axes(self, self.axes, x)
@@ -149,6 +174,10 @@ class _Window(Linear, frozen=True):
         for start, step, count, size in zip(self.starts, self.steps, part, whole, strict=True):
             inside = 0 <= start <= size and (count == 0 or start + (count - 1) * step < size)
             self.require_shape(inside and 0 < step <= max(size, 1), f"{where} leave shape {whole}")
+
+    def batched(self, b: Batch) -> Results:
+        op = type(self)((0, *self.starts), (1, *self.steps), (b.size, *self.shape))
+        return b.apply(op, *b.inputs)
 
 
 class Slice(_Window, frozen=True):
@@ -197,6 +226,9 @@ class Overwrite(Differentiable, frozen=True):
     def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
         return (e(Overwrite(self.starts, self.steps), *_or_zeros(e, tangents, call.types)),)
 
+    def batched(self, b: Batch) -> Results:
+        return b.apply(Overwrite((0, *self.starts), (1, *self.steps)), *b.spread())
+
 
 class OverwriteInPlace(Overwrite, frozen=True):
     """The same in the memory of `x`, which nothing else may see. It never stands in a graph."""
@@ -217,6 +249,8 @@ class Split(Differentiable, frozen=True):
 
     axis: int
     sizes: Shape
+
+    batched = on_later_axes
 
     @property
     def output_names(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -252,6 +286,8 @@ class Cat(Differentiable, frozen=True):
 
     input_names = ("parts",)
     variadic = True
+
+    batched = on_later_axes
 
     def infer(self, *parts: Typed) -> TensorType:
         axis, first = self.axis, parts[0].shape

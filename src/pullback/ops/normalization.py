@@ -11,6 +11,9 @@ from typing import Any
 from pullback.dtypes import DType, widened
 from pullback.graph import NumericOp, Op, Shape, TensorType, Typed
 from pullback.ops.arithmetic import Mul
+from pullback.ops.batching import (
+    on_later_axes,
+)
 from pullback.ops.elementwise import Fused, broadcast_shapes
 from pullback.ops.logic import Cast
 from pullback.ops.movement import Copy, Expand, Reshape
@@ -61,6 +64,8 @@ class Moments(NumericOp, Composite, frozen=True, eq=False):
 
     output_names = ("mean", "variance", "inverse_std")
 
+    batched = on_later_axes
+
     def infer(self, x: Typed) -> tuple[TensorType, ...]:
         return (statistic_type(self, self.axes, x),) * 3
 
@@ -79,6 +84,8 @@ class Projections(Composite, frozen=True):
     input_names = ("x", "output_grad", "mean", "inverse_std", "weight")
     output_names = ("total", "product")
     optional_inputs = 3
+
+    batched = on_later_axes
 
     def infer(self, *inputs: Typed) -> tuple[TensorType, ...]:
         shapes = [x.shape for x in inputs[:2]]

@@ -5,6 +5,12 @@ NaN is above every number, and the two zeros are equal.
 
 from pullback.dtypes import int64
 from pullback.graph import Op, TensorType, Typed
+from pullback.ops.batching import (
+    Batch,
+    Results,
+    on_last_axes,
+    on_later_axes,
+)
 from pullback.ops.movement import check_axes, resized
 
 __all__ = ["Argsort", "SearchSorted"]
@@ -16,6 +22,8 @@ class Argsort(Op, frozen=True):
     axis: int
     count: int
     descending: bool = False
+
+    batched = on_later_axes
 
     def infer(self, x: Typed) -> TensorType:
         check_axes(self, (self.axis,), x)
@@ -46,3 +54,11 @@ class SearchSorted(Op, frozen=True):
             bounds.dtype is values.dtype, f"takes one dtype; got {bounds.dtype} and {values.dtype}"
         )
         return TensorType(values.shape, int64)
+
+    def batched(self, b: Batch) -> Results:
+        if len(b.shapes[0]) > 1:
+            return on_last_axes(self, b)
+        if not b.mapped[0]:
+            return b.apply(self, *b.inputs)
+        bounds, values = b.spread()
+        return [b.apply(self, bounds, values.reshape(b.size, -1))[0].reshape(values.shape)]

@@ -10,6 +10,9 @@ import msgspec
 
 from pullback.dtypes import DType, bool_, int32, int64
 from pullback.graph import Op, Shape, TensorType, Typed
+from pullback.ops.batching import (
+    in_own_batch,
+)
 from pullback.ops.gathering import Gather
 from pullback.ops.movement import Reshape
 from pullback.ops.resampling import LONGEST_AXIS
@@ -100,6 +103,8 @@ class Averaging(Sliding, Linear, frozen=True):
     divisor_override: int | None
     """What each window's sum is divided by, in place of its number of elements."""
 
+    batched = in_own_batch
+
     def pooled(self, shape: Shape) -> Shape:
         divisor = self.divisor_override
         self.require_option(
@@ -152,6 +157,8 @@ class Maximising(Differentiable, frozen=True):
 
     output_names = ("out", "indices")
 
+    batched = in_own_batch
+
     @property
     def present_outputs(self) -> tuple[str, ...]:
         return self.output_names[: 1 if self.options["index_dtype"] is None else 2]
@@ -193,6 +200,8 @@ class Routing(Differentiable, frozen=True):
     """Sends each of `output_grad` to the maximum of its window, which `indices` must name."""
 
     input_names = ("output_grad", "indices")
+
+    batched = in_own_batch
 
     def routed(self, output_grad: Typed, indices: Typed, size: Shape, pooled: Shape) -> TensorType:
         _check_gradient(self, output_grad, pooled)

@@ -6,6 +6,9 @@ from math import nan, prod
 from pullback.dtypes import DType, int64
 from pullback.graph import Op, Shape, TensorType, Typed
 from pullback.ops.arithmetic import Scale
+from pullback.ops.batching import (
+    on_later_axes,
+)
 from pullback.ops.logic import Equal, IsNan, Where
 from pullback.ops.movement import Expand, Reshape, check_axes
 from pullback.ops.rules import (
@@ -25,6 +28,8 @@ __all__ = ["Max", "Mean", "Min", "Sum"]
 class Reduction(Op, frozen=True):
     axes: Shape
     keepdim: bool = False
+
+    batched = on_later_axes
 
     def output_dtype(self, x: Typed) -> DType:
         return x.dtype

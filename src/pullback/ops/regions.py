@@ -6,8 +6,15 @@ A box is (batch index, x1, y1, x2, y2), and is a constant to autodiff.
 from collections.abc import Iterable
 from typing import ClassVar
 
+from msgspec.structs import replace
+
 from pullback.dtypes import int32, int64, widened
 from pullback.graph import NumericOp, Op, Shape, TensorIr, TensorType, Typed
+from pullback.ops.batching import (
+    Batch,
+    Results,
+    fold,
+)
 from pullback.ops.rules import Call, Differentiable, Emitter, MaybeTerms, Needs, Term, only
 
 __all__ = ["Nms", "RoiAlign", "RoiAlignBackward", "RoiPool", "RoiPoolBackward"]
@@ -87,6 +94,14 @@ class Alignment(Pooling, frozen=True, eq=False):
 
     def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
         return (None if tangents[0] is None else e(self, tangents[0], call.values["boxes"]),)
+
+    def batched(self, b: Batch) -> Results | None:
+        if b.mapped[1]:  # Shifting the batch indices would make a good one of one out of range.
+            return None
+        op = self
+        if isinstance(self, RoiAlignBackward):
+            op = replace(self, shape=(self.shape[0], b.size * self.shape[1], *self.shape[2:]))
+        return b.unfold(b.apply(op, fold(b.inputs[0], 1), b.inputs[1]), 1)
 
 
 class RoiAlign(Alignment, frozen=True, eq=False):

@@ -5,6 +5,10 @@ from typing import Literal, get_args
 
 from pullback.dtypes import Number
 from pullback.graph import NumericOp, Shape, TensorType, Typed
+from pullback.ops.batching import (
+    in_own_batch,
+    on_last_axes,
+)
 from pullback.ops.creation import check_fits
 from pullback.ops.rules import Call, Emitter, Linear, MaybeTerms, Term, only
 
@@ -25,6 +29,8 @@ class _Padding(Linear, frozen=True):
     before: tuple[int, ...]
     after: tuple[int, ...]
     mode: PadMode
+
+    batched = on_last_axes
 
     def resized(self, shape: Shape, sign: int) -> Shape:
         """`shape` with the padding added, or with it taken away for a `sign` of -1."""
@@ -117,6 +123,8 @@ class Interpolation(Linear, NumericOp, frozen=True, eq=False):
     antialias: bool = False
     scale_factors: tuple[float, ...] | None = None
     """These place the samples, if given, in place of the ratios of the sizes."""
+
+    batched = in_own_batch
 
     def resized(self, x: Typed) -> TensorType:
         modes = get_args(InterpolateMode)

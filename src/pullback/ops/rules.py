@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from pullback.dtypes import DType, Number
+from pullback.errors import AutodiffError
 from pullback.graph import Op, Shape, Typed
 
 
@@ -79,7 +80,7 @@ class Call:
 
 
 class Differentiable(Op, frozen=True):
-    """An op with derivatives. Any other op's outputs are constants to autodiff.
+    """An op with derivatives. Differentiating any other, but for `Detach`, raises.
 
     A rule may return a gradient that is still broadcast, a tangent that is yet to be, and either
     in another float dtype. Autodiff then sums, expands and casts it.
@@ -91,11 +92,24 @@ class Differentiable(Op, frozen=True):
 
     def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
         """The gradient of each needed input, from those of the outputs (not all None)."""
-        raise NotImplementedError(self.name)
+        raise AutodiffError(f"{self.name}: has no rule for reverse mode")
 
     def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
         """The tangent of each output, from those of the inputs (not all None)."""
-        raise NotImplementedError(self.name)
+        raise AutodiffError(f"{self.name}: has no rule for forward mode")
+
+
+class _WithoutRules(Differentiable, frozen=True):
+    of: str
+
+    @property
+    def name(self) -> str:
+        return self.of
+
+
+def with_rules(op: Op) -> Differentiable:
+    """`op`, or if it has no derivatives, an op of its name whose rules raise."""
+    return op if isinstance(op, Differentiable) else _WithoutRules(op.name)
 
 
 class LongRule(Differentiable, frozen=True):

@@ -11,6 +11,11 @@ from typing import TYPE_CHECKING, Literal, TypeVar, get_args
 
 from pullback.dtypes import Number, float32, integer_range, widened
 from pullback.graph import NumericOp, Shape, TensorType, Typed
+from pullback.ops.batching import (
+    Batch,
+    Results,
+    fold,
+)
 from pullback.ops.rules import Call, Differentiable, Emitter, MaybeTerms, Needs, Term, only, total
 
 __all__ = ["GridSample", "GridSampleBackward"]
@@ -153,6 +158,20 @@ class Sampling(NumericOp, Differentiable, frozen=True, eq=False):
         if "input" in call.values:
             return call.values["input"], points
         return e.zeros(points[0], call.types[at].shape, call.types[at].dtype), points
+
+    def batched(self, b: Batch) -> Results:
+        at, inputs = self.input_names.index("input"), b.spread()
+        input, batch = inputs[at], inputs[at + 1].shape[1]
+        has_dinput = isinstance(self, GridSampleBackward) and self.input_grad
+        is_shared = input.shape[1] == 1
+        if is_shared and not (b.mapped[at] or has_dinput):
+            inputs[at] = b.inputs[at][None]  # One image still serves every grid.
+        elif is_shared:
+            inputs[at] = input.expand((b.size, batch, *input.shape[2:]))
+        results = b.unfold(b.apply(self, *map(fold, inputs)))
+        if has_dinput and is_shared and batch != 1:
+            results[0] = results[0].sum(1, keepdim=True)
+        return results
 
 
 _S = TypeVar("_S", bound=Sampling)

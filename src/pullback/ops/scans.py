@@ -8,6 +8,10 @@ from collections.abc import Iterable
 
 from pullback.dtypes import DType, int64
 from pullback.graph import Op, TensorType, Typed
+from pullback.ops.batching import (
+    on_later_axes,
+)
+from pullback.ops.logic import Equal, IsNan, Where
 from pullback.ops.movement import Cat, Expand, Permute, Reshape, check_axes, narrowing, resized
 from pullback.ops.normalization import statistic_type
 from pullback.ops.reduction import Reduction
@@ -36,6 +40,8 @@ class Scan(Op, frozen=True):
     reverse: bool = False
     """Whether it runs from the last element to the first."""
 
+    batched = on_later_axes
+
     def infer(self, x: Typed, *others: Typed) -> TensorType:
         check_axes(self, (self.axis,), x)
         if others:
@@ -52,6 +58,13 @@ class CumulativeSum(Scan, Linear, frozen=True):
 
 def _number(e: Emitter, value: float, beside: Term) -> Term:
     return e.zeros(beside, (), beside.dtype) + value
+
+
+def _times(e: Emitter, a: Term, b: Term) -> Term:
+    """A product in which 0 absorbs an infinity, as it does within a `Recurrence`."""
+    product = a * b
+    is_absorbed = e(IsNan(), product) & (e(Equal(), a, 0.0) | e(Equal(), b, 0.0))
+    return e(Where(), is_absorbed, 0.0, product)
 
 
 def _delayed(e: Emitter, scan: Scan, x: Term, first: float) -> Term:
@@ -87,9 +100,11 @@ class Recurrence(Scan, LongRule, frozen=True):
         factor, term, scale = map(call.values.__getitem__, self.input_names)
         grad, found = only(grads), list[Term | None]([None] * 3)
         if needs[0]:
-            found[0] = self.pulled_back(e, factor, grad * scale, self._earlier(e, factor, term))
+            found[0] = self.pulled_back(
+                e, factor, _times(e, grad, scale), self._earlier(e, factor, term)
+            )
         if needs[1]:
-            found[1] = self.pulled_back(e, factor, grad * scale, _number(e, 1.0, grad))
+            found[1] = self.pulled_back(e, factor, _times(e, grad, scale), _number(e, 1.0, grad))
         if needs[2]:
             found[2] = e(self, factor, term, grad)
         return found
@@ -98,7 +113,7 @@ class Recurrence(Scan, LongRule, frozen=True):
         factor, term, scale = map(call.values.__getitem__, self.input_names)
         by_factor, by_term, by_scale = tangents
         if by_factor is not None:
-            by_term = total([by_term, by_factor * self._earlier(e, factor, term)])
+            by_term = total([by_term, _times(e, by_factor, self._earlier(e, factor, term))])
         pairs = (by_term, scale), (term, by_scale)
         return (total(e(self, factor, a, b) for a, b in pairs if a is not None and b is not None),)
 
@@ -115,7 +130,10 @@ class CumulativeProduct(Scan, LongRule, frozen=True):
         return (onward.pulled_back(e, call.values["x"], only(grads), earlier),)
 
     def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
-        x, term = call.values["x"], only(tangents) * _delayed(e, self, call.values["out"], 1.0)
+        x, term = (
+            call.values["x"],
+            _times(e, only(tangents), _delayed(e, self, call.values["out"], 1.0)),
+        )
         return (e(Recurrence(self.axis, self.reverse), x, term, _number(e, 1.0, x)),)
 
 

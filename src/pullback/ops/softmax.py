@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from pullback.dtypes import DType, widened
 from pullback.graph import Op, Shape, TensorType, Typed
 from pullback.ops.arithmetic import Weigh
+from pullback.ops.batching import (
+    on_later_axes,
+)
 from pullback.ops.gathering import Caller
 from pullback.ops.logic import Equal, Where
 from pullback.ops.movement import Detach
@@ -63,6 +66,8 @@ class SoftmaxGradient(Composite, frozen=True):
 
     input_names = ("result", "output_grad")
 
+    batched = on_later_axes
+
     def infer(self, result: Typed, grad: Typed) -> TensorType:
         self.require_like("output_grad", grad, "result", result)
         statistic_type(self, self.axes, result)
@@ -83,6 +88,8 @@ class Softmax(Composite, frozen=True):
     log: bool = False
     safe: bool = False
     """Whether a row of only -inf has shares of 0, as in attention, and not NaN."""
+
+    batched = on_later_axes
 
     def infer(self, x: Typed) -> TensorType:
         statistic_type(self, self.axes, x)

@@ -26,13 +26,16 @@ __all__ = ["SumSquares", "SumSquaresBackward"]
 
 
 class SumSquaresBackward(LikeFirst, frozen=True):
-    """(x - mean - rest) / length · output_grad. `rest` is what rounding took from the mean."""
+    """(x - mean - rest) / length · output_grad.
+
+    `rest` is what rounding took from the mean. An infinite mean leaves NaN there, which is no part.
+    """
 
     input_names = ("x", "mean", "rest", "length", "output_grad")
 
     def decompose(self, e: Emitter, *inputs: Term) -> Term:
         x, mean, rest, length, grad = inputs
-        return (x - mean - rest) / length * grad
+        return (x - mean - e(Where(), e(Equal(), rest, rest), rest, 0.0)) / length * grad
 
 
 class SumSquares(NumericOp, Reduction, LongRule, frozen=True, eq=False):

@@ -2,7 +2,8 @@
 
 from pullback.optim import lr_scheduler
 from pullback.optim.adam import Adam, AdamW
+from pullback.optim.lbfgs import LBFGS
 from pullback.optim.optimizer import Optimizer
 from pullback.optim.sgd import SGD
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "lr_scheduler"]
+__all__ = ["LBFGS", "SGD", "Adam", "AdamW", "Optimizer", "lr_scheduler"]

@@ -12,7 +12,6 @@ _RESHAPING = ("squeeze", "t", "transpose", "unsqueeze")
 
 PACKAGE = {
     **{name: f"use pb.{dtype}" for name, dtype in _DTYPES.items()},
-    "autograd": "use pb.grad, pb.jvp or x.backward()",
     "channels_last_3d": "pb.channels_last serves every rank",
     "compile": "use pb.jit",
     "cuda": "test for a GPU with 'cuda' in pb.devices(), and wait for it with pb.synchronize()",
@@ -32,7 +31,6 @@ _TENSOR = {
     "is_cuda": "use x.device.startswith('cuda')",
     "register_hook": _NO_HOOKS,
     "retain_grad": "only leaves collect gradients, so take this one with pb.grad(loss, x)",
-    "type": "use x.dtype or x.to(dtype)",
 }
 
 

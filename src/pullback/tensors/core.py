@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from pullback.backends import Array, get_device
 from pullback.dtypes import DType
-from pullback.errors import DTypeError
 from pullback.graph import Shape
 from pullback.tensors import host
 from pullback.tensors.advice import TensorAdvice
@@ -25,7 +24,8 @@ else:
 class Tensor(_Base):
     """An array on a device, with the history that its gradient needs.
 
-    Make one with `pb.tensor` or another constructor. Most functions are also methods.
+    Make one with `pb.tensor` or the like; `Tensor(data)` is `FloatTensor`.
+    Most functions are also methods.
     """
 
     __slots__ = ("__weakref__", "_array", "_edge", "_grad", "_link")
@@ -35,8 +35,8 @@ class Tensor(_Base):
     _grad: Tensor | None
     _link: Link | None
 
-    def __init__(self, *_: object, **__: object) -> None:
-        raise DTypeError("make a tensor with pb.tensor(data), pb.zeros(shape) or the like")
+    def __init__(self, *given: Any) -> None:
+        self._initialise(*given)
 
     @property
     def shape(self) -> Shape:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import ParamSpec, TypeVar
 
 from pullback.autodiff import dispatch
+from pullback.autodiff.custom import CustomCall
 from pullback.autodiff.mode import Observer, mode, observed_by, restores_mode
 from pullback.autodiff.record import Edge, Record, Saved
 from pullback.autodiff.recorder import Recorder, run_node
@@ -46,6 +47,10 @@ class Segment(Recorder, Observer):
 
     def note_untracked_write(self, x: Tensor, value: Tensor, keeps_tangent: bool) -> None:
         self.values.discard(value._array)  # Its ops would not give its history, so it is kept.
+
+    def note_custom(self, call: CustomCall) -> None:
+        for x in call.outputs:
+            self.values.discard(x._array)
 
     def _read(self, x: Tensor) -> TensorIr:
         known = self.values.get(x._array) or self.outside.get((x._array, x._edge))

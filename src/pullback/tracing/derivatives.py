@@ -13,9 +13,9 @@ from typing import Any, cast
 
 from pullback.autodiff import reverse
 from pullback.autodiff.mode import mode
-from pullback.autodiff.record import Edge, Origin, Record, next_sequence
+from pullback.autodiff.record import Edge, Origin, Record
 from pullback.backends import Array
-from pullback.ops.rules import Call, Differentiable, Emitter, MaybeTerms, Needs
+from pullback.ops.rules import Call, Emitter, MaybeTerms, Needs
 from pullback.tensors.core import Tensor, wrap
 from pullback.tracing.checkpointing import Deferred
 
@@ -55,11 +55,8 @@ class Pullback:
     def attach(self, inputs: Sequence[Tensor], arrays: Sequence[Array]) -> list[Tensor]:
         """Puts a call on the tape, and gives its outputs. `arrays` ends with the saved values."""
         count = len(arrays) - len(self.saved)
-        record = object.__new__(Record)
-        record.op, record.sequence = cast(Differentiable, self), next_sequence()
-        record.edges, record.needs = [x._edge for x in inputs], (True,) * len(inputs)
-        record.types, record.output_count = [x._array.layout for x in inputs], len(arrays)
-        record.saved = [(str(at), len(inputs) + at, arrays[at]) for at in range(count, len(arrays))]
+        saved = [(str(at), len(inputs) + at, arrays[at]) for at in range(count, len(arrays))]
+        record = Record.of_rule(self, inputs, len(arrays), saved)
         edges = [(record, at) if root else None for at, root in enumerate(self._roots[:count])]
         return list(map(wrap, arrays, edges))
 

@@ -75,7 +75,6 @@ class Tracer(StagingRecorder):
         self._log = log
         self._scalars: dict[Numbers, list[TensorIr]] = {}
         self._by_stand_in: dict[int, int] = {}
-        self._by_array: dict[Array, int] = {}
         self._by_real = {id(x): self._add_source(Kind.of(x), x) for x in arguments}
 
     def _add_source(
@@ -89,7 +88,7 @@ class Tracer(StagingRecorder):
         x._grad = UNREAD
         if form.view.strides != form_of(x).view.strides:
             x._link = new_link(NONE, x, None, form, holds=False)
-        self._by_stand_in[id(x)] = self._by_array[x._array] = len(self.sources)
+        self._by_stand_in[id(x)] = len(self.sources)
         reference = None if real is None else weakref.ref(real)
         self.sources.append(Source(kind, x, x._array, x._edge, derived, reference, is_leaf, form))
         return self.sources[-1]
@@ -144,15 +143,24 @@ class Tracer(StagingRecorder):
     def run(self, op: Op, arrays: list[Array], device: Device) -> list[Array]:
         if not isinstance(op, Transfer):
             return super().run(op, arrays, device)
-        number = self._by_array.get(arrays[0])
-        if number is None or self.sources[number].kind.requires_grad:
+        return [self._moved(op, self.value(arrays[0]))]
+
+    def _moved(self, op: Transfer, value: TensorIr) -> Array:
+        """An outside tensor is moved for each call. A scalar is computed again on the device."""
+        device = get_device(op.destination)
+        for number, source in enumerate(self.sources):
+            if self.value(source.array) == value and not source.kind.requires_grad:
+                moved = Moved(number, op.destination)
+                return self._add_source(source.kind._replace(device=device), None, moved).array
+        node = next((node for node in reversed(self.nodes) if value in node.outputs), None)
+        if node is None or value.shape or op.source != "cpu" or isinstance(node.op, Leaf):
             raise AutodiffError(
                 f"jit: a function runs on one device, but this one moves a tensor from {op.source} "
-                f"to {op.destination}. Only arguments and other outside tensors that need no "
-                "gradient can be moved; make the others on the device"
+                f"to {op.destination}. Only scalars, arguments and other outside tensors that need "
+                "no gradient can be moved; make the others on the device"
             )
-        kind = self.sources[number].kind._replace(device=get_device(op.destination))
-        return [self._add_source(kind, None, Moved(number, op.destination)).array]
+        inputs = [self._moved(op, x) for x in node.inputs]
+        return super().run(node.op, inputs, device)[node.outputs.index(value)]
 
     def number(self, read: Callable[[], Number], dtype: DType, device: Device) -> Tensor:
         return self.feed(self.sample(read), dtype, device)

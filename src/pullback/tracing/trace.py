@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback.autodiff import dispatch
+from pullback.autodiff.custom import CustomCall
 from pullback.autodiff.mode import Observer, mode, observed_by, restores_mode
 from pullback.autodiff.recorder import Recorder
 from pullback.autodiff.trees import map_leaves
@@ -73,6 +74,13 @@ class _Tracer(Recorder, Observer):
             raise AutodiffError(
                 "trace: a graph cannot change a value and keep its history, as a write through "
                 ".data or under no_grad does. Use y + (z - y).detach()"
+            )
+
+    def note_custom(self, call: CustomCall) -> None:
+        if mode.grad_enabled and any(map(self._is_traced, call.inputs)):
+            raise AutodiffError(
+                f"trace: a graph cannot hold the derivatives of {call.name}. For its values alone, "
+                "trace it under no_grad; or use pb.jit"
             )
 
     def _is_traced(self, x: Tensor) -> bool:

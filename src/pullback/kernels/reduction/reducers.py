@@ -138,7 +138,7 @@ class PlainAffineMaps(Reducer):
 
     def finish(self, state: State, *numbers: Value) -> State:
         scale = numbers[0].to(self.dtype)
-        return [lang.where(scale == 0.0, 0.0, state[1] * scale)]
+        return [lang.where((scale == 0.0) | (state[1] == 0.0), 0.0, state[1] * scale)]
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ class AffineMaps(Reducer):
     def finish(self, state: State, *numbers: Value) -> State:
         scale = numbers[0].to(self.dtype)
         product = Unbounded(*state[2:]).times(Unbounded.of(scale))
-        return [lang.where(scale == 0.0, 0.0, product.rounded())]
+        return [lang.where((scale == 0.0) | (state[2] == 0.0), 0.0, product.rounded())]
 
 
 @dataclass(frozen=True)
