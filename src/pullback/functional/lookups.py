@@ -8,7 +8,8 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 
 from pullback.autodiff import dispatch
-from pullback.dtypes import widened
+from pullback.autodiff.fusing import fused
+from pullback.dtypes import DType, widened
 from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.arguments import read_choice, read_int, read_ints
 from pullback.functional.autocast import raised
@@ -22,6 +23,7 @@ from pullback.tensors.core import Tensor
 
 __all__ = ["correlation_lookup", "hash_grid", "multi_scale_deformable_attention", "sample_planes"]
 
+_LOOKUP = "correlation_lookup"
 _AVERAGES = {1: avg_pool1d, 2: avg_pool2d, 3: avg_pool3d}
 
 
@@ -44,8 +46,8 @@ def _check_dtypes(name: str, features: Mapping[str, Tensor], others: Mapping[str
     if not (own.is_floating_point and fits):
         got = ", ".join(f"{key} {x.dtype}" for key, x in {**features, **others}.items())
         raise DTypeError(
-            f"{name}: takes one float dtype, or float32 {' and '.join(others)} beside a half "
-            f"type; got {got}"
+            f"{name}: features take one float dtype, and positions and weights take that, or "
+            f"float32 beside a half type; got {got}"
         )
 
 
@@ -114,46 +116,75 @@ def correlation_lookup(
     from there, and 0 outside. Each further level halves the coordinates, and `second` by averages.
     It is (N, levels * (2 * radius + 1) ** rank, *spatial), and the offset in x changes slowest.
     """
-    name = "correlation_lookup"
-    require = _checker(name, {"first": first, "second": second, "coordinates": coordinates})
-    coordinates = raised(coordinates)
-    _check_dtypes(name, {"first": first, "second": second}, {"coordinates": coordinates})
-    radius, levels = read_int(name, "radius", radius), read_int(name, "levels", levels)
-    if radius < 0 or levels < 1:
-        raise OptionError(f"{name}: needs radius >= 0 and levels >= 1; got {radius} and {levels}")
+    features = correlation_features(first, second, levels)
+    return correlate(*features, second.shape[2:], coordinates, radius, levels)
+
+
+def correlation_features(first: Tensor, second: Tensor, levels: int) -> tuple[Tensor, Tensor]:
+    """What all lookups share: `first` as (N, *spatial, C), and the levels as (N, pixels, C)."""
+    name, features = _LOOKUP, {"first": first, "second": second}
+    require = _checker(name, features)
+    _check_dtypes(name, features, {})
+    if (levels := read_int(name, "levels", levels)) < 1:
+        raise OptionError(f"{name}: needs levels >= 1; got {levels}")
     rank = first.ndim - 2
     require(1 <= rank <= 3 and first.shape[1] > 0, "first must be (N, C, *spatial), in 1 to 3 axes")
-    batch, channels, *spatial = first.shape
     require(
         second.ndim == first.ndim and second.shape[:2] == first.shape[:2],
-        f"second must be ({batch}, {channels}, *spatial), in {rank} axes",
+        f"second must be ({first.shape[0]}, {first.shape[1]}, *spatial), in {rank} axes",
     )
     require(
         min(second.shape[2:]).bit_length() >= levels,
         f"{levels} levels need 2 ** {levels - 1} pixels on each axis of second",
     )
-    expected = (batch, rank, *spatial)
-    require(coordinates.shape == expected, f"coordinates must be {expected}")
-    pyramid = [second]
+    own, finest = (x.movedim(1, -1).contiguous() for x in (first, second))
+    pyramid = [finest.movedim(-1, 1)]
     for _ in range(1, levels):
         pyramid.append(_AVERAGES[rank](pyramid[-1], 2))
-    table = cat([x.flatten(2).mT for x in pyramid], 1)[:, :, None]
-    wide, queries, width = widened(first.dtype), math.prod(spatial), 2 * radius + 2
-    centres = coordinates.to(wide).reshape(batch, rank, queries)
-    centres = stack([centres * 0.5**level for level in range(levels)], 1)
-    # All the offsets share one fraction. So the pixels are multiplied, and the products blended.
-    op = TableProducts(tuple(x.shape[2:] for x in pyramid), (1,) * levels, "pixels", window=width)
-    grid, own = centres.detach().permute(0, 3, 1, 2), first.flatten(2).mT
+    return own, cat([x.flatten(2).mT for x in pyramid], 1).contiguous()
+
+
+def correlate(
+    own: Tensor, table: Tensor, size: Shape, coordinates: Tensor, radius: int, levels: int
+) -> Tensor:
+    """One lookup in `correlation_features`, whose finest level has this `size`.
+
+    All the offsets share one fraction. So whole pixels are multiplied, and the products blended.
+    """
+    name, (batch, *spatial, channels), rank = _LOOKUP, own.shape, len(size)
+    require = _checker(name, {"coordinates": coordinates})
+    coordinates, expected = raised(coordinates), (batch, rank, *spatial)
+    _check_dtypes(name, {"first": own}, {"coordinates": coordinates})
+    require(coordinates.shape == expected, f"coordinates must be {expected}")
+    if (radius := read_int(name, "radius", radius)) < 0:
+        raise OptionError(f"{name}: needs radius >= 0; got {radius}")
+    queries, width = math.prod(spatial), 2 * radius + 2
+    shapes = tuple(tuple(n >> level for n in size) for level in range(levels))
+    op = TableProducts(shapes, (1,) * len(shapes), "pixels", window=width)
+    centres = _at_each_level(coordinates.reshape(batch, rank, queries), len(shapes))
     unread = _repeated(0, centres, (batch, queries, 1, op.weight_count))
-    (products,) = dispatch.apply_all(op, (table, own[:, :, None], unread, grid[:, :, None]))
-    out = products[:, :, 0].mT.reshape(batch, levels, *(width,) * rank, queries)
+    grid, own = centres.detach().permute(0, 3, 1, 2), own.reshape(batch, queries, 1, channels)
+    (products,) = dispatch.apply_all(op, (table[:, :, None], own, unread, grid[:, :, None]))
+    windows = products[:, :, 0].mT.reshape(batch, levels, *(width,) * rank, queries)
+    out = _blend(windows, centres, channels**-0.5, own.dtype)
+    return reshape(out, (batch, levels * (width - 1) ** rank, *spatial))
+
+
+@fused
+def _at_each_level(coordinates: Tensor, levels: int) -> Tensor:
+    halvings = [[[0.5**level]] for level in range(levels)]
+    wide = coordinates.to(widened(coordinates.dtype))
+    return wide[:, None] * wide.new_tensor(halvings)
+
+
+@fused
+def _blend(windows: Tensor, centres: Tensor, scale: float, dtype: DType) -> Tensor:
     fractions = where(centres.isinf(), 0.0, centres - centres.detach().floor())
     for axis, fraction in enumerate(fractions.unbind(2), 2):
-        share = fraction.reshape(batch, levels, *(1,) * rank, queries)
-        low, high = (out.narrow(axis, start, width - 1) for start in range(2))
-        out = low * (1 - share) + high * share
-    out = (out * channels**-0.5).to(first.dtype)
-    return reshape(out, (batch, levels * (width - 1) ** rank, *spatial))
+        share = fraction[:, :, *(None,) * centres.shape[2]]
+        low, high = (windows.narrow(axis, start, windows.shape[axis] - 1) for start in range(2))
+        windows = low * (1 - share) + high * share
+    return (windows * scale).to(dtype)
 
 
 def _repeated(number: int, like: Tensor, shape: Shape) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 import pullback as pb
 from pullback.dtypes import widened
 from pullback.errors import OptionError, ShapeError
+from pullback.functional import lookups
 from pullback.functional.arguments import read_choice
 from pullback.functional.autocast import raised
 from pullback.torch import fused, private
@@ -160,15 +161,19 @@ def replace_deformable_attention(model: torch.nn.Module) -> int:
 # Correlation.
 
 
+_correlation_features = wrap(lookups.correlation_features)
+_correlate = wrap(lookups.correlate)
+
+
 class CorrBlock:
-    """As in the authors' RAFT. It keeps the two feature maps, and no volume of all their pairs."""
+    """As in the authors' RAFT. It keeps the feature maps, and no volume of all their pairs."""
 
     def __init__(self, fmap1: Tensor, fmap2: Tensor, num_levels: int = 4, radius: int = 4) -> None:
-        self.features, self.num_levels, self.radius = (fmap1, fmap2), num_levels, radius
+        self.num_levels, self.radius = num_levels, radius
+        self.features = *_correlation_features(fmap1, fmap2, num_levels), (*fmap2.shape[2:],)
 
     def __call__(self, coords: Tensor) -> Tensor:
-        options = {"radius": self.radius, "levels": self.num_levels}
-        return fused.correlation_lookup(*self.features, coords, **options).contiguous().float()
+        return _correlate(*self.features, coords, self.radius, self.num_levels).contiguous().float()
 
 
 class TorchvisionCorrBlock(torch.nn.Module):  # type: ignore[misc]
@@ -178,14 +183,14 @@ class TorchvisionCorrBlock(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.num_levels, self.radius = num_levels, radius
         self.out_channels = num_levels * (2 * radius + 1) ** 2
-        self.features: tuple[Tensor, ...] = ()
+        self.features: tuple[Any, ...] = ()
 
     def build_pyramid(self, fmap1: Tensor, fmap2: Tensor) -> None:
-        self.features = fmap1, fmap2
+        self.features = CorrBlock(fmap1, fmap2, self.num_levels).features
 
     def index_pyramid(self, centroids_coords: Tensor) -> Tensor:
-        options = {"radius": self.radius, "levels": self.num_levels}
-        return fused.correlation_lookup(*self.features, centroids_coords, **options).contiguous()
+        options = self.radius, self.num_levels
+        return _correlate(*self.features, centroids_coords, *options).contiguous()
 
 
 # Splatting.
