@@ -139,6 +139,19 @@ def test_an_empty_sum_is_zero(row, device):
     assert not any(x.any() for x in found.values + found.gradients)
 
 
+def test_a_gradient_from_very_many_points(device):
+    """Enough for a GPU to sort them in its longest chunks."""
+    row = attending("crowd", [(16, 32)], 1, 70_000, 1, 1, 16)
+    inputs = table.make_inputs(row, pb.float32, device)
+    out = row.function(pb, *inputs)
+    ours = pb.grad(out, inputs[0], pb.ones_like(out))[0].numpy()
+    value, grid, weights = (torch.tensor(x.detach().numpy()).double() for x in inputs)
+    image = value.reshape(1, 1, 16, 32).requires_grad_()
+    samples = torch.nn.functional.grid_sample(image, 2 * grid[:, :, 0, 0] - 1, align_corners=False)
+    (theirs,) = torch.autograd.grad(samples, image, weights.reshape(samples.shape))
+    table.assert_close(ours.ravel(), theirs.numpy().ravel(), table.TOLERANCE[pb.float32])
+
+
 def test_takes_any_strides(device):
     row = attending("strided", [(5, 6), (2, 3)], 2, 9, 2, 8, 2)
     reversed_inputs = [replace(x, order=tuple(range(len(x.shape)))[::-1]) for x in row.inputs]

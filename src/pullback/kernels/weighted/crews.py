@@ -29,11 +29,11 @@ class Crew(NamedTuple):
     size: int
     """Sites that it locates at once."""
     team: int
-    lanes: int
-    vectors: int
-    is_ragged: bool
+    lanes: int = 1
+    vectors: int = 1
+    is_ragged: bool = False
     """Whether the last block is cut short."""
-    is_one_block: bool
+    is_one_block: bool = True
 
     @property
     def block(self) -> int:
@@ -126,15 +126,17 @@ class Board:
             array.store(own * len(values), lang.pack(values), aligned=True)
         k.barrier()
 
-    def read(self, member: Term) -> Sequence[Sequence[Value]]:
+    def read(self, member: Term, part: Term = 0, parts: int = 1) -> Sequence[Sequence[Value]]:
+        """That member's lists. A GPU's team may ask for one of a few equal `parts` of each."""
         if not self._arrays:
             return self._lists
-        pairs = [(array, len(x)) for array, x in zip(self._arrays, self._lists, strict=True)]
+        pairs = [
+            (x, len(posted) // parts) for x, posted in zip(self._arrays, self._lists, strict=True)
+        ]
         if not self._k.target.is_gpu:
             return [[x[at * self._crew.size + member] for at in range(n)] for x, n in pairs]
-        return [
-            lang.lanes_of(x.load((self._first + member) * n, n, aligned=True)) for x, n in pairs
-        ]
+        place = (self._first + member) * parts + part
+        return [lang.lanes_of(x.load(place * n, n, aligned=True)) for x, n in pairs]
 
 
 def item_order(values: Operand) -> tuple[int, int, int, int]:

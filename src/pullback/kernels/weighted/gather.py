@@ -21,12 +21,19 @@ from pullback.planning.arguments import TensorRef
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
 
-_TEAM = 8
-"""GPU threads whose vectors fill a cache line."""
-_SUM_VECTORS = 4
-_PRODUCT_VECTORS = 2
-_CPU_VECTORS = 8
-_UNROLL = 2
+_TEAM, _WIDE_TEAM = 8, 16
+"""GPU threads whose vectors fill a cache line; and for rows that those cannot hold at once."""
+_GPU_VECTORS, _CPU_VECTORS = 4, 8
+_SUMMING_GROUPS, _MULTIPLYING_GROUPS = 4, 3
+"""On a multiprocessor. Left alone, a compiler spares registers, and few loads are under way."""
+
+
+def _crew(p: PlanBuilder, sites: PlannedSites, table: Operand, values: Operand) -> Crew:
+    choose = functools.partial(choose_crew, p, [table, values], int(sites.per_item.value))
+    if not p.target.is_gpu:
+        return choose(1, _CPU_VECTORS)
+    crew = choose(_TEAM, _GPU_VECTORS)
+    return crew if crew.is_one_block else choose(_WIDE_TEAM, _GPU_VECTORS)
 
 
 def _cost(sites: PlannedSites, values: Operand) -> int:
@@ -34,9 +41,8 @@ def _cost(sites: PlannedSites, values: Operand) -> int:
 
 
 def launch_sums(p: PlanBuilder, sites: PlannedSites, table: Operand, out: Operand) -> None:
-    vectors = _SUM_VECTORS if p.target.is_gpu else _CPU_VECTORS
-    crew = choose_crew(p, [table, out], int(sites.per_item.value), _TEAM, vectors)
-    arguments = (sites, table, out, _UNROLL)
+    crew = _crew(p, sites, table, out)
+    arguments = (sites, table, out)
     launch_crews(p, _sum_rows, crew, out, *arguments, cost=_cost(sites, out), name="table_sample")
 
 
@@ -48,8 +54,7 @@ def launch_products(
     products: Operand | None,
     slopes: Operand | None,
 ) -> None:
-    vectors = _PRODUCT_VECTORS if p.target.is_gpu else _CPU_VECTORS
-    crew = choose_crew(p, [table, values], int(sites.per_item.value), _TEAM, vectors)
+    crew = _crew(p, sites, table, values)
     arguments, cost = (sites, table, values, products, slopes), _cost(sites, values)
     launch_crews(p, _multiply_rows, crew, values, *arguments, cost=cost, name="table_products")
 
@@ -67,18 +72,16 @@ def _sum_rows(
     sites: KernelSites,
     table: TensorRef,
     out: TensorRef,
-    unroll: int,
 ) -> None:
     """A crew keeps one block of an item's sums in registers, while it walks all the sites."""
+    k.keep_resident(_SUMMING_GROUPS)
     for vectors in crew.blocks(k, out.shape[-1]):
         sums = [k.variable(0, sites.rule.dtype, crew.lanes) for _ in vectors]
         for first in k.range(0, sites.per_item, crew.size):
             site = locate_site(k, sites, item, first + crew.members(k))
             board = Board(k, crew, site.rows(), site.weights())
             count = lang.minimum(sites.per_item - first, crew.size)
-            turns = (
-                k.range(count, unroll=unroll if k.target.is_gpu else 1) if crew.size > 1 else [0]
-            )
+            turns = k.range(count, unroll=2 if k.target.is_gpu else 1) if crew.size > 1 else [0]
             for member in turns:
                 for row, weight in zip(*board.read(member), strict=True):
                     for total, vector in zip(sums, vectors, strict=True):
@@ -100,6 +103,7 @@ def _multiply_rows(
     slopes: TensorRef | None,
 ) -> None:
     """A crew multiplies the values by each tap's row. A site's own member then weighs its taps."""
+    k.keep_resident(_MULTIPLYING_GROUPS - (crew.team > _TEAM))
     for first in k.range(0, sites.per_item, crew.size):
         site = locate_site(k, sites, item, first + crew.members(k))
         board = Board(k, crew, site.rows())

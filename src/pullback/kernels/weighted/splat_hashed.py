@@ -4,7 +4,7 @@ A few levels are summed at a time, so that their words stay in the cache.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -14,18 +14,24 @@ from pullback.dtypes import DType, float32, int32, int64, to_numpy, uint32, wide
 from pullback.kernels.common import fixed_point
 from pullback.kernels.common.fixed_point import NOT_A_NUMBER
 from pullback.kernels.common.mapping import Position, launch_map
+from pullback.kernels.common.team import Team
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.sampling.points import T
-from pullback.kernels.weighted.sites import KernelSites, PlannedSites, Site, level_at, locate_site
+from pullback.kernels.weighted.crews import Board, Crew, group_threads
+from pullback.kernels.weighted.sites import KernelSites, PlannedSites, level_at, locate_site
 from pullback.lang import Builder, Value
-from pullback.planning.arguments import Scalar, TensorRef
+from pullback.planning.arguments import Scalar, TensorRef, scalars
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
-from pullback.rounding import ceil_div
+from pullback.rounding import ceil_div, next_power_of_two
 
 _CACHED_BYTES = 16 << 20
-_LONGEST_RUN = 16
+_LONGEST_RUN = 32
 """Queries for each thread. Neighbours that share a row share an atomic."""
+_WIDEST = 4
+"""Channels of a crew."""
+_TAKEN = 4
+"""Sums that a thread turns into numbers."""
 _FLAGS = 16
 """In a word."""
 
@@ -44,8 +50,10 @@ class Sums(NamedTuple, Generic[T]):
 def splat(p: PlanBuilder, sites: PlannedSites, values: Operand, out: Operand) -> None:
     (batch, queries, levels, channels), rows = values.shape, out.shape[1]
     dtype, elements = widened(values.dtype), rows * channels
-    run = min(max(values.size // (2048 * p.target.multiprocessors), 1), _LONGEST_RUN)
-    runs = ceil_div(queries, run)
+    team = 2 * min(next_power_of_two(channels), _WIDEST)
+    filling = values.size // (2048 * p.target.multiprocessors)
+    run = max(min(next_power_of_two(filling), _LONGEST_RUN), team)
+    runs, threads = ceil_div(queries, run), group_threads(p)
     largest = p.empty((batch, levels, channels), uint32)
     flags = p.empty((batch, levels, ceil_div(elements, _FLAGS)), uint32)
     is_wide = dtype is float32 and p.target.has_wide_indices
@@ -54,41 +62,33 @@ def splat(p: PlanBuilder, sites: PlannedSites, values: Operand, out: Operand) ->
     words = p.empty((batch, together, elements, count), int64 if is_wide else uint32)
     for x in (largest, flags, words):
         fill(p, x, 0)
-    shape = (batch, runs, levels, channels)
-    launch_map(p, _find_largest, shape, sites, values, Scalar(run), largest, lanes=1)
+    arguments = (sites, values, Scalar(run))
+    launch_map(p, _find_largest, (batch, runs, levels, channels), *arguments, largest, lanes=1)
     for first in range(0, levels, together):
         size = min(together, levels - first)
         sums = Sums(words, flags.narrow(1, first, size), largest.narrow(1, first, size))
-        arguments = (sites, values, Scalar(run), Scalar(first), sums)
-        launch_map(p, _add_taps, (batch, runs, size, 2, channels), *arguments, lanes=1)
-        part = out.narrow(2, first, size).move_axis(2, 1)
-        launch_map(p, _take_sums, part.shape, sums, Scalar(queries * sites.taps), part, lanes=1)
-
-
-def _walk(
-    k: Builder, sites: KernelSites, values: TensorRef, place: Sequence[Value], run: Value
-) -> Iterator[tuple[Site, Value]]:
-    """The site and the value of each query of one run."""
-    sample, number, head, channel = place
-    level = level_at(k, sites, head.to(int32))
-    for query in k.range(number * run, lang.minimum((number + 1) * run, values.shape[1]), unroll=2):
-        item = (sample, query, head)
-        site = locate_site(k, sites, item, lang.constant(0, int32), level)
-        yield site, values.load((*item, channel))
+        work = (batch, runs, size, ceil_div(2 * channels, team))
+        adding = (*arguments, scalars(work), Crew(team, team), Scalar(first), sums)
+        p.launch(_add_taps, ceil_div(math.prod(work) * team, threads), *adding, threads=threads)
+        part = p.reshape(out.narrow(2, first, size).move_axis(2, 1), (batch, size, elements))
+        shape, terms = (batch, size, ceil_div(elements, _TAKEN)), Scalar(queries * sites.taps)
+        launch_map(p, _take_sums, shape, sums, terms, part, lanes=1)
 
 
 def _find_largest(
     k: Builder, at: Position, sites: KernelSites, values: TensorRef, run: Value, largest: TensorRef
 ) -> None:
     """No share or slope of a linear tap passes 1, so the footprint's coefficients bound a term."""
-    found, dtype = k.variable(0, uint32), sites.rule.dtype
-    for site, value in _walk(k, sites, values, at.coordinates, run):
+    (sample, number, head, channel), found = at.coordinates, k.variable(0, uint32)
+    level = level_at(k, sites, head.to(int32))
+    most = float(np.finfo(to_numpy(sites.rule.dtype)).max)
+    for query in k.range(number * run, lang.minimum((number + 1) * run, values.shape[1]), unroll=4):
+        site = locate_site(k, sites, (sample, query, head), lang.constant(0, int32), level)
+        value = values.load((*site.item, channel))
         for factor in site.weighted_footprint().derivative.values():
-            bound = lang.minimum(abs(value * factor), float(np.finfo(to_numpy(dtype)).max))
+            size = fixed_point.magnitude(lang.minimum(abs(value * factor), most))
             counts = lang.isfinite(value) & lang.isfinite(factor) & site.is_placed
-            size = lang.where(counts, fixed_point.magnitude(bound), 0)
-            found.value = lang.maximum(found.value, size)
-    sample, _, head, channel = at.coordinates
+            found.value = lang.maximum(found.value, lang.where(counts, size, 0))
     place = largest.offset((sample, head, channel))
     with k.when(found.value > largest.buffer[place]):
         largest.buffer.atomic("max", place, found.value)
@@ -101,38 +101,47 @@ def _shift(largest: Value, terms: Value, dtype: DType) -> Value:
 
 def _add_taps(
     k: Builder,
-    at: Position,
     sites: KernelSites,
     values: TensorRef,
     run: Value,
-    first: Value,
+    work: Sequence[Value],
+    crew: Crew,
+    first_level: Value,
     sums: Sums[TensorRef],
 ) -> None:
-    """A thread takes one channel of the taps on one side in x, for a run of queries.
+    """A crew takes a run of queries in one level. A member takes one channel on one side in x.
 
-    A hash leaves the low bits of x alone, so the atomics of neighbouring threads share a sector.
+    A hash leaves the low bits of x alone, so the atomics of a crew mostly share a sector.
     """
-    sample, number, level, side, channel = at.coordinates
-    dtype, channels = sites.rule.dtype, values.shape[-1]
-    shift = _shift(sums.largest.load((sample, level, channel)), values.shape[1] * sites.taps, dtype)
-    scale = fixed_point.powers_of_two(shift, dtype)
+    team, (batch, queries, _, channels), dtype = Team(k, crew.team), values.shape, sites.rule.dtype
+    sample, number, level, block = lang.unravel(k.group * team.count + team.number, work)
+    side, channel = divmod(team.member, crew.team // 2)
+    channel += block * (crew.team // 2)
+    is_real = sample < batch
+    has_channel, head = channel < channels, first_level + level
+    sample, channel = lang.minimum(sample, batch - 1), lang.minimum(channel, channels - 1)
+    shift = _shift(sums.largest.load((sample, level, channel)), queries * sites.taps, dtype)
+    scale, sizes = fixed_point.powers_of_two(shift, dtype), level_at(k, sites, head.to(int32))
     held = [(k.variable(-1, int32), k.variable(0, dtype)) for _ in range(sites.taps // 2)]
 
-    def own(taps: Sequence[Value]) -> list[Value]:
-        return [lang.where(side == 0, *taps[tap : tap + 2]) for tap in range(0, len(taps), 2)]
-
     def release(row: Value, total: Value, wanted: Value | None = None) -> None:
-        with k.when(lang.all_of([row >= 0, wanted])):
+        with k.when(lang.all_of([row >= 0, has_channel, wanted])):
             _add(k, sums, (sample, level), row * channels + channel, total)
 
-    for site, value in _walk(k, sites, values, (sample, number, first + level, channel), run):
-        for (last, total), row, weight in zip(
-            held, own(site.rows()), own(site.weights()), strict=True
-        ):
-            moves = row != last.value
-            release(last.value, total.value, moves)
-            term = fixed_point.scaled(value * weight, *scale)
-            last.value, total.value = row, lang.where(moves, term, total.value + term)
+    for step in k.range(0, run, crew.size):
+        first = number * run + step
+        queried = [lang.minimum(first + n, queries - 1) for n in (*range(crew.size), team.member)]
+        own = [values.load((sample, query, head, channel)) for query in queried[:-1]]
+        # A site whose number is 1 does not exist.
+        is_spare = ~is_real | (first + team.member >= queries)
+        site = locate_site(k, sites, (sample, queried[-1], head), is_spare.to(int32), sizes)
+        board = Board(k, crew, *([*x[::2], *x[1::2]] for x in (site.rows(), site.weights())))
+        for member, value in enumerate(own):
+            for (last, total), row, weight in zip(held, *board.read(member, side, 2), strict=True):
+                moves = row != last.value
+                release(last.value, total.value, moves)
+                term = fixed_point.scaled(value * weight, *scale)
+                last.value, total.value = row, lang.where(moves, term, total.value + term)
     for last, total in held:
         release(last.value, total.value)
 
@@ -154,16 +163,34 @@ def _add(
 def _take_sums(
     k: Builder, at: Position, sums: Sums[TensorRef], terms: Value, out: TensorRef
 ) -> None:
-    """A thread turns one sum into a number, and clears it for the next levels."""
-    *level, row, channel = at.coordinates
-    dtype, element = widened(out.dtype), row * out.shape[-1] + channel
+    """A thread turns a few sums into numbers, and clears them for the next levels."""
+    (*level, first), dtype, size = at.coordinates, widened(out.dtype), out.shape[-1]
     count = 1 if sums.words.dtype is int64 else fixed_point.word_count(dtype)
-    words = [sums.words.load((*level, element, place)) for place in range(count)]
-    for place in range(count):
-        sums.words.store((*level, element, place), lang.constant(0, sums.words.dtype))
-    total = words[0].to(dtype) if count == 1 else fixed_point.from_words(words, dtype)
-    shift = _shift(sums.largest.load((*level, channel)), terms, dtype)
+    elements = [first + number * lang.ceil_div(size, _TAKEN) for number in range(_TAKEN)]
+    loaded = [
+        [sums.words.load((*level, x, n), 1, x < size) for n in range(count)] for x in elements
+    ]
+    results = [
+        _as_number(sums, level, lang.minimum(element, size - 1), words, terms, dtype)
+        for element, words in zip(elements, loaded, strict=True)
+    ]
+    for element, words, result in zip(elements, loaded, results, strict=True):
+        out.store((*level, element), result, element < size)
+        for place, word in enumerate(words):
+            sums.words.store((*level, element, place), lang.constant(0, word.dtype), word != 0)
+
+
+def _as_number(
+    sums: Sums[TensorRef],
+    level: Sequence[Value],
+    element: Value,
+    words: Sequence[Value],
+    terms: Value,
+    dtype: DType,
+) -> Value:
+    total = words[0].to(dtype) if len(words) == 1 else fixed_point.from_words(words, dtype)
+    shift = _shift(sums.largest.load((*level, element % sums.largest.shape[-1])), terms, dtype)
     finite = fixed_point.scaled(total, *fixed_point.powers_of_two(-shift, dtype))
     flag = sums.flags.load((*level, element // _FLAGS)) >> (element % _FLAGS * 2).to(uint32) & 3
     special = lang.where(flag == NOT_A_NUMBER, math.nan, fixed_point.infinity(flag, dtype))
-    at.store(out, lang.where(flag == 0, finite, special))
+    return lang.where(flag == 0, finite, special)

@@ -8,15 +8,18 @@ sums where it ends, and what it still holds where its chunk ends. Each pixel the
 sums that belong to it.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
+from math import prod
 from typing import Generic, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import int32, widened
 from pullback.kernels.common.mapping import Position, launch_map
-from pullback.kernels.common.radix_sort import find_starts, sort_keys
-from pullback.kernels.sampling.points import N
+from pullback.kernels.common.radix_sort import sort_keys
+from pullback.kernels.pointwise.elementwise import fill
+from pullback.kernels.sampling.points import N, T
 from pullback.kernels.weighted.crews import Board, Crew, Vector, choose_crew, group_threads
 from pullback.kernels.weighted.sites import (
     KernelSites,
@@ -37,28 +40,40 @@ from pullback.rounding import ceil_div, next_power_of_two
 _TEAM = 32
 _HELD = 32
 """Sums in a thread's registers."""
+_PIXEL_VECTORS = 2
 _AHEAD = 4
 """Sites whose values are loaded together."""
-_SHORTEST_CHUNK, _LONGEST_CHUNK = 32, 128
+_SHORTEST_CHUNK, _LONGEST_CHUNK = 32, 64
+"""A longer one leaves fewer sums unfinished, but more heads then compete for the cache."""
+
+Column = Sequence[Sequence[lang.Variable]]
+"""A thread's vectors, for each of a column's taps."""
 
 
-class Slots(NamedTuple, Generic[N]):
-    """Where a list's sums lie: two for each chunk, and then those of the columns."""
+class Columns(NamedTuple, Generic[T, N]):
+    """What the crews leave for the pixels. Each head of each sample has a list."""
 
+    sums: T
+    """(lists, slots, taps, C), with two slots for each chunk, and then those of the columns."""
+    spans: T
+    """(lists, columns, 2): the position of each one's first site, and of that after its last."""
     chunk: N
     chunks: N
     cells: N
     """And the key of a site that adds nothing."""
     is_sparse: bool
-    """Whether a column is known by its last site, as those are fewer than the cells."""
+    """Whether a column's slot follows from its last site, as sites are fewer than cells."""
+
+
+KernelColumns = Columns[TensorRef, Value]
 
 
 def _unfinished(chunk: Value, parity: Term) -> Value:
     return 2 * chunk + parity
 
 
-def _finished(slots: Slots[Value], column: Value, last_site: Value) -> Value:
-    return 2 * slots.chunks + (2 * last_site + (column & 1) if slots.is_sparse else column)
+def _finished(columns: KernelColumns, column: Value, last_site: Value) -> Value:
+    return 2 * columns.chunks + (2 * last_site + (column & 1) if columns.is_sparse else column)
 
 
 def splat(p: PlanBuilder, op: Weighted, sites: PlannedSites, values: Operand, out: Operand) -> None:
@@ -70,19 +85,30 @@ def splat(p: PlanBuilder, op: Weighted, sites: PlannedSites, values: Operand, ou
 
     lanes = choose_crew(p, [values, out], 1, 1, 1).lanes
     crew = choose_crew(p, [values, out], 1, _TEAM, max(_HELD // (lanes * sites.taps), 1))
-    filling = keys.size * crew.team // (2048 * p.target.multiprocessors)
-    chunk = max(min(next_power_of_two(filling), _LONGEST_CHUNK), _SHORTEST_CHUNK)
-    chunks, is_sparse = ceil_div(length, chunk), 2 * length <= cells
-    slots = Slots(Scalar(chunk, int32), Scalar(chunks, int32), Scalar(cells, int32), is_sparse)
-    count = 2 * chunks + (2 * length if is_sparse else cells + 1)
-    sums = p.empty((lists, count, sites.taps // 2, channels), widened(values.dtype))
-    threads, work = group_threads(p), scalars((batch, heads, chunks))
-    groups = ceil_div(lists * chunks * crew.team, threads)
-    arguments = (work, crew, sites, slots, pairs, values, sums, _AHEAD)
-    p.launch(_sum_columns, groups, *arguments, threads=threads)
+    columns = _plan_columns(p, crew, pairs, cells, sites.taps, values)
+    work, threads = (batch, heads, int(columns.chunks.value)), group_threads(p)
+    arguments = (scalars(work), crew, sites, pairs, values, columns)
+    p.launch(_sum_columns, ceil_div(prod(work) * crew.team, threads), *arguments, threads=threads)
 
-    starts, by_head = find_starts(p, pairs, cells + 1), out.move_axis(2, 1)
-    launch_map(p, _sum_pixels, by_head.shape, sites, slots, starts, sums, by_head, lanes=lanes)
+    team = min(next_power_of_two(ceil_div(channels, lanes * _PIXEL_VECTORS)), _TEAM)
+    crew = choose_crew(p, [values, out], 1, team, _PIXEL_VECTORS)
+    shape = (batch, heads, out.shape[1], crew.team)
+    launch_map(p, _sum_pixels, shape, crew, sites, columns, out, lanes=1)
+
+
+def _plan_columns(
+    p: PlanBuilder, crew: Crew, pairs: Operand, cells: int, taps: int, values: Operand
+) -> Columns[Operand, Scalar]:
+    lists, length, _ = pairs.shape
+    filling = lists * length * crew.team // (2048 * p.target.multiprocessors)
+    longest = _LONGEST_CHUNK * max(crew.team // 16, 1)
+    chunk = max(min(next_power_of_two(filling), longest), _SHORTEST_CHUNK)
+    chunks, is_sparse = ceil_div(length, chunk), 2 * length <= cells
+    slots = 2 * chunks + (2 * length if is_sparse else cells + 1)
+    sums = p.empty((lists, slots, taps // 2, values.shape[-1]), widened(values.dtype))
+    fill(p, spans := p.empty((lists, cells + 2, 2), int32), 0)
+    sizes = Scalar(chunk, int32), Scalar(chunks, int32), Scalar(cells, int32)
+    return Columns(sums, spans, *sizes, is_sparse)
 
 
 def _find_cells(k: Builder, at: Position, sites: KernelSites, none: Value, keys: TensorRef) -> None:
@@ -97,78 +123,93 @@ def _sum_columns(
     work: Sequence[Value],
     crew: Crew,
     sites: KernelSites,
-    slots: Slots[Value],
     pairs: TensorRef,
     values: TensorRef,
-    sums: TensorRef,
-    ahead: int,
+    columns: KernelColumns,
 ) -> None:
     """A crew walks one chunk, with the sums of an even and an odd column in its registers."""
     number = k.group * (k.threads // crew.team) + k.thread // crew.team
     sample, head, chunk = lang.unravel(number, work)
     is_real, sample = sample < work[0], lang.minimum(sample, work[0] - 1)
-    line, half = sample * work[1] + head, sites.taps // 2
+    line, start = sample * work[1] + head, chunk * columns.chunk + crew.members(k)
     for vectors in crew.blocks(k, values.shape[-1]):
         held = [
-            [[k.variable(0, sites.rule.dtype, crew.lanes) for _ in vectors] for _ in range(half)]
-            for _ in range(2)
+            [[k.variable(0, sites.rule.dtype, crew.lanes) for _ in vectors] for _ in range(taps)]
+            for taps in [sites.taps // 2] * 2
         ]
-        for first in k.range(0, slots.chunk, crew.size):
-            within = first + crew.members(k)
-            posts = _post_site(k, sites, slots, pairs, (sample, head, line), chunk, within, is_real)
-            board, group = Board(k, crew, *posts), min(ahead, crew.size)
-            for member in k.range(0, crew.size, group):
-                read = [board.read(member + step) for step in range(group)]
-                loaded = []
-                for (query, *_), _ in read:
-                    start = values.offset((sample, query, head))
-                    loaded.append([crew.load(values, start, x, query >= 0) for x in vectors])
-                for ((_, *ends), weights), terms in zip(read, loaded, strict=True):
-                    for parity, column in enumerate(held):
-                        for totals, weight in zip(column, weights[parity::2], strict=True):
-                            for total, term in zip(totals, terms, strict=True):
-                                total.value = lang.fma(weight, term, total.value)
-                        with k.when(ends[parity] >= 0):
-                            _release(crew, sums, (line, ends[parity]), vectors, column)
+        coming = k.variable(_load_entry(pairs, line, start))  # It is read a round ahead.
+        for first in k.range(0, columns.chunk, crew.size):
+            position, entry = start + first, coming.value
+            key, origin, following = lang.lanes_of(entry)
+            query, site = divmod(origin, sites.per_item)
+            coming.value = _load_entry(pairs, line, position + crew.size)
+            weights = locate_site(k, sites, (sample, query, head), site).weights()
+            counts = is_real & (position < pairs.shape[1]) & (key < columns.cells)
+            following = lang.where(position + 1 < pairs.shape[1], following, columns.cells)
+            slots = _slots_after(k, columns, line, position, key, following, counts)
+            by_parity = [lang.where(key & 1 == 1, weights[n ^ 1], x) for n, x in enumerate(weights)]
+            board = Board(k, crew, [query, counts.to(int32), *slots], by_parity)
+            _add_sites(k, crew, board, vectors, held, values, (sample, head, line), columns.sums)
 
 
-def _post_site(
+def _load_entry(pairs: TensorRef, line: Value, position: Value) -> Value:
+    """A site's key and its number, and the key after it."""
+    own, after = (lang.minimum(position + step, pairs.shape[1] - 1) for step in range(2))
+    pair = pairs.load((line, own), 2, aligned=True)
+    return lang.pack(lang.lanes_of(pair, pairs.load((line, after))))
+
+
+def _slots_after(
     k: Builder,
-    sites: KernelSites,
-    slots: Slots[Value],
-    pairs: TensorRef,
-    owner: Sequence[Value],
-    chunk: Value,
-    within: Value,
-    is_real: Value,
-) -> tuple[list[Value], list[Value]]:
-    """A site's query; for each parity the slot to write after it, or -1; and its weights."""
-    (sample, head, line), last = owner, pairs.shape[1] - 1
-    position = chunk * slots.chunk + within
-    key, origin = lang.lanes_of(pairs.load((line, lang.minimum(position, last)), 2, aligned=True))
-    following = pairs.load((line, lang.minimum(position + 1, last)))
-    counts = is_real & (position <= last) & (key < slots.cells)
-    is_final = (position == last) | (following == slots.cells)
-    query, number = divmod(origin, sites.per_item)
-    weights = locate_site(k, sites, (sample, query, head), number).weights()
-    posted = [lang.where(counts, query, -1)]
+    columns: KernelColumns,
+    line: Value,
+    position: Value,
+    key: Value,
+    following: Value,
+    counts: Value,
+) -> list[Value]:
+    """For each parity, the slot to write after a site, or -1. It also notes where columns end."""
+    chunk, within = divmod(position.to(int32), columns.chunk)
+    slots, after = [], (position + 1).to(int32)
     for parity in range(2):
         column, next_column = (x + ((x ^ parity) & 1) for x in (key, following))
-        held = lang.where(within == slots.chunk - 1, _unfinished(chunk, parity), -1)
-        ends = is_final | (column != next_column)
-        slot = lang.where(ends, _finished(slots, column, position), held)
-        posted.append(lang.where(counts, slot, -1).to(int32))
-    is_odd = (key & 1) == 1
-    by_parity = [lang.where(is_odd, weights[tap ^ 1], x) for tap, x in enumerate(weights)]
-    return [*posted, lang.constant(0, int32)], by_parity
+        ends = (following == columns.cells) | (column != next_column)
+        columns.spans.store((line, column, 1), after, counts & ends)
+        columns.spans.store((line, next_column, 0), after, counts & (column != next_column))
+        held = lang.where(within == columns.chunk - 1, _unfinished(chunk, parity), -1)
+        slot = lang.where(ends, _finished(columns, column, after - 1), held)
+        slots.append(lang.where(counts, slot, -1))
+    return slots
+
+
+def _add_sites(
+    k: Builder,
+    crew: Crew,
+    board: Board,
+    vectors: Sequence[Vector],
+    held: Sequence[Column],
+    values: TensorRef,
+    owner: Sequence[Value],
+    sums: TensorRef,
+) -> None:
+    """The sites that add nothing come last in a list, so no sum that they spoil is written."""
+    (sample, head, line), group = owner, min(_AHEAD, crew.size)
+    for member in k.range(0, crew.size, group):
+        read = [board.read(member + step) for step in range(group)]
+        k.break_if(read[0][0][1] == 0)
+        starts = [values.offset((sample, query, head)) for (query, *_), _ in read]
+        loaded = [[crew.load(values, start, x) for x in vectors] for start in starts]
+        for ((_, _, *slots), weights), terms in zip(read, loaded, strict=True):
+            for parity, (column, slot) in enumerate(zip(held, slots, strict=True)):
+                for totals, weight in zip(column, weights[parity::2], strict=True):
+                    for total, term in zip(totals, terms, strict=True):
+                        total.value = lang.fma(weight, term, total.value)
+                with k.when(slot >= 0):
+                    _release(crew, sums, (line, slot), vectors, column)
 
 
 def _release(
-    crew: Crew,
-    sums: TensorRef,
-    slot: Sequence[Value],
-    vectors: Sequence[Vector],
-    column: Sequence[Sequence[lang.Variable]],
+    crew: Crew, sums: TensorRef, slot: Sequence[Value], vectors: Sequence[Vector], column: Column
 ) -> None:
     for corner, totals in enumerate(column):
         for total, vector in zip(totals, vectors, strict=True):
@@ -177,31 +218,38 @@ def _release(
 
 
 def _sum_pixels(
-    k: Builder,
-    at: Position,
-    sites: KernelSites,
-    slots: Slots[Value],
-    starts: TensorRef,
-    sums: TensorRef,
-    out: TensorRef,
+    k: Builder, at: Position, crew: Crew, sites: KernelSites, columns: KernelColumns, out: TensorRef
 ) -> None:
-    """A thread adds up one vector of a pixel, from the column on each side of it but for x."""
-    if at.mask is not None:  # Vectors divide the channels.
-        return
-    sample, head, row, channel = at.coordinates
-    line, row = sample * out.shape[1] + head, row.to(int32)
+    """A team adds up one pixel, from the column on each side of it on each axis but x."""
+    sample, head, row, _ = at.coordinates
+    line, row = sample * out.shape[2] + head, row.to(int32)
     level = level_at(k, sites, level_number([x.first_row for x in sites.levels], row))
     pixel = lang.unravel(row - level.first_row, level.sizes)
-    steps = pitches([size + 1 for size in level.sizes])
-    total = k.variable(0, sites.rule.dtype, at.lanes)
-    for corner, taps in enumerate(itertools.product(range(2), repeat=sites.rank - 1)):
+    steps, spans = pitches([size + 1 for size in level.sizes]), []
+    for taps in itertools.product(range(2), repeat=sites.rank - 1):
         places = zip(pixel, (*taps, 0), steps, strict=True)
         column = sum(((x + 1 - tap) * step for x, tap, step in places), level.first_cell)
-        first, last = starts.load((line, column - 1)), starts.load((line, column + 1)) - 1
-        with k.when(first <= last):
-            for chunk in k.range(first // slots.chunk, last // slots.chunk, unroll=8):
-                slot = _unfinished(chunk, column & 1)
-                total.value += sums.load((line, slot, corner, channel), at.lanes, aligned=True)
-        place = sums.offset((line, _finished(slots, column, last), corner, channel))
-        total.value += sums.buffer.load(place, at.lanes, first <= last, aligned=True)
-    at.store(out, total.value, aligned=True)
+        spans.append((column, *lang.lanes_of(columns.spans.load((line, column), 2, aligned=True))))
+    for vectors in crew.blocks(k, out.shape[-1]):
+        totals = [k.variable(0, sites.rule.dtype, crew.lanes) for _ in vectors]
+        add = functools.partial(_add_slot, crew, columns.sums, totals, vectors)
+        for corner, (column, _, end) in enumerate(spans):
+            add((line, _finished(columns, column, end - 1), corner), end > 0)
+        for corner, (column, first, end) in enumerate(spans):
+            last = lang.maximum(end - 1, 0)
+            for chunk in k.range(first // columns.chunk, last // columns.chunk, unroll=8):
+                add((line, _unfinished(chunk, column & 1), corner))
+        for total, vector in zip(totals, vectors, strict=True):
+            crew.store(out, out.offset((sample, row, head)), vector, total.value)
+
+
+def _add_slot(
+    crew: Crew,
+    sums: TensorRef,
+    totals: Sequence[lang.Variable],
+    vectors: Sequence[Vector],
+    place: Sequence[Term],
+    wanted: Value | None = None,
+) -> None:
+    for total, vector in zip(totals, vectors, strict=True):
+        total.value += crew.load(sums, sums.offset(place), vector, wanted)
