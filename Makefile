@@ -19,7 +19,7 @@ test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
 # The ops and their property tests again, with kernels that trap any access out of bounds.
-CHECKED := ops sampling resampling pooling regions gathering convolution reduction views jit_random samplers
+CHECKED := rows stencils winograd ops sampling resampling pooling regions gathering convolution reduction views jit_random samplers
 checked: .venv/has-test-tools
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --checked $(CHECKED:%=tests/*/test_%.py) \
 		-k 'not (compile_for or compiles_for or when_compiled or thread_count)'

@@ -64,7 +64,8 @@ def step(m, row, inputs):
     """The work that is timed: the forward pass and every gradient."""
     leaves = [x.requires_grad_() for x in inputs[: len(inputs) - row.constants]]
     options = {}
-    if m is pb and row.takes_precision and not torch.backends.cudnn.allow_tf32:
+    is_strict = m is pb and inputs[0].device != "cpu" and not torch.backends.cudnn.allow_tf32
+    if is_strict and row.takes_precision:
         options["precision"] = "highest"
 
     def work(dout):

@@ -12,6 +12,10 @@ from foreign import compiling_device
 SEEDS = range(int(os.environ.get("PULLBACK_TEST_PROGRAMS", "10")))
 
 
+def classes(x):
+    return pb.randint(x.shape[1], x[:, :1].shape, device=x.device)
+
+
 def unary(draw, x):
     return draw.choice([
         pb.tanh, pb.relu, pb.sin, pb.silu, pb.neg, pb.square, pb.abs, pb.clone,
@@ -24,6 +28,9 @@ def unary(draw, x):
         lambda x: x / (x.square() + 1.0),
         lambda x: x + pb.arange(x.shape[-1], device=x.device) * 0.125,
         lambda x: x * pb.rand_like(x),
+        lambda x: pb.dropout(x, 0.25),
+        lambda x: x * x.log_softmax(1).gather(1, classes(x)),
+        lambda x: pb.normalize(x, eps=0.1),
     ])(x)  # fmt: skip
 
 

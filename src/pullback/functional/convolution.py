@@ -1,7 +1,7 @@
 """Convolutions, transposed convolutions and their gradients, in one to three dimensions.
 
 As in PyTorch, an input is (N, C, spatial), or (C, spatial) without a batch. `precision="highest"`
-forbids kernels that round their inputs, in the op and in its derivatives.
+forbids TF32, and Winograd's algorithm on the CPU, in the op and in its derivatives.
 """
 
 from __future__ import annotations

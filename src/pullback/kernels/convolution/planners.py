@@ -20,6 +20,11 @@ from pullback.kernels.convolution.tensor_products import (
     try_layer_on_tensor_cores,
     weight_gradient_on_tensor_cores,
 )
+from pullback.kernels.convolution.winograd.planners import (
+    choose_outputs,
+    correlate_by_points,
+    weight_gradient_by_points,
+)
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.pointwise.movement import copy
 from pullback.ops.convolution import BiasBackward, ConvWeightBackward, Layer
@@ -53,7 +58,9 @@ def plan_layer(
             copy(p, bias, out.move_axis(1, -1))
     if phases and try_layer_on_tensor_cores(p, op, x, weight, bias, out):
         return out
-    if phases and all(has_narrow_groups(p, phase) for phase in phases):
+    if len(phases) == 1 and (side := choose_outputs(p, op, phases[0])):
+        correlate_by_points(p, phases[0], side)
+    elif phases and all(has_narrow_groups(p, phase) for phase in phases):
         correlate_narrow_groups(p, phases)
     elif phases and not (_suits_products(p, phases[0]) and try_correlate(p, phases)):
         correlate_directly(p, phases)
@@ -73,7 +80,9 @@ def plan_weight_backward(
     c = correlation(op, x, out, None, output_grad)
     # With one or two columns a product pays only if the direct kernel has no taps to share loads.
     is_dense = c.in_channels * c.out_channels >= 16 and (c.out_channels > 2 or max(c.taps) == 1)
-    if has_narrow_groups(p, c):
+    if side := choose_outputs(p, op, c):
+        weight_gradient_by_points(p, c, side)
+    elif has_narrow_groups(p, c):
         weight_gradient_of_narrow_groups(p, c)
     elif not (is_dense and try_weight_gradient(p, c)):
         weight_gradient_directly(p, c)
