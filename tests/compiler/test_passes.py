@@ -354,7 +354,8 @@ def test_the_gradient_of_a_grid_computes_its_dout_as_it_reads(device, channels):
     inputs = [values(*shape, device=device) for shape in shapes]
     graph, _ = check(fused, fn, *inputs[:3], inputs[3].requires_grad_(), exact=False)
     (backward,) = (node for node in graph.nodes if "GridSampleBackward" in repr(node.op))
-    assert "of Map(Sub dAbs)" in repr(backward.op)
+    assert "of Map(dAbs)" in repr(backward.op)
+    assert any(repr(node.op).endswith("of Map(Mul Add) then Map(Sub)") for node in graph.nodes)
 
 
 def optimiser_step(device, count):

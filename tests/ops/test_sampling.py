@@ -12,17 +12,18 @@ from hypothesis import strategies as st
 
 import pullback as pb
 import table
-from cases.sampling import CASES, around, sample, sampling, smooth, warping
+from cases.sampling import CASES, around, sample, sampling, smooth, warp, warping
 from foreign import MACHINES, CompilingDevice, compiling_device
 from pullback.autodiff.dispatch import apply
 from pullback.backends import get_device
 from pullback.backends.cuda.compiler import cuda_target
 from pullback.backends.webgpu.device import TARGET
+from pullback.compiler import store
 from pullback.compiler.lowering import new_builder
 from pullback.dtypes import to_numpy
 from pullback.functional.sampling import read_op
 from pullback.ir import GridSampleBackward
-from pullback.kernels.sampling import planners, splat_gpu, sum_layout
+from pullback.kernels.sampling import nearby, planners, splat_cpu, splat_gpu, sum_layout
 from pullback.planning.builder import PlanBuilder
 from table import In, assert_close, channels_last
 
@@ -204,6 +205,84 @@ def test_cudas_order_of_rows_gives_the_same_sums(device, monkeypatch, sizes, mod
     assert_close(args.dinput.numpy(), expected_passes(*arrays, arrays[0], mode=mode)[1], 1e-5)
 
 
+def splatted(device, dout, field, **options):
+    """The image's gradient. It is compiled, so that each call is planned anew."""
+
+    def gradient(x, field):
+        return pb.grad(pb.warp(x, field, **options), x, x)[0]
+
+    x, field = pb.tensor(dout, device=device, requires_grad=True), pb.tensor(field, device=device)
+    return pb.jit(gradient)(x, field).numpy()
+
+
+@pytest.fixture
+def small_stencils(monkeypatch):
+    monkeypatch.setattr(store, "is_open", False)
+    monkeypatch.setattr(nearby, "_FEW_POINTS", 0)
+
+
+STENCILS = pytest.mark.parametrize(
+    ("shape", "padding_mode"), [((2, 3, 19, 5, 37), "zeros"), ((2, 2, 35, 150), "border")]
+)
+
+
+@STENCILS
+@pytest.mark.usefixtures("small_stencils")
+def test_a_stencil_splats_a_small_displacement(device, monkeypatch, threads, shape, padding_mode):
+    for module in (splat_cpu, splat_gpu):
+        monkeypatch.setattr(module, "splat", lambda *args: None)
+    dout, field = uniform(0, *shape), uniform(1, shape[0], len(shape) - 2, *shape[2:])
+    ours = splatted(device, dout, field, padding_mode=padding_mode)
+    expected = expected_passes(dout, field, dout, warp, padding_mode=padding_mode)[1]
+    assert_close(ours, expected, 1e-6)
+    threads(3)
+    assert splatted(device, dout, field, padding_mode=padding_mode).tobytes() == ours.tobytes()
+
+
+@STENCILS
+@pytest.mark.usefixtures("small_stencils")
+def test_one_point_that_the_stencil_cannot_take_is_right(device, monkeypatch, shape, padding_mode):
+    middle, cases = [-2] * (len(shape) - 3), []
+    for which, component, column, value in [
+        (1, 0, -1, -1.5), (1, 1, 0, -1.5), (1, 0, 5, INF), (1, 0, 5, NAN), (1, 1, 5, NAN),
+        (0, 0, 5, INF), (0, 1, 0, NAN),
+    ]:  # fmt: skip
+        cases.append([uniform(0, *shape), uniform(1, shape[0], len(shape) - 2, *shape[2:])])
+        cases[-1][which][-1, component, *middle, column] = value
+    ours = [splatted(device, *arrays, padding_mode=padding_mode) for arrays in cases]
+    monkeypatch.setattr(nearby, "_FEW_POINTS", INF)
+    for found, arrays in zip(ours, cases, strict=True):
+        assert_close(found, splatted(device, *arrays, padding_mode=padding_mode), 1e-6)
+
+
+@pytest.mark.usefixtures("small_stencils")
+@pytest.mark.parametrize("reach", [1, 3])
+def test_a_squaring_adds_both_its_gradients_as_it_splats(device, monkeypatch, reach):
+    """WebGPU has the buffers for that only where the points are too few to sort."""
+    if device == "cpu":
+        pytest.skip("a CPU takes the grid's gradient apart")
+    monkeypatch.setattr(planners, "_PAIR_BUFFERS", 0)
+    field, dout = reach * uniform(0, 1, 3, 5, 5, 19), uniform(1, 1, 3, 5, 5, 19)
+    inputs = [pb.tensor(a, device=device, requires_grad=True) for a in (field, dout)]
+    step = pb.jit(lambda u, dout: pb.grad(pb.warp(u, u), u, dout)[0])
+    assert_close(step(*inputs).numpy(), sum(expected_passes(field, field, dout, warp)[1:]), 1e-5)
+    with pb.profile(quiet=True) as profile:
+        step(*inputs)
+    assert [run.name for run in profile.kernels] == ["probe_warp", "splat_nearby_add", "splat_add"]
+
+
+@pytest.mark.parametrize("padding_mode", PADDINGS)
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_runs_of_points_cross_edges_on_any_strides(mode, padding_mode):
+    """A CPU loads whole vectors for them, which must stay within the image."""
+    options, rng = {"mode": mode, "padding_mode": padding_mode}, np.random.default_rng(0)
+    x = pb.tensor(uniform(0, 2, 2, 6, 50))
+    for image in (x, x[:, :, ::2, 3:-2], x.flip(2), x[:, :, :1].expand(2, 2, 4, 50), x[:, :, :1]):
+        field = np.float32(smooth(rng, (2, 2, *image.shape[2:])) / 2)
+        expected = warp(torch.tensor(image.numpy()), torch.tensor(field).double(), **options)
+        assert_close(pb.warp(image, pb.tensor(field), **options).numpy(), expected.numpy(), 1e-5)
+
+
 def test_float64_splats_to_full_precision_in_a_crowd(device):
     if pb.float64 not in get_device(device).dtypes:
         pytest.skip("no float64")
@@ -302,6 +381,14 @@ def test_compiles_for_other_hardware(arch):
         rows = [row for row in CASES if row.name.endswith(("-volume", "-last", "-smooth"))]
     for row in rows:
         assert table.run(row, row.dtypes[0], compiling_device(arch), higher=False).gradients
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "neon"])
+def test_a_large_warp_compiles_for_other_hardware(arch):
+    if arch.startswith("sm"):
+        pytest.importorskip("cuda.core")
+    u = pb.zeros(1, 2, 256, 256, device=compiling_device(arch), requires_grad=True)
+    assert pb.grad(pb.warp(u, u), u, u)[0].shape == u.shape
 
 
 def test_compiles_for_cuda_past_two_to_the_31_elements():

@@ -137,8 +137,8 @@ class ScalarEmitter(ABC):
         for name, lane in zip(self.values[instruction.detail.id], value, strict=True):
             self.line(f"{name} = {lane};")
 
-    def emit_prefetch(self, *_: object) -> None:  # noqa: B027 - a GPU hides latency with threads.
-        """Nothing."""
+    def emit_prefetch(self, prefetch: Instruction, index: Lanes) -> None:  # noqa: B027
+        """Nothing, in a language that cannot ask for it."""
 
     def emit_load(self, load: Instruction, index: Lanes, mask: Lanes | None = None) -> Lanes:
         assert load.result is not None

@@ -53,10 +53,11 @@ def ceil_div(a: Value, b: Term) -> Value:
 
 def is_inside(index: Value, size: Term) -> Value:
     """Whether 0 <= index < size, in one comparison: a negative index wraps past any size."""
+    lanes = size.lanes if isinstance(size, Value) else 1
     if index.dtype is int32:
-        return index.to(uint32) < lift(size, uint32)
+        return index.to(uint32) < lift(size, uint32, lanes)
     sign = 1 << 63  # There is no uint64, but flipping the sign bits gives its order.
-    return (index ^ sign) < (lift(size, index.dtype) ^ sign)
+    return (index ^ sign) < (lift(size, index.dtype, lanes) ^ sign)
 
 
 sqrt: Callable[[Value], Value] = functools.partial(unary, Opcode.SQRT)
@@ -134,6 +135,12 @@ def shuffle(a: Value, b: Value, lanes: Iterable[int]) -> Value:
 
 def any_lane(condition: Value) -> Value:
     return condition if condition.lanes == 1 else pure(Opcode.ANY, bool_, 1, (condition,))
+
+
+def lane_bits(condition: Value) -> Value:
+    """A uint32 whose bit n is set if lane n is true, for a CPU's vector of fewer than 32 lanes."""
+    assert 1 < condition.lanes < 32, f"no bits for {condition.lanes} lanes"
+    return pure(Opcode.LANE_BITS, uint32, 1, (condition,))
 
 
 def all_lanes(condition: Value) -> Value:

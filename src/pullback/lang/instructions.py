@@ -55,6 +55,7 @@ class Opcode(StrEnum):
     EXTRACT = auto()  # Lane `detail`.
     SHUFFLE = auto()  # The lanes `detail` of two vectors laid end to end.
     ANY = auto()  # Whether any lane is true.
+    LANE_BITS = auto()  # A uint32 with a bit for each lane that is true, on a CPU.
 
     LOAD = auto()  # (index[, mask]): consecutive elements. Lanes that are masked off read 0.
     STORE = auto()  # (index, value[, mask])

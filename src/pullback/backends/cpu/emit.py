@@ -269,6 +269,9 @@ class _Emitter:
     def emit_any(self, _: Instruction, x: _Text) -> _Text:
         return self.op("i1", 1, self.call(f"llvm.vector.reduce.or.v{x.lanes}i1", "i1", [x]))
 
+    def emit_lane_bits(self, _: Instruction, x: _Text) -> _Text:
+        return self.convert("zext", self.op(f"i{x.lanes}", 1, f"bitcast {x} to i{x.lanes}"), "i32")
+
     # Memory.
 
     def address(self, access: Access, *indices: _Text) -> _Text:

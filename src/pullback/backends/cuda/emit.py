@@ -223,6 +223,10 @@ class _Emitter(PtxEmitter):
         call = f"{_ATOMICS[access.atomic]}({cast}m{access.memory.id} + {index[0]}, {value[0]})"
         return self.named(update, [call])
 
+    def emit_prefetch(self, prefetch: Instruction, index: Lanes) -> None:
+        address = f"{self.start(prefetch.detail)} + {index[0]}"
+        self.line(f'asm volatile("prefetch.global.L2 [%0];" :: "l"({address}));')
+
     def emit_trap(self, _: Instruction) -> None:
         self.line("__trap();")
 

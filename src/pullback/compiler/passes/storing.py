@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from pullback.compiler.passes import costs
 from pullback.compiler.passes.costs import bytes_of, size_of
+from pullback.compiler.passes.lifetimes import readers_of
 from pullback.compiler.passes.routes import Route, is_mappable, is_view, prologue_positions
 from pullback.graph import Graph, Node, TensorIr
 from pullback.lang import Target
 from pullback.ops.arithmetic import Scale
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.movement import Expand, Unslice
-from pullback.ops.sampling import Sampling
+from pullback.ops.sampling import GridSample, Sampling
 from pullback.ops.stencil import Filter
 
 _MOST_VIEWS = 8
@@ -75,6 +76,9 @@ class _Chooser:
         self._readers: dict[TensorIr, _Reads] = collections.defaultdict(dict)
         self._stored = set(graph.outputs)
         self._filtered = {node.outputs[0] for node in graph.nodes if isinstance(node.op, Filter)}
+        readers = readers_of(graph)
+        samples = (node.outputs[0] for node in graph.nodes if isinstance(node.op, GridSample))
+        self._sampled = {x for x in samples if len(readers[x]) == 1}
         for node in reversed(graph.nodes):
             self._decide(node)
 
@@ -145,6 +149,8 @@ class _Chooser:
         places = sum(map(len, reads.values()))
         if places > _MOST_READS:
             return []
+        if places > 1 and not self._sampled.isdisjoint(node.inputs):
+            able = [kernel for kernel in able if not kernel.is_prologue]  # It can be an epilogue.
         if places == 1 or all(isinstance(kernel.node.op, Sampling) for kernel in reads):
             return able
         more_bytes = sum(sorted(kernel.lacks(loads, out) for kernel in reads)[:-1])

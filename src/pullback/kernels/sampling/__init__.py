@@ -11,9 +11,15 @@ order. GPUs add in fixed point with 32-bit integer atomics, in 64 bits (128 for 
 each tile and channel. A crowded tile is shared out and merged exactly, as far as a workspace of the
 tensors' own size allows.
 
+Two shortcuts serve a linear point for each pixel. CUDA takes dgrid in the splat's own kernel. And a
+warp that turns out to move nothing by more than a pixel is splatted as a stencil, with no sort.
+
 - All share `taps`, the mathematics, and `points`, which loads a grid.
-- The gathers: `gather` has the schedules, and `reading` what they do at each point.
+- The gathers: `gather` has the schedules, and `reading` what they do at each point. A CPU reads
+  a smooth grid through `runs_cpu`.
 - The scatter, or *splat*, gives each of the image's `tiles` one owner. The `bins_` modules sort the
   points by tile, and the `splat_` modules sum each tile: a CPU through `adding_cpu`; a GPU, which
-  walks the tile's `visitors`, through `tile_sums`, `tile_rows` and `sum_layout`.
+  walks the tile's `visitors`, through `tile_sums`, `tile_rows` and `sum_layout`, and writes
+  `pixels`.
+- `nearby` is the stencil, on every back end.
 """

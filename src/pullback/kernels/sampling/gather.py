@@ -6,7 +6,7 @@ are adjacent in memory. Then they lie along those, and the taps are found once f
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from pullback import lang
@@ -32,10 +32,13 @@ from pullback.kernels.sampling.reading import (
     Reader,
     Region,
     chain,
+    either,
     find_slopes,
     regions,
+    unless_outside,
     write_samples,
 )
+from pullback.kernels.sampling.runs_cpu import lies_in_runs, stepped_corners
 from pullback.kernels.sampling.taps import Footprint
 from pullback.lang import Builder, Value, warp
 from pullback.planning.arguments import Scalar, TensorRef, scalars
@@ -43,8 +46,8 @@ from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, next_power_of_two
 
-_FEW_CHANNELS = 4
-"""A GPU writes out its loop over up to this many."""
+FEW_CHANNELS = 4
+"""The loop over up to this many is written out."""
 _STRIP = 32
 """Points in a row of a GPU's patch."""
 _PATCH_PLANES = 2
@@ -70,7 +73,7 @@ def launch_gather(p: PlanBuilder, jobs: _Planned, rows: Shape) -> None:
     lanes = cpu_lanes(p.target, job.points.rule.dtype)
     cost = 2 + count * sum(x.points.rule.width ** len(x.points.sizes) for x in jobs) // 4
     if not all(has_channel_vectors(x.image) for x in jobs):
-        walk = Channels(unrolled=count if count <= _FEW_CHANNELS and p.target.is_gpu else 0)
+        walk = Channels(unrolled=count if count <= FEW_CHANNELS else 0)
         if p.target.is_gpu:
             _launch_patches(p, tuple(shape), rows, (jobs, walk), name)
             return
@@ -142,16 +145,57 @@ def _readers(
 
 
 def _along_points(k: Builder, at: Position, jobs: _Jobs, walk: Channels) -> None:
-    """A lane takes a point. Where no lane is near an edge, taps lie at fixed steps."""
+    """A lane takes a point."""
+    if (dgrid := jobs[0].dgrid) is not None:
+        store_field(dgrid, at, grid_gradient(k, at, jobs[0], walk))
+        return
+    for readers in _branches(k, at, jobs, walk):
+        write_samples(k, readers)
+
+
+def grid_gradient(
+    k: Builder, at: Position, job: Gather[TensorRef, Value], walk: Channels
+) -> list[Value]:
+    """The components of dgrid, with a point in each lane."""
+    found = [k.variable(0, job.points.rule.dtype, at.lanes) for _ in job.points.sizes]
+    for (reader,) in _branches(k, at, [job], walk):
+        for component, value in zip(
+            found, chain(reader.footprint, find_slopes(k, reader)), strict=True
+        ):
+            component.value = value
+    return [component.value for component in found]
+
+
+def _branches(k: Builder, at: Position, jobs: _Jobs, walk: Channels) -> Iterator[list[Reader]]:
+    """Readers for the points in these lanes, in a branch for each region that they may lie in."""
     footprints = [load_footprint(k, job.points, at) for job in jobs]
-    # A GPU's subgroup on an edge takes two branches, which a loop over channels would not repay.
-    branches = walk.unrolled if k.target.is_gpu else at.mask is None
-    for region in regions(k, footprints) if branches else [Region.ANY]:
-        readers = _readers(jobs, walk, at, footprints, region)
-        if (dgrid := jobs[0].dgrid) is None:
-            write_samples(k, readers)
-        else:
-            store_field(dgrid, at, chain(footprints[0], find_slopes(k, readers[0])))
+    found: Iterable[Region] = [Region.ANY]
+    if not k.target.is_gpu:
+        found = _cpu_regions(k, at, jobs, footprints)
+    elif all(x.rule.drops_taps and x.rule.width <= 2 for x in footprints):
+        found = unless_outside(k, footprints, [Region.MASKED])
+    elif walk.unrolled:  # A subgroup on an edge takes two branches, which a loop would not repay.
+        found = regions(k, footprints)
+    for region in found:
+        # A CPU's code for reading lane by lane is too long to write out for each channel.
+        own = walk if k.target.is_gpu or region is Region.RUNS else Channels()
+        yield _readers(jobs, own, at, footprints, region)
+
+
+def _cpu_regions(
+    k: Builder, at: Position, jobs: _Jobs, footprints: Sequence[Footprint]
+) -> Iterable[Region]:
+    strides = [job.image.strides[2:] for job in jobs]
+
+    def lane_by_lane() -> Iterator[Region]:
+        are_stepped = lang.all_of(x for _, x in map(stepped_corners, footprints, strides))
+        inside = either(k, are_stepped, [Region.MASKED], [Region.ANY])
+        yield from unless_outside(k, footprints, inside)
+
+    rough = lane_by_lane() if at.mask is None else [Region.ANY]
+    if any(job.image.strides[-1].constant != 1 or job.points.rule.width > 2 for job in jobs):
+        return rough
+    return either(k, lang.all_of(map(lies_in_runs, footprints, strides)), [Region.RUNS], rough)
 
 
 def _along_channels(k: Builder, at: Position, jobs: _Jobs, walk: Channels) -> None:

@@ -1,5 +1,6 @@
 """The planners of sampling and of its gradients."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 
@@ -9,7 +10,9 @@ from pullback.graph import Shape
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.pointwise.movement import copy
 from pullback.kernels.sampling import splat_cpu, splat_gpu
-from pullback.kernels.sampling.gather import launch_gather
+from pullback.kernels.sampling.gather import FEW_CHANNELS, launch_gather
+from pullback.kernels.sampling.nearby import may_be_near, unless_near
+from pullback.kernels.sampling.pixels import Gradients
 from pullback.kernels.sampling.points import (
     PlannedPoints,
     Points,
@@ -25,8 +28,10 @@ from pullback.planning.arguments import Scalar, scalars
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand, channels_last, is_reread, size_in_bytes
 
+_PAIR_BUFFERS = 12
+"""Of a splat that takes the grid's gradient too."""
 _NARROW_SIZE = 2**28
-"""A cell may lie several image sizes outside, and must still fit its int32."""
+"""A cell may lie far outside an axis of this size, and must still fit its int32."""
 
 
 def plan_grid_sample(p: PlanBuilder, op: GridSample, *inputs: Operand) -> Operand:
@@ -71,36 +76,42 @@ def plan_grid_sample_backward(
     gradients = [input] * op.input_grad + [grid] * op.grid_grad
     ceiling = size_in_bytes(*p.slots, dout, input, grid, *directions, *gradients * 2)
     dout = _laid_out(p, dout, order)
-    fields, results = _fields(p, op, grid, directions), []
-    if op.input_grad:
-        results.append(dinput := p.empty(input.shape, input.dtype, order))
-    if op.grid_grad:
-        if op.input_grad and _needs_packing(input, order):
+    fields = _fields(p, op, grid, directions)
+    dinput = p.empty(input.shape, input.dtype, order) if op.input_grad else None
+    dgrid = p.empty(grid.shape, grid.dtype, grid.order) if op.grid_grad else None
+    results, gather = [x for x in (dinput, dgrid) if x], None
+    if dout.size == 0:
+        for x in results:
+            fill(p, x, 0)
+        return results
+    if dgrid:
+        if dinput and _needs_packing(input, order):
             copy(p, input, dinput)  # Its memory is free until the splat, which overwrites it all.
             input = dinput
-        results.append(_grid_gradient(p, op, fields, dout, _laid_out(p, input, order), grid))
-    if op.input_grad:
-        _splat(p, op, fields, dout, dinput, ceiling)
+        views = [_by_channel(dout), _by_component(op, dgrid), *fields]
+        image = _for_each_grid(_laid_out(p, input, order), grid)
+        has_room = p.target.is_gpu and p.target.max_buffers >= _PAIR_BUFFERS
+        if has_room and dinput and _pairs(op, fields, dout, dinput):
+            gather = _grid_gradient(p, op, image, views)
+        else:
+            launch_gather(p, [_grid_gradient(p, op, image, _merged([op], views))], dout.shape[2:])
+    if dinput:
+        _splat(p, op, fields, dout, dinput, gather, ceiling)
     return results
 
 
+def _pairs(op: Sampling, fields: Sequence[Operand], dout: Operand, dinput: Operand) -> bool:
+    """Whether each pixel has a linear point of its own, and few channels."""
+    is_linear = op.mode == "linear" and op.padding_mode != "circular" and len(fields) == 1
+    return is_linear and dout.shape == dinput.shape and dout.shape[1] <= FEW_CHANNELS
+
+
 def _grid_gradient(
-    p: PlanBuilder,
-    op: Sampling,
-    fields: Sequence[Operand],
-    dout: Operand,
-    input: Operand,
-    grid: Operand,
-) -> Operand:
-    dgrid = p.empty(grid.shape, grid.dtype, grid.order)
-    if dout.size == 0:
-        fill(p, dgrid, 0)
-        return dgrid
-    values, gradient, *views = _merged([op], [_by_channel(dout), _by_component(op, dgrid), *fields])
-    points, target = _points(p, op, input, views), field(gradient, is_gpu=p.target.is_gpu)
-    job = Gather(points, _for_each_grid(input, grid), values, _fill(op, input), target)
-    launch_gather(p, [job], dout.shape[2:])
-    return dgrid
+    p: PlanBuilder, op: Sampling, image: Operand, views: Sequence[Operand]
+) -> Gather[Operand, Scalar]:
+    dout, dgrid, *fields = views
+    target = field(dgrid, is_gpu=p.target.is_gpu)
+    return Gather(_points(p, op, image, fields), image, dout, _fill(op, image), target)
 
 
 def _splat(
@@ -109,6 +120,7 @@ def _splat(
     fields: Sequence[Operand],
     dout: Operand,
     dinput: Operand,
+    gather: Gather[Operand, Scalar] | None,
     ceiling: int,
 ) -> None:
     views = [*fields, _by_channel(dout)]
@@ -118,12 +130,18 @@ def _splat(
     points = _points(p, op, dinput, views)
     steps = 0 if points.directions is None else points.directions.components
     rank = len(points.sizes)
-    if dout.size == 0 or steps // rank > rank * (points.rule.width - 1):
+    if steps // rank > rank * (points.rule.width - 1):
         fill(p, dinput, 0)
-    elif p.target.is_gpu:
-        splat_gpu.splat(p, points, values, dinput, ceiling)
-    else:
-        splat_cpu.splat(p, points, values, dinput)
+        return
+    out = _by_channel(dinput)
+    lie_alike = bool(gather and gather.dgrid and gather.dgrid.tensor.axes() == out.axes())
+    gradients = Gradients(out, gather, lie_alike)
+    is_near = _pairs(op, fields, dout, dinput) and may_be_near(p, points, values)
+    with unless_near(p, points, values, gradients) if is_near else contextlib.nullcontext():
+        if p.target.is_gpu:
+            splat_gpu.splat(p, points, values, gradients, ceiling)
+        else:
+            splat_cpu.splat(p, points, values, dinput)
 
 
 def _order(like: Operand, image: Shape, samples: Shape) -> Shape | None:

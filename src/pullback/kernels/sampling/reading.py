@@ -1,7 +1,7 @@
 """What the gathers do at a point: read its taps, and weigh them into a sample or a gradient."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Generic, NamedTuple
@@ -17,6 +17,7 @@ from pullback.kernels.sampling.points import (
     T,
     joined,
 )
+from pullback.kernels.sampling.runs_cpu import Runs, stepped_corners
 from pullback.kernels.sampling.taps import Footprint
 from pullback.lang import Builder, Term, Value
 from pullback.planning.arguments import TensorRef
@@ -50,22 +51,38 @@ class Region(Enum):
 
     INTERIOR = auto()
     OUTSIDE = auto()
+    MASKED = auto()
+    """They lie at fixed steps, and those outside the image are masked off."""
+    RUNS = auto()
+    """They lie as `runs_cpu` needs."""
     ANY = auto()
 
 
 def regions(k: Builder, footprints: Sequence[Footprint]) -> Iterator[Region]:
     """A branch for each region, so that only points near an edge pay for padding."""
-    axes = [axis for footprint in footprints for axis in footprint.axes]
-    with k.when(lang.all_lanes(lang.all_of(axis.is_interior for axis in axes))):
-        yield Region.INTERIOR
+    is_interior = lang.all_of(axis.is_interior for x in footprints for axis in x.axes)
+    edge = unless_outside(k, footprints, [Region.ANY])
+    return either(k, lang.all_lanes(is_interior), [Region.INTERIOR], edge)
+
+
+def unless_outside(
+    k: Builder, footprints: Sequence[Footprint], others: Iterable[Region]
+) -> Iterator[Region]:
+    """`others`, and a branch that reads nothing if no tap meets the image."""
+    if len(footprints) > 1 or footprints[0].rule.padding != "zeros":
+        yield from others
+    else:
+        touches = lang.any_lane(lang.all_of(axis.touches for axis in footprints[0].axes))
+        yield from either(k, touches, others, [Region.OUTSIDE])
+
+
+def either(
+    k: Builder, condition: Value, first: Iterable[Region], second: Iterable[Region]
+) -> Iterator[Region]:
+    with k.when(condition):
+        yield from first
     with k.otherwise():
-        if len(footprints) > 1 or axes[0].rule.padding != "zeros":
-            yield Region.ANY
-            return
-        with k.when(lang.any_lane(lang.all_of(axis.touches for axis in axes))):
-            yield Region.ANY
-        with k.otherwise():
-            yield Region.OUTSIDE
+        yield from second
 
 
 @dataclass
@@ -79,19 +96,24 @@ class Reader:
     region: Region
 
     def __post_init__(self) -> None:
-        image, self.interior = self.job.image, self.region is Region.INTERIOR
+        k, image, footprint = lang.current_builder.get(), self.job.image, self.footprint
+        self.interior = self.region is Region.INTERIOR
         self.lanes = self.walk.lanes or self.at.lanes
         self.fill = None if self.interior else self.job.fill
-        self._aligned = lang.current_builder.get().target.is_gpu
+        self._aligned = k.target.is_gpu
+        self.masks_loads = self.region is Region.MASKED and k.target.is_gpu
         self._strides = strides = image.strides[1:-1] if self.walk.lanes else image.strides[2:]
-        if self.interior:
-            self._corner = self.footprint.corner(strides)
-        if self.region is not Region.ANY:
-            return
-        self._offsets, self._meets = self.footprint.offsets(strides), self.footprint.meets()
-        self._spill = Spill(lang.current_builder.get())
-        for offset in self._offsets:
-            self._spill.park(offset)
+        if self.region in (Region.INTERIOR, Region.MASKED):
+            self._corner = footprint.corner(strides)
+        if self.region is Region.MASKED and not k.target.is_gpu:
+            self._corner, _ = stepped_corners(footprint, strides)
+        if self.region not in (Region.INTERIOR, Region.OUTSIDE):
+            self._meets = footprint.meets()
+        if self.region is Region.RUNS:
+            self._runs = Runs(k, footprint, strides)
+        if self.region is Region.ANY:
+            self._spill = Spill(k)
+            self._offsets = list(map(self._spill.park, footprint.offsets(strides)))
 
     def channels(self, k: Builder) -> Iterator[tuple[Term, Value | None]]:
         """Each channel or vector of channels, with the mask of its lanes."""
@@ -124,7 +146,12 @@ class Reader:
             offsets = self.footprint.steps(self._strides) if self.interior else self._offsets
             return [buffer.load(base + i, self.lanes, mask, aligned=self._aligned) for i in offsets]
         base, lanes = self.job.image.offset((sample, channel)), range(self.lanes)
-        if not self.interior:
+        if self.region is Region.RUNS:
+            return self._runs.read(buffer, [base + x for x in self.footprint.steps(self._strides)])
+        if self.masks_loads:
+            taps = zip(self.footprint.steps(self._strides), self._meets, strict=True)
+            return [buffer.load(base + self._corner + step, 1, meets) for step, meets in taps]
+        if self.region is Region.ANY:
             return [
                 lang.pack([buffer[base + self._spill.lane(offset, lane)] for lane in lanes])
                 for offset in self._offsets
@@ -136,7 +163,7 @@ class Reader:
             # A smooth grid's next rows of points will need the next rows of the image.
             for start in starts[width - 1 :: width]:
                 buffer.prefetch(start + self._corner[0] + 2 * self._strides[-2])
-        return [tap for start in starts for tap in _runs(buffer, start, self._corner, width)]
+        return [tap for start in starts for tap in _neighbours(buffer, start, self._corner, width)]
 
     def padded(self, values: Sequence[Value]) -> Sequence[Value]:
         """A value for each tap, with zero for those outside the image."""
@@ -159,7 +186,7 @@ class Reader:
         return (*point, channel) if self.walk.lanes else (channel, *point)
 
 
-def _runs(buffer: lang.Buffer, base: Value, offsets: Value, width: int) -> list[Value]:
+def _neighbours(buffer: lang.Buffer, base: Value, offsets: Value, width: int) -> list[Value]:
     """`width` gathers of neighbours, as one short load for each lane, which is quicker."""
     runs = [buffer.load(base + offsets[lane], width) for lane in range(offsets.lanes)]
     if width == 1:
@@ -185,7 +212,7 @@ def _sampler(reader: Reader) -> Callable[[Sequence[Value]], Value]:
     outside = None if fill is None or picks else footprint.filled(fill, footprint.derivative)
 
     def sample(pixels: Sequence[Value]) -> Value:
-        values = reader.padded(pixels)
+        values = pixels if reader.masks_loads else reader.padded(pixels)
         value = values[0] if picks else footprint.interpolate(values, footprint.derivative)
         if outside is not None:
             value += outside

@@ -17,6 +17,7 @@ from pullback.kernels.sampling.bins_cpu import (
     sort_points,
 )
 from pullback.kernels.sampling.points import (
+    Field,
     KernelPoints,
     PlannedPoints,
     has_channel_vectors,
@@ -86,7 +87,7 @@ def _tiles(rule: Rule, sizes: Shape, group: int, wanted: int) -> tuple[Tiling, S
     """
     most = _TILE_SUMS // group
     while True:
-        tiling = choose_tiling(sizes, range(most // 8, most + 1), wanted, stretch=4)
+        tiling = choose_tiling(sizes, range(most // 8, most + 1), wanted, stretch=16)
         pitches = [1]
         for side in map(min, tiling.sides[::-1], sizes[::-1]):
             length = (side + rule.margin) * pitches[0]
@@ -141,7 +142,7 @@ def _add_listed(
         for place in k.range(low, high):
             ahead = lang.minimum(place + _PREFETCH_PIECES, high - 1)
             coming, _ = read_piece(lists, axes, sample, segment, ahead)
-            _prefetch(own.points.grid.tensor, own.dout, coming, own.channel, own.form)
+            _prefetch(own.points.grid, own.dout, coming, own.channel, own.form)
             point, length = read_piece(lists, axes, sample, segment, place)
             with k.when(length == 1):
                 singles.push(Position(tuple(point), 1, None))
@@ -151,9 +152,10 @@ def _add_listed(
 
 
 def _prefetch(
-    grid: TensorRef, dout: TensorRef, point: Sequence[Value], channel: Value, form: Form
+    grid: Field[TensorRef], dout: TensorRef, point: Sequence[Value], channel: Value, form: Form
 ) -> None:
-    grid.buffer.prefetch(grid.offset((0, *point)))
+    for c in range(1 if grid.interleaved else grid.components):
+        grid.tensor.buffer.prefetch(grid.tensor.offset((c, *point)))
     for j in range(0, form.group, 16 if form.channel_vectors else 1):
         dout.buffer.prefetch(dout.offset((channel + j, *point)))
 

@@ -16,6 +16,7 @@ from pullback.kernels.common.mapping import GROUP_THREADS
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.reduction import fold_team
 from pullback.kernels.sampling.bins_gpu import RUN, Lists, read_bin, sort_points, source_bins
+from pullback.kernels.sampling.pixels import Gradients
 from pullback.kernels.sampling.points import N, PlannedPoints, Points, T
 from pullback.kernels.sampling.sum_layout import SumLayout, choose_layout, tile_image
 from pullback.kernels.sampling.tile_sums import TileSums
@@ -64,9 +65,14 @@ class _Crowds(NamedTuple, Generic[T, N]):
 
 
 def splat(
-    p: PlanBuilder, points: PlannedPoints, dout: Operand, dinput: Operand, ceiling: int
+    p: PlanBuilder,
+    points: PlannedPoints,
+    dout: Operand,
+    out: Gradients[Operand, Scalar],
+    ceiling: int,
 ) -> None:
     """What it allocates for crowds does not take the plan's memory past `ceiling` bytes."""
+    dinput = out.dinput.move_axis(0, 1)
     (samples, channels, *sizes), count = dinput.shape, math.prod(dout.shape[2:])
     if count > NARROW_INDEX_LIMIT:
         raise ShapeError(
@@ -74,6 +80,8 @@ def splat(
             f"got {count:,}"
         )
     layout = choose_layout(p.target, points, dout, dinput)
+    if out.gather:  # Neighbouring threads must then take neighbouring points.
+        layout = layout._replace(stored=1)
     groups = ceil_div(channels, layout.group)
     wanted = ceil_div(4 * p.target.multiprocessors, samples * groups)
     tiling = tile_image(layout, tuple(sizes), wanted if count > _FEW_POINTS else 1)
@@ -88,7 +96,7 @@ def splat(
     if count > threshold:
         crowds = _sum_crowds(p, job, tiling, threshold, round_up(_SHARE * pixels, RUN), ceiling)
     tasks = samples * tiling.tiles * groups
-    p.launch(_splat_tile, tasks, job, crowds, dinput, threads=GROUP_THREADS, name="splat")
+    p.launch(_splat_tile, tasks, job, crowds, out, threads=GROUP_THREADS, name="splat")
 
 
 def _sum_crowds(
@@ -247,7 +255,7 @@ def _splat_tile(
     k: Builder,
     job: _Job[TensorRef, Value],
     crowds: _Crowds[TensorRef, Value] | None,
-    out: TensorRef,
+    out: Gradients[TensorRef, Value],
 ) -> None:
     """A workgroup writes one tile and group of channels: from a crowd's totals, or its own sums."""
     number, group = divmod(k.group, job.groups)
@@ -262,5 +270,6 @@ def _splat_tile(
             for word in k.range(k.thread, job.layout.size, k.threads):
                 own.sums.array[word] = crowds.totals.buffer[start + word]
     own.measure(lang.constant(0, int32), end)
+    own.sums.prefetch_image(out)
     own.add(lang.constant(0, int32), end)
     own.sums.write(out, own.count)

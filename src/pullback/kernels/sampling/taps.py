@@ -79,12 +79,13 @@ class Axis:
 
     @property
     def is_interior(self) -> Value:
-        return (self.first >= 0) & (self.first <= self.size - self.rule.width)
+        return lang.is_inside(self.first, lang.maximum(self.size - (self.rule.width - 1), 0))
 
     @property
     def touches(self) -> Value:
         """Whether any tap lies in the image before padding."""
-        return (self.first > -self.rule.width) & (self.first < self.size)
+        reach = self.rule.width - 1
+        return lang.is_inside(self.first + reach, self.size + reach)
 
     def taps(self) -> list[tuple[Value, Value | None]]:
         """Each tap's pixel, which is always safe to read, and whether the tap really meets it."""
@@ -97,7 +98,7 @@ class Axis:
                 index = lang.where(index >= size, _mirror(rule, size) - index, index)
                 index = lang.where(index < 0, (0 if rule.align_corners else -1) - index, index)
             pixel = lang.clamp(index, 0, size - 1)
-            taps.append((pixel, pixel == index if rule.drops_taps else None))
+            taps.append((pixel, lang.is_inside(index, size) if rule.drops_taps else None))
         return taps
 
     def weights(self, order: int = 0) -> list[Value]:
@@ -233,7 +234,7 @@ def locate(
     axes, losses = [], []
     for x, start, size in zip(point, origin, sizes, strict=True):
         losses.append(~lang.isfinite(x) if rule.is_periodic else lang.isnan(x))
-        safe = lang.where(losses[-1], 0.0, x)
+        safe = lang.where(losses[-1], 0.0, x) if rule.is_periodic else x
         axes.append(_axis(k, rule, safe, start.to(rule.index), size.to(rule.index)))
     if not rule.propagate_nan:
         axes, losses = [*map(_parked, axes, losses)], [losses[0] & False]
@@ -257,8 +258,7 @@ def _axis(k: Builder, rule: Rule, x: Value, start: Value, size: Value) -> Axis:
     if rule.coordinates == "normalized":
         start, whole, fraction = _unnormalized(k, rule, x, size)
     else:
-        reach = size.to(rule.dtype) * 2.0 + _FAR
-        near = x if rule.is_periodic else lang.clamp(x, -reach, reach)
+        near = x if rule.is_periodic else _within(x, 2.0 ** (8 * rule.index.itemsize - 3))
         whole = lang.floor(near)
         fraction = near - whole
     if rule.is_periodic:
@@ -284,7 +284,7 @@ def _unnormalized(k: Builder, rule: Rule, x: Value, size: Value) -> tuple[Value,
     """A position in pixels, as the sum of an integer, a whole float and a fraction."""
     scale = pixels_per_unit(rule, size)
     if not rule.is_periodic:
-        x = lang.clamp(x, -_FAR, _FAR)
+        x = _within(x, _FAR)
     elif rule.padding == "circular" and rule.align_corners:
         x = _remainder(k, x, size.to(rule.dtype) * 2.0)
     else:
@@ -299,6 +299,11 @@ def _unnormalized(k: Builder, rule: Rule, x: Value, size: Value) -> tuple[Value,
     if rule.is_periodic:
         return ((size - 1) >> 1) + carry.to(rule.index), whole, fraction - carry
     return (size - 1) >> 1, whole + carry, fraction - carry
+
+
+def _within(x: Value, reach: float) -> Value:
+    """`x`, no further than `reach` from 0. NaN becomes a number too."""
+    return lang.minimum(lang.maximum(x, -reach), reach)
 
 
 def _remainder(k: Builder, x: Value, period: Value) -> Value:

@@ -11,6 +11,7 @@ from pullback.dtypes import float32, int32, uint32
 from pullback.kernels.common import fixed_point
 from pullback.kernels.common.fixed_point import MINUS_INFINITY, NOT_A_NUMBER, PLUS_INFINITY
 from pullback.kernels.common.mapping import Position
+from pullback.kernels.sampling.pixels import Gradients, write_pixel
 from pullback.kernels.sampling.points import (
     KernelPoints,
     load_directions,
@@ -78,6 +79,7 @@ class TileSums:
         if self.layout.dense and batch.run > 1:
             first = batch.in_runs
             for quad in k.range(self._team * 4, first, self._teams * 4):
+                self._prefetch_point(self._position(batch.point(quad)))
                 yield self._quad_size(batch.point(quad))
         if batch.entries is None:
             # Lost points add nothing. Asking now brings the grid in along with dout, which halves
@@ -91,6 +93,12 @@ class TileSums:
             for step in range(0, self._teams * _LOADS_IN_FLIGHT, self._teams):
                 visitor = lang.minimum(start + step, batch.size - 1)
                 yield self._size(self._position(batch.point(visitor)))
+
+    def _prefetch_point(self, at: Position) -> None:
+        """Adding will need it, and there a thread waits for one point at a time."""
+        grid = self.points.grid
+        for component in range(1 if grid.interleaved else grid.components):
+            grid.tensor.buffer.prefetch(grid.tensor.offset((component, *at.coordinates)))
 
     def _size(self, at: Position) -> Value:
         return fixed_point.magnitude(self._load_dout(at) * self._steepness(at))
@@ -143,11 +151,24 @@ class TileSums:
             with k.when(self.array[index] != 0):
                 totals.atomic("or", start + index, self.array[index])
 
-    def write(self, out: TensorRef, count: Value) -> None:
-        """A thread keeps its place in a row, if the workgroup spans whole ones."""
-        k, layout, (*shifts, _) = self.k, self.layout, self.tiles.shifts
+    def write(self, results: Gradients[TensorRef, Value], count: Value) -> None:
         scales = fixed_point.powers_of_two(-self._shift(count), self.points.rule.dtype)
-        any_flag, across = self.array[layout.any_flag] != 0, layout.width // layout.stored
+        any_flag = self.array[self.layout.any_flag] != 0
+        for place, index in self._own_pixels(results.dinput):
+            self._write_pixels(results, place, index, scales, any_flag)
+
+    def prefetch_image(self, results: Gradients[TensorRef, Value]) -> None:
+        """The tile's own part, which is most of what the gradient of a smooth grid will read."""
+        if results.gather:
+            image = results.gather.image
+            for place, _ in self._own_pixels(results.dinput):
+                for channel in range(self.layout.lanes):
+                    image.buffer.prefetch(image.offset((self.sample, channel, *place)))
+
+    def _own_pixels(self, out: TensorRef) -> Iterator[tuple[list[Value], Value]]:
+        """Each with its first sum. A thread keeps its column, if the workgroup spans whole rows."""
+        k, layout, (*shifts, _) = self.k, self.layout, self.tiles.shifts
+        across = layout.width // layout.stored
         rows: Term = 1
         if shifts:
             rows = lang.minimum(1 << shifts[0], out.shape[2] - self._corner[0]) << sum(shifts[1:])
@@ -162,28 +183,28 @@ class TileSums:
                 place = list(map(operator.add, self._corner, (*local, column)))
                 index = sum(map(operator.mul, local, self.pitches), self._frame.first_row(column))
                 with k.when(lang.all_of(map(operator.lt, place[1:-1], out.shape[3:]))):
-                    self._write_pixels(out, place, index, scales, any_flag)
+                    yield place, index
 
     def _write_pixels(
         self,
-        out: TensorRef,
+        results: Gradients[TensorRef, Value],
         place: Sequence[Value],
         index: Value,
         scales: Sequence[Value],
         any_flag: Value,
     ) -> None:
-        layout, channel, channels = self.layout, self._channel, out.shape[1]
-        start = out.offset((self.sample, channel, *place))
+        layout, channel, out = self.layout, self._channel, results.dinput
+        start, channels = out.offset((channel, self.sample, *place)), out.shape[0]
         if layout.team > 1:
             values = self._read(index, layout.lanes, scales, any_flag)
             inside = channel + (0 if layout.wide else lang.iota(layout.lanes)) < channels
             out.buffer.store(start, values, inside, aligned=layout.wide)
             return
+        lines = []
         for lane in range(layout.lanes):
             own = [scale[lane] for scale in scales]
-            values = self._read(index + lane * layout.lane_pitch, layout.stored, own, any_flag)
-            offset = start + lane * out.strides[1]
-            out.buffer.store(offset, values, channel + lane < channels, aligned=True)
+            lines.append(self._read(index + lane * layout.lane_pitch, layout.stored, own, any_flag))
+        write_pixel(self.k, results, (self.sample, *place), channel, lines)
 
     def _read(self, index: Value, lanes: int, scales: Sequence[Value], any_flag: Value) -> Value:
         """Neighbouring sums, as floats."""
