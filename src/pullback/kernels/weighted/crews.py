@@ -1,15 +1,15 @@
 """How a crew shares an item: its members locate different sites, and take different channels."""
 
 from collections.abc import Callable, Iterator, Sequence
-from math import prod
 from typing import NamedTuple
 
 from pullback import lang
-from pullback.dtypes import int32, widened
+from pullback.backends.array import CACHE_LINE
+from pullback.dtypes import DType, int32, widened
 from pullback.kernels.common.mapping import Position, gpu_lanes, launch_map
-from pullback.kernels.weighted.sites import Item
+from pullback.kernels.weighted.sites import Item, KernelSites, Level, locate_site
 from pullback.lang import Builder, Term, Value
-from pullback.planning.arguments import Scalar, TensorRef, scalars
+from pullback.planning.arguments import TensorRef, scalars
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand, has_wide_access
 from pullback.rounding import ceil_div, next_power_of_two
@@ -18,6 +18,8 @@ THREADS = 256
 _SMALL_THREADS = 128
 """Of a workgroup, where shared memory is small."""
 _SECTOR_BYTES = 32
+_AHEAD = 8
+"""Queries."""
 
 Vector = tuple[Value, Value | None]
 """The first channel of a vector, and the mask of its lanes."""
@@ -34,13 +36,28 @@ class Crew(NamedTuple):
     is_ragged: bool = False
     """Whether the last block is cut short."""
     is_one_block: bool = True
+    queries: int = 1
+    """Among which a CPU's lanes are divided, where one has too few sites to fill them."""
 
     @property
     def block(self) -> int:
         return self.team * self.lanes * self.vectors
 
+    @property
+    def each(self) -> int:
+        """Sites of one query that it locates at once."""
+        return self.size // self.queries
+
     def members(self, k: Builder) -> Value:
-        return (k.thread % self.team).to(int32) if k.target.is_gpu else lang.iota(self.size)
+        """The number of each member among those of its query."""
+        if k.target.is_gpu:
+            return (k.thread % self.team).to(int32)
+        return lang.pack([lang.constant(lane % self.each, int32) for lane in range(self.size)])
+
+    def spread(self, item: Item) -> Item:
+        """The item of each member, given that of the first."""
+        steps = [lang.constant(lane // self.each, item[1].dtype) for lane in range(self.size)]
+        return item if self.queries == 1 else (item[0], item[1] + lang.pack(steps), item[2])
 
     def blocks(self, k: Builder, channels: Value) -> Iterator[list[Vector]]:
         for first in [0] if self.is_one_block else k.range(0, channels, self.block):
@@ -82,13 +99,16 @@ def choose_crew(
         lanes = gpu_lanes(p.target, dtype)
         while lanes > 1 and not has_wide_access(lanes, *features):
             lanes //= 2
+        queries = 1
         size = team = min(next_power_of_two(channels // lanes), most_team)
     else:
-        full = p.target.lanes(widened(dtype))
-        team, lanes, size = 1, *(min(next_power_of_two(n), full) for n in (channels, sites))
+        team, size = 1, p.target.lanes(widened(dtype))
+        lanes = min(next_power_of_two(channels), size)
+        queries = max(size // next_power_of_two(sites), 1)
     blocks = ceil_div(channels, team * lanes * most_vectors)
     vectors = ceil_div(channels, team * lanes * blocks)
-    return Crew(size, team, lanes, vectors, channels % (team * lanes * vectors) != 0, blocks == 1)
+    is_ragged = channels % (team * lanes * vectors) != 0
+    return Crew(size, team, lanes, vectors, is_ragged, blocks == 1, queries)
 
 
 def with_adjacent_channels(p: PlanBuilder, x: Operand) -> Operand:
@@ -139,21 +159,51 @@ class Board:
         return [lang.lanes_of(x.load(place * n, n, aligned=True)) for x, n in pairs]
 
 
-def item_order(values: Operand) -> tuple[int, int, int, int]:
-    """Samples, groups of heads, queries, and the heads of a group.
-
-    Neighbouring queries of one head read the same rows, so they go together. But heads with few
-    channels share sectors of the values, which must not be written in parts.
-    """
-    batch, queries, heads, channels = values.shape
-    most = max(_SECTOR_BYTES // (channels * values.dtype.itemsize), 1)
-    together = max(n for n in range(1, most + 1) if heads % n == 0)
-    return batch, heads // together, queries, together
+Posted = Iterator[Sequence[Sequence[Value]]]
+"""A loop over some sites, which gives the rows and the weights of each."""
 
 
-def item_at(coordinates: Sequence[Value], together: Term) -> Item:
-    sample, group, query, head = coordinates
-    return sample, query, group * together + head
+def walk_sites(
+    k: Builder,
+    crew: Crew,
+    sites: KernelSites,
+    item: Item,
+    span: tuple[Term, Value],
+    level: Level[Value] | None = None,
+    dtype: DType | None = None,
+) -> Iterator[tuple[Item, Posted]]:
+    """Each of a crew's items from `item` on, with its sites in a `span` of their numbers."""
+    start, end = span
+
+    def post(first: Term) -> Board:
+        site = locate_site(k, sites, crew.spread(item), first + crew.members(k), level)
+        return Board(k, crew, site.rows(), [x.to(dtype or x.dtype) for x in site.weights()])
+
+    def read(board: Board, first_member: Term, count: Value) -> Posted:
+        for member in k.range(lang.minimum(count, crew.each), unroll=1 + k.target.is_gpu):
+            yield board.read(first_member + member)
+
+    def rounds() -> Posted:
+        for first in k.range(start, end, crew.size):
+            yield from read(post(first), 0, end - first)
+
+    if crew.queries == 1:
+        yield item, rounds()
+        return
+    (sample, query, head), board = item, post(start)
+    for step in k.range(lang.minimum(sites.grid.shape[1] - query, crew.queries)):
+        yield (sample, query + step, head), read(board, step * crew.each, end - start)
+
+
+def prefetch(k: Builder, crew: Crew, item: Item, *tensors: TensorRef) -> None:
+    """Asks for what some later items have in these tensors. A head's rows lie too far apart for a
+    CPU to see that they come in order."""
+    sample, query, head = item
+    for x in tensors if not k.target.is_gpu else ():
+        for step in k.repeat(crew.queries):
+            start = x.offset((sample, query + step + max(crew.queries, _AHEAD), head))
+            for line in range(2):
+                x.buffer.prefetch(start + line * CACHE_LINE // x.dtype.itemsize)
 
 
 def launch_crews(
@@ -165,35 +215,41 @@ def launch_crews(
     cost: int,
     name: str,
 ) -> None:
-    """Runs `body(k, item, is_real, crew, *args)` for each item of `values`.
+    """Runs `body(k, item, is_real, crew, *args)` for the first item of each crew, out of `values`.
 
-    A GPU's spare crews take the last item again, as they must reach every barrier.
+    Neighbouring queries of one head read the same rows, so they go together. A GPU's spare crews
+    take an item again, as they must reach every barrier.
     """
-    order = item_order(values)
+    batch, queries, heads, channels = values.shape
     if not p.target.is_gpu:
-        shape = (*order[:2], order[2] * order[3])
-        launch_map(p, _in_task, shape, order[3], body, crew, *args, lanes=1, cost=cost, name=name)
+        shape, cost = (batch * heads * ceil_div(queries, crew.queries),), cost * crew.queries
+        work = scalars((batch, heads, ceil_div(queries, crew.queries)))
+        launch_map(p, _in_task, shape, work, body, crew, *args, lanes=1, cost=cost, name=name)
         return
-    threads, sizes = group_threads(p), (scalars(order), Scalar(prod(order)))
-    groups = ceil_div(prod(order) * crew.team, threads)
-    p.launch(_in_teams, groups, *sizes, body, crew, *args, threads=threads, name=name)
+    # Heads with few channels go together too, so that no sector is written in parts.
+    most = max(_SECTOR_BYTES // (channels * values.dtype.itemsize), 1)
+    together = max(n for n in range(1, most + 1) if heads % n == 0)
+    work, threads = scalars((batch, heads // together, queries, together)), group_threads(p)
+    groups = ceil_div(batch * queries * heads * crew.team, threads)
+    p.launch(_in_teams, groups, work, body, crew, *args, threads=threads, name=name)
 
 
 def _in_task(
-    k: Builder, at: Position, together: int, body: Callable[..., None], *args: object
-) -> None:
-    *outer, last = at.coordinates
-    body(k, item_at((*outer, *divmod(last, together)), together), None, *args)
-
-
-def _in_teams(
     k: Builder,
-    order: Sequence[Value],
-    total: Value,
+    at: Position,
+    work: Sequence[Value],
     body: Callable[..., None],
     crew: Crew,
     *args: object,
 ) -> None:
+    sample, head, number = lang.unravel(at.coordinates[0], work)
+    body(k, (sample, number * crew.queries, head), None, crew, *args)
+
+
+def _in_teams(
+    k: Builder, work: Sequence[Value], body: Callable[..., None], crew: Crew, *args: object
+) -> None:
     number = k.group * (k.threads // crew.team) + k.thread // crew.team
-    item = item_at(lang.unravel(lang.minimum(number, total - 1), order), order[3])
-    body(k, item, number < total, crew, *args)
+    sample, group, query, head = lang.unravel(number, work)
+    item = lang.minimum(sample, work[0] - 1), query, group * work[3] + head
+    body(k, item, sample < work[0], crew, *args)

@@ -7,7 +7,15 @@ from collections.abc import Callable, Sequence
 from pullback import lang
 from pullback.kernels.common.team import Team
 from pullback.kernels.sampling.reading import chain
-from pullback.kernels.weighted.crews import Board, Crew, Vector, choose_crew, launch_crews
+from pullback.kernels.weighted.crews import (
+    Board,
+    Crew,
+    Vector,
+    choose_crew,
+    launch_crews,
+    prefetch,
+    walk_sites,
+)
 from pullback.kernels.weighted.sites import (
     Item,
     KernelSites,
@@ -75,20 +83,17 @@ def _sum_rows(
 ) -> None:
     """A crew keeps one block of an item's sums in registers, while it walks all the sites."""
     k.keep_resident(_SUMMING_GROUPS)
+    prefetch(k, crew, item, sites.grid, sites.weights, out)
     for vectors in crew.blocks(k, out.shape[-1]):
-        sums = [k.variable(0, sites.rule.dtype, crew.lanes) for _ in vectors]
-        for first in k.range(0, sites.per_item, crew.size):
-            site = locate_site(k, sites, item, first + crew.members(k))
-            board = Board(k, crew, site.rows(), site.weights())
-            count = lang.minimum(sites.per_item - first, crew.size)
-            turns = k.range(count, unroll=2 if k.target.is_gpu else 1) if crew.size > 1 else [0]
-            for member in turns:
-                for row, weight in zip(*board.read(member), strict=True):
+        for own, posted in walk_sites(k, crew, sites, item, (0, sites.per_item)):
+            sums = [k.variable(0, sites.rule.dtype, crew.lanes) for _ in vectors]
+            for rows, weights in posted:
+                for row, weight in zip(rows, weights, strict=True):
                     for total, vector in zip(sums, vectors, strict=True):
                         found = _load_row(crew, table, item, row, vector)
                         total.value = lang.fma(weight, found, total.value)
-        for total, vector in zip(sums, vectors, strict=True):
-            crew.store(out, out.offset(item), vector, total.value, is_real)
+            for total, vector in zip(sums, vectors, strict=True):
+                crew.store(out, out.offset(own), vector, total.value, is_real)
 
 
 def _multiply_rows(
@@ -104,42 +109,48 @@ def _multiply_rows(
 ) -> None:
     """A crew multiplies the values by each tap's row. A site's own member then weighs its taps."""
     k.keep_resident(_MULTIPLYING_GROUPS - (crew.team > _TEAM))
-    for first in k.range(0, sites.per_item, crew.size):
-        site = locate_site(k, sites, item, first + crew.members(k))
+    written = [x for x in (products, slopes) if x is not None]
+    prefetch(k, crew, item, sites.grid, sites.weights, values, *written)
+    for first in k.range(0, sites.per_item, crew.each):
+        site = locate_site(k, sites, crew.spread(item), first + crew.members(k))
         board = Board(k, crew, site.rows())
         dots = [k.variable(0, sites.rule.dtype, site.exists.lanes) for _ in range(sites.taps)]
         for vectors in crew.blocks(k, values.shape[-1]):
-            own = [(x, crew.load(values, values.offset(item), x)) for x in vectors]
-            shares = functools.partial(_shares, k, crew, table, item, board, own)
-            deal = _deal_in_team if k.target.is_gpu else _deal_in_lanes
-            for dot, share in zip(dots, deal(k, crew, shares), strict=True):
+            shares_of = functools.partial(_shares_of, k, crew, table, values, board, vectors)
+            if k.target.is_gpu:
+                found = _deal_in_team(k, crew, shares_of(item))
+            else:
+                found = _deal_in_lanes(k, crew, sites, item, shares_of)
+            for dot, share in zip(dots, found, strict=True):
                 dot.value += share
         _store_products(site, [dot.value for dot in dots], is_real, products, slopes)
 
 
-def _shares(
+Shares = Callable[[Term], list[Value]]
+"""For a member's site, this thread's part of the dot product of each tap."""
+
+
+def _shares_of(
     k: Builder,
     crew: Crew,
     table: TensorRef,
-    item: Item,
+    values: TensorRef,
     board: Board,
-    own: Sequence[tuple[Vector, Value]],
-    member: Term,
-) -> list[Value]:
-    """This thread's part of the dot product of each tap of one member's site."""
-    shares = []
-    for row in board.read(member)[0]:
+    vectors: Sequence[Vector],
+    item: Item,
+) -> Shares:
+    own = [(vector, crew.load(values, values.offset(item), vector)) for vector in vectors]
+
+    def share(row: Value) -> Value:
         pairs = [(value, _load_row(crew, table, item, row, vector)) for vector, value in own]
         if k.target.is_gpu:  # Its lanes are only registers.
             pairs = [(a[lane], b[lane]) for a, b in pairs for lane in range(crew.lanes)]
         total = pairs[0][0] * pairs[0][1]
         for a, b in pairs[1:]:
             total = lang.fma(a, b, total)
-        shares.append(lang.fold_lanes(total))
-    return shares
+        return lang.fold_lanes(total)
 
-
-Shares = Callable[[Term], list[Value]]
+    return lambda member: [*map(share, board.read(member)[0])]
 
 
 def _deal_in_team(k: Builder, crew: Crew, shares: Shares) -> list[Value]:
@@ -163,15 +174,17 @@ def _deal_in_team(k: Builder, crew: Crew, shares: Shares) -> list[Value]:
     return found
 
 
-def _deal_in_lanes(k: Builder, crew: Crew, shares: Shares) -> list[Value]:
-    if crew.size == 1:
-        return shares(0)
-    arrays: list[lang.Buffer] = []
-    for member in k.range(crew.size):
-        found = shares(member)
-        arrays = [k.local(share.dtype, crew.size) for share in found]
-        for array, share in zip(arrays, found, strict=True):
-            array[member] = share
+def _deal_in_lanes(
+    k: Builder, crew: Crew, sites: KernelSites, item: Item, shares_of: Callable[[Item], Shares]
+) -> list[Value]:
+    arrays = [k.local(sites.rule.dtype, crew.size) for _ in range(sites.taps)]
+    sample, query, head = item
+    for step in k.repeat(crew.queries):
+        shares = shares_of((sample, lang.minimum(query + step, sites.grid.shape[1] - 1), head))
+        for number in k.repeat(crew.each):
+            member = step * crew.each + number
+            for array, share in zip(arrays, shares(member), strict=True):
+                array[member] = share
     return [array.load(0, crew.size) for array in arrays]
 
 

@@ -5,9 +5,20 @@ from pullback.kernels.weighted import splat_cpu, splat_hashed, splat_sorted
 from pullback.kernels.weighted.crews import with_adjacent_channels
 from pullback.kernels.weighted.gather import launch_products, launch_sums
 from pullback.kernels.weighted.sites import plan_sites
-from pullback.ops.weighted import TableProducts, TableSample, TableSplat
+from pullback.ops.weighted import TableProducts, TableSample, TableSplat, Weighted
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
+
+_REREAD = 8
+"""Points for each row, from which a copy of the table pays."""
+_BY_HEAD = (0, 2, 1, 3)
+
+
+def _for_reading(p: PlanBuilder, op: Weighted, table: Operand, grid: Operand) -> Operand:
+    """Rows that lie between those of other heads would fall in only a few sets of a CPU's cache."""
+    if not p.target.is_gpu and grid.shape[1] * grid.shape[3] >= _REREAD * op.rows:
+        return p.packed(table, _BY_HEAD)
+    return with_adjacent_channels(p, table)
 
 
 def plan_table_sample(p: PlanBuilder, op: TableSample, table: Operand, *rest: Operand) -> Operand:
@@ -15,7 +26,7 @@ def plan_table_sample(p: PlanBuilder, op: TableSample, table: Operand, *rest: Op
     if op.weight_count == 0:
         fill(p, out, 0)
     else:
-        launch_sums(p, plan_sites(p, op, *rest), with_adjacent_channels(p, table), out)
+        launch_sums(p, plan_sites(p, op, *rest), _for_reading(p, op, table, rest[1]), out)
     return out
 
 
@@ -32,14 +43,14 @@ def plan_table_products(
         for x in results:
             fill(p, x, 0)
         return results
-    table, values = (with_adjacent_channels(p, x) for x in (table, values))
+    table, values = _for_reading(p, op, table, grid), with_adjacent_channels(p, values)
     launch_products(p, plan_sites(p, op, *rest), table, values, products, slopes)
     return results
 
 
 def plan_table_splat(p: PlanBuilder, op: TableSplat, values: Operand, *rest: Operand) -> Operand:
     # Each hashed level lies apart from the others, so that it fits the cache.
-    out = p.empty(*op.infer(values, *rest), (0, 2, 1, 3) if op.hashed_rows else None)
+    out = p.empty(*op.infer(values, *rest), _BY_HEAD if op.hashed_rows else None)
     if rest[0].size == 0:
         fill(p, out, 0)
         return out

@@ -20,7 +20,7 @@ from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
 
 Item = Sequence[Value]
-"""A sample, a query and a head."""
+"""A sample, a query and a head. Where sites are located, a CPU's lanes may differ in the query."""
 
 
 class Level(NamedTuple, Generic[N]):
@@ -117,8 +117,9 @@ def level_number(firsts: Sequence[Value], index: Value) -> Value:
 
 def offsets(x: TensorRef, item: Item, slot: Value, component: int = 0) -> tuple[Value, Value]:
     """Where a tensor of weights or points has the item's elements at `slot`: a base, and steps."""
-    base = x.offset((*item, 0, component))
-    return base, slot.to(base.dtype) * x.strides[3]
+    sample, query, head = item
+    base = x.offset((sample, 0, head, 0, component))
+    return base, slot.to(base.dtype) * x.strides[3] + query * x.strides[1]
 
 
 @dataclass(frozen=True)
@@ -188,8 +189,11 @@ def pitches(sizes: Sequence[Value]) -> list[Value]:
 def locate_site(
     k: Builder, sites: KernelSites, item: Item, number: Value, level: Level[Value] | None = None
 ) -> Site:
-    """Site `number` of an item, in `level` if that is known. Past the last, it reads the last."""
-    exists, number = number < sites.per_item, lang.minimum(number, sites.per_item - 1)
+    """Site `number` of an item, in `level` if that is known. Past the end, it reads the last."""
+    (sample, query, head), queries = item, sites.grid.shape[1]
+    exists = (number < sites.per_item) & (query < queries)
+    item = sample, lang.minimum(query, queries - 1), head
+    number = lang.minimum(number, sites.per_item - 1)
     if level is None and sites.hash is not None:
         level = level_at(k, sites, item[2].to(int32))
     elif level is None:

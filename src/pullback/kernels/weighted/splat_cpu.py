@@ -2,12 +2,11 @@
 
 from pullback import lang
 from pullback.dtypes import float64, int32
-from pullback.kernels.weighted.crews import Board, Crew, choose_crew
+from pullback.kernels.weighted.crews import Crew, choose_crew, prefetch, walk_sites
 from pullback.kernels.weighted.sites import (
     KernelSites,
     PlannedSites,
     level_at,
-    locate_site,
     site_counts,
 )
 from pullback.lang import Builder, Value
@@ -17,7 +16,7 @@ from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div
 
-_VECTORS = 2
+_VECTORS = 4
 """Of a block. More would locate each site less often, but leave fewer tasks."""
 
 
@@ -56,15 +55,13 @@ def _table_splat(
     for row in k.range(level.first_row, end_row):
         for place in places(row):
             own.store(place, lang.constant(0, float64, crew.lanes))
-    for query in k.range(values.shape[1]):
-        item = (sample, query, head)
-        terms = [crew.load(values, values.offset(item), x).to(float64) for x in vectors]
-        for first in k.range(level.first_site, end_site, crew.size):
-            site = locate_site(k, sites, item, first + crew.members(k), level)
-            board = Board(k, crew, site.rows(), [x.to(float64) for x in site.weights()])
-            count = lang.minimum(end_site - first, crew.size) if crew.size > 1 else 1
-            for member in k.repeat(count):
-                for row, weight in zip(*board.read(member), strict=True):
+    for query in k.range(0, values.shape[1], crew.queries):
+        first, span = (sample, query, head), (level.first_site, end_site)
+        prefetch(k, crew, first, sites.grid, sites.weights, values)
+        for item, posted in walk_sites(k, crew, sites, first, span, level, float64):
+            terms = [crew.load(values, values.offset(item), x).to(float64) for x in vectors]
+            for taps in posted:
+                for row, weight in zip(*taps, strict=True):
                     with k.when(row >= 0):
                         for place, term in zip(places(row), terms, strict=True):
                             own.store(place, lang.fma(weight, term, own.load(place, crew.lanes)))

@@ -117,24 +117,22 @@ def _add_taps(
     sample, number, level, block = lang.unravel(k.group * team.count + team.number, work)
     side, channel = divmod(team.member, crew.team // 2)
     channel += block * (crew.team // 2)
-    is_real = sample < batch
-    has_channel, head = channel < channels, first_level + level
+    is_real, head = (sample < batch) & (channel < channels), first_level + level
     sample, channel = lang.minimum(sample, batch - 1), lang.minimum(channel, channels - 1)
     shift = _shift(sums.largest.load((sample, level, channel)), queries * sites.taps, dtype)
     scale, sizes = fixed_point.powers_of_two(shift, dtype), level_at(k, sites, head.to(int32))
     held = [(k.variable(-1, int32), k.variable(0, dtype)) for _ in range(sites.taps // 2)]
 
     def release(row: Value, total: Value, wanted: Value | None = None) -> None:
-        with k.when(lang.all_of([row >= 0, has_channel, wanted])):
+        with k.when(lang.all_of([row >= 0, is_real, wanted])):
             _add(k, sums, (sample, level), row * channels + channel, total)
 
     for step in k.range(0, run, crew.size):
         first = number * run + step
-        queried = [lang.minimum(first + n, queries - 1) for n in (*range(crew.size), team.member)]
-        own = [values.load((sample, query, head, channel)) for query in queried[:-1]]
-        # A site whose number is 1 does not exist.
-        is_spare = ~is_real | (first + team.member >= queries)
-        site = locate_site(k, sites, (sample, queried[-1], head), is_spare.to(int32), sizes)
+        queried = [lang.minimum(first + member, queries - 1) for member in range(crew.size)]
+        own = [values.load((sample, query, head, channel)) for query in queried]
+        item = sample, first + team.member, head
+        site = locate_site(k, sites, item, lang.constant(0, int32), sizes)
         board = Board(k, crew, *([*x[::2], *x[1::2]] for x in (site.rows(), site.weights())))
         for member, value in enumerate(own):
             for (last, total), row, weight in zip(held, *board.read(member, side, 2), strict=True):
