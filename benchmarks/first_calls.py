@@ -12,13 +12,8 @@ import time
 from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
-
 import pullback as pb
 from benchmarks import models
-from pullback.align.images import from_array
-from pullback.align.options import Options
-from pullback.align.solver import dense, layers
 from pullback.backends.cuda.compiler import cuda_target
 from pullback.compiler import lowering
 from pullback.kernels.convolution.halo import layers as halo_layers
@@ -98,15 +93,7 @@ def model_step(name, device, number):
     return training(job.make_optimizer(pb, model.parameters()), loss), *batch
 
 
-def align_step(device, number):
-    shape, rng = (200 + 17 * number, 300 + 29 * number), np.random.default_rng(0)
-    images = [from_array(rng.random(shape, np.float32), "noise") for _ in range(2)]
-    pair = [layers.prepare(image, image.grid(), None, device) for image in images]
-    level = dense.Level(*pair, np.eye(3), pb.zeros(1, 2, *shape, device=device), Options())
-    return (training(pb.optim.Adam([level.increment], 0.01), level.loss),)
-
-
-SIZED = {name: functools.partial(model_step, name) for name in models.JOBS} | {"align": align_step}
+SIZED = {name: functools.partial(model_step, name) for name in models.JOBS}
 
 
 def at_new_sizes(name, device):

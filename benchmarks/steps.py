@@ -11,93 +11,13 @@ from unittest import mock
 
 import numpy as np
 import torch
-from skimage import data
 
 import pullback as pb
-from benchmarks import first_calls, timing, torch_align
-from pullback.align.options import Options
-from pullback.align.solver import dense
+from benchmarks import first_calls, timing
 from pullback.compiler import store
 
 COLUMNS = ("Case", "PyTorch", "Ours", "Ratio", "Target")
 _TINY_CALLS = 2000
-_STEPS, _STEP_SIZE = 10, 0.01
-
-
-def align_example(device):
-    """The optimisation alone, with warm caches, against PyTorch's quickest variant of it."""
-    *_, disparity = data.stereo_motorcycle()
-    ours, theirs = torch_align.example_layers(device)
-
-    def run_theirs(variant):
-        return torch_align.displacement(*theirs, variant)
-
-    def warm_time(variant):
-        return min(timing.wall_clock(lambda: run_theirs(variant)) for _ in range(2))
-
-    contenders = {
-        "torch": functools.partial(run_theirs, min(torch_align.VARIANTS, key=warm_time)),
-        "ours": lambda: torch_align.displacement(*ours),
-    }
-    fields = {name: work() for name, work in contenders.items()}
-    known = np.isfinite(disparity)
-    errors = {name: np.hypot(x + disparity, y)[known].mean() for name, (x, y) in fields.items()}
-    if not abs(errors["ours"] - errors["torch"]) < 0.15:
-        raise SystemExit(f"align: the two libraries' errors differ: {errors}")
-    seconds = timing.interleaved(timing.wall_clock, contenders, warm_up=False)
-    cells = (f"{seconds[name]:.2f} s, {errors[name]:.2f} px" for name in contenders)
-    target = {"cpu": "1.5×", "cuda": "1×"}.get(device, "")
-    return "align the motorcycle", *cells, f"{seconds['torch'] / seconds['ours']:.2f}×", target
-
-
-def align_step(device):
-    """One dense step at the motorcycle's full size. PyTorch has each variant, and compiles two."""
-    ours, theirs = torch_align.example_layers(device)
-    start = np.random.default_rng(0).normal(0, 0.1, (1, 2, *ours[0].grid.shape)).astype(np.float32)
-    place = theirs[0].values.device
-
-    def stepper(optimiser, loss):
-        def step():
-            optimiser.zero_grad()
-            (value := loss()).backward()
-            optimiser.step()
-            return value.detach()
-
-        return step
-
-    def torch_step(variant, compiled=False):
-        with torch_align.on_pytorch(variant):
-            level = dense.Level(*theirs, np.eye(3), torch.tensor(start, device=place), Options())
-        optimiser = torch.optim.Adam([level.increment], _STEP_SIZE, fused=True)
-        return stepper(optimiser, torch.compile(level.loss) if compiled else level.loss)
-
-    def clock(step):
-        return timing.wall_clock(lambda: [step() for _ in range(_STEPS)][-1].item()) / _STEPS
-
-    level = dense.Level(*ours, np.eye(3), pb.tensor(start, device=device), Options())
-    step = stepper(pb.optim.Adam([level.increment], _STEP_SIZE), level.loss)
-    compiled, losses = pb.jit(step), []
-    first_seconds = timing.wall_clock(lambda: losses.append(compiled().item()))
-    eager = {variant: torch_step(variant) for variant in torch_align.VARIANTS}
-    losses += [work().item() for work in eager.values()]
-    quickest = min(eager, key=lambda variant: clock(eager[variant]))
-    contenders = {"ours": compiled, "eager": eager[quickest]}
-    # Shifted adds are what the compiler can fuse.
-    for variant in dict.fromkeys([quickest, torch_align.VARIANTS[-1]]):
-        contenders[variant] = torch_step(variant, compiled=True)
-        losses.append(contenders[variant]().item())
-    if not np.allclose(losses, losses[0], rtol=0, atol=2e-3):
-        raise SystemExit(f"align: the first losses differ: {losses}")
-    seconds = timing.interleaved(clock, contenders)
-    own, plain = seconds.pop("ours"), seconds.pop("eager")
-    best = min(seconds.values())
-    return (
-        "align, one step",
-        f"{plain * 1e3:.2f} ms, or {best * 1e3:.2f} ms compiled",
-        f"{own * 1e3:.2f} ms, the first {first_seconds:.1f} s",
-        f"{min(plain, best) / own:.2f}×",
-        {"cpu": "1.5×", "cuda": "2×"}.get(device, ""),
-    )
 
 
 def first_run(device):
@@ -177,8 +97,6 @@ STEPS = {
     "stored program": stored_program,
     **{f"new size, {name}": functools.partial(new_size, name) for name in first_calls.SIZED},
     "halo search": halo_search,
-    "align step": align_step,
-    "align the motorcycle": align_example,
     "align first run": first_run,
     "tiny op": tiny_op,
 }

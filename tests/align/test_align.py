@@ -8,11 +8,10 @@ from scipy import ndimage
 from skimage import transform
 
 import pullback as pb
-from benchmarks import torch_align
 from benchmarks.align_pairs import brain, moved, moved_brain, picture
-from pullback.align import align, images
+from pullback.align import align
 from pullback.align.options import MOST_SMOOTHNESS
-from pullback.align.solver import dense, descent, layers
+from pullback.align.solver import folds
 
 pytestmark = pytest.mark.slow
 
@@ -35,12 +34,17 @@ def small_brain(template):
 
 
 def jacobians(displacement):
-    """Determinants by forward differences, with no code of ours."""
+    """The determinants at each corner of each cell, with no code of ours."""
     rank = len(displacement)
     there = np.indices(displacement.shape[1:]) + displacement[::-1].astype(np.float64)
-    inner = (slice(None), *(slice(-1),) * rank)
-    edges = [(np.roll(there, -1, axis + 1) - there)[inner] for axis in range(rank)]
-    return np.linalg.det(np.array(edges).T)
+    ends, found = (slice(-1), slice(1, None)), []
+    for corner in itertools.product(ends, repeat=rank):
+        edges = [
+            np.diff(there, axis=axis + 1)[:, *corner[:axis], :, *corner[axis + 1 :]]
+            for axis in range(rank)
+        ]
+        found.append(np.linalg.det(np.array(edges).T))
+    return np.array(found)
 
 
 def test_a_smooth_warp_is_recovered_despite_a_change_of_brightness():
@@ -161,7 +165,9 @@ def test_the_fold_free_model_does_not_fold_where_the_dense_one_does():
     moving = fixed.copy()
     moving[30:66, 30:66] = fixed[30:66, 22:58]  # It slides over its neighbours.
     loose, tight = (align(fixed, moving, model=m, smoothness=0.05) for m in ("dense", "fold-free"))
-    assert loose.folded_share == pytest.approx((jacobians(loose.displacement) <= 0).mean(), 0.05)
+    assert loose.folded_share == pytest.approx(
+        (jacobians(loose.displacement).min(0) <= 0).mean(), 0.05
+    )
     assert "folded" in loose.warnings[0]
     assert (tight.folded_share, tight.warnings) == (0, ())
     assert jacobians(tight.displacement).min() > 0
@@ -171,7 +177,8 @@ def test_the_fold_free_model_does_not_fold_where_the_dense_one_does():
 @pytest.mark.parametrize("shape", [(24, 30), (10, 12, 14)])
 def test_any_field_can_be_unfolded(shape):
     noise = 5 * np.random.default_rng(0).standard_normal((1, len(shape), *shape), np.float32)
-    assert jacobians(dense.unfolded(pb.tensor(noise))[0].numpy()).min() > 0
+    field = folds.unfolded(pb.tensor(noise).split(1, 1), np.ones(len(shape)))
+    assert jacobians(pb.cat(field, 1)[0].numpy()).min() > 0
 
 
 def test_smoothness_and_steps_take_effect(small):
@@ -283,27 +290,6 @@ def test_each_device_has_every_option_for_volumes(device, is_software, small_bra
     assert pair.error(fields[0]) <= 0.6
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"model": "fold-free", "metric": "information"}, {"model": "affine", "metric": "squares"}],
-)
-def test_compiled_steps_agree_with_eager_ones(small, options, monkeypatch):
-    eager, compiled, jit = align(small.fixed, small.moving, **options), [], pb.jit
-    monkeypatch.setitem(descent.WORTH_COMPILING, "cpu", 30 * small.fixed.size)
-    monkeypatch.setattr(pb, "jit", lambda step: compiled.append(step) or jit(step))
-    result = align(small.fixed, small.moving, **options)
-    assert compiled
-    assert np.abs(result.displacement - eager.displacement).mean() <= 0.02
-
-
-def test_the_pytorch_benchmark_runs_the_same_recipe(small):
-    arrays = [images.from_array(x, "x") for x in (small.fixed, small.moving)]
-    theirs = [torch_align.for_pytorch(layers.prepare(x, x.grid(), None, "cpu")) for x in arrays]
-    ours = align(small.fixed, small.moving).displacement
-    for variant in torch_align.VARIANTS[0], torch_align.VARIANTS[-1]:
-        assert np.abs(torch_align.displacement(*theirs, variant) - ours).mean() <= 0.05
-
-
 def test_the_most_smoothness_gives_a_finite_field(small):
     result = align(small.fixed, small.moving, smoothness=MOST_SMOOTHNESS, steps=3)
     assert np.isfinite(result.displacement).all()
@@ -312,7 +298,7 @@ def test_the_most_smoothness_gives_a_finite_field(small):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model": "rigid"}, "model must be one of"),
+        ({"model": "elastic"}, "model must be one of"),
         ({"metric": "mi"}, "metric must be one of"),
         ({"smoothness": float("nan")}, "smoothness must be"),
         ({"smoothness": 1e30}, "smoothness must be"),

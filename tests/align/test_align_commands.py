@@ -272,7 +272,7 @@ def test_bad_options_end_with_a_message(command, files, tmp_path):
     assert "limit" in command("align", *files, "--out", tmp_path, "--max-megapixels", 0.001)[0]
     assert command("align", files[0], "--out", tmp_path)[0] == 2
     assert command("align", *files, "--example", "--out", tmp_path)[0] == 2
-    assert command("align", *files, "--model", "rigid", "--out", tmp_path)[0] == 2
+    assert command("align", *files, "--model", "elastic", "--out", tmp_path)[0] == 2
 
 
 def test_apply_explains_what_does_not_fit(command, files, tmp_path):

@@ -16,6 +16,7 @@ from scipy import ndimage
 
 import pullback as pb
 from pullback.align import Field, load_field
+from pullback.align.field import sides_of
 from pullback.cli.commands import app
 
 STORED = Path(__file__).parents[1] / "fixtures" / "align"
@@ -87,7 +88,9 @@ def test_new_results_have_all_that_the_stored_ones_have(kind, tmp_path):
     assert {key: type(new[key]) for key in old} == {key: type(old[key]) for key in old}
     for key in "format", "version", "world_unit", "warped", "files":
         assert new[key] == old[key]
-    np.testing.assert_allclose(new["matrix"], old["matrix"], atol=0.3)
+    middle = [*sides_of(load_field(folders[0]))[0].grid().centre, 1]
+    np.testing.assert_allclose(*(np.dot(x["matrix"], middle) for x in (new, old)), atol=0.3)
+    np.testing.assert_allclose(*(np.array(x["matrix"])[:, :-1] for x in (new, old)), atol=0.1)
     old, new = (dict(np.load(folder / "field.npz")) for folder in folders)
     np.testing.assert_allclose(new["displacement"], old["displacement"], atol=0.5)
     for key in old.keys() - {"displacement", "pullback_version", "conventions"}:

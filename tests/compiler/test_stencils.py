@@ -9,10 +9,7 @@ import torch
 
 import pullback as pb
 from foreign import compiling_device
-from pullback.align import align
-from pullback.align.solver import dense as dense_stage
-from pullback.align.solver.filters import Slopes
-from pullback.align.solver.objective import penalty
+from pullback.align.mapping import determinant
 from pullback.backends import get_device
 from pullback.compiler import lowering
 
@@ -181,10 +178,13 @@ def test_thin_convolutions_that_are_split_match_pytorch(seed, device):
 
 
 def test_a_penalty_on_the_jacobian_takes_one_kernel_each_way():
-    slopes, (field, _) = Slopes(np.array([1.0, 2.0, 3.0]), "cpu"), pair((1, 3, 9, 10, 35))
+    (field, _), (differences, _) = pair((1, 3, 9, 10, 35)), pair((9, 1, 2, 2, 2))
 
     def step(field):
-        loss = penalty(slopes(field), 1.0)
+        slopes = pb.conv3d(field, differences, groups=3)
+        entries = slopes.split(1, dim=1)
+        ratio = determinant([entries[:3], entries[3:6], entries[6:]])
+        loss = (slopes.square() + 0.02).sqrt().mean() + (0.1 - ratio).relu().mean()
         return loss.detach(), *pb.grad(loss, [field])
 
     assert_close(pb.jit(step)(field.requires_grad_()), step(field), 1e-5)
@@ -194,27 +194,6 @@ def test_a_penalty_on_the_jacobian_takes_one_kernel_each_way():
         False,
         True,
     ]
-
-
-def test_the_dense_step_of_align_in_a_volume_takes_twelve_launches(monkeypatch):
-    counts = []
-
-    def descend(loss, unknown, *_):
-        optimiser = pb.optim.Adam([unknown])
-
-        def step():
-            (value := loss()).backward()
-            optimiser.step()
-            optimiser.zero_grad()
-            return value.detach()
-
-        counts.append(len(launches(pb.jit(step))))
-        return pb.zeros(1)
-
-    monkeypatch.setattr(dense_stage, "descend", descend)
-    volume = np.random.default_rng(0).random((20, 22, 24), np.float32)
-    align(volume, np.roll(volume, 1, 0), model="dense", steps=1)
-    assert 0 < max(counts) <= 12
 
 
 def pair(shape, device="cpu", dtype=pb.float32):

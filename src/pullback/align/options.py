@@ -6,24 +6,29 @@ from typing import Literal, get_args
 
 from pullback.align.errors import InputError
 
-Model = Literal["dense", "fold-free", "affine"]
-MetricName = Literal["correlation", "squares", "information"]
+Model = Literal["translation", "rigid", "affine", "fold-free", "dense"]
+MetricName = Literal["auto", "correlation", "squares", "information", "self-similarity"]
+Start = Literal["identity"] | tuple[tuple[float, ...], ...]
+"""The rows of a matrix from the fixed world to the moving one."""
 MOST_SMOOTHNESS = 1e6
 """Far past the point at which a field is flat, and short of that at which float32 overflows."""
 
 
 @dataclass(frozen=True)
 class Options:
-    model: Model = "dense"
-    metric: MetricName = "correlation"
-    smoothness: float = 1.0
-    steps: int = 30
+    model: Model = "fold-free"
+    metric: MetricName = "auto"
+    smoothness: float | None = None
+    """None leaves it to the pair."""
+    steps: int = 20
+    initial: Start | None = None
+    """It replaces the search."""
 
     def __post_init__(self) -> None:
         for name, choices in ("model", get_args(Model)), ("metric", get_args(MetricName)):
             if not isinstance(value := getattr(self, name), str) or value not in choices:
                 raise InputError(f"align: {name} must be one of {choices}; got {value!r}")
-        smoothness = self.smoothness
+        smoothness = 1 if self.smoothness is None else self.smoothness
         if not (isinstance(smoothness, numbers.Real) and 0 <= smoothness <= MOST_SMOOTHNESS):
             raise InputError(
                 f"align: smoothness must be from 0 to {MOST_SMOOTHNESS:,.0f}; got {smoothness!r}"

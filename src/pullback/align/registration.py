@@ -1,20 +1,23 @@
 """Aligning two images, from arrays to the result."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import pullback as pb
 from pullback.align.errors import InputError
-from pullback.align.field import Field, between, kept_on, warp_image
-from pullback.align.geometry import Array, Grid, Matrix, Orientation
+from pullback.align.field import Field, between, kept_on, sides_of, warp_image
+from pullback.align.geometry import Array, Grid, Matrix, Orientation, Shape, check_affine, inverse
 from pullback.align.images import Image, from_array
-from pullback.align.options import MetricName, Model, Options
-from pullback.align.resampling import positions_under, times
+from pullback.align.mapping import affine_part
+from pullback.align.options import MetricName, Model, Options, Start
 from pullback.align.solver import pyramid, quality
-from pullback.align.solver.layers import Layer, prepare
+from pullback.align.solver.filters import Vectors, compiled, on_device, positions_of
+from pullback.align.solver.layers import Layer
+from pullback.align.solver.preparing import prepare, without_shared_border
 from pullback.align.solver.pyramid import Progress
+from pullback.align.solver.transforms import TRANSFORMS
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -36,12 +39,19 @@ class Alignment:
     warnings: tuple[str, ...]
     """Why the result should not be trusted. It is empty if all looks well."""
     losses: NDArray[np.float32]
-    """The loss before each step, as (levels, steps) with the coarsest level first."""
+    """The metric before each step, as (levels, steps) with the coarsest level first."""
+    metric: str = "correlation"
+    """The metric that was used."""
+    smoothness: float | None = None
+    """The smoothness that was used. A matrix alone needs none."""
 
     @property
     def displacement(self) -> NDArray[np.float32]:
         """(rank, *fixed shape) in pixels, x first: warped[p] = moving[p + displacement[p]]."""
         return self.field.displacement
+
+
+Initial = ArrayLike | Alignment | Field
 
 
 def align(
@@ -50,8 +60,9 @@ def align(
     *,
     model: Model = Options.model,
     metric: MetricName = Options.metric,
-    smoothness: float = Options.smoothness,
+    smoothness: float | None = Options.smoothness,
     steps: int = Options.steps,
+    initial: Initial | None = None,
     fixed_mask: ArrayLike | None = None,
     moving_mask: ArrayLike | None = None,
     fixed_affine: ArrayLike | None = None,
@@ -65,10 +76,13 @@ def align(
     fourth is alpha. A mask has its image's spatial shape, and is 0 where that is to be ignored. An
     affine maps array indices to the world, as nibabel's does.
 
-    `model` is "dense", "fold-free" or "affine", and `metric` is "correlation" (local), "squares"
-    or "information" (mutual). More `smoothness` makes the field stiffer. `steps` are taken at
-    each level of the pyramid. `progress(done, total)` is called after each, with the steps weighed
-    by their pixels.
+    `model` is "translation", "rigid", "affine", "fold-free" or "dense". `metric` is "correlation"
+    (local), "squares", "information" (mutual) or "self-similarity", and more `smoothness` makes the
+    field stiffer; by default both follow from the pair. At most `steps` are taken at each level of
+    the pyramid. `progress(done, total)` is called after each, weighed by their pixels.
+
+    `initial` replaces the search for the rough position. It is "identity", a matrix from the fixed
+    world to the moving one, or an earlier `Alignment` or `Field`, of which the matrix counts.
     """
     options = Options(model, metric, smoothness, steps)
     if not (progress is None or callable(progress)):
@@ -81,9 +95,26 @@ def align(
         None if mask is None else from_array(mask, f"the mask of {image.name}", rank=image.rank)
         for image, mask in zip(images, (fixed_mask, moving_mask), strict=True)
     ]
+    if initial is not None:
+        options = replace(options, initial=start_of(initial, images[0].rank))
     device = pb.zeros((), device=device).device
     with pb.autocast(device, enabled=False):  # Positions need all of float32.
         return Pair(*images, *masks, device=device).align(options, progress)[0]
+
+
+def start_of(initial: Initial, rank: int) -> Start:
+    """What `align` was given as `initial`, checked."""
+    if isinstance(initial, str):
+        if initial != "identity":
+            raise InputError(
+                f"align: initial must be 'identity', a matrix or a result; got {initial!r}"
+            )
+        return "identity"
+    if isinstance(initial, Field):
+        fixed, moving = (side.grid().to_world for side in sides_of(initial))
+        initial = moving @ affine_part(initial.displacement)[0] @ inverse(fixed)
+    matrix = initial.matrix if isinstance(initial, Alignment) else initial
+    return tuple(map(tuple, check_affine(matrix, rank, "the initial transform").tolist()))
 
 
 class Pair:
@@ -104,15 +135,8 @@ class Pair:
                 "both must be 2-D, or both 3-D"
             )
         self.fixed, self.moving = fixed.without_palette(), moving.without_palette()
-        inputs = {
-            "fixed": fixed,
-            "moving": moving,
-            "fixed_mask": fixed_mask,
-            "moving_mask": moving_mask,
-        }
-        self.names = {role: image.name if image else None for role, image in inputs.items()}
         self.grids = fixed.grid(moving.affine), moving.grid(fixed.affine)
-        self.layers = (
+        self.layers = without_shared_border(
             _layer(self.fixed, self.grids[0], fixed_mask, device),
             _layer(self.moving, self.grids[1], moving_mask, device),
         )
@@ -121,9 +145,9 @@ class Pair:
         """The result, and the warped image with all that its file should say."""
         placed = [image.affine is not None for image in (self.fixed, self.moving)]
         solution = pyramid.solve(*self.layers, options, progress, is_scale_known=all(placed))
-        verdict = quality.judge(*self.layers, solution)
+        verdict = quality.judge(solution, may_fold=TRANSFORMS[options.model].may_fold)
         field = between(self.fixed, self.moving, self._displacement(solution))
-        warped = warp_image(field, self.moving, device=solution.field.device)
+        warped = warp_image(field, self.moving, device=self.layers[0].device)
         return Alignment(
             field=field,
             warped=warped.pixels,
@@ -132,18 +156,30 @@ class Pair:
             similarity_after=verdict.after,
             folded_share=verdict.folded_share,
             warnings=verdict.warnings(),
-            losses=solution.losses.numpy(),
+            losses=solution.losses,
+            metric=solution.metric,
+            smoothness=solution.smoothness,
         ), warped
 
     def _displacement(self, solution: pyramid.Solution) -> NDArray[np.float32]:
         """Both stages as one field, between the arrays as they are stored."""
         (fixed, moving), upright = self.grids, Orientation(self.grids[0])
-        field = upright.turn_back(solution.field[0].numpy())
-        linear = upright.grid.onto(moving, solution.motion)[:-1, :-1]
         offset = fixed.onto(moving, solution.motion) - np.eye(fixed.rank + 1)
-        device = solution.field.device
-        vectors = times(linear, pb.tensor(np.ascontiguousarray(field[None]), device=device))
-        return (vectors + positions_under(offset[None, :-1], fixed.shape, device))[0].numpy()
+        along = upright.grid.onto(moving, solution.motion)[:-1, :-1]
+        matrix = np.hstack([offset[:-1], along * solution.unit / upright.grid.spacing[::-1]])
+        turn = tuple(upright.axes), upright.flipped
+        matrices = on_device(matrix[None], self.layers[0].device)
+        return _as_stored(fixed.shape, matrices, solution.field, turn).numpy()
+
+
+@compiled
+def _as_stored(
+    shape: Shape, matrices: pb.Tensor, field: Vectors, turn: tuple[Shape, Shape]
+) -> pb.Tensor:
+    axes, flipped = turn
+    unflipped = (x.flip(flipped) if flipped else x for x in field)
+    stored = tuple(x.movedim(tuple(range(-len(axes), 0)), axes) for x in unflipped)
+    return positions_of(shape, matrices[..., : len(shape) + 1 + len(field)], stored)[0].contiguous()
 
 
 def _layer(image: Image, grid: Grid, mask: Image | None, device: str) -> Layer:

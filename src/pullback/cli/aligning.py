@@ -14,11 +14,12 @@ from pullback.align.errors import InputError
 from pullback.align.images import example_pair
 from pullback.align.io import formats, results
 from pullback.align.io.formats import MEGAPIXELS, Reading, Series
+from pullback.align.io.initial import read_initial
 from pullback.align.jobs import cohort, workers
 from pullback.align.jobs.pair import Settings, align_pair
 from pullback.align.jobs.series import align_series
 from pullback.align.jobs.template import ROUNDS, build_template
-from pullback.align.options import MOST_SMOOTHNESS, MetricName, Model, Options
+from pullback.align.options import MOST_SMOOTHNESS, MetricName, Model, Options, Start
 from pullback.cli.options import (
     Axes,
     Channel,
@@ -37,19 +38,36 @@ from pullback.cli.options import (
 )
 
 ModelOption = Annotated[
-    Model, typer.Option(metavar="NAME", help="dense, fold-free, or affine alone.")
+    Model,
+    typer.Option(
+        metavar="NAME", help="translation, rigid, affine, fold-free, or dense (may fold)."
+    ),
 ]
 Metric = Annotated[
     MetricName,
     typer.Option(
-        metavar="NAME", help="correlation (local), squares (mean) or information (mutual)."
+        metavar="NAME",
+        help="auto, correlation (local), squares, information (mutual) or self-similarity.",
     ),
 ]
 Smoothness = Annotated[
-    float,
-    typer.Option(min=0, max=MOST_SMOOTHNESS, metavar="X", help="Higher makes the field stiffer."),
+    float | None,
+    typer.Option(
+        min=0,
+        max=MOST_SMOOTHNESS,
+        metavar="X",
+        help="Higher makes the field stiffer.",
+        show_default="from 1 to 64, as the pair needs",
+    ),
 ]
-Steps = Annotated[int, typer.Option(min=1, metavar="N", help="At each level of the pyramid.")]
+Steps = Annotated[int, typer.Option(min=1, metavar="N", help="The most at a level of the pyramid.")]
+InitialOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE",
+        help="Start, with no search, from a matrix, an ITK transform, a result or `identity`.",
+    ),
+]
 Export = Annotated[
     str | None,
     typer.Option(
@@ -67,6 +85,13 @@ def _exports(text: str | None) -> frozenset[str] | None:
     return kinds
 
 
+def _start(initial: str | None, fixed: Path | None, how: Reading) -> Start | None:
+    if initial is None or initial == "identity":
+        return None if initial is None else "identity"
+    image = example_pair()[0] if fixed is None else formats.open_series(fixed, how).outline
+    return read_initial(Path(initial), image)
+
+
 def align(
     out: Folder,
     fixed: Annotated[Path | None, typer.Argument(help="The image or volume that stays.")] = None,
@@ -78,6 +103,7 @@ def align(
     metric: Metric = Options.metric,
     smoothness: Smoothness = Options.smoothness,
     steps: Steps = Options.steps,
+    initial: InitialOption = None,
     channel: Channel = None,
     fixed_mask: Mask = None,
     moving_mask: Mask = None,
@@ -96,11 +122,11 @@ def align(
     if example == (fixed is not None) or not (example or moving):
         raise typer.BadParameter("give two images, FIXED and MOVING, or else --example")
     how = Reading(max_megapixels, axes, level=level, part=part)
-    options = Options(model, metric, smoothness, steps)
+    fixed_how = dataclasses.replace(how, axes=fixed_axes or axes, is_hint=not fixed_axes)
+    options = Options(model, metric, smoothness, steps, _start(initial, fixed, fixed_how))
     settings = Settings(
         options, device, how, channel, fixed_mask, moving_mask, _exports(export), report, force
     )
-    fixed_how = dataclasses.replace(how, axes=fixed_axes or axes, is_hint=not fixed_axes)
     with workers.shared(device, threads) as spread:
         if spread is None:
             return

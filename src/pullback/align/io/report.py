@@ -17,6 +17,7 @@ import pullback as pb
 from pullback.align.field import world_displacement
 from pullback.align.geometry import Array, Orientation, inverse
 from pullback.align.registration import Alignment, Pair
+from pullback.align.solver.filters import sample
 from pullback.align.solver.layers import Layer
 
 _ARROWS_ACROSS = 24
@@ -128,7 +129,8 @@ def _seen(layer: Layer, points: Array) -> Array:
     """The layer at homogeneous `points` of the world, with NaN where it is hidden."""
     positions = np.tensordot(inverse(layer.grid.to_world)[:-1], points, 1)
     at = pb.tensor(np.ascontiguousarray(positions[None], np.float32), device=layer.values.device)
-    values, valid = layer.values_at(at)[0, 0].numpy(), layer.valid_at(at)[0, 0].numpy()
+    values = sample(layer.values, at, "border")[0, 0].numpy()
+    valid = sample(layer.valid, at, "zeros")[0, 0].numpy()
     return np.where(valid > 0.4, values, np.nan)
 
 

@@ -17,6 +17,7 @@ from pullback.align.io.staging import SUMMARY, prepare_folder
 from pullback.align.options import Options
 from pullback.align.registration import Alignment, Pair
 from pullback.align.resampling import Interpolation
+from pullback.align.solver.transforms import TRANSFORMS
 
 Progress = Callable[[int, int], None]
 
@@ -56,7 +57,7 @@ class Settings:
 
     @property
     def has_field(self) -> bool:
-        return self.options.model in ("dense", "fold-free")
+        return TRANSFORMS[self.options.model].has_field
 
     def inputs(self, *images: Image) -> list[Path | None]:
         return [self.fixed_mask, self.moving_mask, *(Path(image.name) for image in images)]
@@ -139,6 +140,8 @@ def align_pair(
         "moving": moving.name,
         **settings.facts(),
         "seconds": round(time.perf_counter() - start, 3),
+        "metric": result.metric,
+        "smoothness": result.smoothness,
         **verdict_of(result),
         "matrix": result.matrix.tolist(),
         "world_unit": "pixel" if result.field.fixed_affine is None else "mm",

@@ -1,6 +1,6 @@
 """The mathematics of alignment.
 
-`layers` makes both images ready, and `pyramid` goes from coarse to fine: a `search` for the rough
-position, the `affine` stage, and then the `dense` one. Each lowers an `objective` by `descent`.
-`quality` judges the result.
+`preparing` makes `layers` of both images, and `pyramid` goes from coarse to fine: a `search` for
+the rough position, the `linear` stage, and then the `dense` one, which `folds` mends. Each lowers
+one of the `metrics`, within what one of the `transforms` allows. `quality` judges the result.
 """

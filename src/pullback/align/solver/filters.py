@@ -1,75 +1,122 @@
-"""Small fixed convolutions of (N, C, *spatial) tensors, in two or three dimensions."""
+"""The few operations on (N, C, *spatial) tensors that all stages share, in any rank."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+import math
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import pullback as pb
-from pullback.align.geometry import Array, Shape
+from pullback.align.geometry import Shape
+from pullback.align.resampling import total
+
+Vectors = tuple[pb.Tensor, ...]
+"""One (N, 1, *spatial) tensor for each component, with x first."""
+TINY = 1e-12
+_SHAPES_KEPT = 64
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def compiled(function: _F) -> _F:
+    """`pb.jit` for a function that meets many shapes on purpose, and so should not be warned."""
+    jitted_for = functools.lru_cache(_SHAPES_KEPT)(lambda _: pb.jit(function))
+
+    @functools.wraps(function)
+    def run(*arguments: Any) -> Any:
+        return jitted_for(_form(arguments))(*arguments)
+
+    return cast(_F, run)
+
+
+def _form(value: Any) -> Hashable:
+    if isinstance(value, pb.Tensor):
+        return value.shape
+    return tuple(map(_form, value)) if isinstance(value, tuple) else value
+
+
+def on_device(values: ArrayLike, device: str) -> pb.Tensor:
+    return pb.tensor(np.asarray(values, np.float32, order="C"), device=device)
+
+
+def dot(first: Sequence[pb.Tensor], second: Sequence[pb.Tensor]) -> pb.Tensor:
+    return total(map(operator.mul, first, second))
+
+
+def mean(x: pb.Tensor) -> pb.Tensor:
+    """Of each image and channel, with its axes kept."""
+    return x.mean(tuple(range(2, x.ndim)), keepdim=True)
+
+
+def box(x: pb.Tensor, side: int) -> pb.Tensor:
+    """The mean of the window around each pixel, with zeros outside."""
+    return (pb.avg_pool2d if x.ndim == 4 else pb.avg_pool3d)(x, side, 1, side // 2)
 
 
 def convolve(x: pb.Tensor, weights: pb.Tensor, **options: Any) -> pb.Tensor:
     return (pb.conv2d if x.ndim == 4 else pb.conv3d)(x, weights, **options)
 
 
-class SeparableFilter:
-    """Filters each axis in turn with its own taps, and multiplies each channel by its gain."""
+def blur(x: pb.Tensor, taps: Sequence[pb.Tensor]) -> pb.Tensor:
+    """One channel under what `as_taps` made, with zeros outside."""
+    for weights in taps:
+        x = convolve(x, weights, padding=tuple(size // 2 for size in weights.shape[2:]))
+    return x
 
-    def __init__(
-        self, taps: Sequence[Array], gains: Sequence[float], device: str, *, padded: bool
-    ) -> None:
-        self.passes: list[tuple[pb.Tensor, Shape]] = []
-        for axis, row in reversed(list(enumerate(taps))):
-            shape = [len(row) if other == axis else 1 for other in range(len(taps))]
-            weights = np.outer(gains if axis == 0 else np.ones(len(gains)), row / row.sum())
-            padding = tuple(size // 2 if padded else 0 for size in shape)
-            self.passes.append(
-                (
-                    pb.tensor(weights.reshape(-1, 1, *shape), dtype=pb.float32, device=device),
-                    padding,
-                )
-            )
 
-    def __call__(self, x: pb.Tensor) -> pb.Tensor:
-        for weights, padding in self.passes:
-            x = convolve(x, weights, padding=padding, groups=x.shape[1])
+def as_taps(rows: Sequence[ArrayLike], device: str) -> tuple[pb.Tensor, ...]:
+    """The weights of a pass along each array axis."""
+    shapes = np.where(np.eye(len(rows)), -1, 1)
+    return tuple(
+        on_device(np.reshape(row, (1, 1, *shape)), device)
+        for row, shape in zip(rows, shapes, strict=True)
+    )
+
+
+def gaussian(sigma: float, rank: int, device: str) -> tuple[pb.Tensor, ...]:
+    radius = math.ceil(2.5 * sigma)
+    row = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
+    return as_taps([row / row.sum()] * rank, device)
+
+
+def resized(x: pb.Tensor, shape: Shape) -> pb.Tensor:
+    if x.shape[2:] == shape:
         return x
+    mode = "bilinear" if len(shape) == 2 else "trilinear"
+    return pb.interpolate(x, shape, mode=mode, antialias=True)
 
 
-def gaussian_filter(
-    sigmas: Sequence[float], device: str, gains: Sequence[float] = (1.0,)
-) -> SeparableFilter:
-    """It keeps the size, and reads zeros outside."""
-    radii = [max(round(3 * sigma), 1) for sigma in sigmas]
-    taps = [
-        np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
-        for radius, sigma in zip(radii, sigmas, strict=True)
-    ]
-    return SeparableFilter(taps, gains, device, padded=True)
+def differences(x: pb.Tensor) -> Vectors:
+    """The next pixel less the previous, along x, y and z. An edge is its own neighbour."""
+    rank = x.ndim - 2
+    padded, inner = pb.pad(x, (1, 1) * rank, mode="replicate"), (slice(1, -1),) * rank
+
+    def moved(axis: int, part: slice) -> pb.Tensor:
+        return padded[:, :, *inner[:axis], part, *inner[axis + 1 :]]
+
+    return tuple(
+        moved(axis, slice(2, None)) - moved(axis, slice(-2)) for axis in reversed(range(rank))
+    )
 
 
-def box_filter(side: int, shape: Shape, device: str) -> SeparableFilter:
-    """The mean of each whole window."""
-    taps = [np.ones(min(side, size)) for size in shape]
-    return SeparableFilter(taps, (1.0,), device, padded=False)
+def ramps(shape: Shape, device: str) -> Vectors:
+    """Each pixel's x, y and z, as tensors that broadcast."""
+    return tuple(
+        pb.arange(size, dtype=pb.float32, device=device).reshape(size, *(1,) * axis)
+        for axis, size in enumerate(reversed(shape))
+    )
 
 
-class Slopes:
-    """How each component of a field changes along x, y and z, in the world's units.
+def positions_of(shape: Shape, matrices: pb.Tensor, field: Vectors = ()) -> pb.Tensor:
+    """(N, rank, *shape): matrices · (x, y, z, 1, *field) at each pixel."""
+    columns = matrices.reshape(*matrices.shape, *(1,) * len(shape)).unbind(2)
+    rank = len(shape)
+    terms = [*ramps(shape, matrices.device), *field]
+    return columns[rank] + dot(columns[:rank] + columns[rank + 1 :], terms)
 
-    A field (1, rank, *spatial) is in pixels. Its slopes are (1, rank², *spatial - 1).
-    """
 
-    def __init__(self, spacing: Array, device: str) -> None:
-        rank = len(spacing)
-        stencils = np.zeros((rank, rank, *(2,) * rank))
-        for component, along in np.ndindex(rank, rank):
-            ratio = spacing[-1 - component] / spacing[-1 - along]
-            stencils[component, along].flat[[0, 2**along]] = -ratio, ratio
-        self.stencils = pb.tensor(
-            stencils.reshape(-1, 1, *(2,) * rank), dtype=pb.float32, device=device
-        )
-
-    def __call__(self, field: pb.Tensor) -> pb.Tensor:
-        return convolve(field, self.stencils, groups=field.shape[1])
+def sample(image: pb.Tensor, positions: pb.Tensor, padding: str, mode: str = "linear") -> pb.Tensor:
+    """The image at `positions` (N, rank, *points), which are in its pixels."""
+    return pb.grid_sample(image, positions.movedim(1, -1), mode, padding, normalized=False)

@@ -1,176 +1,150 @@
-"""Images as alignment sees them: grey, standardised, upright and on a device."""
+"""Images on a device, and their smaller copies.
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+The copies have a few standard shapes, whatever the image's, and their pixels are stretched to suit.
+Geometry reaches the compiled programs as data. So only the finest level is traced for a new size.
+"""
+
+import math
+from dataclasses import dataclass, field
 
 import numpy as np
 
 import pullback as pb
-from pullback.align.errors import InputError
-from pullback.align.geometry import THINNEST, Array, Grid, Matrix, Orientation, Shape, transform
-from pullback.align.images import Image
+from pullback.align.geometry import THINNEST, Array, Grid, Matrix, Shape, transform, zoom_of
+from pullback.align.solver.filters import (
+    Vectors,
+    compiled,
+    on_device,
+    positions_of,
+    resized,
+    sample,
+)
 
-SMALLEST_SIDE = 8
-HOT_MARGIN = 0.5
-"""How far past the range of its patches, as a share of that range, a pixel is hot or dead."""
-_LUMA = (0.2126, 0.7152, 0.0722)
+ASPECTS_PER_OCTAVE = {2: 2, 3: 1}
 
 
-@dataclass(frozen=True)
+def side_of(rung: int) -> int:
+    """The pixels along a copy's longest side: 8, 12, 16, 24, 32 and so on."""
+    return (8, 12)[rung % 2] << rung // 2
+
+
+def regridded(grid: Grid, shape: Shape) -> Grid:
+    """The same box in other pixels."""
+    stretch = np.divide(grid.shape, shape)
+    return Grid(shape, grid.affine @ transform(np.diag(stretch), (stretch - 1) / 2))
+
+
+@dataclass(frozen=True, eq=False)
 class Layer:
     values: pb.Tensor
-    """(1, 1, *spatial)."""
+    """(N, 1, *spatial), of about mean 0 and variance 1. N is 1, or counts frames on one grid."""
     valid: pb.Tensor
-    """How much each value counts, from 0 to 1."""
+    """How much each value counts, from 0 to 1. Frames may share one."""
     grid: Grid
+    is_whole: bool = True
+    """Whether nothing is masked."""
+    _copies: dict[int, "Layer"] = field(default_factory=dict, repr=False)
 
-    def coarsened(self, cell: float) -> "Layer":
-        grid = self.grid.coarsened(cell)
-        return Layer(resized(self.values, grid.shape), resized(self.valid, grid.shape), grid)
+    @property
+    def device(self) -> str:
+        return self.values.device
+
+    def shape_at(self, rung: int) -> Shape:
+        grid, classes = self.grid, ASPECTS_PER_OCTAVE[self.grid.rank]
+        aspects = 2 ** (np.round(classes * np.log2(grid.extent / grid.extent.max())) / classes)
+        wanted = np.maximum(4 * np.round(side_of(rung) * aspects / 4), THINNEST)
+        return tuple(np.minimum(wanted, grid.shape).astype(int).tolist())
+
+    def at(self, rung: int) -> "Layer":
+        """The copy on a rung of the ladder of sizes. Above some rung that is the layer itself."""
+        if rung not in self._copies:
+            shape = self.shape_at(rung)
+            if self.grid.pixels < 1.3**self.grid.rank * math.prod(shape):
+                return self
+            above = self.at(rung + 2)
+            tensors = resized(above.values, shape), resized(above.valid, shape)
+            self._copies[rung] = Layer(*tensors, regridded(self.grid, shape), self.is_whole)
+        return self._copies[rung]
+
+    def rung_for(self, pixels: int) -> int:
+        """The highest whose shape has no more than `pixels`, or else the first that is whole."""
+        rung = 0
+        while self.shape_at(rung) != self.grid.shape:
+            if math.prod(self.shape_at(rung + 1)) > pixels:
+                break
+            rung += 1
+        return rung
+
+    def like(self, other: "Layer", motion: Matrix, sharpness: float = 1.0) -> "Layer":
+        """The copy that shows as much detail as `other`, from whose world `motion` leads here."""
+        side = sharpness * self.grid.extent.max() / (other.cell * zoom_of(motion))
+        if side * 1.3 > self.grid.extent.max() / self.cell:
+            return self
+        return self.at(max(round(2 * math.log2(side / 8.24)), 0))
+
+    @property
+    def cell(self) -> float:
+        """The size of a pixel: that along the longest side, unless the image's own are finer."""
+        grid = self.grid
+        return float(min(grid.spacing[grid.extent.argmax()], 1.42 * grid.spacing.min()))
+
+    def softened(self, other: "Layer", motion: Matrix) -> "Layer":
+        """Blurred along each axis on which `other`, where `motion` leads, has much larger pixels.
+
+        An outline is otherwise placed with a bias.
+        """
+        crossed = np.linalg.norm(self.grid.onto(other.grid, motion)[:-1, :-1], axis=0)[::-1]
+        shape = np.array(self.grid.shape)
+        fewer = np.where(crossed < 0.6, np.ceil(shape * crossed * 1.25), shape).astype(int)
+        if (fewer == shape).all():
+            return self
+        values = resized(resized(self.values, tuple(fewer.tolist())), self.grid.shape)
+        return Layer(values, self.valid, self.grid, self.is_whole)
 
     def moved(self, motion: Matrix) -> "Layer":
-        return Layer(self.values, self.valid, self.grid.moved(motion))
+        return Layer(self.values, self.valid, self.grid.moved(motion), self.is_whole)
 
     def cropped(self) -> "Layer":
         """The least box that holds all that counts, and no thinner than shrinking would leave."""
+        if self.is_whole:
+            return self
         axes, box = range(2, self.valid.ndim), []
         for axis, size in zip(axes, self.grid.shape, strict=True):
-            shown = np.flatnonzero(self.valid.amax([a for a in axes if a != axis]).numpy())
+            shown = np.flatnonzero(self.valid.amax([0, *(a for a in axes if a != axis)]).numpy())
             margin = max(THINNEST - int(shown[-1] - shown[0]), 0) // 2
             box.append(
                 slice(max(int(shown[0]) - margin, 0), min(int(shown[-1]) + margin + 1, size))
             )
         values, valid = self.values[:, :, *box], self.valid[:, :, *box]
+        if 2 * valid.numel() > self.valid.numel():  # Too little is gained for another shape.
+            return self
         corner = transform(np.eye(len(box)), [part.start for part in box])
-        return Layer(values, valid, Grid(tuple(values.shape[2:]), self.grid.affine @ corner))
-
-    def values_at(self, positions: pb.Tensor) -> pb.Tensor:
-        return sample(self.values, positions, "border")
-
-    def valid_at(self, positions: pb.Tensor) -> pb.Tensor:
-        return sample(self.valid, positions, "zeros")
+        grid = Grid(tuple(values.shape[2:]), self.grid.affine @ corner)
+        return Layer(values.contiguous(), valid.contiguous(), grid, is_whole=False)
 
 
-def sample(image: pb.Tensor, positions: pb.Tensor, padding: str) -> pb.Tensor:
-    """The image at `positions` (N, rank, *points), which are in its pixels."""
-    return pb.grid_sample(image, positions.movedim(1, -1), padding_mode=padding, normalized=False)
+class Overlay:
+    """A moving layer over a fixed one, under N motions of the world, (N, rank + 1, rank + 1).
 
-
-def positions_of(shape: Shape, matrices: Array, device: str) -> pb.Tensor:
-    """Where transforms (N, rows, rank + 1) send each pixel of a grid: (N, rows, *shape)."""
-    ones = (1,) * len(shape)
-    columns = pb.tensor(matrices, dtype=pb.float32, device=device).reshape(*matrices.shape, *ones)
-    positions = columns[:, :, -1]
-    for axis, size in enumerate(shape):
-        steps = pb.tensor(np.arange(size), dtype=pb.float32, device=device).reshape(
-            size, *ones[axis + 1 :]
-        )
-        positions = positions + columns[:, :, len(shape) - 1 - axis] * steps
-    return positions
-
-
-def resized(image: pb.Tensor, shape: Shape) -> pb.Tensor:
-    if image.shape[2:] == shape:
-        return image
-    mode = "bilinear" if len(shape) == 2 else "trilinear"
-    return pb.interpolate(image, shape, mode=mode, antialias=True)
-
-
-def intensities(image: Image, mask: Array | None = None) -> tuple[Array, Array]:
-    """The image in grey with a mean of 0 and a variance of 1, and which of its pixels count."""
-    if sorted(image.shape)[-2] < SMALLEST_SIDE or min(image.shape) < 2:
-        raise InputError(
-            f"{image.name} must be at least {SMALLEST_SIDE} pixels a side, and a volume at least "
-            f"2 slices thick; got shape {image.shape}"
-        )
-    grey = _grey(image)
-    valid = np.isfinite(grey)
-    if not valid.any():
-        raise InputError(f"{image.name} has only NaN or infinite pixels")
-    if image.has_alpha:
-        alpha = image.channels[..., -1]
-        valid &= alpha > np.nan_to_num(alpha).max() / 2
-        if not valid.any():
-            raise InputError(f"{image.name} is wholly transparent")
-    if mask is not None:
-        valid &= mask
-    grey, valid = _without_hot_pixels(grey, valid)
-    kept = grey[valid]
-    if kept.size == 0 or kept.min() == kept.max():
-        where = "" if valid.all() else " where it is not masked"
-        raise InputError(f"{image.name} is constant{where}, so there is nothing to align")
-    scale = np.abs(kept).max()  # Squares must stay finite, whatever the units.
-    kept /= scale
-    mean, deviation = float(kept.mean(dtype=np.float64)), float(kept.std(dtype=np.float64))
-    standardised = np.zeros(grey.shape, np.float32)
-    standardised[valid] = (kept - mean) / deviation
-    return standardised, valid
-
-
-def prepare(image: Image, grid: Grid, mask: Array | None, device: str) -> Layer:
-    """The layer for an image that lies on `grid`."""
-    upright = Orientation(grid)
-    values, valid = intensities(image, mask)
-
-    def upload(array: Array) -> pb.Tensor:
-        turned = np.ascontiguousarray(upright.turn(array), np.float32)
-        return pb.tensor(turned[None, None], device=device)
-
-    if valid.all():
-        return Layer(upload(values), upload(valid), upright.grid)
-    # Specks count once they are filled in, or a sprinkling of them would spoil every window.
-    grown = _over_patches(np.pad(valid, 2), np.maximum, 3)
-    closed = _over_patches(grown, np.minimum, 3)
-    return Layer(_filled(upload(values), upload(valid)), upload(closed), upright.grid)
-
-
-def _grey(image: Image) -> Array:
-    """Colour gives its brightness, and any other channels their mean."""
-    colours = np.moveaxis(image.colours, -1, 0)
-    weights = _LUMA if image.is_rgb else (1 / len(colours),) * len(colours)
-    dtype = np.result_type(colours.dtype, np.float32)
-    with np.errstate(invalid="ignore", over="ignore"):
-        terms = (plane.astype(dtype) * w for plane, w in zip(colours, weights, strict=False))
-        return np.asarray(functools.reduce(np.add, terms))
-
-
-def _without_hot_pixels(grey: Array, valid: Array) -> tuple[Array, Array]:
-    """Clips values far outside the range that patches of 2 pixels a side reach.
-
-    Percentiles would not do, since they erase sparse things such as stars and beads. Hot pixels
-    stay put on a sensor, and even clipped they would vote for no motion; so lone ones are masked.
+    A field acts before the motion. It lies along the fixed layer's axes, in lengths of `unit`.
     """
-    known = np.where(valid, grey, np.nan)
-    high = np.fmax.reduce(_over_patches(known, np.minimum, 2), axis=None)
-    low = np.fmin.reduce(_over_patches(known, np.maximum, 2), axis=None)
-    if not low < high:
-        return grey, valid
-    with np.errstate(over="ignore"):
-        low, high = low - HOT_MARGIN * (high - low), high + HOT_MARGIN * (high - low)
-    hot = (known < low) | (known > high)
-    if not hot.any():
-        return grey, valid
-    crowd = _over_patches(np.pad(hot.astype(np.uint8), 1), np.add, 3)
-    return grey.clip(low, high), valid & ~(hot & (crowd <= 2))
+
+    def __init__(self, fixed: Layer, moving: Layer, motions: Array, unit: float = 0.0) -> None:
+        self.fixed, self.moving = fixed, moving
+        matrices = fixed.grid.onto(moving.grid, motions)[:, :-1]
+        along = matrices[:, :, :-1] * unit / fixed.grid.spacing[::-1]
+        self.matrices = on_device(np.concatenate([matrices, along], 2), fixed.device)
+
+    def __call__(self, field: Vectors = ()) -> tuple[pb.Tensor, pb.Tensor]:
+        """The moving values at the fixed pixels, and how much each pair counts."""
+        moving = self.moving
+        return _overlaid(self.fixed.valid, moving.values, moving.valid, self.matrices, field)
 
 
-def _over_patches(array: Array, combine: Callable[[Array, Array], Array], side: int) -> Array:
-    for axis in range(array.ndim):
-        shifts = np.lib.stride_tricks.sliding_window_view(array, side, axis)
-        array = functools.reduce(combine, np.moveaxis(shifts, -1, 0))
-    return array
-
-
-def _filled(weighted: pb.Tensor, valid: pb.Tensor) -> pb.Tensor:
-    """Values, given times `valid`, with their holes filled from ever coarser averages.
-
-    A hole then shows no edge for the other image to be matched to.
-    """
-    shape = weighted.shape[2:]
-    if max(shape) == 1:
-        return weighted / valid
-    half = tuple((size + 1) // 2 for size in shape)
-    coarse = resized(_filled(resized(weighted, half), resized(valid, half)), shape)
-    trust = (valid * 4.0).clamp(max=1.0)
-    return pb.lerp(coarse, weighted / valid.clamp(min=1e-20), trust)
+@compiled
+def _overlaid(
+    weight: pb.Tensor, values: pb.Tensor, valid: pb.Tensor, matrices: pb.Tensor, field: Vectors
+) -> tuple[pb.Tensor, pb.Tensor]:
+    positions = positions_of(weight.shape[2:], matrices, field)
+    mode = "cubic" if weight.ndim == 4 else "linear"  # In a volume it would cost the most of all.
+    return sample(values, positions, "border", mode), weight * sample(valid, positions, "zeros")

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 import pullback as pb
-from pullback.align.geometry import Matrix, zoom_of
-from pullback.align.solver import dense, objective
-from pullback.align.solver.layers import Layer
+from pullback.align.geometry import zoom_of
+from pullback.align.solver import folds
+from pullback.align.solver.filters import resized
+from pullback.align.solver.layers import Layer, Overlay
+from pullback.align.solver.metrics import match
 from pullback.align.solver.pyramid import Solution
 
-JUDGED_PIXELS = {2: 96**2, 3: 40**3}
-JUDGED_FIELD_CELLS = {2: 8, 3: 4}
+JUDGED_PIXELS = {2: 96**2, 3: 48**3}
 POOR_AGREEMENT = 0.4
 LEAST_OVERLAP = 0.25
 LEAST_SHARED_PIXELS = 400
@@ -52,42 +53,31 @@ class Quality:
         return tuple(found)
 
 
-def judge(fixed: Layer, moving: Layer, solution: Solution) -> Quality:
-    motion, field, rank = solution.motion, solution.field, fixed.grid.rank
+def judge(solution: Solution, *, may_fold: bool) -> Quality:
+    fixed, moving = solution.fixed, solution.moving
+    motion, field, unit, rank = solution.motion, solution.field, solution.unit, fixed.grid.rank
     zoom = zoom_of(motion)
-    before, _ = _match(fixed, moving, np.eye(rank + 1), pb.zeros_like(field))
-    after, shared = _match(fixed, moving, motion, field)
-    # A dense field can make anything look alike at fine scales, and noise can spoil a true match
-    # there. So the verdict comes from small copies, under a field that is much smoother still.
-    shrink = max(fixed.grid.size * zoom / moving.grid.size, 1.0)
-    cell = fixed.grid.cell_for(JUDGED_PIXELS[rank]) / shrink
-    small = fixed.coarsened(cell), moving.coarsened(cell * zoom)
-    knots = fixed.grid.coarsened(cell * JUDGED_FIELD_CELLS[rank]).shape
-    agreement, _ = _match(
-        *small, motion, dense.rescaled(dense.rescaled(field, knots), small[0].grid.shape)
+    still = Overlay(fixed, moving, np.eye(rank + 1)[None], unit)
+    before = match(fixed.values, *still(tuple(map(pb.zeros_like, field))))
+    after = match(fixed.values, *Overlay(fixed, moving, motion[None], unit)(field))
+    rung = fixed.rung_for(JUDGED_PIXELS[rank])
+    small, knots = fixed.at(rung), fixed.at(max(rung - 6, 0)).grid.shape
+    smooth = tuple(resized(resized(x, knots), small.grid.shape) for x in field)
+    rough = match(
+        small.values, *Overlay(small, moving.like(small, motion), motion[None], unit)(smooth)
     )
-    areas = (
-        _area(fixed, shared),
-        _area(fixed, fixed.valid),
-        _area(moving, moving.valid) / zoom**rank,
-    )
-    folded = dense.folded_share(field)
+    shared = float(after.overlap[0] * fixed.grid.extent.prod())
+    smaller = min(_area(fixed), _area(moving) / zoom**rank)
     pixel = max(fixed.grid.spacing.prod(), moving.grid.spacing.prod() / zoom**rank)
-    overlap = min(areas[0] / min(areas[1:]), 1.0)
-    return Quality(before, after, agreement, overlap, round(areas[0] / pixel), folded)
+    return Quality(
+        before=float(before.similarity[0]),
+        after=float(after.similarity[0]),
+        agreement=float(rough.similarity[0]),
+        overlap=min(shared / smaller, 1.0),
+        shared_pixels=round(shared / pixel),
+        folded_share=folds.folded_share(field, fixed.grid.spacing / unit) if may_fold else 0.0,
+    )
 
 
-def _area(layer: Layer, weight: pb.Tensor) -> float:
-    return float(weight.mean().item() * layer.grid.extent.prod())
-
-
-def _match(
-    fixed: Layer, moving: Layer, motion: Matrix, field: pb.Tensor
-) -> tuple[float, pb.Tensor]:
-    """The local correlation in the overlap, as a share of the most possible; and the overlap."""
-    matrix = fixed.grid.onto(moving.grid, motion)
-    positions = dense.Placement(fixed.grid.shape, matrix, field.device)(field)
-    warped, weight = moving.values_at(positions), fixed.valid * moving.valid_at(positions)
-    metric = objective.LocalCorrelation(fixed.values, weight)
-    best = metric.best_windows().mean().item()
-    return min(metric(warped).item() / best, 1.0) if best > 0 else 0.0, weight
+def _area(layer: Layer) -> float:
+    return float((1 if layer.is_whole else layer.valid.mean().item()) * layer.grid.extent.prod())

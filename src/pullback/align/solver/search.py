@@ -1,129 +1,161 @@
-"""Trying every turn, zoom and shift on thumbnails, to find where descent should start.
+"""Finding the matrix, however large the motion.
 
-One image is sampled under each turn and zoom, and the other under each shift. A matrix product of
-the two sets of samples then scores every combination.
+Every turn, zoom and shift is tried on thumbnails: one image is sampled under each turn and zoom,
+the other under each shift, and a matrix product of the two sets of samples scores every
+combination. The best few are then refined side by side, on ever finer copies.
 """
-
-import functools
-import itertools
-import math
 
 import numpy as np
 
 import pullback as pb
-from pullback.align.geometry import THINNEST, Array, Grid, Matrix, inverse, transform
-from pullback.align.solver.filters import gaussian_filter
-from pullback.align.solver.layers import Layer, positions_of, sample
+from pullback.align.geometry import Array, Grid, Matrix, inverse, transform
+from pullback.align.solver import linear, metrics
+from pullback.align.solver.filters import (
+    blur,
+    compiled,
+    gaussian,
+    mean,
+    on_device,
+    positions_of,
+    sample,
+)
+from pullback.align.solver.layers import Layer, Overlay
+from pullback.align.solver.transforms import Transform
 
-THUMBNAIL_PIXELS = {2: 32**2, 3: 16**3}
+THUMBNAIL_PIXELS = {2: 36**2, 3: 16**3}
 MOST_SHIFTS = {2: 4000, 3: 2400}
 REACH = {2: 0.4, 3: 0.3}
 """How far the smaller image may stick out of the larger, as a share of its side."""
-ZOOMS = {2: 1.14 ** np.arange(-3, 4), 3: 1.22 ** np.arange(-1, 2)}
 DISTINCT_CELLS = 3.0
+ROUNDS = {2: ((36**2, 10, 6), (72**2, 5, 8), (144**2, 2, 8)), 3: ((24**3, 5, 10), (48**3, 1, 8))}
+"""For each rank: the most pixels of each round, the motions that enter it, and its steps."""
+CHANCE = {2: 0.15, 3: 0.05}
+"""About the local correlation of unrelated images."""
+CAUTION = 0.15
+"""The share of its score that a far motion forfeits, so that a repeating pattern stays near."""
+INVERSION = 0.1
+"""The share that a motion forfeits if it puts dark on bright."""
+MOST_STRETCH = 2.5
 
 
-@functools.cache
-def _turns(rank: int) -> Array:
-    """Every 10° in a plane.
-
-    In space, a lattice of 15° up to 45° about any axis; and the quarter turns, for a volume whose
-    header has its axes wrong.
-    """
-    if rank == 2:
-        angles = np.radians(np.arange(0, 360, 10))
-        return np.array([[[math.cos(a), -math.sin(a)], [math.sin(a), math.cos(a)]] for a in angles])
-    turns = []
-    for steps in itertools.product(range(-3, 4), repeat=3):
-        if (length := math.hypot(*steps)) <= 3:
-            cross, angle = np.cross(np.eye(3), steps) / max(length, 1), math.radians(15 * length)
-            turns.append(
-                np.eye(3) + math.sin(angle) * cross + (1 - math.cos(angle)) * cross @ cross
-            )
-    for order, signs in itertools.product(
-        itertools.permutations(range(3)), itertools.product((1, -1), repeat=3)
-    ):
-        turn = np.eye(3)[list(order)] * signs
-        if np.linalg.det(turn) > 0 and np.trace(turn) < 3:
-            turns.append(turn)
-    return np.array(turns)
+def find_motion(fixed: Layer, moving: Layer, model: Transform, *, is_scale_known: bool) -> Matrix:
+    """The motion from the fixed world to the moving one, to about a hundredth of the image."""
+    rank, ratio = fixed.grid.rank, fixed.grid.size / moving.grid.size
+    identity = np.eye(rank + 1)
+    guesses = [identity]
+    if model.may_zoom and not is_scale_known and not 0.8 < ratio < 1.25:
+        guesses.append(transform(np.eye(rank) * ratio, (ratio - 1) / 2))  # One view, resized.
+    fixed, moving, found = fixed.cropped(), moving.cropped(), []
+    for guess in guesses:
+        placed = moving if guess is identity else moving.moved(guess)
+        if placed.grid.size < 0.9 * fixed.grid.size:
+            score, backwards = _best_motion(placed, fixed, model)
+            found.append((score, inverse(backwards @ guess)))
+        else:
+            score, motion = _best_motion(fixed, placed, model)
+            found.append((score, inverse(guess) @ motion))
+    return max(found, key=lambda pair: pair[0])[1]
 
 
-def search(small: Layer, large: Layer, count: int) -> list[Matrix]:
-    """The `count` most promising motions from the world of `small` to that of `large`."""
-    rank, device = small.grid.rank, small.values.device
-    cell, steps = _lattice(small.grid, large.grid)
-    small, large = small.coarsened(cell), large.coarsened(cell)
-    probe, centre = small.grid, small.grid.centre
-    linears = (ZOOMS[rank][:, None, None, None] * _turns(rank)).reshape(-1, rank, rank)
-    turns = np.array([transform(linear, centre - linear @ centre) for linear in linears])
-    shifts = np.tile(np.eye(rank + 1), (len(steps), 1, 1))
-    shifts[:, :-1, -1] = steps @ probe.affine[:-1, :-1].T + large.grid.centre - centre
-
-    def samples(layer: Layer, motions: Array) -> list[pb.Tensor]:
-        points = positions_of(probe.shape, probe.onto(layer.grid, motions)[:, :-1], device)
-        return [sample(x, points, "zeros").reshape(len(motions), -1) for x in _features(layer)]
-
-    tones, edges = map(_agreement, samples(small, turns), samples(large, shifts))
-    scores = (tones.abs() + edges).numpy()  # Tones may be inverted, but edges are edges.
-    best = scores.argmax(1)
-    order = np.argsort(-scores.max(1), kind="stable")
-    motions = shifts[best[order]] @ inverse(turns[order])
-    return distinct(list(motions), probe, DISTINCT_CELLS * cell, count)
+def _best_motion(small: Layer, large: Layer, model: Transform) -> tuple[float, Matrix]:
+    """Staying still enters every round afresh, as thumbnails may show nothing of a fine texture."""
+    still, motions = np.eye(small.grid.rank + 1), _search(small, large, model)
+    cells = DISTINCT_CELLS * small.at(small.rung_for(THUMBNAIL_PIXELS[small.grid.rank])).cell
+    for pixels, count, steps in ROUNDS[small.grid.rank]:
+        level = small.at(small.rung_for(pixels))
+        motions = np.array([still, *_distinct(motions, small.grid, cells, count)])
+        pair, cells = (level, large.like(level, motions[1])), level.cell
+        motions = linear.refine(
+            *pair, motions, model, metrics.correlation, steps=steps, precision=0.03
+        )
+        scores = _scores(*pair, motions)
+        motions = motions[np.argsort(-scores, kind="stable")]
+    return (float(scores.max()), motions[0]) if scores.max() > 0 else (0.0, still)
 
 
-def distinct(motions: list[Matrix], grid: Grid, gap: float, count: int) -> list[Matrix]:
-    """The first `count` motions that each put some corner of `grid` a `gap` from the others'."""
-    kept: list[Matrix] = []
-    corners = grid.corners()
-    for motion in motions:
-        if all(np.linalg.norm((motion - other) @ corners, axis=0).max() > gap for other in kept):
-            kept.append(motion)
-        if len(kept) == count:
-            break
+def _distinct(motions: Array, grid: Grid, gap: float, count: int) -> list[Matrix]:
+    """The first `count` that each put some corner of `grid` a `gap` from the others'."""
+    corners, kept = motions @ grid.corners(), []
+    is_left = np.ones(len(motions), bool)
+    for _ in range(count):
+        kept.append(motions[index := is_left.argmax()])
+        is_left &= np.linalg.norm(corners - corners[index], axis=1).max(1) > gap
     return kept
 
 
-def _lattice(small: Grid, large: Grid) -> tuple[float, Array]:
-    """The thumbnails' cell, and the shifts to try, in pixels of the smaller one.
+def _scores(fixed: Layer, moving: Layer, motions: Array) -> Array:
+    """How far each motion's correlation beats chance, with more overlap counting for more."""
+    grid, found = fixed.grid, metrics.match(fixed.values, *Overlay(fixed, moving, motions)())
+    excess = (found.agreement - CHANCE[grid.rank] * found.possible).clip(0)
+    inverted = (-found.signed / (found.agreement + 1e-9)).clip(0)
+    corners = grid.corners()
+    distance = np.linalg.norm(motions @ corners - corners, axis=1).mean(1) / grid.size
+    stretches = np.linalg.svd(motions[:, :-1, :-1], compute_uv=False)
+    is_sane = (np.linalg.det(motions) > 0) & (abs(np.log(stretches)).max(1) < np.log(MOST_STRETCH))
+    prior = is_sane * (1 - CAUTION * distance / (distance + 0.2)) * (1 - INVERSION * inverted)
+    return np.asarray(excess / np.sqrt(found.possible + 1e-9) * prior)
+
+
+def _search(small: Layer, large: Layer, model: Transform) -> Array:
+    """Each turn with its best shift, as motions from `small` to `large`, the most likely first."""
+    rank, device, centre = small.grid.rank, small.device, small.grid.centre
+    small, steps = _lattice(small, large.grid)
+    probe, large = small.grid, large.like(small, np.eye(rank + 1))
+    turns, shifts = (np.tile(np.eye(rank + 1), (len(x), 1, 1)) for x in (model.turns(rank), steps))
+    turns[:, :-1, :-1] = model.turns(rank)
+    turns[:, :-1, -1] = centre - turns[:, :-1, :-1] @ centre
+    shifts[:, :-1, -1] = steps @ probe.affine[:-1, :-1].T + large.grid.centre - centre
+    views = [
+        (_features(x.values, x.valid), on_device(probe.onto(x.grid, motions)[:, :-1], device))
+        for x, motions in ((small, turns), (large, shifts))
+    ]
+    scores, best = (x.numpy() for x in _best_shifts(*views[0], *views[1]))
+    order = np.argsort(-scores, kind="stable")
+    return np.asarray(shifts[best[order]] @ inverse(turns[order]))
+
+
+def _lattice(small: Layer, large: Grid) -> tuple[Layer, Array]:
+    """The smaller image's thumbnail, and the shifts to try, in its pixels.
 
     Too many shifts call for smaller thumbnails; and when they can shrink no more, longer strides.
     """
-    cell, stride = small.cell_for(THUMBNAIL_PIXELS[small.rank]), 1
+    rank = large.rank
+    rung, stride = small.rung_for(THUMBNAIL_PIXELS[rank]), 1
     while True:
-        reach = _reach(small, large, cell) // stride
-        if np.prod(2.0 * reach + 1) <= MOST_SHIFTS[small.rank]:
-            steps = np.indices(tuple(2 * reach + 1)).reshape(small.rank, -1).T - reach
-            return cell, steps * stride
-        if cell < small.extent.max() / THINNEST:
-            cell *= 1.05
+        probe = small.at(rung).grid
+        spans, shape = np.ptp(inverse(probe.affine) @ large.corners(), axis=1)[:-1], probe.shape
+        spare = np.abs(spans - shape) // 4 * 2  # In twos, so that like sizes share a program.
+        reach = (spare + np.ceil(REACH[rank] * np.array(shape))).astype(int) // stride
+        if np.prod(2.0 * reach + 1) <= MOST_SHIFTS[rank]:
+            steps = np.indices(tuple(2 * reach + 1)).reshape(rank, -1).T - reach
+            return small.at(rung), steps * stride
+        if rung > 0:
+            rung -= 1
         else:
             stride += stride // 4 + 1
 
 
-def _reach(small: Grid, large: Grid, cell: float) -> Array:
-    """How many pixels to shift each way along each axis of the smaller image's thumbnail."""
-    probe = small.coarsened(cell)
-    spans = np.ptp(inverse(probe.affine) @ large.corners(), axis=1)[:-1]
-    shape = np.array(probe.shape)
-    return np.asarray(np.abs(spans - shape) / 2 + REACH[small.rank] * shape + 0.5, int)
-
-
-def _features(layer: Layer) -> tuple[pb.Tensor, pb.Tensor]:
+@compiled
+def _features(values: pb.Tensor, valid: pb.Tensor) -> pb.Tensor:
     """Detail in tone and in the strength of edges, evened out in contrast and 0 where hidden."""
-    rank, valid = layer.grid.rank, layer.valid
-    narrow, wide = (gaussian_filter((sigma,) * rank, valid.device) for sigma in (0.7, 2.0))
-    near, around = narrow(valid) + 1e-6, wide(valid) + 1e-6
-
-    def detail(x: pb.Tensor) -> pb.Tensor:
-        band = (narrow(x * valid) / near - wide(x * valid) / around) * valid
-        power = band.square()
-        return band / (wide(power) / around + power.mean() * 0.1 + 1e-12).sqrt()
-
-    edges = (layer.values - narrow(layer.values * valid) / near).abs()
-    return detail(layer.values), detail(edges)
+    narrow, wide = (gaussian(sigma, values.ndim - 2, valid.device) for sigma in (0.7, 2.0))
+    near, around = blur(valid, narrow) + 1e-6, blur(valid, wide) + 1e-6
+    both = pb.cat([values, (values - blur(values * valid, narrow) / near).abs()]) * valid
+    band = (blur(both, narrow) / near - blur(both, wide) / around) * valid
+    power = band.square()
+    return (band / (blur(power, wide) / around + mean(power) * 0.1 + 1e-12).sqrt()).transpose(0, 1)
 
 
-def _agreement(a: pb.Tensor, b: pb.Tensor) -> pb.Tensor:
-    """For each row of `a` and of `b`, their product's sum in units of what chance would give."""
-    return pb.matmul(a, b.t()) / (pb.matmul(a.square(), b.square().t()) + 1.0).sqrt()
+@compiled
+def _best_shifts(
+    small: pb.Tensor, turns: pb.Tensor, large: pb.Tensor, shifts: pb.Tensor
+) -> tuple[pb.Tensor, pb.Tensor]:
+    """For each turn, the best sum of products in units of what chance would give, and its shift."""
+    a, b = (
+        sample(features, positions_of(small.shape[2:], matrices), "zeros").flatten(2).unbind(1)
+        for features, matrices in ((small, turns), (large, shifts))
+    )
+    chance = pb.matmul(a[0].square() + a[1].square(), (b[0].square() + b[1].square()).t())
+    # Tones may be inverted, but edges are edges.
+    scores = (pb.matmul(a[0], b[0].t()).abs() + pb.matmul(a[1], b[1].t())) / (chance + 4).sqrt()
+    return scores.amax(1), scores.argmax(1).to(pb.int32)
