@@ -1,6 +1,7 @@
 """pullback's kernels on PyTorch's tensors: as functions, or through `patch` in any model."""
 
 import pullback.torch.requirement  # noqa: F401
+from pullback.torch.backend.reporting import compile_report
 from pullback.torch.functions import (
     conv1d,
     conv2d,
@@ -29,6 +30,7 @@ from pullback.torch.wrapping import wrap
 
 __all__ = [
     "Patch",
+    "compile_report",
     "conv1d",
     "conv2d",
     "conv3d",

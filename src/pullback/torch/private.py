@@ -52,6 +52,8 @@ TRACING_TENSORS = (
     _find("torch._subclasses.functional_tensor:FunctionalTensor"),
 )
 version_of = _find("torch:Tensor._version").__get__
+inner_pad = _find("torch._C._nn:pad")
+copy_each = _find("torch:_foreach_copy_")
 
 
 def is_in_forward_mode() -> bool:
@@ -69,6 +71,22 @@ def below_autograd() -> contextlib.AbstractContextManager[None]:
             yield
 
     return restored()
+
+
+def example_of(node: torch.fx.Node) -> Any:
+    """What Dynamo found that a node gives, with fake tensors and symbols."""
+    return node.meta.get("example_value")
+
+
+def hint_of(symbol: Any) -> Any:
+    """Its value in the call that is being compiled, which `int` would fix for good; or None."""
+    return symbol.node.hint
+
+
+def checkpoint_options(body: torch.fx.GraphModule) -> dict[str, Any]:
+    """Dynamo leaves the policy of a selective checkpoint on its body."""
+    found = body.meta.get("_checkpoint_context_fn")
+    return {"context_fn": found} if found else {}
 
 
 # The rest serves only `patch`.

@@ -78,11 +78,15 @@ def _interpolate(mode: str, antialias: bool, input: Tensor, *options: Any) -> Te
     return call(_read_interpolate, inputs, mode, antialias, *options)
 
 
+def is_exact_ratio(ratio: object) -> bool:
+    return type(ratio) is float and math.frexp(ratio)[0] == 0.5
+
+
 def _nearest(mode: str, input: Tensor, size: Any, factors: Any) -> Tensor | str:
     """At other ratios PyTorch's rounding may pick a neighbour, and a model must keep its pixels."""
     _require(0 not in input.shape[1:])
     ratios = factors or (new / old for old, new in zip(input.shape[2:], size or (), strict=False))
-    if all(type(ratio) is float and math.frexp(ratio)[0] == 0.5 for ratio in ratios):
+    if all(map(is_exact_ratio, ratios)):
         return _interpolate(mode, False, input, size, factors)
     return "nearest pixels could differ, as a ratio is not a power of 2"
 

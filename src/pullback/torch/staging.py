@@ -13,7 +13,7 @@ from pullback.autodiff.recorder import StagingRecorder
 from pullback.backends import Device
 from pullback.backends.forking import delaying_forks
 from pullback.compiler.passes.lifetimes import prune, prune_to_checks
-from pullback.dtypes import DType, Number
+from pullback.dtypes import DType, Number, int64
 from pullback.errors import AutodiffError
 from pullback.functional import stream
 from pullback.graph import Graph, Leaf, Node, Op, Shape, TensorId, TensorIr
@@ -39,6 +39,9 @@ class Form(NamedTuple):
     dtype: DType
     order: Shape
     """Its axes from slowest to fastest."""
+
+
+SEED = Form((), int64, ())
 
 
 class SeedNeeded(Exception):  # noqa: N818 - it is no error.

@@ -13,7 +13,6 @@ from pullback.autodiff.dispatch import check_callable
 from pullback.autodiff.mode import Stage, mode
 from pullback.autodiff.trees import leaves, map_leaves
 from pullback.backends import get_device
-from pullback.dtypes import int64
 from pullback.errors import AutodiffError, DTypeError
 from pullback.functional.autocast import autocast as own_autocast
 from pullback.graph import Shape
@@ -22,14 +21,13 @@ from pullback.torch import autocast, calling, shortcuts
 from pullback.torch.execution import is_plain
 from pullback.torch.routines import Routine
 from pullback.torch.shapes import DTYPES, check_devices, order_of, type_of
-from pullback.torch.staging import Form, SeedNeeded, draw_from
+from pullback.torch.staging import SEED, Form, SeedNeeded, draw_from
 from pullback.torch.tracing import opaque
 from pullback.tracing.guards import Guards
 from pullback.tracing.survey import Survey
 from pullback.tracing.watching import Changes, watch
 
 _TRACES_KEPT = 256
-_SEED = Form((), int64, ())
 _SLOT = object()
 """Stands for a tensor among arguments or results."""
 
@@ -45,9 +43,7 @@ def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fn, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        tensors: list[Tensor] = []
-        options = _describe(args, tensors), _describe(kwargs, tensors) if kwargs else None
-        return traces.call(options, (args, kwargs), tensors)
+        return traces.call(args, kwargs)
 
     return opaque(wrapped)
 
@@ -81,22 +77,30 @@ def _filled(tree: Any, tensors: Sequence[Any]) -> Any:
 
 
 class Traces:
-    """Those of one function, by all that each depends on."""
+    """Those of one function, by all that each depends on.
 
-    def __init__(self, fn: Callable[..., Any], name: str) -> None:
-        self._fn, self._name = fn, name
+    `orders` is for a function of the bridge's own, and has those of its results. Such a function
+    reads no Python state, and makes its own casts whatever autocast says.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Any], name: str, orders: Sequence[Shape] | None = None
+    ) -> None:
+        self._fn, self._name, self._orders = fn, name, orders
         self._known: dict[Hashable, Traced] = {}
 
-    def call(self, options: Hashable, arguments: Any, tensors: list[Tensor]) -> Any:
-        """`options` stands for `arguments`, which are the positional ones and then the keywords."""
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        tensors: list[Tensor] = []
+        options = _describe(args, tensors), _describe(kwargs, tensors) if kwargs else None
         if not tensors:
             raise DTypeError(f"{self._name}: expects at least one torch.Tensor")
-        half = autocast.half_dtype(tensors[0].device.type) if autocast.is_on_anywhere() else None
+        follows = self._orders is None and autocast.is_on_anywhere()
+        half = autocast.half_dtype(tensors[0].device.type) if follows else None
         key = self, options, half
         traced = shortcuts.find(key, tensors)
         if traced and not traced.is_stale():
             return traced.call(tensors, plain=True)
-        traced = self._find(key, arguments, tensors, half)
+        traced = self._find(key, (args, kwargs), tensors, half)
         if plain := is_plain(tensors):
             shortcuts.remember(key, tensors, traced)
         return traced.call(tensors, plain=plain)
@@ -113,7 +117,9 @@ class Traces:
             ) from None
         if traced is None or traced.is_stale():
             tree = map_leaves(lambda x: _SLOT if isinstance(x, Tensor) else _fixed(x), arguments)
-            traced = Traced(self._fn, self._name, tree, forms, tensors[0].device, half)
+            traced = Traced(
+                self._fn, self._name, tree, forms, tensors[0].device, half, self._orders
+            )
             newest = itertools.islice(reversed([*self._known.items()]), _TRACES_KEPT - 1)
             self._known = dict(reversed([*newest])) | {key: traced}
         return traced
@@ -135,18 +141,19 @@ class Traced:
         forms: Sequence[Form],
         device: torch.device,
         half: torch.dtype | None,
-        orders: Sequence[Shape] | None = None,
+        orders: Sequence[Shape] | None,
     ) -> None:
         self._fn, self._name, self._arguments = fn, name, arguments
         self._device = get_device("cpu" if device.type == "meta" else str(device))
         self._half, self._draws = half and DTYPES[half], False
-        self._guards: Guards | None = None
+        self._guards = None if orders is None else Guards(())
         self._results: Any = None
+        self._has_changed: Callable[[], bool] | None = None
         try:
             self.routine = Routine(name, self._run, forms, self._device, orders)
         except SeedNeeded:
             self._draws = True
-            self.routine = Routine(name, self._run, [*forms, _SEED], self._device, orders)
+            self.routine = Routine(name, self._run, [*forms, SEED], self._device, orders)
         self._has_changed = self.routine.trace.staleness_test()
 
     def is_stale(self) -> bool:

@@ -1,0 +1,185 @@
+"""Dealing a graph's nodes into stages. PyTorch runs the even ones, and each odd one is a part.
+
+Each side keeps the order of its own nodes, and a node goes to the first stage that has its inputs.
+So a node that PyTorch keeps ends a part only if it both reads that part and is read by another.
+
+A part takes and gives whole tensors that share no memory. So a view has no stage: each stage that
+reads it takes it again from its source. A write is made inside a part only if the memory was born
+there. Any other is PyTorch's, and keeps its place among all the nodes that touch that memory.
+"""
+
+import collections
+import math
+import operator
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from pullback.torch import private
+from pullback.torch.backend import nodes
+from pullback.torch.backend.nodes import SYMBOLS, Storage, name_of, storages_of, tensors_of
+from pullback.torch.backend.trials import Step, judge
+from pullback.torch.private import example_of
+
+_SIZES = frozenset(("dim", "ndim", "numel", "shape", "size"))
+_HARMLESS = ("assert", "check", "item", "log_api_usage", "stride", "storage_offset", "sym_")
+"""Parts of the names of calls that give no tensor, and yet change no mode."""
+_HAS_SETTINGS = ("_norm", "dropout", "elu", "hardtanh", "interpolate", "softplus")
+"""Parts of the names of layers whose numbers are settings, which seldom change."""
+
+
+class Schedule:
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        self.stages: dict[Node, int] = {}
+        """For a view, the first stage in which it could be taken."""
+        self.steps: dict[Node, Step] = {}
+        """The nodes that pullback runs, and the views."""
+        self.views: set[Node] = set()
+        self.reasons: dict[Node, str] = {}
+        """Why PyTorch runs each of its calls."""
+        self.same: dict[Node, Node] = {}
+        """What each write in place returns."""
+        self.last_writes: dict[Storage, int] = {}
+        """The last stage in which PyTorch writes to it."""
+        self._device, self._nodes = device, [x for x in graph.nodes if x.op != "output"]
+        self._inputs = storages_of(*(x for x in self._nodes if not nodes.is_call(x)))
+        self._writes = _find_writes(self._nodes)
+        self._written = set[Storage]().union(*self._writes.values())
+        self._readers: dict[Storage, list[Node]] = collections.defaultdict(list)
+        for node in self._nodes:
+            for storage in storages_of(*node.all_input_nodes) & self._written:
+                self._readers[storage].append(node)
+        self._varying = _varying_numbers(self._nodes)
+        self._untracked = _untracked_views(self._nodes)
+        self._born: dict[Storage, int] = {}
+        self._touched: dict[Storage, int] = {}
+        self._latest, self._floor = [0, 0], 0
+        for node in self._nodes:
+            self._place(node)
+
+    def _place(self, node: Node) -> None:
+        ready = max((self.stages[x] for x in node.all_input_nodes), default=0)
+        if not nodes.is_call(node):
+            self.stages[node] = 0
+        elif self._only_picks(node):
+            self.stages[node] = ready
+        elif isinstance(step := self._judge(node), Step) and nodes.is_view(node):
+            self.stages[node], self.steps[node] = max(ready, self._floor), step
+            self.views.add(node)
+        else:
+            self._place_work(node, step, ready)
+        for storage in storages_of(node):
+            self._born.setdefault(storage, self.stages[node])
+
+    def _only_picks(self, node: Node) -> bool:
+        """Whether it reckons with sizes, or takes an item of a tuple. Either side can do that."""
+        given = [example_of(x) for x in node.all_input_nodes]
+        if node.target is operator.getitem and not isinstance(example_of(node.args[0]), Tensor):
+            if node.args[0] in self.views:
+                self.views.add(node)
+            return True
+        if tensors_of(node) or example_of(node) is None:
+            return False
+        if any(isinstance(x, Tensor) for x in given):
+            return name_of(node) in _SIZES
+        homes = (getattr(home, name_of(node), None) for home in (operator, math))
+        is_torch = name_of(node).startswith("sym_") or node.target is torch.Size
+        return node.target in homes or is_torch
+
+    def _judge(self, node: Node) -> Step | str:
+        has_settings = any(part in name_of(node) for part in _HAS_SETTINGS)
+        if self._varying.intersection(node.all_input_nodes) and not has_settings:
+            return "it takes a number that keeps changing"
+        if node in self._untracked:
+            return "it is a view that is taken under no_grad"
+        for x in nodes.statistics_of(node):
+            readers = (each for storage in storages_of(x) for each in self._readers[storage])
+            if nodes.is_call(x) or not all(x in nodes.statistics_of(each) for each in readers):
+                return "something else uses its running statistics"
+        return judge(node, self._device)
+
+    def _place_work(self, node: Node, step: Step | str, ready: int) -> None:
+        touched = storages_of(*node.all_input_nodes) & self._written
+        ready = max(ready, self._floor, *(self._touched.get(x, 0) for x in touched))
+        stage = max(ready | 1, self._latest[1])
+        if written := nodes.written_by(node):
+            if storages_of(node) == storages_of(written):
+                self.same[node] = self.same.get(written, written)
+            if isinstance(step, Step) and not self._can_write(storages_of(written), stage):
+                step = "it writes to memory from outside the part"
+        if isinstance(step, Step):
+            self.steps[node], self._latest[1] = step, stage
+        else:
+            self.reasons[node] = step
+            if is_barrier := self._is_barrier(node):
+                ready = max(ready, self._latest[1])
+            self._latest[0] = stage = max(ready + ready % 2, self._latest[0])
+            self._floor = stage if is_barrier else self._floor
+            self.last_writes.update(dict.fromkeys(self._writes[node], stage))
+        self.stages[node] = stage
+        self._touched.update(dict.fromkeys(touched, stage))
+
+    def _can_write(self, storages: Iterable[Storage], stage: int) -> bool:
+        """All views of the memory so far must be views in pullback too."""
+        (storage,) = storages
+        views = (x for x in self._readers[storage] if x in self.views and x in self.steps)
+        return self._born[storage] == stage and all(self.steps[x].keeps_alias for x in views)
+
+    def _is_barrier(self, node: Node) -> bool:
+        """Whether all before it must run before it, and all after it after.
+
+        That holds for a change of mode, for a call of unknown code, and for a write to an input,
+        which in another call may share its memory with any other input. A counter is exempt.
+        """
+        written = nodes.written_by(node)
+        if self._writes[node] & self._inputs and not nodes.statistics_of(node):
+            example = example_of(written) if written else None
+            return example is None or example.ndim > 0 or example.is_floating_point()
+        if any(x.op == "get_attr" and not tensors_of(x) for x in node.all_input_nodes):
+            return True
+        is_harmless = any(part in name_of(node) for part in _HARMLESS)
+        return not (tensors_of(node) or written or is_harmless)
+
+
+def _find_writes(graph: list[Node]) -> dict[Node, set[Storage]]:
+    """The memory that each may change. Where PyTorch counts more writes, any reader may."""
+    known = {x: storages_of(written) if (written := nodes.written_by(x)) else set() for x in graph}
+    counts = collections.Counter(storage for storages in known.values() for storage in storages)
+    suspect = {
+        storage
+        for node in graph
+        for x in tensors_of(node)
+        for storage in [id(x.untyped_storage())]
+        if x.is_inference() or private.version_of(x) > counts[storage]
+    }
+    return {
+        node: known[node]
+        | storages_of(*nodes.statistics_of(node))
+        | (suspect & storages_of(*node.all_input_nodes))
+        for node in graph
+    }
+
+
+def _untracked_views(graph: list[Node]) -> set[Node]:
+    """Those that would pass on a gradient if they were taken again later, in another mode."""
+    found, pending, is_on = set[Node](), set[Node](), torch.is_grad_enabled()
+    for node in filter(nodes.is_call, graph):
+        if name_of(node) == "_set_grad_enabled":
+            found, is_on = found | pending, node.args[0]
+        elif not is_on and nodes.is_view(node) and any(x.requires_grad for x in tensors_of(node)):
+            pending.add(node)
+    return found
+
+
+def _varying_numbers(graph: list[Node]) -> set[Node]:
+    """Those that Dynamo has left free, other than sizes. Each new value would cost a new trace."""
+    inputs = [x for x in graph if x.op == "placeholder"]
+    sizes = {str(n) for node in inputs for x in tensors_of(node) for n in (*x.shape, *x.stride())}
+    found: set[Node] = set()
+    for node in (x for x in graph if isinstance(example_of(x), SYMBOLS)):
+        is_free = node.op == "placeholder" and str(example_of(node)) not in sizes
+        if is_free or name_of(node) == "item" or found.intersection(node.all_input_nodes):
+            found.add(node)
+    return found
