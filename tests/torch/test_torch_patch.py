@@ -15,7 +15,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import pullback.torch as pbt
 from benchmarks.bridge import train
 from bridged import assert_identical, draw, needs_cuda, on_each_device, with_gradients
-from pullback.torch import routes
+from pullback.torch import determinism, routes
 
 SHAPES = (2, 3, 5, 6), (2, 4, 7, 2)
 EVERYTHING = {"grid_sample": 1, "interpolate": 1, "pad": 1}
@@ -373,3 +373,85 @@ def test_training_repeats_only_with_the_patch():
     assert not torch.equal(train("cuda"), train("cuda"))
     with pbt.patch():
         assert_identical(train("cuda"), train("cuda"))
+
+
+def _fractional(rank):
+    def pool(x):
+        samples = torch.linspace(0, 0.9, 2 * 3 * rank).to(x).reshape(2, 3, rank)
+        return getattr(F, f"fractional_max_pool{rank}d")(
+            x, 2, (2, 3, 3)[-rank:], _random_samples=samples
+        )
+
+    return pool
+
+
+def _segmentation_loss(x):
+    classes = torch.arange(x[:, 0].numel(), device=x.device).reshape(x[:, 0].shape) % 3
+    return F.cross_entropy(x, classes, x.new_tensor([1, 2, 3]), ignore_index=1)
+
+
+def _unpool(x):
+    return F.max_unpool2d(*F.max_pool2d(x, 3, 1, return_indices=True), 3, 1)
+
+
+IMAGES, VOLUMES = (2, 3, 5, 6), (2, 3, 4, 5, 6)
+WITH_NO_DETERMINISTIC_KERNEL = {
+    "nll_loss": (_segmentation_loss, IMAGES),
+    "avg_pool3d": (lambda x: F.avg_pool3d(x, 3, (1, 2, 2), 1, count_include_pad=False), VOLUMES),
+    "max_pool3d": (lambda x: F.max_pool3d(x, 3, 1), VOLUMES),
+    "adaptive_max_pool2d": (lambda x: F.adaptive_max_pool2d(x, (3, 4)), IMAGES),
+    "adaptive_max_pool3d": (lambda x: F.adaptive_max_pool3d(x, 3), VOLUMES),
+    "fractional_max_pool2d": (_fractional(2), IMAGES),
+    "fractional_max_pool3d": (_fractional(3), VOLUMES),
+    "max_unpool2d": (_unpool, IMAGES),
+}
+
+
+@pytest.fixture
+def deterministic():
+    yield torch.use_deterministic_algorithms
+    torch.use_deterministic_algorithms(False)
+
+
+@on_each_device
+@pytest.mark.parametrize("name", WITH_NO_DETERMINISTIC_KERNEL)
+def test_deterministic_mode_takes_the_ops_that_would_raise(name, place, deterministic):
+    function, shape = WITH_NO_DETERMINISTIC_KERNEL[name]
+    (x,) = draw(shape, place=place)
+    with pbt.patch() as patch:
+        expected = with_gradients(function, x)
+        assert not patch.taken
+        deterministic(True)
+        assert_close(with_gradients(function, x), expected)
+    assert patch.taken == {name: 1}
+
+
+@on_each_device
+def test_the_report_names_what_may_differ_between_runs(place, monkeypatch, deterministic):
+    """Only CUDA's kernels are watched, but the CPU's have the same names."""
+    monkeypatch.setattr(determinism, "WATCHED_KEY", f"Autograd{place.upper()}")
+    (x,), rows = draw(IMAGES, place=place), torch.tensor([1, 1, 0], device=place)
+
+    def function(x):
+        return _segmentation_loss(x.index_select(0, rows)) + rows.cumsum(0).sum()
+
+    expected = with_gradients(function, x)
+    with pbt.patch() as patch:
+        assert_close(with_gradients(function, x), expected)
+        deterministic(True)
+        assert_close(with_gradients(function, x), expected)
+    assert [line for line in patch.report().splitlines() if "may differ" in line] == [
+        "index_add: 1 to PyTorch (may differ between runs)",
+        "nll_loss2d_forward: 1 to PyTorch (may differ between runs)",
+    ]
+    for _, operator in determinism.watched_operators():
+        assert operator.has_kernel_for_dispatch_key(torch.DispatchKey.Autograd), operator
+
+
+def test_it_refuses_a_pytorch_that_lacks_what_it_needs(monkeypatch):
+    before = state()
+    with monkeypatch.context() as changed:
+        changed.delattr(torch.library.Library, "_destroy")
+        with pytest.raises(ImportError, match=r"patch needs torch\.library\.Library\._destroy"):
+            pbt.patch()
+    assert state() == before

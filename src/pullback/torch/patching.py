@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 import pullback
 from pullback.backends.forking import delaying_forks
 from pullback.errors import MissingExtraError, PullbackError
-from pullback.torch import private, routes
+from pullback.torch import determinism, private, routes
 from pullback.torch.routes import Route
 from pullback.torch.tracing import opaque, untraced
 
@@ -65,7 +65,7 @@ class Patch:
                 _undoing.close()
 
     def report(self) -> str:
-        """What went where, a line for each function and reason."""
+        """What went where, a line for each function and reason. It names what may not repeat."""
         taken, declined = dict(self.taken), dict(self.declined)  # Other threads may be counting.
         lines = [(name, "pullback", count) for name, count in taken.items()]
         lines += [(name, f"PyTorch ({why})", count) for (name, why), count in declined.items()]
@@ -88,11 +88,11 @@ def patch() -> Patch:
 
 
 def _kernel(route: Route, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    name, take = route.function, route.take
+    name, _, take, screen = route
 
     def kernel(*arguments: Any) -> Tensor:
         try:
-            result = _objection(arguments) or take(*arguments)
+            result = (screen and screen(*arguments)) or _objection(arguments) or take(*arguments)
         except PullbackError as error:
             if isinstance(error, MissingExtraError):
                 warnings.warn(f"pullback leaves {name} to PyTorch: {error}", stacklevel=1)
@@ -126,14 +126,16 @@ def _objection(arguments: Sequence[Any]) -> str | None:
 def _install(undoing: contextlib.ExitStack) -> None:
     private.check_patchable()
     _separate_compiled_code(undoing)
-    for route in routes.composite_routes():
+    for route in (*routes.composite_routes(), determinism.loss_route()):
         _override(undoing, route, _COMPOSITE, _COMPOSITE_KEYS)
         _override_traced(undoing, route)
     vision = routes.torchvision_routes()
-    for route in vision:
+    for route in (*vision, *determinism.pool_routes()):
         _override(undoing, route, DispatchKey.Autograd, _AUTOGRAD_KEYS)
     for detour in routes.detours(vision):
         _close_detour(undoing, *detour)
+    for watched in determinism.watched_operators():
+        _watch(undoing, *watched)
 
 
 def _close_detour(undoing: contextlib.ExitStack, module: Any, name: str, route: Route) -> None:
@@ -146,11 +148,29 @@ def _override(
     undoing: contextlib.ExitStack, route: Route, alias: DispatchKey, keys: Sequence[str]
 ) -> None:
     """PyTorch's kernel stands at `alias`. Ours take exact keys, which outrank an alias."""
-    operator = route.operator
+    _register(
+        undoing, route.operator, _kernel(route, private.kernel_at(route.operator, alias)), keys
+    )
+
+
+def _watch(undoing: contextlib.ExitStack, name: str, operator: Any) -> None:
+    original = private.kernel_at(operator, DispatchKey.Autograd)
+
+    def kernel(*arguments: Any, **keywords: Any) -> Any:
+        if determinism.may_differ(arguments):
+            for each in _active:
+                each.declined[name, "may differ between runs"] += 1
+        return original(*arguments, **keywords)
+
+    _register(undoing, operator, untraced(kernel), [determinism.WATCHED_KEY])
+
+
+def _register(
+    undoing: contextlib.ExitStack, operator: Any, kernel: Callable[..., Any], keys: Sequence[str]
+) -> None:
     library = torch.library.Library(operator.namespace, "IMPL")
     undoing.callback(private.forget_dispatch, operator)
     undoing.callback(private.destroy, library)
-    kernel = _kernel(route, private.kernel_at(operator, alias))
     for key in keys:
         library.impl(operator, kernel, key)
         undoing.callback(_retired.append, torch.library.get_kernel(operator, key))

@@ -24,7 +24,8 @@ from pullback.torch import autocast, functions, private
 from pullback.torch.advantage import is_ahead
 from pullback.torch.autograd import call
 
-Taker = Callable[..., Tensor | str]
+Taker = Callable[..., Any]
+_cudnn = torch.backends.cudnn
 
 
 class Route(NamedTuple):
@@ -32,6 +33,8 @@ class Route(NamedTuple):
     """The name by which users know it."""
     operator: Any
     take: Taker
+    screen: Callable[..., str | None] | None = None
+    """Comes before all other checks, and gives the reason for the commonest calls to leave."""
 
 
 class Detour(NamedTuple):
@@ -108,12 +111,27 @@ def _read_pad(inputs: Sequence[Tensor], pad: Sequence[int], *options: Any) -> Op
     return functions.read_pad(inputs, pad, *options)
 
 
-def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
-    if mode == "constant":
-        return "constant padding is already reproducible"
+def _screen_pad(input: Tensor, pad: object, mode: str = "constant", *_: Any) -> str | None:
+    return "constant padding is already reproducible" if mode == "constant" else None
+
+
+def _pad(input: Tensor, pad: Sequence[int], mode: str, value: Any = None) -> Any:
     out = call(_read_pad, (autocast.padding(input, mode),), pad, mode, value)
     follows_input = input.is_cpu and mode != "circular" and input.ndim == len(pad) // 2 + 2
     return out if follows_input else out.contiguous()
+
+
+def _left_to_pytorch(input: Tensor) -> str:
+    if input.is_cuda and not (_cudnn.deterministic or torch.are_deterministic_algorithms_enabled()):
+        return "pullback is not ahead in this class; may differ between runs"
+    return "pullback is not ahead in this class"
+
+
+def _screen_conv(input: Tensor, weight: Tensor, *_: Any) -> str | None:
+    """A dense layer, of which a model has hundreds."""
+    shape = weight.shape
+    is_dense = len(shape) > 2 and shape[1] != 1 and (len(shape) < 5 or input.is_cuda)
+    return _left_to_pytorch(input) if is_dense else None
 
 
 def _conv(
@@ -130,7 +148,7 @@ def _conv(
     # On CUDA, autocast has not yet seen a call whose padding is "same" or "valid".
     dtype = autocast.convolution_dtype(input)
     if not (weight.ndim == rank + 2 and is_ahead(input, dtype, weight, groups)):
-        return "pullback is not ahead in this class"
+        return _left_to_pytorch(input)
     inputs = autocast.convolution((input, weight) if bias is None else (input, weight, bias))
     return functions.convolve(name, rank, inputs, "default", stride, padding, dilation, groups)
 
@@ -156,7 +174,7 @@ def _resizing(operator: str, mode: str, antialias: bool = False) -> Route:
     return Route("interpolate", getattr(torch.ops.aten, operator).vec, take)
 
 
-_PAD = Route("pad", torch.ops.aten.pad.default, _pad)
+_PAD = Route("pad", torch.ops.aten.pad.default, _pad, _screen_pad)
 
 
 def composite_routes() -> Iterator[Route]:
@@ -175,7 +193,7 @@ def composite_routes() -> Iterator[Route]:
         yield Route(name, getattr(aten, name).default, functools.partial(_average, rank))
         name = f"conv{rank}d"
         for overload in (getattr(aten, name).default, getattr(aten, name).padding):
-            yield Route(name, overload, functools.partial(_conv, name, rank))
+            yield Route(name, overload, functools.partial(_conv, name, rank), _screen_conv)
 
 
 def torchvision_routes() -> list[Route]:
@@ -194,7 +212,7 @@ def torchvision_routes() -> list[Route]:
 def detours(vision: Sequence[Route]) -> list[Detour]:
     """In deterministic mode on a GPU, PyTorch calls these slow forms and not the operators."""
     decompositions = private.decompositions()
-    replicate = _PAD._replace(take=functools.partial(_pad, mode="replicate"))
+    replicate = _PAD._replace(take=functools.partial(_pad, mode="replicate"), screen=None)
     found = [
         Detour(decompositions, "_upsample_linear_vec", _resizing("upsample_bilinear2d", "linear")),
         Detour(decompositions, "_replication_pad", replicate),
