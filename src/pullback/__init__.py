@@ -47,6 +47,7 @@ from pullback.functional.scattering import *
 from pullback.functional.shaping import *
 from pullback.functional.similarity import *
 from pullback.functional.splatting import *
+from pullback.functional.splines import *
 from pullback.functional.typed import *
 from pullback.functional.unary import *
 from pullback.tensors import advice as _advice

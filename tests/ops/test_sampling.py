@@ -76,7 +76,7 @@ def test_the_reference_is_pytorchs(mode, sizes, padding_mode, align_corners):
     ("align_corners", "normalized"), [(False, True), (True, True), (True, False)]
 )
 @pytest.mark.parametrize("padding_mode", PADDINGS)
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [*MODES, "bspline"])
 def test_each_mode_and_padding_on_short_and_long_axes(
     mode, padding_mode, align_corners, normalized
 ):
@@ -148,6 +148,43 @@ def test_nothing_to_sample(device, batch, channels, points):
     assert dgrid.shape == grid.shape
     assert not dinput.any()
     assert not dgrid.any()
+
+
+# Splines.
+
+
+@pytest.mark.parametrize(
+    ("scipy_mode", "padding_mode", "align_corners", "sizes"),
+    [
+        ("mirror", "reflection", True, (3, 40, 5)),
+        ("reflect", "reflection", False, (31, 40)),
+        ("grid-wrap", "circular", False, (7,)),
+    ],
+)
+def test_splines_are_scipys(scipy_mode, padding_mode, align_corners, sizes):
+    ndimage, rank = pytest.importorskip("scipy.ndimage"), len(sizes)
+    x, points = np.float64(uniform(0, *sizes)), np.float64(uniform(1, 50, rank) * 50)
+    coefficients = pb.spline_filter(pb.tensor(x[None, None]), padding_mode, align_corners)
+    expected = ndimage.spline_filter(x, mode=scipy_mode)
+    np.testing.assert_allclose(coefficients.numpy()[0, 0], expected, atol=1e-13)
+    grid = pb.tensor(points.reshape(*[1] * rank, 50, rank))
+    out = pb.grid_sample(
+        coefficients, grid, "bspline", padding_mode, align_corners, normalized=False
+    )
+    expected = ndimage.map_coordinates(x, points.T[::-1], mode=scipy_mode)
+    np.testing.assert_allclose(out.numpy().ravel(), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("padding_mode", "align_corners"), [*((x, False) for x in PADDINGS), ("reflection", True)]
+)
+def test_a_spline_passes_through_every_pixel(device, padding_mode, align_corners):
+    for sizes in ((1, 2), (3, 20)):
+        x, field = pb.tensor(uniform(0, 2, 2, *sizes), device=device), pb.zeros(2, 2, *sizes)
+        coefficients = pb.spline_filter(x, padding_mode, align_corners)
+        options = {"padding_mode": padding_mode, "align_corners": align_corners}
+        out = pb.warp(coefficients, field.to(device), "bspline", **options)
+        assert_close(out.numpy(), x.numpy(), 2e-6)
 
 
 # Splatting.
@@ -594,6 +631,9 @@ X, GRID = pb.zeros(2, 3, 4, 5), pb.zeros(2, 6, 7, 2)
         (lambda: pb.splat(X, X[:, :2], X), ValueError, r"weights must be \(2, 1, 4, 5\)"),
         (lambda: pb.splat(X, X[:, :2], mode="softmax"), ValueError, "needs weights"),
         (lambda: pb.splat(X, X[:, :2].double()), TypeError, "must have x's dtype"),
+        (lambda: pb.spline_filter(X[0, 0]), ValueError, "1 to 3 spatial axes"),
+        (lambda: pb.spline_filter(X.int()), TypeError, "x must be floats"),
+        (lambda: pb.spline_filter(X, "mirror"), ValueError, "padding_mode must be one of"),
         (lambda: pb.affine_grid(X, (2, 3, 4, 5)), ValueError, r"theta \(2, 3, 4, 5\)"),
     ],
 )

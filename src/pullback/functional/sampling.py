@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.fusing import fused
@@ -18,9 +18,9 @@ from pullback.tensors.core import Tensor
 
 __all__ = ["GridSampleBackward", "affine_grid", "grid_sample", "grid_sample_backward", "warp"]
 
-_MODES: dict[str, ops.Mode] = {"bilinear": "linear", "bicubic": "cubic", "nearest": "nearest",
-                               "linear": "linear", "cubic": "cubic"}  # fmt: skip
-_PADDINGS = ("zeros", "border", "reflection", "circular")
+_MODES: dict[str, ops.Mode] = {"bilinear": "linear", "bicubic": "cubic"}
+_MODES |= {mode: mode for mode in get_args(ops.Mode)}
+PADDINGS = ("zeros", "border", "reflection", "circular")
 _S = TypeVar("_S", bound=ops.Sampling)
 
 
@@ -38,7 +38,7 @@ def _build_op(where: str, kind: type[_S], *options: Any) -> _S:
         coordinates = "normalized" if read_flag(where, "normalized", normalized) else "pixels"
     return kind(
         _MODES[read_choice(where, "mode", mode, tuple(_MODES))],
-        read_choice(where, "padding_mode", padding_mode, _PADDINGS),
+        read_choice(where, "padding_mode", padding_mode, PADDINGS),
         read_flag(where, "align_corners", align_corners),
         dispatch.as_number(f"{where}: fill", fill) + 0,
         coordinates,
@@ -72,9 +72,10 @@ def grid_sample(
     """`input` (N or 1, C, *spatial) at each point of `grid` (N, *points, rank), in 1 to 3 axes.
 
     A point has x first, and runs from -1 to 1 across the image, or counts pixels if not
-    `normalized`. `mode` is "nearest", "bilinear" ("linear") or "bicubic" ("cubic"), and integer
-    inputs take only the first. `padding_mode` is "zeros", which reads `fill` outside the image,
-    "border", "reflection" or "circular". A half-precision input may have a float32 grid.
+    `normalized`. `mode` is "nearest", "bilinear" ("linear"), "bicubic" ("cubic") or "bspline",
+    for which the input holds a cubic B-spline's coefficients. Integer inputs take only the first.
+    `padding_mode` is "zeros", which reads `fill` outside the image, "border", "reflection" or
+    "circular". A half-precision input may have a float32 grid.
     """
     op = read_op("grid_sample", ops.GridSample, mode, padding_mode, align_corners, fill, normalized)
     return dispatch.apply_all(op, (input, raised(grid)))[0]

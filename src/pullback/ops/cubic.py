@@ -30,3 +30,14 @@ def tap_weights(fraction: Any) -> list[Any]:
         near(1 - fraction, SLOPE),
         far(2 - fraction, SLOPE),
     ]
+
+
+def spline_weights(fraction: Any) -> list[Any]:
+    """The same for the cubic B-spline, which weighs coefficients and not pixels."""
+    rest = 1 - fraction
+    inner = (2 / 3 - x * x * (1 - x / 2) for x in (fraction, rest))
+    return [rest * rest * rest / 6, *inner, fraction * fraction * fraction / 6]
+
+
+TAP_WEIGHTS = {"cubic": tap_weights, "bspline": spline_weights}
+"""For each mode of sampling that has four taps."""

@@ -20,7 +20,7 @@ from pullback.ops.rules import Call, Differentiable, Emitter, MaybeTerms, Needs,
 
 __all__ = ["GridSample", "GridSampleBackward"]
 
-Mode = Literal["nearest", "linear", "cubic"]
+Mode = Literal["nearest", "linear", "cubic", "bspline"]
 Padding = Literal["zeros", "border", "reflection", "circular"]
 Coordinates = Literal["normalized", "pixels", "displacement"]
 

@@ -20,7 +20,7 @@ def _mirrored(x, size, align_corners):
 
 def _taps(x, size, mode, padding_mode, align_corners):
     """The pixel, weight and presence of each tap on one axis, for positions `x` in pixels."""
-    if "cubic" not in mode and padding_mode in ("border", "reflection"):
+    if mode in ("nearest", "linear", "bilinear") and padding_mode in ("border", "reflection"):
         x = _mirrored(x, size, align_corners) if padding_mode == "reflection" else x
         x = torch.where((x > 0) & (x < size - 1), x, x.detach().clamp(0, size - 1))
     cell = x.detach().floor()
@@ -29,6 +29,9 @@ def _taps(x, size, mode, padding_mode, align_corners):
         taps = [(x.detach().round(), 1 + 0 * t)]
     elif "linear" in mode:
         taps = [(cell, 1 - t), (cell + 1, t)]
+    elif mode == "bspline":
+        gaps = enumerate((1 + t, t, 1 - t, 2 - t), -1)
+        taps = [(cell + i, ((2 - d) ** 3 - 4 * (1 - d) ** 3 * (i in (0, 1))) / 6) for i, d in gaps]
     else:
         weights = _keys(1 + t)[1], _keys(t)[0], _keys(1 - t)[0], _keys(2 - t)[1]
         taps = [(cell - 1 + step, weight) for step, weight in enumerate(weights)]
@@ -87,6 +90,14 @@ def splatting(mode, *inputs, **options):
     )
 
 
+def periodic_coefficients(x):
+    for axis in range(2, x.ndim):
+        eye = torch.eye(x.shape[axis], dtype=x.dtype)
+        weights = (4 * eye + eye.roll(1, 0) + eye.roll(-1, 0)) / 6
+        x = (x.movedim(axis, -1) @ weights.inverse()).movedim(-1, axis)
+    return x
+
+
 def sampling(name, image, grid, dtypes=(pb.float32,), second_order=False, **options):
     return case(
         f"grid_sample-{name}",
@@ -137,6 +148,15 @@ CASES = [
         mode="bicubic",
         padding_mode="reflection",
         align_corners=True,
+    ),
+    sampling(
+        "bspline", (1, 2, 5, 6), around(2, 3, 7, 2), second_order=True, mode="bspline", fill=0.5
+    ),
+    case(
+        "spline_filter",
+        lambda m, x: m.spline_filter(x, "circular"),
+        (2, 2, 3, 5),
+        reference=periodic_coefficients,
     ),
     sampling("volume", (1, 1, 9, 20, 37), around(1, 7, 9, 13, 3), padding_mode="border"),
     sampling(

@@ -20,10 +20,13 @@ from pullback.ops import cubic
 from pullback.ops.sampling import Coordinates, Mode, Padding
 
 # Each tap's weight as a polynomial in the fraction, lowest power first.
-_WEIGHTS: dict[Mode, tuple[tuple[float, ...], ...]] = {
+_WEIGHTS: dict[str, tuple[tuple[float, ...], ...]] = {
     "nearest": ((1,),),
     "linear": ((1, -1), (0, 1)),
-    "cubic": tuple(tuple(x.coef.tolist()) for x in cubic.tap_weights(Polynomial([0, 1]))),
+    **{
+        mode: tuple(tuple(x.coef.tolist()) for x in weigh(Polynomial([0, 1])))
+        for mode, weigh in cubic.TAP_WEIGHTS.items()
+    },
 }
 _FAR = 8
 """This many pixels, or normalized units, from the origin no tap meets even a 1-pixel image."""
@@ -50,6 +53,10 @@ class Rule:
     def width(self) -> int:
         """The taps on one axis."""
         return len(_WEIGHTS[self.mode])
+
+    @property
+    def is_cubic(self) -> bool:
+        return self.mode in cubic.TAP_WEIGHTS
 
     @property
     def margin(self) -> int:
@@ -94,7 +101,7 @@ class Axis:
             index = self.first + step
             if rule.padding == "circular":
                 index = _wrapped(index, size)
-            elif rule.padding == "reflection" and rule.mode == "cubic":
+            elif rule.padding == "reflection" and rule.is_cubic:
                 index = lang.where(index >= size, _mirror(rule, size) - index, index)
                 index = lang.where(index < 0, (0 if rule.align_corners else -1) - index, index)
             pixel = lang.clamp(index, 0, size - 1)
@@ -269,7 +276,7 @@ def _axis(k: Builder, rule: Rule, x: Value, start: Value, size: Value) -> Axis:
     axis = Axis(rule, size, cell, fraction, slope)
     if rule.padding == "reflection":
         axis = _reflected(axis)
-    if rule.padding == "border" or (rule.padding == "reflection" and rule.mode != "cubic"):
+    if rule.padding == "border" or (rule.padding == "reflection" and not rule.is_cubic):
         axis = _clipped(axis)
     if rule.padding == "zeros" and rule.coordinates == "normalized" and rule.align_corners:
         # On an axis of one pixel every finite coordinate is that pixel, but infinity is outside.
@@ -351,7 +358,7 @@ def _reflected(axis: Axis) -> Axis:
 
 def _clipped(axis: Axis) -> Axis:
     """Stops the point at the edge. A cubic one goes on until all its taps are the edge pixel."""
-    low, high = (-2, axis.size) if axis.rule.mode == "cubic" else (0, axis.size - 1)
+    low, high = (-2, axis.size) if axis.rule.is_cubic else (0, axis.size - 1)
     cell = axis.first
     stops = (cell < low) | (cell >= high) | ((cell == low) & (axis.fraction == 0.0))
     return replace(

@@ -21,8 +21,10 @@ def grid_sample(w: Writer, op: ir.GridSample, x: Tensor, grid: Tensor, *directio
     shape, rank = op.infer(x, grid).shape, x.ndim - 2
     x, grid = x.expand(len(grid), *x.shape[1:]), grid.to(widened(grid.dtype))
     # Runtimes lack the rest, or treat the border of a cubic in their own ways.
-    is_plain_cubic = op.padding_mode == "zeros" and rank < 3
-    has_mode = op.padding_mode != "circular" and (op.mode != "cubic" or is_plain_cubic)
+    is_plain_cubic = op.mode == "cubic" and op.padding_mode == "zeros" and rank < 3
+    has_mode = op.padding_mode != "circular" and (
+        op.mode in ("nearest", "linear") or is_plain_cubic
+    )
     is_normalized = op.coordinates == "normalized"
     # Scaling a position to [-1, 1] and back could tip it to another nearest pixel.
     if not (x.is_floating_point() and has_mode and math.isfinite(op.fill)) or (
@@ -83,7 +85,9 @@ def _taps(op: ir.GridSample, position: Tensor, size: int) -> list[tuple[Tensor, 
         return [(_padded(op, position.round(), size), None)]
     cell = position.floor()
     fraction = position - cell
-    weights = cubic.tap_weights(fraction) if op.mode == "cubic" else [1 - fraction, fraction]
+    weights = (
+        [1 - fraction, fraction] if op.mode == "linear" else cubic.TAP_WEIGHTS[op.mode](fraction)
+    )
     first = 1 - len(weights) // 2
     return [(_padded(op, cell + i, size), weight) for i, weight in enumerate(weights, first)]
 
