@@ -17,9 +17,6 @@ import pullback as pb
 from pullback.align.geometry import Array, Shape
 
 Interpolation = Literal["linear", "cubic", "labels"]
-_SPLINE_POLE = math.sqrt(3) - 2
-_SPLINE_REACH = 13
-"""The pole to this power is below float32's rounding."""
 _MOST_POINTS = 1 << 22
 """At a time, which bounds the memory for what lies between the steps."""
 
@@ -137,7 +134,7 @@ def blended(
     has_holes = dtype.kind == "f" and not values.isfinite().all()
     is_cubic = interpolation == "cubic"
     parts = []
-    source = _spline_coefficients(values.nan_to_num(0, 0, 0)) if is_cubic else values
+    source = pb.spline_filter(values.nan_to_num(0, 0, 0)) if is_cubic else values
     for slab in _slabs(positions.to(values.device).to(values.dtype)):
         found = _spline_at(source, slab) if is_cubic else sampled(source, slab)
         if has_holes:
@@ -181,31 +178,9 @@ def _corners(
         yield pb.stack(places, 1), functools.reduce(operator.mul, weights)
 
 
-def _spline_coefficients(values: pb.Tensor) -> pb.Tensor:
-    """Of the cubic B-spline that passes through the values, mirrored at their ends."""
-    for axis in range(2, values.ndim):
-        size = values.shape[axis]
-        mirrored = np.pad(np.arange(size), _SPLINE_REACH, "reflect")
-        padded = values.index_select(axis, pb.tensor(mirrored, device=values.device))
-        values = total(
-            padded.narrow(axis, start, size) * (3**0.5 * _SPLINE_POLE ** abs(start - _SPLINE_REACH))
-            for start in range(2 * _SPLINE_REACH + 1)
-        )
-    return values
-
-
 def _spline_at(coefficients: pb.Tensor, positions: pb.Tensor) -> pb.Tensor:
-    """A B-spline's weights are positive, so each pair of its four taps is one linear sample."""
-    low = positions.floor()
-    t = positions - low
-    first, last = (1 - t) ** 3 / 6, t**3 / 6
-    left = first + 2 / 3 - t * t * (1 - t / 2)
-    sides = (low - first / left, left), (low + 1 + last / (1 - left), 1 - left)
-    options: dict[str, Any] = {"padding_mode": "reflection", "align_corners": True}
-    return total(
-        pb.grid_sample(coefficients, place.movedim(1, -1), normalized=False, **options) * weight
-        for place, weight in _corners(sides)
-    )
+    grid = positions.movedim(1, -1)
+    return pb.grid_sample(coefficients, grid, "bspline", "reflection", True, normalized=False)
 
 
 def _voted(frames: Array, positions: pb.Tensor, fill: Array) -> Array:
