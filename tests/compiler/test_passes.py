@@ -132,13 +132,13 @@ def test_a_chain_of_convolutions_is_made_channels_last_with_one_copy():
 
     inputs = values(2, 8, 12, 12), values(16, 8, 3, 3), values(8, 16, 1, 1)
     graph, _ = check(choose_layouts, fn, *inputs, exact=False)
-    assert kinds(graph) == ["Copy", "Conv", "Relu", "Copy", "Conv", "Relu"]
+    assert kinds(graph) == ["Arrange", "Conv", "Relu", "Arrange", "Conv", "Relu"]
     assert pb.jit(fn)(*inputs).is_contiguous(pb.channels_last)
     blur = values(8, 1, 3, 3)
     graph, _ = check(
         choose_layouts, lambda x: pb.conv2d(pb.conv2d(x, blur, groups=8), blur, groups=8), inputs[0]
     )
-    assert "Copy" not in kinds(graph)
+    assert "Arrange" not in kinds(graph)
 
 
 def launched(fn, *inputs):
@@ -276,7 +276,29 @@ def test_a_map_or_a_stencil_writes_straight_into_a_cat(device, axis, dtype):
     np.testing.assert_allclose(
         found.numpy(), expected.numpy(), rtol=4 * np.finfo(expected.numpy().dtype).eps, atol=1e-6
     )
-    assert kinds(fused(pb.trace(moments, x))) == ["WithCat"]
+    assert len(launched(moments, x)) == 1
+
+
+@pytest.mark.parametrize("layout", [pb.contiguous_format, pb.channels_last])
+@pytest.mark.parametrize("channels", [1, 32, 37])
+def test_parts_that_are_made_apart_are_not_copied_into_a_cat(device, layout, channels):
+    def nested(x, y):
+        inner = pb.cat([x.sin(), y.cumsum(0).cos()], 1)
+        return pb.cat([x.cumsum(1).tanh(), inner], 1)
+
+    def stacked(x, y):
+        return pb.stack([x[:, 0].sin(), y.cumsum(1)[:, 1] * 2.0], -1)
+
+    def layers(x, y):
+        weight = y[:, :, :3, :3].repeat(20, 1, 1, 1).detach()
+        skipped = pb.conv2d(y, weight, padding=1, precision="highest").relu()
+        return pb.cat([skipped, skipped.cumsum(3), x], 1) + 1.0
+
+    x, y = (values(2, n, 6, 7, device=device).contiguous(layout) for n in (channels, 40))
+    for fn in nested, stacked, layers:
+        np.testing.assert_array_equal(pb.jit(fn)(x, y).numpy(), fn(x, y).numpy())
+    if channels > 1:
+        assert not {"copy", "transpose"} & {*launched(nested, x, y), *launched(stacked, x, y)}
 
 
 def test_equal_constants_become_one():

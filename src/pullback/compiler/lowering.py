@@ -10,6 +10,7 @@ from pullback.backends import Device, Layout
 from pullback.backends.array import dense_strides
 from pullback.backends.cache import LOADED_KERNELS
 from pullback.backends.interrupts import delays_interrupts, raise_if_interrupted
+from pullback.compiler.joins import Joins
 from pullback.compiler.program import CompiledProgram, Constant, compile_program, place
 from pullback.compiler.reuse import PlannedNode, allow_reuse
 from pullback.graph import Graph, Leaf, Op, Shape, TensorId
@@ -86,11 +87,14 @@ def plan_graph(p: PlanBuilder, graph: Graph, leaves: dict[TensorId, Operand]) ->
 
 def _plan_nodes(p: PlanBuilder, graph: Graph, values: dict[TensorId, Operand]) -> list[PlannedNode]:
     """Plans each node in turn, and adds its outputs to `values`."""
-    nodes, plan = [], Repeats(p).outputs
+    nodes, plan, joins = [], Repeats(p).outputs, Joins(p, graph, values)
     for node in graph.nodes:
         if not isinstance(node.op, Leaf):
             first, inputs = len(p.launches), [values[x.id] for x in node.inputs]
-            outputs = plan(node.op, inputs)
+            places = joins.places(node)
+            outputs = (
+                p.outputs(node.op, *inputs, places=places) if places else plan(node.op, inputs)
+            )
             values.update(zip((out.id for out in node.outputs), outputs, strict=True))
             nodes.append(PlannedNode(node.op, inputs, outputs, range(first, len(p.launches))))
     return nodes

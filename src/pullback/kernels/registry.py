@@ -1,7 +1,7 @@
 """The table of planners. An op takes that of its own class, or else of its nearest base."""
 
 from pullback.kernels.convolution import planners as convolution
-from pullback.kernels.fusion import batches, cats, maps
+from pullback.kernels.fusion import batches, maps
 from pullback.kernels.fusion import planners as fusion
 from pullback.kernels.gathering import gather, mentions, scatter
 from pullback.kernels.linalg import elimination, exponential
@@ -23,11 +23,12 @@ from pullback.ops.checks import Check, Checked, Kept
 from pullback.ops.convolution import BiasBackward, Conv, ConvTranspose, ConvWeightBackward
 from pullback.ops.creation import Full, Ramp, Random
 from pullback.ops.elementwise import Elementwise
-from pullback.ops.fusion import Map, Maps, Samples, WithCat, WithEpilogue, WithPrologue
+from pullback.ops.fusion import Map, Maps, Samples, WithEpilogue, WithPrologue
 from pullback.ops.gathering import Gather, ScatterAdd
 from pullback.ops.linalg import Cofactors, Det, MatrixExp, Solve
 from pullback.ops.matmul import Matmul
 from pullback.ops.movement import (
+    Arrange,
     Barrier,
     Cat,
     Copy,
@@ -67,6 +68,7 @@ PLANNERS: Planners = {
     Random: creation.plan_random,
     Elementwise: elementwise.plan_elementwise,
     Scale: elementwise.plan_scale,
+    Arrange: movement.plan_arrange,
     Barrier: movement.plan_identity,
     Detach: movement.plan_identity,
     Cat: movement.plan_cat,
@@ -126,7 +128,6 @@ PLANNERS: Planners = {
     Map: maps.plan_map,
     Maps: batches.plan_maps,
     Stencil: stencil.plan_stencil,
-    WithCat: cats.plan_with_cat,
     WithEpilogue: fusion.plan_with_epilogue,
     WithPrologue: fusion.plan_with_prologue,
 }

@@ -15,7 +15,6 @@ from pullback.dtypes import DType, Number, widened
 from pullback.graph import Op, Shape, TensorType, Typed
 from pullback.lang import Value
 from pullback.ops.elementwise import Elementwise
-from pullback.ops.movement import Cat
 from pullback.ops.sampling import GridSample
 
 _T = TypeVar("_T")
@@ -179,24 +178,3 @@ class WithEpilogue(Op, frozen=True):
 
     def __repr__(self) -> str:
         return f"{self.core!r} then {self.map!r}"
-
-
-class WithCat(Op, frozen=True):
-    """`core`, writing its outputs `parts` straight into their places in `cat`.
-
-    Its outputs are that of `cat`, and then the others of `core`.
-    """
-
-    core: Op
-    cat: Cat
-    parts: tuple[int, ...]
-
-    def others(self, outputs: Sequence[_T]) -> list[_T]:
-        return [x for at, x in enumerate(outputs) if at not in self.parts]
-
-    def output_types(self, *inputs: Typed) -> tuple[TensorType, ...]:
-        own = self.core.output_types(*inputs)
-        return (self.cat.infer(*(own[at] for at in self.parts)), *self.others(own))
-
-    def __repr__(self) -> str:
-        return f"{self.core!r} into {self.cat!r}"

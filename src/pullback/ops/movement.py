@@ -82,6 +82,10 @@ class Copy(Linear, frozen=True):
         return b.apply(Copy((0, *shifted(self.order))), *b.inputs)
 
 
+class Arrange(Copy, frozen=True):
+    """A `Copy` that the compiler asks for, of which only the order matters: it may have gaps."""
+
+
 class Transfer(Linear, frozen=True):
     """Moves a tensor between devices. It stands on the tape, but never in a graph."""
 

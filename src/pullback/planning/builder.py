@@ -29,9 +29,15 @@ from pullback.planning.operand import Operand
 Planner = Callable[..., Operand | Sequence[Operand]]
 KernelFunction = Callable[..., None]
 Planners = Mapping[type, Planner]
+Places = Callable[[int, Shape], Operand | None]
+"""Gives for a result, by its number and order, a view with gaps in which it had better lie."""
 
 # Kernels round sizes up to whole tiles, so they need some room below 2**31.
 NARROW_INDEX_LIMIT = 2**31 - 2**24
+
+
+def nowhere(number: int, order: Shape) -> None:
+    """The `Places` of an op whose results may lie anywhere."""
 
 
 def find_planner(planners: Planners, kind: type[Op]) -> Planner | None:
@@ -95,7 +101,7 @@ class PlanBuilder:
         self.slots.append(Operand(len(self.slots), dtype, shape, strides, 0, aligned))
         return self.slots[-1]
 
-    def outputs(self, op: Op, *inputs: Operand) -> Sequence[Operand]:
+    def outputs(self, op: Op, *inputs: Operand, **options: Places) -> Sequence[Operand]:
         """Checks and plans `op`. A planner never sees an op whose results are all empty."""
         types = op.output_types(*inputs)
         for output in types:
@@ -104,7 +110,7 @@ class PlanBuilder:
             return [self.empty(*output) for output in types]
         plan = find_planner(self._planners, type(op))
         assert plan is not None, f"{op.name} has no planner"
-        planned = plan(self, op, *inputs)
+        planned = plan(self, op, *inputs, **options)
         results = [planned] if isinstance(planned, Operand) else planned
         assert [(x.shape, x.dtype) for x in results] == list(types), f"{op} was planned wrongly"
         return results

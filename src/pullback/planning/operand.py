@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 from math import prod
 
@@ -68,6 +69,12 @@ class Operand(msgspec.Struct, frozen=True, gc=False):
         """Whether it has no gaps, with its axes in `order` (row-major by default)."""
         dense = zip(self.axes(), dense_strides(self.shape, order), strict=True)
         return self.size == 0 or all(size == 1 or a == b for (size, a), b in dense)
+
+    def is_same_memory(self, other: Operand) -> bool:
+        """Whether `other`, of the same shape, has each element at the same address."""
+        pairs = zip(self.axes(), other.strides, strict=True)
+        is_alike = all(size == 1 or a == b for (size, a), b in pairs)
+        return is_alike and (self.slot, self.offset) == (other.slot, other.offset)
 
     def has_aligned_vectors(self, lanes: int) -> bool:
         """Whether each run of `lanes` along the last axis can be one aligned access."""
@@ -164,6 +171,14 @@ def shared_order(operands: Sequence[Operand], shape: Shape) -> Shape:
         if operand.shape == shape and not operand.is_broadcast:
             return operand.order
     return tuple(range(len(shape)))
+
+
+def commonest_order(parts: Sequence[Operand]) -> Shape:
+    """That in which the most elements lie already, so that the fewest are transposed."""
+    sizes = collections.Counter[Shape]()
+    for part in parts:
+        sizes[part.order] += part.size
+    return max(sizes, key=lambda order: (sizes[order], order == tuple(sorted(order))))
 
 
 def channels_last(rank: int) -> Shape:

@@ -3,7 +3,7 @@
 from pullback.compiler.passes.rewriting import Rewriter
 from pullback.graph import Graph, Node, TensorIr
 from pullback.ops.convolution import Convolution, ConvWeightBackward
-from pullback.ops.movement import Copy
+from pullback.ops.movement import Arrange, Copy
 from pullback.planning.operand import channels_last
 
 _MANY_CHANNELS = 8
@@ -20,7 +20,7 @@ def choose_layouts(graph: Graph) -> Graph:
         if x.shape[1] > 1 and x not in packed:
             made = rewriter.producers[x.id]  # A `.contiguous()` would only have to be undone.
             source = made.inputs[0] if isinstance(made.op, Copy) else x
-            packed[x] = rewriter.apply(Copy(channels_last(len(x.shape))), source)
+            packed[x] = rewriter.apply(Arrange(channels_last(len(x.shape))), source)
         return packed.get(x, x)
 
     for node in map(rewriter.resolved, graph.nodes):

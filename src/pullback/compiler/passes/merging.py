@@ -5,21 +5,20 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator
 from math import prod
 
 from pullback.compiler.passes import costs
 from pullback.compiler.passes.costs import size_of
 from pullback.compiler.passes.formulas import joined
-from pullback.compiler.passes.lifetimes import prune, readers_of
+from pullback.compiler.passes.lifetimes import prune
 from pullback.compiler.passes.routes import VIEWS
 from pullback.graph import Graph, Leaf, Node, Op, TensorIr
 from pullback.lang import Target
 from pullback.ops.convolution import Layer
 from pullback.ops.creation import Random
-from pullback.ops.fusion import Map, WithCat, WithEpilogue, WithPrologue
+from pullback.ops.fusion import Map, WithEpilogue, WithPrologue
 from pullback.ops.matmul import Matmul
-from pullback.ops.movement import Cat
 from pullback.ops.sampling import Sampling
 from pullback.ops.stencil import Stencil
 
@@ -174,26 +173,3 @@ def _takes_epilogue(op: Op) -> bool:
 
 def _has_a_total(op: Op) -> bool:
     return isinstance(op, Stencil) and len(op.totals) == 1
-
-
-def fuse_cats(graph: Graph) -> Graph:
-    """Lets a map or a stencil write its results where a `Cat` would copy them."""
-    producers = {out: node for node in graph.nodes for out in node.outputs}
-    readers = readers_of(graph)
-    nodes: dict[TensorIr, Node] = {}
-    for node in graph.nodes:
-        core = nodes.get(producers[node.inputs[0]].outputs[0]) if node.inputs else None
-        if isinstance(node.op, Cat) and core and _can_write_parts(core, node, readers):
-            op = WithCat(core.op, node.op, tuple(map(core.outputs.index, node.inputs)))
-            outputs = (*node.outputs, *op.others(core.outputs))
-            nodes[core.outputs[0]] = Node(op, core.inputs, outputs)
-        else:
-            nodes[node.outputs[0]] = node
-    return dataclasses.replace(graph, nodes=tuple(nodes.values()))
-
-
-def _can_write_parts(core: Node, cat: Node, readers: Mapping[TensorIr, Sized]) -> bool:
-    totals = len(core.op.totals) if isinstance(core.op, Stencil) else 0
-    stored, dtype = core.outputs[: len(core.outputs) - totals], cat.outputs[0].dtype
-    is_own = all(x in stored and len(readers[x]) == 1 and x.dtype is dtype for x in cat.inputs)
-    return is_own and isinstance(core.op, Map | Stencil)

@@ -6,7 +6,7 @@ from pullback.compiler.passes.constants import fold_constants
 from pullback.compiler.passes.filters import find_filters
 from pullback.compiler.passes.inlining import inline_elementwise
 from pullback.compiler.passes.layout import choose_layouts
-from pullback.compiler.passes.merging import fuse_cats, fuse_epilogues, merge_maps
+from pullback.compiler.passes.merging import fuse_epilogues, merge_maps
 from pullback.compiler.passes.picking import fuse_picks
 from pullback.compiler.passes.samples import join_samples
 from pullback.compiler.passes.simplifying import fold_padding, merge_common, simplify
@@ -21,4 +21,4 @@ def optimise(graph: Graph, target: Target) -> Graph:
     graph = find_filters(separate_channels(graph, target), target)
     graph = choose_layouts(fold_padding(graph))
     graph = merge_maps(fuse_stencils(inline_elementwise(graph, target), target), target)
-    return batch_maps(fuse_epilogues(fuse_cats(join_samples(graph, target))))
+    return batch_maps(fuse_epilogues(join_samples(graph, target)))

@@ -14,13 +14,13 @@ from pullback.kernels.pointwise.elementwise import launch_formula
 from pullback.lang import Builder, Value
 from pullback.ops.fusion import Formula, Map, Window
 from pullback.planning.arguments import Scalar, TensorRef, scalars
-from pullback.planning.builder import PlanBuilder
+from pullback.planning.builder import Places, PlanBuilder, nowhere
 from pullback.planning.operand import Operand
 
 
-def plan_map(p: PlanBuilder, op: Map, *inputs: Operand) -> list[Operand]:
+def plan_map(p: PlanBuilder, op: Map, *inputs: Operand, places: Places = nowhere) -> list[Operand]:
     order = result_order(op, inputs)
-    outputs = [p.empty(op.shape, dtype, order) for dtype in op.dtypes]
+    outputs = [places(n, order) or p.empty(*x, order) for n, x in enumerate(op.output_types())]
     run_map(p, op, inputs, outputs)
     return outputs
 

@@ -9,7 +9,7 @@ from pullback.kernels.fusion.maps import result_order, run_map
 from pullback.kernels.fusion.virtual import Recipe, touches, virtualise
 from pullback.ops.fusion import Formula, Map, Samples, WithEpilogue, WithPrologue
 from pullback.ops.sampling import GridSampleBackward, Sampling
-from pullback.planning.builder import PlanBuilder
+from pullback.planning.builder import Places, PlanBuilder, nowhere
 from pullback.planning.operand import Operand
 
 
@@ -44,7 +44,9 @@ def _reading_order(op: WithPrologue, sources: Sequence[Operand]) -> Shape:
     return (0, len(shape) - 1, *range(1, len(shape) - 1))
 
 
-def plan_with_epilogue(p: PlanBuilder, op: WithEpilogue, *inputs: Operand) -> list[Operand]:
+def plan_with_epilogue(
+    p: PlanBuilder, op: WithEpilogue, *inputs: Operand, places: Places = nowhere
+) -> list[Operand]:
     own, others = op.split(inputs)
     first, first_slot = len(p.launches), len(p.slots)
     results = p.outputs(op.core, *own)
@@ -60,7 +62,10 @@ def plan_with_epilogue(p: PlanBuilder, op: WithEpilogue, *inputs: Operand) -> li
     last = fed[-1]
     virtual = [x for x in fed if users(x) == users(last)]
     settled = max((at for x in fed if x not in virtual for at in users(x)), default=-1)
-    outputs = [p.empty(op.map.shape, dtype, last.order) for dtype in op.map.dtypes]
+    outputs = [
+        _if_quick(p, places(number, last.order)) or p.empty(*x, last.order)
+        for number, x in enumerate(op.map.output_types())
+    ]
     if all(at > settled for at in users(last)) and all(
         x.slot >= first_slot and x.is_dense(last.order) and x.size == p.slots[x.slot].size
         for x in virtual
@@ -72,6 +77,11 @@ def plan_with_epilogue(p: PlanBuilder, op: WithEpilogue, *inputs: Operand) -> li
             return outputs + [copies.get(x, x) for x in kept]
     run_map(p, op.map, sources, outputs)
     return outputs + kept
+
+
+def _if_quick(p: PlanBuilder, place: Operand | None) -> Operand | None:
+    """A CPU's vectors might cross a gap, so it would have to store each lane on its own."""
+    return place if place and (p.target.is_gpu or place.is_dense(place.order)) else None
 
 
 def _also_giving(op: Map, arguments: Iterable[int]) -> Map:

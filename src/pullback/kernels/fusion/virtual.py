@@ -28,7 +28,7 @@ class UnfusableError(Exception):
     """A kernel uses a tensor in a way that needs its memory."""
 
 
-class _Input(NamedTuple):
+class _Linked(NamedTuple):
     data: Any
     """With the axes of the virtual tensor in memory order, merged where they can be."""
     run: int
@@ -39,10 +39,10 @@ class Recipe(NamedTuple):
     """What a virtual tensor is made from, or if it has `outputs`, what is made from it."""
 
     formula: Formula
-    inputs: Sequence[_Input | int]
+    inputs: Sequence[_Linked | int]
     """A number stands for the element that the kernel writes to that virtual tensor."""
     constants: Sequence[Any]
-    outputs: Sequence[Any]
+    outputs: Sequence[_Linked]
 
     @staticmethod
     def of(
@@ -52,15 +52,14 @@ class Recipe(NamedTuple):
         inputs: Sequence[Operand],
         outputs: Sequence[Operand] = (),
     ) -> Recipe:
-        """`wholes` are the virtual tensors. They are dense, and they and `outputs` lie alike."""
+        """`wholes` are the virtual tensors. They are dense, and lie alike."""
         slots = [x.slot for x in wholes]
         link = functools.partial(_link, p, wholes[0])
         linked = [slots.index(x.slot) if x.slot in slots else link(x) for x in inputs]
-        flat = [x.with_axes([(x.size, 1)]) for x in outputs]
-        return Recipe(op.formula, linked, constants_of(op), flat)
+        return Recipe(op.formula, linked, constants_of(op), [*map(link, outputs)])
 
 
-def _link(p: PlanBuilder, whole: Operand, x: Operand) -> _Input:
+def _link(p: PlanBuilder, whole: Operand, x: Operand) -> _Linked:
     _, view = collapse([y.expand(whole.shape).permute(whole.order) for y in (whole, x)])
 
     def holds(run: int) -> bool:
@@ -69,7 +68,7 @@ def _link(p: PlanBuilder, whole: Operand, x: Operand) -> _Input:
 
     # A run that no access could use would only make another kernel for some sizes.
     widest = ALIGNMENT // whole.dtype.itemsize if p.target.is_gpu else 1
-    return _Input(view, next((run for run in (16, 8, 4, 2) if run <= widest and holds(run)), 1))
+    return _Linked(view, next((run for run in (16, 8, 4, 2) if run <= widest and holds(run)), 1))
 
 
 class _View(NamedTuple):
@@ -185,16 +184,21 @@ class _Buffer:
         self, index: Term, value: Term, mask: Value | None = None, *, aligned: bool = False
     ) -> None:
         lanes = max(x.lanes if isinstance(x, Value) else 1 for x in (value, mask))
-        fetch = self._run(index, lanes, mask, aligned)
-        for out, result in self._write(fetch, value, lanes, (self.start + as_index(index), mask)):
-            wide = aligned and _multiple(self.dtype, lanes) % _multiple(out.dtype, lanes) == 0
-            out.store(self.start + as_index(index), result, mask, aligned=wide)
+        fetch, flat = self._run(index, lanes, mask, aligned), self.start + as_index(index)
+        for out, result in self._write(fetch, value, lanes, (flat, mask)):
+            data, known = out.data, self._known_run(out, lanes, aligned)
+            if len(data.shape) > 1 and known % lanes:
+                data.buffer.scatter(
+                    *_locate(data, flat, lang.iota(lanes, flat.dtype)), result, mask
+                )
+            else:
+                wide = aligned and known % _multiple(data.dtype, lanes) == 0
+                data.store(_unravel(flat, data), result, mask, aligned=wide)
 
     def scatter(self, base: Term, offsets: Value, value: Term, mask: Value | None = None) -> None:
-        place = (self.start + as_index(base), offsets, mask)
-        fetch = self._scattered(base, offsets, mask)
-        for out, result in self._write(fetch, value, offsets.lanes, place):
-            out.scatter(self.start + as_index(base), offsets, result, mask)
+        fetch, flat = self._scattered(base, offsets, mask), self.start + as_index(base)
+        for out, result in self._write(fetch, value, offsets.lanes, (flat, offsets, mask)):
+            out.data.buffer.scatter(*_locate(out.data, flat, offsets), result, mask)
 
     def prefetch(self, index: Term) -> None:
         """Nothing."""
@@ -204,21 +208,21 @@ class _Buffer:
     def __getattr__(self, name: str) -> NoReturn:
         raise UnfusableError(name)
 
-    def _read(self, fetch: Callable[[_Input], Value], lanes: int, mask: Value | None) -> Value:
+    def _read(self, fetch: Callable[[_Linked], Value], lanes: int, mask: Value | None) -> Value:
         formula, inputs, constants, outputs = self.recipe
         if outputs:
             raise UnfusableError("it reads what it has written")
-        (value,) = formula(*(fetch(x) for x in inputs if isinstance(x, _Input)), *constants)
+        (value,) = formula(*(fetch(x) for x in inputs if isinstance(x, _Linked)), *constants)
         value = rounded(value, self.dtype).splat(lanes)
         return value if mask is None else lang.where(mask, value, lang.lift(0, value.dtype))
 
     def _write(
         self,
-        fetch: Callable[[_Input], Value],
+        fetch: Callable[[_Linked], Value],
         value: Term,
         lanes: int,
         place: Sequence[Value | None],
-    ) -> list[tuple[lang.Buffer, Value]]:
+    ) -> list[tuple[_Linked, Value]]:
         """What to store, which is nothing until each virtual tensor has a value at `place`."""
         formula, inputs, constants, outputs = self.recipe
         if not outputs:
@@ -230,18 +234,16 @@ class _Buffer:
             return []
         del self.waiting[key]
         results = formula(*(own[x] if isinstance(x, int) else fetch(x) for x in inputs), *constants)
-        return [(out.buffer, x.splat(lanes)) for out, x in zip(outputs, results, strict=True)]
+        return [(out, x.splat(lanes)) for out, x in zip(outputs, results, strict=True)]
 
     def _run(
         self, index: Term, lanes: int, mask: Value | None, aligned: bool
-    ) -> Callable[[_Input], Value]:
+    ) -> Callable[[_Linked], Value]:
         """How to read an input at `lanes` consecutive elements of the virtual tensor."""
         flat = self.start + as_index(index)
-        is_wide = aligned and lang.current_builder.get().target.is_gpu
-        multiple = _multiple(self.dtype, lanes) if is_wide else 1
 
-        def fetch(x: _Input) -> Value:
-            data, known = x.data, min(x.run, multiple)
+        def fetch(x: _Linked) -> Value:
+            data, known = x.data, self._known_run(x, lanes, aligned)
             if len(data.shape) == 1 and data.strides[0].constant == 0:
                 return cast(Value, data.buffer[0])
             if len(data.shape) > 1 and known % lanes:
@@ -251,18 +253,20 @@ class _Buffer:
 
         return fetch
 
+    def _known_run(self, x: _Linked, lanes: int, aligned: bool) -> int:
+        """So many elements from the start of an access are sure to lie together in `x`, aligned."""
+        return min(x.run, _multiple(self.dtype, lanes)) if aligned else 1
+
     def _scattered(
         self, base: Term, offsets: Value, mask: Value | None
-    ) -> Callable[[_Input], Value]:
+    ) -> Callable[[_Linked], Value]:
         flat = self.start + as_index(base)
 
-        def fetch(x: _Input) -> Value:
+        def fetch(x: _Linked) -> Value:
             data: TensorRef = x.data
-            if len(data.shape) > 1:
-                return _load_each(data, flat + offsets, mask)
-            if data.strides[0].constant == 0:
+            if len(data.shape) == 1 and data.strides[0].constant == 0:
                 return data.buffer[0]
-            return data.buffer.gather(flat * data.strides[0], offsets * data.strides[0], mask)
+            return data.buffer.gather(*_locate(data, flat, offsets), mask)
 
         return fetch
 
@@ -284,17 +288,19 @@ def _load_across_rows(x: TensorRef, flat: Value, lanes: int, mask: Value | None)
     with k.when((flat >= 0) & (coordinates[-1] + lanes <= x.shape[-1])):
         loaded.value = x.load(coordinates, lanes, mask)
     with k.otherwise():
-        loaded.value = _load_each(x, flat + lang.iota(lanes, flat.dtype), mask)
+        loaded.value = x.buffer.gather(*_locate(x, flat, lang.iota(lanes, flat.dtype)), mask)
     return loaded.value
 
 
-def _load_each(x: TensorRef, indices: Value, mask: Value | None) -> Value:
-    k, lanes = lang.current_builder.get(), indices.lanes
+def _locate(x: TensorRef, flat: Value, steps: Value) -> tuple[Term, Value]:
+    """Where in `x` the virtual tensor's elements `flat + steps` lie: a base, and offsets."""
+    if len(x.shape) == 1:
+        return flat * x.strides[0], steps * x.strides[0]
+    k, indices, lanes = lang.current_builder.get(), flat + steps, steps.lanes
     if k.target.is_gpu or lanes == 1:
-        offsets = lang.pack([x.offset(_unravel(indices[lane], x)) for lane in range(lanes)])
-        return x.buffer.gather(0, offsets, mask)
+        return 0, lang.pack([x.offset(_unravel(indices[lane], x)) for lane in range(lanes)])
     places = k.local(indices.dtype, lanes)  # A CPU's vectors are too long to write each lane out.
     places.store(0, indices)
     for lane in k.range(lanes):
         places[lane] = x.offset(_unravel(places[lane], x))
-    return x.buffer.gather(0, places.load(0, lanes), mask)
+    return 0, places.load(0, lanes)

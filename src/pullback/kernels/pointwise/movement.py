@@ -1,17 +1,16 @@
 """Views, copies and joins."""
 
-import collections
 import itertools
 from collections.abc import Sequence
 
 from pullback.dtypes import float32, widened
-from pullback.graph import Shape
 from pullback.kernels.common.mapping import SHORT_ROW, Position, cpu_lanes, launch_map
 from pullback.kernels.pointwise.elementwise import fill, launch_elementwise
 from pullback.kernels.pointwise.transpose import try_transpose
 from pullback.lang import Builder, Value
 from pullback.ops.logic import Cast
 from pullback.ops.movement import (
+    Arrange,
     Barrier,
     Cat,
     Copy,
@@ -27,8 +26,8 @@ from pullback.ops.movement import (
     Unslice,
 )
 from pullback.planning.arguments import TensorRef, scalars
-from pullback.planning.builder import PlanBuilder
-from pullback.planning.operand import Operand
+from pullback.planning.builder import Places, PlanBuilder, nowhere
+from pullback.planning.operand import Operand, commonest_order
 
 
 def copy(p: PlanBuilder, source: Operand, out: Operand) -> None:
@@ -50,6 +49,11 @@ def plan_identity(p: PlanBuilder, op: Detach | Barrier, x: Operand) -> Operand:
 
 def plan_copy(p: PlanBuilder, op: Copy, x: Operand) -> Operand:
     return x if x.is_dense(op.order) else fresh_copy(p, x, op.order)
+
+
+def plan_arrange(p: PlanBuilder, op: Arrange, x: Operand) -> Operand:
+    is_ordered = x.order == op.order and x.strides[op.order[-1]] == 1 and not x.is_broadcast
+    return x if is_ordered else plan_copy(p, op, x)
 
 
 def plan_reshape(p: PlanBuilder, op: Reshape, x: Operand) -> Operand:
@@ -123,18 +127,11 @@ def plan_split(p: PlanBuilder, op: Split, x: Operand) -> list[Operand]:
     return [x.narrow(op.axis, start, size) for start, size in zip(starts, op.sizes, strict=False)]
 
 
-def _commonest_order(parts: Sequence[Operand]) -> Shape:
-    """That in which the most elements lie already, so that the fewest are transposed."""
-    sizes = collections.Counter[Shape]()
-    for part in parts:
-        sizes[part.order] += part.size
-    return max(sizes, key=lambda order: (sizes[order], order == tuple(sorted(order))))
-
-
-def plan_cat(p: PlanBuilder, op: Cat, *parts: Operand) -> Operand:
-    shape, dtype = op.infer(*parts)
-    out = p.empty(shape, dtype, _commonest_order(parts))
-    places = plan_split(p, Split(op.axis, tuple(part.shape[op.axis] for part in parts)), out)
-    for part, place in zip(parts, places, strict=True):
-        copy(p, part, place)
+def plan_cat(p: PlanBuilder, op: Cat, *parts: Operand, places: Places = nowhere) -> Operand:
+    order = commonest_order(parts)
+    out = places(0, order) or p.empty(*op.infer(*parts), order)
+    views = plan_split(p, Split(op.axis, tuple(part.shape[op.axis] for part in parts)), out)
+    for part, view in zip(parts, views, strict=True):
+        if not part.is_same_memory(view):
+            copy(p, part, view)
     return out

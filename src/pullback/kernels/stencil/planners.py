@@ -17,7 +17,7 @@ from pullback.lang import Builder
 from pullback.ops.reduction import Mean
 from pullback.ops.stencil import Filter, Stencil, joint_window, three
 from pullback.planning.arguments import Scalar, scalars
-from pullback.planning.builder import PlanBuilder
+from pullback.planning.builder import Places, PlanBuilder, nowhere
 from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, round_up
 
@@ -26,15 +26,11 @@ _CPU_TASKS = 64
 _MOST_RUNS = 64
 
 
-def plan_stencil(p: PlanBuilder, op: Stencil, *inputs: Operand) -> list[Operand]:
-    outputs = [p.empty(*x) for x in op.stored_types()]
-    return outputs + run_stencil(p, op, inputs, outputs)
-
-
-def run_stencil(
-    p: PlanBuilder, op: Stencil, inputs: Sequence[Operand], outputs: Sequence[Operand]
+def plan_stencil(
+    p: PlanBuilder, op: Stencil, *inputs: Operand, places: Places = nowhere
 ) -> list[Operand]:
-    """Writes the stored results to `outputs`, and returns the totals."""
+    order = tuple(range(len(op.epilogue.shape)))
+    outputs = [places(n, order) or p.empty(*x) for n, x in enumerate(op.stored_types())]
     (sources, weights, others), shape = op.split(inputs), op.epilogue.shape
     room = choose_room(p.target, op.filters, op.prologue.dtypes[0])
     assert room is not None, "the compiler makes only stencils that fit"
@@ -52,7 +48,7 @@ def run_stencil(
     epilogue = _epilogue(p, op, room, others, outputs, prod(counts))
     arguments = (prologue, epilogue, room, op.prologue.dtypes[0], walk, fields, tables)
     p.launch(_stencil, prod(counts), *arguments, threads=room.tile.threads, name=_name(op))
-    return _totals(p, op, epilogue.partial_sums) if op.totals else []
+    return outputs + (_totals(p, op, epilogue.partial_sums) if op.totals else [])
 
 
 def _stencil(k: Builder, prologue: Prologue, epilogue: Epilogue, *shared: Any) -> None:
