@@ -140,6 +140,6 @@ def test_compiled_matches_eager_and_repeats_its_bits(seed, device, threads):
 
 @pytest.mark.parametrize("seed", SEEDS[:3])
 def test_fused_kernels_compile_for_cuda(seed):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     inputs = inputs_for(seed, compiling_device("sm_90"))
     assert pb.jit(program)(seed, *inputs)[-1].shape == inputs[-1].shape

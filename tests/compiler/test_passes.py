@@ -150,7 +150,7 @@ def launched(fn, *inputs):
 
 
 def test_a_recurrent_layer_on_tensor_cores_repacks_only_its_weight_and_only_once():
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     device = compiling_device("sm_90")
 
     def fn(state, x, weight):
@@ -404,7 +404,7 @@ def test_all_parameters_are_updated_in_a_few_launches(device):
 
 
 def test_batches_compile_for_cuda():
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     with pb.profile(quiet=True) as profile:
         pb.jit(optimiser_step(compiling_device("sm_90"), 8)[1].step)()
     assert "batch_adamupdate" in [kernel.name for kernel in profile.kernels]

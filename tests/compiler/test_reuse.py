@@ -214,7 +214,7 @@ def test_wherever_python_is_interrupted_a_step_is_whole_or_not_begun(device):
 
 
 def test_cuda_is_not_told_that_aliased_buffers_are_apart(monkeypatch):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     device, kernels, emit = compiling_device("sm_90"), [], compiler.emit_cuda
     monkeypatch.setattr(compiler, "emit_cuda", lambda k: kernels.append(k) or emit(k))
     a, b = (pb.zeros(size, device=device) for size in (5, 9))

@@ -74,7 +74,7 @@ def test_compiled_matches_eager_and_repeats_its_bits(seed, device, threads):
 
 
 def test_fused_samplers_compile_for_cuda():
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     inputs = inputs_for(0, compiling_device("sm_90"))
     assert pb.jit(program)(0, *inputs)[0].numel() == inputs[0].numel()
 

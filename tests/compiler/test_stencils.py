@@ -134,7 +134,7 @@ def test_random_filters_match_pytorch_and_repeat_their_bits(seed, device, thread
 @pytest.mark.parametrize("arch", ["sm_90", "neon"])
 @pytest.mark.parametrize("seed", [1, 2, 9])
 def test_stencils_compile_for_other_machines(seed, arch):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     inputs = inputs_for(seed, pb, compiling_device(arch), pb.float32)
     names = launches(pb.jit(lambda *inputs: program(seed, pb, *inputs)), *inputs)
     assert any("stencil" in name for name in names)

@@ -68,7 +68,7 @@ def test_a_stored_program_is_the_one_that_was_compiled(device, built):
 
 
 def test_a_program_for_cuda_is_stored_with_its_cubins(folder):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     device = get_device(compiling_device("sm_90"))
     x = pb.zeros(1024, 1024, dtype=pb.bfloat16, device=device.name)
     graph = pb.trace(lambda x: x @ x, x)

@@ -200,7 +200,7 @@ def test_drawn_layers_match_pytorch_and_the_general_kernel(family, machine, seed
     ("arch", "family", "seed"), [("sm_90", "fma", 7), ("sm_90", "mma", 2), ("sm_80", "mma", 3)]
 )
 def test_drawn_layers_compile(arch, family, seed):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     layer = drawn_layer(family, seed, 4)
     assert three_passes(layer, drawn_values(layer), compiling_device(arch), [family])[1]
 

@@ -45,7 +45,7 @@ def test_large_norms_match_pytorch(row, device):
 
 @pytest.mark.parametrize("row", LARGE[::2], ids=lambda row: row.name)
 def test_large_norms_compile_for_cuda(row):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     assert table.run(row, row.dtypes[0], compiling_device("sm_90"), higher=False).gradients
 
 

@@ -91,7 +91,7 @@ def test_rows_match_pytorch_in_emulated_warps(row):
 
 @every_row
 def test_rows_compile_for_cuda(row):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     assert table.run(row, row.dtypes[0], compiling_device("sm_90"), higher=False).gradients
 
 

@@ -111,7 +111,7 @@ def test_third_derivatives_of_a_product_are_right_at_zeros(device):
 
 @every_shape
 def test_a_scan_takes_at_most_two_launches_and_compiles_for_cuda(shape, axis):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     for device in ("cpu", compiling_device("sm_90")):
         x = pb.zeros(shape, device=device)
         p = new_builder(x._array.layout.device)

@@ -345,7 +345,7 @@ def test_float32_matmul_is_never_rounded():
 
 @pytest.mark.parametrize("number", range(len(COSTS)))
 def test_each_tile_compiles(number, monkeypatch):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     tile = list(COSTS)[number]
     monkeypatch.setattr(tiles, "choose", lambda *_: Choice(tile, number % 2 == 1, 1))
     arch = "sm_90" if tile.by_warpgroups else ("sm_80", "sm_89", "sm_120")[number % 3]

@@ -68,7 +68,7 @@ def test_drawn_layers_match_pytorch(seed, device, is_software):
 
 @pytest.mark.usefixtures("forced")
 def test_it_compiles_for_cuda():
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     device = compiling_device("sm_90")
     assert table.run(drawn_layer(0, device), pb.float32, device, False, pb.jit).values
 

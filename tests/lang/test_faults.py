@@ -87,7 +87,7 @@ def test_a_fork_waits_for_threads_that_are_compiling(tmp_path):
     ("module", "first_use"),
     [
         ("pullback.tracing.jitted", "pb.jit(pb.sin)(pb.ones(2))"),
-        ("concurrent.futures.thread", "pb.jit(pb.sin)(pb.ones(2))"),
+        ("joblib", "pb.jit(pb.sin)(pb.ones(2))"),
         ("pullback.kernels.registry", "pb.ones(2).sin()"),
         ("pullback.optim", "import pullback.optim"),
     ],

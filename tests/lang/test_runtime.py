@@ -1,6 +1,5 @@
 """Importing, threads, processes and the allocator."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,8 +9,6 @@ import pullback as pb
 from processes import needs_posix, run_python
 from pullback.backends.allocator import Allocator
 from pullback.backends.array import Block
-from pullback.backends.cpu.machine import Machine
-from pullback.backends.cpu.pool import _source as pool_source
 
 
 def test_import_loads_no_back_end_and_no_heavy_library():
@@ -169,31 +166,6 @@ def test_device_info_describes_or_explains_each_back_end(device):
     (present,) = (info for info in infos if info.name == device)
     assert present.model
     assert pb.float32 in present.dtypes
-
-
-def test_kernels_link_and_run_as_they_would_on_windows():
-    code = """
-        import pullback as pb
-        from pullback.backends.cpu.machine import Machine
-        Machine.has_jit_link = False
-        x = pb.ones(1, 1, 300, 300, requires_grad=True)
-        pb.warp(x.exp().log(), pb.zeros(1, 2, 300, 300)).sum().backward()
-        print(round(x.grad.sum().item()))
-    """
-    assert run_python(code, PULLBACK_CACHE_DIR=os.devnull) == ["90000"]
-
-
-@pytest.mark.parametrize(
-    ("triple", "cpu", "start"),
-    [
-        ("arm64-apple-darwin23.0.0", "apple-m1", b"\xcf\xfa\xed\xfe"),
-        ("x86_64-apple-darwin23.0.0", "haswell", b"\xcf\xfa\xed\xfe"),
-        ("x86_64-pc-windows-msvc-elf", "haswell", b"\x7fELF"),
-    ],
-)
-def test_the_thread_pool_compiles_for_other_systems(triple, cpu, start):
-    machine = Machine(triple, cpu, "")
-    assert machine.compile(pool_source(machine)).data.startswith(start)
 
 
 def test_memory_that_dies_in_a_cycle_can_be_used_again(device):

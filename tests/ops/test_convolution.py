@@ -156,7 +156,7 @@ def test_schedule_gives_the_same_bits_on_any_thread_count(row, threads):
 @every_schedule
 def test_schedule_compiles(row, arch):
     if arch == "sm_90":
-        pytest.importorskip("cuda.core")
+        pytest.importorskip("cuda.bindings")
     assert table.run(row, pb.float32, compiling_device(arch), higher=False).values
 
 

@@ -72,7 +72,7 @@ def test_third_derivatives_in_float64(row, device):
 
 @each(BY_FUNCTION)
 def test_float64_compiles_for_cuda(row):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     assert table.run(row, pb.float64, compiling_device("sm_90"), higher=False).values
 
 

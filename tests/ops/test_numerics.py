@@ -288,7 +288,7 @@ def test_adam_survives_gradients_whose_squares_overflow(device):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90"])
 def test_half_attention_and_linear_compile_for_tensor_cores(arch):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     x = pb.zeros(
         4, 8, 1024, 64, dtype=pb.bfloat16, device=compiling_device(arch), requires_grad=True
     )

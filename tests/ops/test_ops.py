@@ -58,7 +58,7 @@ def test_same_bits_on_every_run_and_thread_count(row, device, threads):
     ],
 )
 def test_kernels_with_64_bit_indices_compile_for_cuda(function):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     x = pb.zeros(32, 32, 2048, 2048, device=compiling_device("sm_90"), requires_grad=True)
     out = function(x)
     assert pb.grad(out, x, out)[0].shape == x.shape
@@ -66,6 +66,6 @@ def test_kernels_with_64_bit_indices_compile_for_cuda(function):
 
 @every_row_and_dtype
 def test_compiles_for_cuda(row, dtype):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     higher = row.second_order and dtype is row.dtypes[0]
     assert table.run(row, dtype, compiling_device("sm_90"), higher).values

@@ -56,7 +56,7 @@ def test_randint_covers_its_range(device):
 
 @pytest.mark.parametrize("dtype", [pb.float32, pb.float64, pb.float16, pb.bfloat16], ids=str)
 def test_constructors_compile_for_cuda(dtype):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     options = {"dtype": dtype, "device": compiling_device("sm_90")}
     made = pb.rand(9, **options), pb.randn(9, **options), pb.arange(9, **options)
     assert [x.shape for x in (*made, pb.randint(3, (9,), **options))] == [(9,)] * 4

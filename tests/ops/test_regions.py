@@ -281,7 +281,7 @@ def test_nms_cannot_be_traced(device):
 
 
 def test_nms_compiles_for_cuda():
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     assert pb.nms(*detections(300, compiling_device("sm_90")), 0.5).dtype is pb.int64
 
 

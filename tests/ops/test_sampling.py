@@ -412,7 +412,7 @@ def test_workspace_is_smaller_than_the_tensors(monkeypatch, arch, options):
 @pytest.mark.parametrize("arch", ["sm_90", "avx512", "neon"])
 def test_compiles_for_other_hardware(arch):
     if arch.startswith("sm"):
-        pytest.importorskip("cuda.core")
+        pytest.importorskip("cuda.bindings")
         rows = [sampling("crowd", channels_last(1, 8, 4, 4), around(1, 200, 200, 2), (pb.float64,))]
     else:
         rows = [row for row in CASES if row.name.endswith(("-volume", "-last", "-smooth"))]
@@ -423,13 +423,13 @@ def test_compiles_for_other_hardware(arch):
 @pytest.mark.parametrize("arch", ["sm_90", "neon"])
 def test_a_large_warp_compiles_for_other_hardware(arch):
     if arch.startswith("sm"):
-        pytest.importorskip("cuda.core")
+        pytest.importorskip("cuda.bindings")
     u = pb.zeros(1, 2, 256, 256, device=compiling_device(arch), requires_grad=True)
     assert pb.grad(pb.warp(u, u), u, u)[0].shape == u.shape
 
 
 def test_compiles_for_cuda_past_two_to_the_31_elements():
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     x = pb.zeros(3, 1, 2**30, device=compiling_device("sm_90"))
     grid = x.transpose(1, 2)
     assert pb.grid_sample_backward(pb.grid_sample(x, grid), x, grid).dinput.shape == x.shape

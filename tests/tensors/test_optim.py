@@ -62,7 +62,7 @@ def test_follows_pytorch_on_each_device(kind, device):
 
 @pytest.mark.parametrize("kind", ["momentum", "amsgrad", "adamw"])
 def test_compiles_for_cuda(kind):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     assert Run(pb, kind, "float32", compiling_device("sm_90")).train(0, 1).shape == (47,)
 
 

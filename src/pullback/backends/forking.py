@@ -12,6 +12,11 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
+# This and `logging`, which it imports, take a lock before each fork and release it afterwards. If a
+# fork waited for their import, only the second half would run.
+with contextlib.suppress(RuntimeError):  # The main thread has ended.
+    import concurrent.futures.thread  # noqa: F401
+
 _GUARDS = [threading.RLock() for _ in range(61)]
 _locks = [*_GUARDS]
 

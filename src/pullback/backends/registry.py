@@ -8,9 +8,13 @@ from typing import Protocol, cast
 
 from pullback.backends.device import Device
 from pullback.backends.forking import delaying_forks
+from pullback.dtypes import DType
 from pullback.errors import DeviceError, OptionError
 
 BACKENDS = ("cpu", "cuda", "webgpu")
+
+Description = tuple[str, tuple[DType, ...]]
+"""A device's model and dtypes."""
 
 
 class Backend(Protocol):
@@ -18,6 +22,9 @@ class Backend(Protocol):
 
     def device_count(self) -> int:
         """At least 1; otherwise it raises an error that says why, and what to install."""
+
+    def describe_device(self, index: int) -> Description:
+        """Without opening it, which takes a GPU's memory. It raises if it cannot be used."""
 
     def open_device(self, index: int, name: str) -> Device: ...
 

@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import itertools
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pullback.backends import Device, Layout
 from pullback.backends.array import dense_strides
 from pullback.backends.cache import LOADED_KERNELS
+from pullback.backends.cores import usable_cores
 from pullback.backends.interrupts import delays_interrupts, raise_if_interrupted
 from pullback.compiler.joins import Joins
 from pullback.compiler.program import CompiledProgram, Constant, compile_program, place
@@ -113,7 +113,7 @@ def compile_in_parallel(device: Device, launches: Iterable[PlannedLaunch]) -> No
         from concurrent.futures import ThreadPoolExecutor
     except RuntimeError:  # The main thread has ended. Binding compiles in any case.
         return
-    pool, started = ThreadPoolExecutor(min(os.cpu_count() or 1, 16)), []
+    pool, started = ThreadPoolExecutor(min(usable_cores(), 16)), []
     try:
         for launch in launches:
             raise_if_interrupted()

@@ -1,6 +1,5 @@
 """Devices and threads."""
 
-import contextlib
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from pullback.backends import get_device
@@ -28,34 +27,27 @@ class DeviceInfo(NamedTuple):
 
 def devices() -> list[str]:
     """The names of the devices that can be used here, "cpu" first."""
-    names = []
-    for backend in BACKENDS:
-        with contextlib.suppress(PullbackError):
-            names += _names(backend)
-    return names
+    return [info.name for info in device_info() if info.problem is None]
 
 
 def device_info() -> list[DeviceInfo]:
-    """Opens and describes each device. A back end that has none gets one entry that says why."""
+    """Describes each device, and opens none. A back end that has none gets one entry, with why."""
     found = []
     for backend in BACKENDS:
         try:
-            found += [_describe(name, backend) for name in _names(backend)]
+            count = load_backend(backend).device_count()
+            found += [_describe(backend, index) for index in range(count)]
         except PullbackError as error:
             found.append(DeviceInfo(backend, backend, problem=str(error)))
     return found
 
 
-def _names(backend: str) -> list[str]:
-    return [device_name(backend, index) for index in range(load_backend(backend).device_count())]
-
-
-def _describe(name: str, backend: str) -> DeviceInfo:
+def _describe(backend: str, index: int) -> DeviceInfo:
+    name = device_name(backend, index)
     try:
-        device = get_device(name)
+        return DeviceInfo(name, backend, *load_backend(backend).describe_device(index))
     except PullbackError as error:
         return DeviceInfo(name, backend, problem=str(error))
-    return DeviceInfo(name, backend, device.model, device.dtypes)
 
 
 def synchronize(device: str | None = None) -> None:
@@ -76,5 +68,5 @@ def set_num_threads(count: int, /) -> None:
 
 
 def get_num_threads() -> int:
-    """How many threads CPU kernels use: at first, one for each core that this process may use."""
+    """How many threads CPU kernels use: at first one for each usable core, or `OMP_NUM_THREADS`."""
     return cast("CpuDevice", get_device("cpu")).pool.threads

@@ -11,11 +11,11 @@ import numpy as np
 
 from pullback.backends.array import CACHE_LINE, Array, Block
 from pullback.backends.cache import LOADED_KERNELS, Binary
-from pullback.backends.cpu.emit import emit_llvm
 from pullback.backends.cpu.machine import Machine, link
 from pullback.backends.cpu.pool import ThreadPool
 from pullback.backends.cpu.replay import NativeSequence
 from pullback.backends.device import Binding, Bytes, Call, Code, Device, Launch, Replay
+from pullback.backends.registry import Description
 from pullback.dtypes import TENSOR_DTYPES, float16
 from pullback.errors import DeviceError
 from pullback.lang import Kernel
@@ -29,8 +29,8 @@ class CpuDevice(Device):
     dlpack_type = 1
 
     def __init__(self, name: str, machine: Machine) -> None:
-        dtypes = [d for d in TENSOR_DTYPES if d is not float16 or machine.converts_float16]
-        super().__init__(name, f"{machine.cpu} ({machine.target.arch})", machine.target, dtypes)
+        model, dtypes = _describe(machine)
+        super().__init__(name, model, machine.target, dtypes)
         self.machine = machine
         self.pool = ThreadPool(machine)
         self._block_numbers = itertools.count()
@@ -89,7 +89,7 @@ class CpuDevice(Device):
 
 @functools.lru_cache(LOADED_KERNELS)
 def _compile(machine: Machine, kernel: Kernel) -> Code:
-    return Code.of(kernel, machine.compile(emit_llvm(kernel)))
+    return Code.of(kernel, machine.compile_kernel(kernel))
 
 
 @functools.lru_cache(LOADED_KERNELS)
@@ -97,12 +97,21 @@ def _load(binary: Binary) -> Any:
     return link(binary.data, ["kernel"])
 
 
+def _describe(machine: Machine) -> Description:
+    dtypes = tuple(d for d in TENSOR_DTYPES if d is not float16 or machine.converts_float16)
+    return f"{machine.cpu} ({machine.target.arch})", dtypes
+
+
 def device_count() -> int:
+    triple = Machine.host().triple
+    if not triple.startswith(("x86_64", "aarch64", "arm64")):
+        raise DeviceError(f"the device 'cpu' needs x86-64 or ARM64; this is {triple}")
     return 1
 
 
+def describe_device(index: int) -> Description:
+    return _describe(Machine.host())
+
+
 def open_device(index: int, name: str) -> Device:
-    machine = Machine.host()
-    if not machine.triple.startswith(("x86_64", "aarch64", "arm64")):
-        raise DeviceError(f"the device 'cpu' needs x86-64 or ARM64; this is {machine.triple}")
-    return CpuDevice(name, machine)
+    return CpuDevice(name, Machine.host())

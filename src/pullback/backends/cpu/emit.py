@@ -82,8 +82,9 @@ def _literal(register: Register) -> str:
     return str(register.constant).lower()
 
 
-def emit_llvm(kernel: Kernel) -> str:
-    return _Emitter(kernel).module()
+def emit_llvm(kernel: Kernel, *, probes_inline: bool = True) -> str:
+    """With `probes_inline`, a large frame touches each page and so meets the stack's guard."""
+    return _Emitter(kernel).module('"probe-stack"="inline-asm"' if probes_inline else "")
 
 
 class _Emitter:
@@ -96,14 +97,14 @@ class _Emitter:
         self.loop_exits: list[str] = []
         self.counters: list[str] = []
 
-    def module(self) -> str:
+    def module(self, probe: str) -> str:
         self.declare()
         tasks = (_Text("i64", 1, name) for name in ("%first", "%end", "1"))
         self.counted_loop(self.kernel.group, *tasks, body=self.kernel.body, unroll=1)
         header = "define void @kernel(ptr %arguments, i64 %first, i64 %end) #0 {"
         attributes = (
             'attributes #0 = { nounwind "min-legal-vector-width"="512" "no-builtins" '
-            '"prefer-vector-width"="512" "probe-stack"="inline-asm" }'
+            f'"prefer-vector-width"="512" {probe} }}'
         )
         body = [*self.counters, *self.lines, "ret void"]
         return "\n".join([f"; {self.kernel.name}", header, *body, "}", attributes, *self.footer])

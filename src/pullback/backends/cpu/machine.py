@@ -12,11 +12,12 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from pullback.backends.cache import Binary, compile_cached
+from pullback.backends.cpu.emit import emit_llvm
 from pullback.backends.finalising import Finaliser
 from pullback.backends.forking import delaying_forks, hold_during_fork
 from pullback.backends.interrupts import delays_interrupts
 from pullback.errors import DeviceError
-from pullback.lang import Target
+from pullback.lang import Kernel, Target
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
@@ -48,9 +49,13 @@ class Machine:
         return self.triple.startswith("x86")
 
     @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    @property
     def has_jit_link(self) -> bool:
         """llvmlite refuses LLVM's newer linker on Windows."""
-        return "windows" not in self.triple
+        return not self.is_windows
 
     @property
     def converts_float16(self) -> bool:
@@ -71,6 +76,10 @@ class Machine:
     @property
     def compiler(self) -> str:
         return f"llvm {llvm.llvm_version_info} {self}"
+
+    def compile_kernel(self, kernel: Kernel) -> Binary:
+        # Windows has its own probe, and LLVM would take a request for another as a function's name.
+        return self.compile(emit_llvm(kernel, probes_inline=not self.is_windows))
 
     def compile(self, source: str) -> Binary:
         """An object file for the module `source`."""

@@ -6,14 +6,17 @@
 ;
 ; A task is claimed by lowering a `remaining`. The job cannot end before that task does, so its
 ; fields are read only after the claim.
+;
+; `pending` is twice the number of tasks that are not done, plus 1 once the caller has gone to sleep.
+; So one atomic step both ends the job and tells its last thread whether to wake the caller.
 
 ; Each is two cache lines. Keep them in step with pool.py.
 %Pool = type { i64, i64, ptr, ptr, i64, [3 x i64], i64, [7 x i64] }
-;              threads, busy, kernel, arguments, active; done
+;              threads, busy, kernel, arguments, active; pending
 %Seat = type { i64, i64, i64, ptr, ptr, i64, [10 x i64] }
 ;              remaining, end, sleeping, lock, pool, index
 
-declare i32 @acquire_lock(ptr, i64, i32)  ; Lock, microseconds or -1, interruptible.
+declare i32 @acquire_lock(ptr, i32)  ; The lock, and whether to wait.
 declare void @release_lock(ptr)
 
 define internal ptr @seat(ptr %pool, i64 %index) {
@@ -22,13 +25,20 @@ define internal ptr @seat(ptr %pool, i64 %index) {
   ret ptr %seat
 }
 
+define internal ptr @callers_lock(ptr %pool) {
+  %seat = call ptr @seat(ptr %pool, i64 0)
+  %lock.p = getelementptr %Seat, ptr %seat, i64 0, i32 3
+  %lock = load ptr, ptr %lock.p
+  ret ptr %lock
+}
+
 ; Runs what remains of one seat's tasks, and counts them as done.
 define internal void @empty_seat(ptr %pool, ptr %seat) {
 entry:
   %end.p = getelementptr %Seat, ptr %seat, i64 0, i32 1
   %kernel.p = getelementptr %Pool, ptr %pool, i64 0, i32 2
   %arguments.p = getelementptr %Pool, ptr %pool, i64 0, i32 3
-  %done.p = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %pending.p = getelementptr %Pool, ptr %pool, i64 0, i32 6
   br label %look
 look:
   %ran = phi i64 [0, %entry], [%ran, %claim], [%ran.next, %run]
@@ -53,7 +63,14 @@ finish:
   %idle = icmp eq i64 %ran, 0
   br i1 %idle, label %return, label %count
 count:
-  atomicrmw add ptr %done.p, i64 %ran seq_cst
+  %twice = shl i64 %ran, 1
+  %before = atomicrmw sub ptr %pending.p, i64 %twice seq_cst
+  %pending = sub i64 %before, %twice
+  %awaited = icmp eq i64 %pending, 1
+  br i1 %awaited, label %wake, label %return
+wake:
+  %lock = call ptr @callers_lock(ptr %pool)
+  call void @release_lock(ptr %lock)
   br label %return
 return:
   ret void
@@ -113,7 +130,7 @@ cancel:
   %unnoticed = icmp eq i64 %was, 1
   br i1 %unnoticed, label %look, label %sleep
 sleep:
-  call i32 @acquire_lock(ptr %lock, i64 -1, i32 0)
+  call i32 @acquire_lock(ptr %lock, i32 1)
   br label %look
 }
 
@@ -142,27 +159,29 @@ return:
   ret void
 }
 
-; Waits for the last tasks. After a while it naps, in case their thread needs this core.
-define internal void @await(ptr %pool, i64 %tasks) {
+; Waits for the last tasks. After a while it sleeps, in case their thread needs this core.
+define internal void @await(ptr %pool) {
 entry:
-  %done.p = getelementptr %Pool, ptr %pool, i64 0, i32 6
-  %seat = call ptr @seat(ptr %pool, i64 0)
-  %lock.p = getelementptr %Seat, ptr %seat, i64 0, i32 3
+  %pending.p = getelementptr %Pool, ptr %pool, i64 0, i32 6
   br label %look
 look:
-  %spins = phi i64 [0, %entry], [%spins.next, %spin], [%spins, %nap]
-  %done = load atomic i64, ptr %done.p seq_cst, align 8
-  %finished = icmp eq i64 %done, %tasks
+  %spins = phi i64 [0, %entry], [%spins.next, %spin]
+  %pending = load atomic i64, ptr %pending.p seq_cst, align 8
+  %finished = icmp eq i64 %pending, 0
   br i1 %finished, label %return, label %spin
 spin:
   call void @pause()
   %spins.next = add i64 %spins, 1
   %patient = icmp ult i64 %spins, 10000
-  br i1 %patient, label %look, label %nap
-nap:
-  %lock = load ptr, ptr %lock.p
-  call i32 @acquire_lock(ptr %lock, i64 20, i32 0)
-  br label %look
+  br i1 %patient, label %look, label %announce
+announce:
+  %late = atomicrmw add ptr %pending.p, i64 1 seq_cst
+  %ended = icmp eq i64 %late, 0
+  br i1 %ended, label %return, label %sleep
+sleep:
+  %lock = call ptr @callers_lock(ptr %pool)
+  call i32 @acquire_lock(ptr %lock, i32 1)
+  br label %return
 return:
   ret void
 }
@@ -174,7 +193,7 @@ entry:
   %kernel.p = getelementptr %Pool, ptr %pool, i64 0, i32 2
   %arguments.p = getelementptr %Pool, ptr %pool, i64 0, i32 3
   %active.p = getelementptr %Pool, ptr %pool, i64 0, i32 4
-  %done.p = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %pending.p = getelementptr %Pool, ptr %pool, i64 0, i32 6
   %threads = load atomic i64, ptr %pool seq_cst, align 8
   %few = icmp ult i64 %tasks, %threads
   %active = select i1 %few, i64 %tasks, i64 %threads
@@ -190,7 +209,8 @@ alone:
 publish:
   store ptr %kernel, ptr %kernel.p
   store ptr %arguments, ptr %arguments.p
-  store atomic i64 0, ptr %done.p monotonic, align 8
+  %twice = shl i64 %tasks, 1
+  store atomic i64 %twice, ptr %pending.p monotonic, align 8
   store atomic i64 %active, ptr %active.p monotonic, align 8
   br label %next
 next:
@@ -201,7 +221,7 @@ next:
   br i1 %more, label %next, label %join
 join:
   call void @work(ptr %pool, i64 0)
-  call void @await(ptr %pool, i64 %tasks)
+  call void @await(ptr %pool)
   store atomic i64 0, ptr %busy.p release, align 8
   ret void
 }

@@ -5,13 +5,13 @@ lock functions, so nothing here is specific to an operating system.
 """
 
 import ctypes
-import os
 import threading
 from importlib import resources
 from typing import Any
 
 import numpy as np
 
+from pullback.backends.cores import default_threads
 from pullback.backends.cpu.machine import Machine, keep_forever, link
 from pullback.backends.forking import after_fork
 
@@ -30,18 +30,12 @@ _start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, _pointer, _pointer)(
 )
 
 
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 class ThreadPool:
     """Call `launch(address, kernel, arguments, tasks)`, after `start` if there are several."""
 
     def __init__(self, machine: Machine) -> None:
         imports = {
-            "acquire_lock": _address(ctypes.pythonapi.PyThread_acquire_lock_timed),
+            "acquire_lock": _address(ctypes.pythonapi.PyThread_acquire_lock),
             "release_lock": _address(ctypes.pythonapi.PyThread_release_lock),
         }
         exports = ["launch", "launch_all", "worker"]
@@ -54,7 +48,7 @@ class ThreadPool:
         skip = -words.ctypes.data // 8 % _ROW_WORDS
         self._rows = words[skip : skip + (MOST_THREADS + 1) * _ROW_WORDS].reshape(-1, _ROW_WORDS)
         self.address = _pointer(self._rows.ctypes.data)
-        self.threads = min(usable_cores(), MOST_THREADS)
+        self.threads = min(default_threads(), MOST_THREADS)
         self._seats = 0
         self._lock = threading.Lock()
         after_fork(self._restart)
@@ -93,6 +87,7 @@ def _address(function: object) -> int:
 
 
 def _source(machine: Machine) -> str:
-    hint = "@llvm.x86.sse2.pause()" if machine.is_x86 else "@llvm.aarch64.hint(i32 1)"
+    # ARM's `yield` takes no time on most cores, so a count of them would hardly wait.
+    hint = "@llvm.x86.sse2.pause()" if machine.is_x86 else "@llvm.aarch64.isb(i32 15)"
     pause = f"define internal void @pause() {{\n call void {hint}\n ret void\n}}"
     return resources.files(__package__).joinpath("pool.ll").read_text("utf-8") + pause

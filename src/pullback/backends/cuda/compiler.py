@@ -1,7 +1,7 @@
 """Turns kernels into cubins with NVRTC, which needs neither a GPU nor its driver."""
 
 import functools
-import threading
+from typing import Any
 
 from pullback.backends.cache import compile_cached
 from pullback.backends.cuda.emit import STATIC_SHARED_BYTES, dynamic_shared_bytes, emit_cuda
@@ -12,10 +12,12 @@ from pullback.lang import Kernel, Target
 _LARGE_SHARED_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
 """What a launch can ask for, by compute capability, where that is more than is usual."""
 
-_importing = threading.Lock()
+_OPTIONS = (b"--fmad=false", b"--std=c++17", b"--minimal", b"--disable-warnings")
+"""With no contraction, one formula gives the same bits in every kernel that uses it."""
 
 
 def cuda_target(major: int, minor: int, multiprocessors: int) -> Target:
+    usual_kib = 99 if major >= 8 else 64 if major == 7 else 48
     return Target(
         "cuda",
         f"sm_{major}{minor}",
@@ -29,7 +31,7 @@ def cuda_target(major: int, minor: int, multiprocessors: int) -> Target:
         has_fast_mul_high=True,
         has_tensor_cores=major >= 8,
         has_warpgroups=(major, minor) == (9, 0),
-        large_shared_bytes=_LARGE_SHARED_KIB.get((major, minor), 99 if major >= 8 else 64) << 10,
+        large_shared_bytes=_LARGE_SHARED_KIB.get((major, minor), usual_kib) << 10,
     )
 
 
@@ -46,24 +48,48 @@ def compiler_name(arch: str) -> str:
 
 @functools.cache
 def nvrtc_version() -> tuple[int, int]:
-    try:
-        from cuda.bindings import nvrtc
-
-        _, major, minor = nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError) as error:
-        raise MissingExtraError.of("cuda", "compiling for CUDA", ImportError(error)) from None
+    _, major, minor = _nvrtc().nvrtcVersion()
     return major, minor
 
 
+def supported_capabilities() -> list[tuple[int, int]]:
+    """Those of the GPUs that this NVRTC can compile for, from the oldest."""
+    return sorted(divmod(number, 10) for number in _check(_nvrtc().nvrtcGetSupportedArchs()))
+
+
+@functools.cache
+def _nvrtc() -> Any:
+    """The bindings load the NVRTC of their own generation."""
+    extra = "cuda"
+    try:
+        from cuda.bindings import __version__, nvrtc
+
+        extra = "cuda12" if __version__.startswith("12.") else extra
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise MissingExtraError.of(extra, "compiling for CUDA", ImportError(error)) from None
+    return nvrtc
+
+
+def _check(returned: tuple[Any, ...]) -> Any:
+    status, *results = returned
+    if status:
+        raise DeviceError(f"NVRTC failed with {status.name}")
+    return results[0] if results else None
+
+
 def _compile(source: str, arch: str) -> bytes:
+    nvrtc, options = _nvrtc(), [f"--gpu-architecture={arch}".encode(), *_OPTIONS]
+    program = _check(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
-        with _importing:  # Slow, so cached runs skip it; and two threads at once would break it.
-            from cuda.core import Program, ProgramOptions
-    except ImportError as error:
-        raise MissingExtraError.of("cuda", "compiling for CUDA", error) from None
-    # With no contraction, one formula gives the same bits in every kernel that uses it.
-    options = ProgramOptions(arch=arch, fma=False, std="c++17", minimal=True, disable_warnings=True)
-    try:
-        return bytes(Program(source, code_type="c++", options=options).compile("cubin").code)
-    except Exception as error:  # cuda-core does not export the types of its errors.
-        raise DeviceError(f"NVRTC could not compile a kernel for {arch}: {error}") from error
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status:
+            log = bytearray(_check(nvrtc.nvrtcGetProgramLogSize(program)))
+            nvrtc.nvrtcGetProgramLog(program, log)
+            said = log.rstrip(b"\0").decode(errors="replace") or status.name
+            raise DeviceError(f"NVRTC could not compile a kernel for {arch}: {said}")
+        cubin = bytearray(_check(nvrtc.nvrtcGetCUBINSize(program)))
+        _check(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return bytes(cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

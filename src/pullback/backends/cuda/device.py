@@ -13,8 +13,8 @@ from contextlib import contextmanager
 
 from pullback.backends.array import Array, Block
 from pullback.backends.cache import LOADED_KERNELS
-from pullback.backends.cuda import driver
-from pullback.backends.cuda.compiler import compile_cubin, compiler_name, cuda_target, nvrtc_version
+from pullback.backends.cuda import driver, hardware
+from pullback.backends.cuda.compiler import compile_cubin, compiler_name
 from pullback.backends.cuda.driver import LaunchConfig, check, cu
 from pullback.backends.cuda.emit import entry_point
 from pullback.backends.cuda.flag import CudaFlag
@@ -22,6 +22,8 @@ from pullback.backends.cuda.replay import CudaGraph
 from pullback.backends.device import Binding, Bytes, Call, Code, Device, Launch, Replay, Timing
 from pullback.backends.finalising import Finaliser, Step
 from pullback.backends.forking import after_fork
+from pullback.backends.registry import Description
+from pullback.dtypes import TENSOR_DTYPES
 from pullback.errors import ShapeError
 from pullback.lang import Kernel
 
@@ -64,35 +66,39 @@ class CudaDevice(Device):
     dlpack_type = 2
 
     def __init__(self, index: int, name: str) -> None:
-        handle = check(cu.cuDeviceGet(index))
-
-        def attribute(suffix: str) -> int:
-            key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{suffix}")
-            return int(check(cu.cuDeviceGetAttribute(key, handle)))
-
-        target = cuda_target(
-            attribute("COMPUTE_CAPABILITY_MAJOR"),
-            attribute("COMPUTE_CAPABILITY_MINOR"),
-            attribute("MULTIPROCESSOR_COUNT"),
-        )
-        model = check(cu.cuDeviceGetName(256, handle)).split(b"\0")[0].decode()
-        super().__init__(name, model, target, index=index)
-        self._context = check(cu.cuDevicePrimaryCtxRetain(handle))
+        super().__init__(name, *hardware.inspect(index), index=index)
+        self._context = check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(index))))
         self.flag = CudaFlag(name, self.current)
         self._is_inherited = False
         after_fork(lambda: setattr(self, "_is_inherited", True))
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Makes this device current, without taking that from another library's choice."""
+        """Makes this device current, and leaves other libraries' current device as it was.
+
+        To them no context means the first GPU. So that one's may stay, which keeps launches quick.
+        """
         driver.check_not_forked()
-        if not int(check(cu.cuCtxGetCurrent())):
+        if self.index == 0 and not int(check(cu.cuCtxGetCurrent())):
             check(cu.cuCtxSetCurrent(self._context))
         check(cu.cuCtxPushCurrent(self._context))
         try:
             yield
         finally:
             cu.cuCtxPopCurrent()
+
+    def _entering(self, function: Callable[..., int]) -> Callable[..., int]:
+        """A direct function of the driver, in this device's context at less cost than `current`."""
+        enter, leave = self._switching_steps()
+
+        def call(*arguments: object) -> int:
+            try:
+                enter()
+                return function(*arguments)
+            finally:
+                leave()
+
+        return call
 
     def reserve(self, nbytes: int) -> Block | None:
         with self.current():
@@ -108,9 +114,12 @@ class CudaDevice(Device):
 
     def waiting_steps(self, *then: Step) -> Sequence[Step]:
         """Those of `then` follow the wait, while this device is still current."""
-        enter = driver.step("cuCtxPushCurrent", self._context)
-        leave = functools.partial(driver.direct("cuCtxPopCurrent"), ctypes.pointer(_popped))
+        enter, leave = self._switching_steps()
         return enter, driver.step("cuCtxSynchronize"), *then, leave
+
+    def _switching_steps(self) -> tuple[Step, Step]:
+        leave = functools.partial(driver.direct("cuCtxPopCurrent"), ctypes.pointer(_popped))
+        return driver.step("cuCtxPushCurrent", self._context), leave
 
     @property
     def compiler(self) -> str:
@@ -130,6 +139,8 @@ class CudaDevice(Device):
         size = 8 * len(bindings) + len(parameters)
         pack_into = struct.Struct(f"<q{len(bindings)}Q{len(parameters)}s").pack_into
         run = driver.direct("cuLaunchKernelEx")
+        if self.index:  # Its context is seldom the current one.
+            run = self._entering(run)
 
         def configure(stream: int) -> object:
             shape = (groups, 1, 1), (code.threads, 1, 1)
@@ -160,10 +171,11 @@ class CudaDevice(Device):
 
         @functools.cache
         def seconds() -> float:
-            check(cu.cuEventSynchronize(end))
-            milliseconds = check(cu.cuEventElapsedTime(start, end))
-            cu.cuEventDestroy(start)
-            cu.cuEventDestroy(end)
+            with self.current():
+                check(cu.cuEventSynchronize(end))
+                milliseconds = check(cu.cuEventElapsedTime(start, end))
+                cu.cuEventDestroy(start)
+                cu.cuEventDestroy(end)
             return float(milliseconds) / 1e3
 
         return seconds
@@ -194,8 +206,12 @@ class CudaDevice(Device):
 
 def device_count() -> int:
     driver.initialize()
-    nvrtc_version()
+    hardware.check_driver()
     return int(check(cu.cuDeviceGetCount()))
+
+
+def describe_device(index: int) -> Description:
+    return hardware.inspect(index)[0], TENSOR_DTYPES
 
 
 def open_device(index: int, name: str) -> Device:

@@ -24,7 +24,7 @@ __all__ = [
     "step",
 ]
 
-_NEEDS = "It needs an NVIDIA GPU, with the NVIDIA driver 580 or newer installed"
+_NEEDS = "It needs an NVIDIA GPU, with NVIDIA's driver installed"
 
 
 def check(returned: tuple[Any, ...]) -> Any:

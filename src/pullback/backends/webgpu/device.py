@@ -27,6 +27,7 @@ from pullback.backends.device import (
     Replay,
 )
 from pullback.backends.flags import StickyFlag
+from pullback.backends.registry import Description
 from pullback.backends.webgpu.emit import STRAYED, Dialect, Shader, emit_wgsl
 from pullback.backends.webgpu.gpu import PARAMETER_BYTES, Gpu
 from pullback.backends.webgpu.limits import (
@@ -110,8 +111,7 @@ class WebGpuDevice(Device):
 
     def __init__(self, index: int, name: str, *, portable: bool = False) -> None:
         adapter = adapters()[index]
-        model = adapter.name + (" (software)" if adapter.is_software else "")
-        dtypes = [dtype for dtype in TENSOR_DTYPES if dtype is not float64]
+        model, dtypes = describe_device(index)
         super().__init__(name, model, TARGET, dtypes, index)
         self._gpu = Gpu(adapter, portable=portable)
         self._queue = Queue(self._gpu)
@@ -316,6 +316,12 @@ def device_count() -> int:
             "and a software adapter"
         )
     return len(adapters())
+
+
+def describe_device(index: int) -> Description:
+    adapter = adapters()[index]
+    model = adapter.name + (" (software)" if adapter.is_software else "")
+    return model, tuple(dtype for dtype in TENSOR_DTYPES if dtype is not float64)
 
 
 def open_device(index: int, name: str) -> Device:

@@ -21,6 +21,8 @@ try:
     from wgpu.backends.wgpu_native import ffi, lib
 except ImportError as error:
     raise MissingExtraError.of("webgpu", "the device 'webgpu'", error) from None
+except (OSError, RuntimeError) as error:  # Its library is absent, or not one for this system.
+    raise DeviceError(f"WebGPU is unavailable: wgpu could not load its library ({error})") from None
 
 __all__ = ["Adapter", "Handle", "adapters", "ffi", "lib", "new", "owned", "process", "text"]
 
