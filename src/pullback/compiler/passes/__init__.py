@@ -4,6 +4,7 @@ A fused step rounds as its op would, so elementwise results keep their bits.
 
 - `constants` computes constant values of up to 64 KiB on the CPU.
 - `simplifying` drops ops that do nothing or repeat, and moves zero padding into its convolution.
+- `picking` finds cross entropy.
 - `channels` takes apart a convolution of a few channels whose results are used one by one.
 - `filters` finds the small filters that a stencil should run, through `descriptions` and `shifts`.
 - `layout` asks for channels last around dense convolutions.
@@ -11,8 +12,8 @@ A fused step rounds as its op would, so elementwise results keep their bits.
   than computing it again. The rest become parts of a `Map`, or the prologue of a reduction or of a
   sampler's grid or `dout`.
 - `stencils` joins like filters, the maps on both sides of them and the sums of those.
-- `merging` joins maps of one shape that share tensors, lets them write into a `Cat`, and moves a
-  short map into the stores of a convolution, matrix product or sampler.
+- `merging` joins maps of one shape that share tensors, and moves a short map into the stores of a
+  convolution, matrix product, sampler or random draw.
 - `samples` moves several samplers into the map that combines them.
 - `batching` gathers like maps at the graph's two ends, such as casts and updates of parameters,
   into a launch for each 32. WebGPU has too few buffers, and launches each.
