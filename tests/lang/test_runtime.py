@@ -7,6 +7,7 @@ import pytest
 
 import pullback as pb
 from processes import needs_posix, run_python
+from pullback.backends import get_device
 from pullback.backends.allocator import Allocator
 from pullback.backends.array import Block
 
@@ -133,6 +134,24 @@ def test_ever_changing_sizes_keep_the_cache_bounded():
     for megabytes in range(1, 1000):
         heap.take(megabytes << 20)
     assert heap.used < 2200 << 20
+
+
+def test_programs_that_run_in_turn_share_their_scratch():
+    heap = Heap(2**60)
+    sources = [heap.allocator.scratch(None, megabytes << 20) for megabytes in (32, 96, 64)]
+    for _ in range(3):
+        assert all(source().block.size >= 32 << 20 for source in sources)
+    assert (heap.used, heap.calls) == (96 << 20, 2)
+    held = sources[2]()
+    assert sources[1]().address != held.address
+
+
+def test_cached_memory_counts_as_available_until_it_is_given_back():
+    memory = get_device("cpu").memory
+    pb.empty(2**24)
+    assert pb.available_memory("cpu") > memory.cached_bytes >= 2**26
+    pb.empty_cache("cpu")
+    assert memory.cached_bytes == 0
 
 
 def test_the_cache_is_emptied_before_memory_runs_out():

@@ -1,5 +1,6 @@
 """A cache of device memory, since fresh memory is slow on every device."""
 
+import functools
 import gc
 import threading
 from collections import OrderedDict
@@ -17,6 +18,8 @@ _LARGEST_STEP = 16 << 20
 """Between size classes, so that a large tensor wastes little."""
 _SPARE_BYTES = 64 << 20
 """What the cache may hold beyond its bound, so that a small program never trims it."""
+_SHARED_SCRATCH = 16 << 20
+"""From this size on, programs share their scratch."""
 
 
 def size_class(nbytes: int) -> int:
@@ -45,6 +48,7 @@ class Allocator:
         self._release = release
         self._free: OrderedDict[int, list[Block]] = OrderedDict()
         self._retired: list[Block] = []
+        self._scratch_sizes: list[int] = []
         # A block that only a dead cycle held would have its handle finalised on its way back here.
         self._blocks: set[Block] = set()
         self.reserved_bytes = 0
@@ -75,6 +79,35 @@ class Allocator:
 
         return allocate
 
+    def scratch(self, layout: Layout, nbytes: int) -> Callable[[], Array]:
+        """`source` for memory that one run gives back as it ends.
+
+        It borrows any larger scratch that is free, and otherwise replaces the smaller. So programs
+        that run in turn hold the largest of their needs between them, and not the sum.
+        """
+        size = size_class(nbytes)
+        if size < _SHARED_SCRATCH:
+            return self.source(layout, nbytes)
+        with self._lock:
+            self._free.setdefault(size, [])
+            self._scratch_sizes = sorted({*self._scratch_sizes, size})
+        source = functools.cache(functools.partial(self.source, layout))
+
+        def allocate() -> Array:
+            sizes = self._scratch_sizes
+            if found := next((held for held in sizes if held >= size and self._free[held]), 0):
+                return source(found)()
+            with self._lock:
+                for held in sizes[: sizes.index(size)]:
+                    self._drain(self._free[held], 0)
+            return source(nbytes)()
+
+        return allocate
+
+    @property
+    def cached_bytes(self) -> int:
+        return sum(held * len(blocks) for held, blocks in [*self._free.items()])
+
     def share(self, array: Array) -> None:
         """Notes that others may write `array`. Its memory is never reused, as they may go on."""
         array.block.is_shared = True
@@ -89,8 +122,7 @@ class Allocator:
     def _grow(self, size: int, nbytes: int) -> Block:
         with self._lock:
             self._drain(self._retired, 0)
-            cached = sum(held * len(blocks) for held, blocks in [*self._free.items()])
-            live = self.reserved_bytes - cached
+            live = self.reserved_bytes - self.cached_bytes
             peak = max(self._peak_bytes, live + size)
             self._trim(2 * peak + _SPARE_BYTES - size)
             block = self._reserve(size)

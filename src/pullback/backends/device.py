@@ -104,6 +104,10 @@ class Device(ABC):
     def release(self, block: Block) -> None:
         """Gives memory back to the system, once the work that uses it is done."""
 
+    def free_bytes(self) -> int | None:
+        """What `reserve` could still give, if the system says."""
+        return None
+
     def waiting_steps(self) -> Sequence[Step]:
         """How a `Finaliser` waits for the work that may use another library's memory."""
         return ()

@@ -139,6 +139,8 @@ class Executable:
         self.program, device, calls = program, program.device, program.calls
         self._constants = list(map(_upload, program.constants))
         self._allocators = [device.memory.source(*allocation) for allocation in program.allocations]
+        if program.scratch_bytes:  # It comes last.
+            self._allocators[-1] = device.memory.scratch(*program.allocations[-1])
         self._reusable = {reuse.array for reuse in program.reuses}
         # A GPU is given all at once. On a CPU, faults and Ctrl-C come before anything is lost.
         ending = min((reuse.launch for reuse in program.reuses), default=len(calls))

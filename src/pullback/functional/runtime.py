@@ -11,7 +11,15 @@ from pullback.functional.arguments import read_int
 if TYPE_CHECKING:
     from pullback.backends.cpu.device import CpuDevice
 
-__all__ = ["device_info", "devices", "get_num_threads", "set_num_threads", "synchronize"]
+__all__ = [
+    "available_memory",
+    "device_info",
+    "devices",
+    "empty_cache",
+    "get_num_threads",
+    "set_num_threads",
+    "synchronize",
+]
 
 
 class DeviceInfo(NamedTuple):
@@ -58,6 +66,18 @@ def synchronize(device: str | None = None) -> None:
     for chosen in opened_devices() if device is None else [get_device(device)]:
         chosen.synchronize()
         chosen.flag.check()
+
+
+def available_memory(device: str | None = None) -> int | None:
+    """The bytes that new tensors could take on a device, or None if its system does not say."""
+    chosen = get_device(device)
+    free = chosen.free_bytes()
+    return None if free is None else free + chosen.memory.cached_bytes
+
+
+def empty_cache(device: str | None = None) -> None:
+    """Gives the memory that a device keeps for later tensors back to the system."""
+    get_device(device).memory.release_unused()
 
 
 def set_num_threads(count: int, /) -> None:

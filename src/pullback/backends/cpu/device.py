@@ -11,6 +11,7 @@ import numpy as np
 
 from pullback.backends.array import CACHE_LINE, Array, Block
 from pullback.backends.cache import LOADED_KERNELS, Binary
+from pullback.backends.cpu import capacity
 from pullback.backends.cpu.machine import Machine, link
 from pullback.backends.cpu.pool import ThreadPool
 from pullback.backends.cpu.replay import NativeSequence
@@ -46,6 +47,9 @@ class CpuDevice(Device):
             return None
         start = storage.ctypes.data
         return Block(start + (phase - start) % period, nbytes, storage)
+
+    def free_bytes(self) -> int | None:
+        return capacity.free_bytes()
 
     def release(self, block: Block) -> None:
         block.handle = None

@@ -107,6 +107,11 @@ class CudaDevice(Device):
             return None
         return Block(int(check(returned)), nbytes)
 
+    def free_bytes(self) -> int:
+        with self.current():
+            status, free, _ = cu.cuMemGetInfo()
+        return int(check((status, free)))
+
     def release(self, block: Block) -> None:
         with self.current():
             check(cu.cuCtxSynchronize())
