@@ -49,22 +49,27 @@ subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
-def measure(name, pair, paths, options):
-    out = paths[0].parent / "out"
-    command = [sys.executable, "-m", "pullback", "align", *paths, "--out", out, "--force", *options]
+def run_command(arguments):
+    """The seconds that `pullback` takes in a fresh process, and its peak memory in bytes."""
+    command = [sys.executable, "-m", "pullback", *arguments]
     as_users_have_it = {key: value for key, value in os.environ.items() if key not in KEEP_MEMORY}
     start = time.perf_counter()
     kibibytes = subprocess.check_output(
         [sys.executable, "-c", _MEASURE, *command], env=as_users_have_it
     )
-    seconds = time.perf_counter() - start
+    return time.perf_counter() - start, int(kibibytes) * 1024
+
+
+def measure(name, pair, paths, options):
+    out = paths[0].parent / "out"
+    seconds, peak = run_command(["align", *paths, "--out", out, "--force", *options])
     summary = json.loads((out / "summary.json").read_text())
     return (
         name,
         f"{pair.fixed.size / 1e6:.2f}",
         f"{summary['seconds']:.1f} s",
         f"{seconds:.1f} s",
-        f"{int(kibibytes) * 1024 / 1e9:.2f} GB",
+        f"{peak / 1e9:.2f} GB",
         f"{pair.error(np.load(out / 'displacement.npy')):.2f} px",
         f"{summary['folded_share'] * 100:.2g}%",
     )

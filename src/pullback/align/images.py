@@ -104,6 +104,22 @@ class Image:
         kept = [index, -1] if image.has_alpha else index
         return replace(image, pixels=image.pixels[..., kept], is_rgb=False, axes="")
 
+    def as_mean(self) -> "Image":
+        """As a mean of such images is kept: with no alpha, and as floats unless it is a picture."""
+        image = self.without_palette()
+        is_picture = image.format == "png" and image.pixels.dtype != np.bool_
+        colours = image.colours if image.colours.shape[-1] > 1 else image.colours[..., 0]
+        return replace(
+            image,
+            pixels=colours if is_picture else colours.astype(np.float32),
+            format="png" if is_picture else "nifti" if image.header else "tiff",
+            has_alpha=False,
+            storage=None,
+            axes="",
+            interval=None,
+            metadata={},
+        )
+
     def beside(self, other: "Image") -> "Image":
         """With its own spacing, but the other's directions and outer corner."""
         stretch = self.grid().spacing / other.grid().spacing

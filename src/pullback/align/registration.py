@@ -183,10 +183,10 @@ def _as_stored(
 
 
 def _layer(image: Image, grid: Grid, mask: Image | None, device: str) -> Layer:
-    return prepare(image, grid, None if mask is None else _kept(mask, image), device)
+    return prepare(image, grid, None if mask is None else kept_by(mask, image), device)
 
 
-def _kept(mask: Image, image: Image) -> Array:
+def kept_by(mask: Image, image: Image) -> Array:
     """The pixels of `image` that `mask` keeps. If both lie in the world, their grids may differ."""
     mask = mask.without_palette()
     kept: Array = (np.nan_to_num(mask.colours) != 0).any(-1)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -15,7 +15,7 @@ from pullback.align.images import example_pair
 from pullback.align.io import formats, results
 from pullback.align.io.formats import MEGAPIXELS, Reading, Series
 from pullback.align.io.initial import read_initial
-from pullback.align.jobs import cohort, workers
+from pullback.align.jobs import cohort, stabilising, workers
 from pullback.align.jobs.pair import Settings, align_pair
 from pullback.align.jobs.series import align_series
 from pullback.align.jobs.template import ROUNDS, build_template
@@ -187,6 +187,49 @@ def _report_cohort(rows: list[cohort.Row], out: Path) -> None:
         raise InputError(
             f"{counts['failed']} of {len(rows)} failed; the same command tries them again"
         )
+
+
+def stabilise(
+    movie: Annotated[Path, typer.Argument(help="A time-lapse, a movie or an fMRI run.")],
+    out: Folder,
+    model: ModelOption = "rigid",
+    reference: Annotated[
+        int | None,
+        typer.Option(
+            min=0, metavar="N", help="Align to this frame, from 0.", show_default="a mean of frames"
+        ),
+    ] = None,
+    channel: Channel = None,
+    mask: Mask = None,
+    interpolation: Annotated[
+        Literal["linear", "cubic"], typer.Option(metavar="NAME", help="linear, or cubic.")
+    ] = "linear",
+    metric: Metric = Options.metric,
+    smoothness: Smoothness = Options.smoothness,
+    steps: Steps = Options.steps,
+    report: Report = True,
+    axes: Axes = None,
+    level: Level = 0,
+    part: Part = None,
+    max_megapixels: Limit = MEGAPIXELS,
+    device: Device = "cpu",
+    threads: Threads = None,
+    force: Force = False,
+) -> None:
+    """Correct the motion of each frame of MOVIE, and write a table and a plot of it."""
+    how = Reading(max_megapixels, axes, level=level, part=part, is_series=True)
+    settings = Settings(
+        Options(model, metric, smoothness, steps),
+        started(device, threads),
+        how,
+        channel,
+        fixed_mask=mask,
+        report=report,
+        force=force,
+        interpolation=interpolation,
+    )
+    job = functools.partial(stabilising.stabilise, formats.open_series(movie, how), reference)
+    _align_one(job, out, settings)
 
 
 def template(

@@ -27,6 +27,7 @@ def pullback(
 
 for command in (
     aligning.align,
+    aligning.stabilise,
     aligning.template,
     transforms.apply,
     transforms.convert,

@@ -17,9 +17,9 @@ from pullback.align.io import formats, motions, results, traces
 from pullback.align.io.formats import Series
 from pullback.align.io.staging import SUMMARY, prepare_folder
 from pullback.align.jobs.pair import Progress, Settings, align_pair, paired, placed_together
+from pullback.align.tracking import BLANK
 
 TABLE, PLOT = "motion.csv", "motion.png"
-BLANK = "it is blank, so it takes the motion of the frame before"
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def build_template(
     start, digests = _first_readable(paths, settings)
     mark, earlier = cohort.fingerprint(settings, str(rounds), *digests), results.read_summary(out)
     done = earlier["rounds"] if earlier.get("fingerprint") == mark else 0
-    file = out / results.image_name("template", _as_template(start.image()))
+    file = out / results.image_name("template", start.image().as_mean())
     names = [file.name, cohort.TABLE, SUMMARY]
     prepare_folder(out, names, force=settings.force or done > 0, inputs=paths)
     done, total = done * file.exists(), (rounds + 1) * len(paths)
@@ -146,24 +146,8 @@ def _share(fixed: cohort.Reference, settings: Settings, path: Path) -> _Share | 
     )
 
 
-def _as_template(image: Image) -> Image:
-    """Pictures keep their dtype, so that they can be viewed. Others become floats."""
-    image = image.without_palette()
-    is_picture = image.format == "png" and image.pixels.dtype != np.bool_
-    colours = image.colours if image.colours.shape[-1] > 1 else image.colours[..., 0]
-    return dataclasses.replace(
-        image,
-        pixels=colours if is_picture else colours.astype(np.float32),
-        format="png" if is_picture else "nifti" if image.header else "tiff",
-        has_alpha=False,
-        storage=None,
-        axes="",
-        metadata={},
-    )
-
-
 def _mean(last: Image, shares: _Share, device: str) -> Image:
-    last = _as_template(last)
+    last = last.as_mean()
     mean, deviation = shares.tones / shares.count
     values = shares.values / np.maximum(shares.reach, 1) * deviation + mean
     values = np.where(shares.reach > 0, values, fill_for(last, None)).astype(np.float32)

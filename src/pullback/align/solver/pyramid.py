@@ -76,6 +76,18 @@ def solve(
     return run.solution(*run.find_field())
 
 
+def fields_of(fixed: Layer, frames: Layer, options: Options) -> Vectors:
+    """A field for each of a batch of frames, which lie on the fixed grid and have its contrast."""
+    run = _Run(fixed, frames, options, np.eye(fixed.grid.rank + 1), None)
+    run.metric, run.polarity = "correlation" if options.metric == "auto" else options.metric, 1
+    levels, count = run.levels(COARSEST_SIDE), len(frames.values)
+    smoothness = 1.0 if options.smoothness is None else options.smoothness
+    field = run._zeros(levels[0], count)
+    for level in levels:
+        field = run._refined(levels, level, field, np.full(count, smoothness))
+    return field if run.model.may_fold else folds.unfolded(field, fixed.grid.spacing / run.unit)
+
+
 class _Run:
     """What one alignment has found so far."""
 
@@ -201,7 +213,7 @@ class _Run:
             self._steps(levels, layer),
             self._watcher(layer),
             may_fold=self.model.may_fold,
-            may_borrow=layer is not self.fixed,
+            may_borrow=layer is not self.fixed and len(moving.values) == 1,
         )
         if REPAIRS and layer is levels[-2] and not self.model.may_fold:
             field = folds.unfolded(field, layer.grid.spacing / self.unit, REPAIRS)
