@@ -111,10 +111,19 @@ def contract_on_gpu(p: PlanBuilder, c: Contraction, room: int) -> None:
         p.launch(_contract, splits * prod(tiles), *arguments, threads=tile.threads)
 
     to_fill = _FILLING_THREADS * p.target.multiprocessors // (prod(tiles) * tile.threads)
-    wanted = max(
-        min(to_fill if to_fill > 4 else 1, depth // _SHORTEST_STRETCH), depth // _LONGEST_STRETCH
-    )
+    if to_fill <= 4:
+        to_fill = _evening_splits(p.target, prod(tiles), 2 * to_fill)
+    wanted = max(min(to_fill, depth // _SHORTEST_STRETCH), depth // _LONGEST_STRETCH)
     split_depth(p, c, wanted, tile.depth, room, launch)
+
+
+def _evening_splits(target: Target, tiles: int, most: int) -> int:
+    """With a few tiles for each multiprocessor, the rest would wait for those that get one more."""
+
+    def time(splits: int) -> float:
+        return ceil_div(tiles * splits, target.multiprocessors) / splits * (1 + 0.05 * splits)
+
+    return min(range(1, max(most, 1) + 1), key=time)
 
 
 class _Loader:
