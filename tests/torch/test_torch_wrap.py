@@ -202,6 +202,34 @@ def test_random_numbers_follow_pytorchs_seed_in_every_pass(place):
     )
 
 
+def test_random_numbers_under_vmap():
+    x, noisy = torch.ones(2, 100), pbt.wrap(lambda x: pb.dropout(x, 0.5).sum())
+    for randomness in ("same", "different"):
+        masks, sums = torch.vmap(torch.func.grad_and_value(noisy), randomness=randomness)(x)
+        assert_close(masks.sum(1), sums)
+        assert torch.equal(*masks) == (randomness == "same")
+
+
+class Clipped(pb.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp(-1, 1)
+
+
+def test_a_custom_rule_sees_the_real_gradient():
+    x, weight = draw((2, 1), (1, 50))
+    wrapped = pbt.wrap(lambda x, w: (Clipped.apply(x) @ w).cumsum(1).exp().sum())
+    for create_graph in (False, True):
+        (grad,) = torch.autograd.grad(
+            1e6 * wrapped(x, weight.detach()), x, create_graph=create_graph
+        )
+        assert grad.abs().tolist() == [[1], [1]]
+
+
 def test_python_state_that_changes_is_read_again():
     settings, offset = {"gain": 2.0}, pb.ones(3)
     wrapped, x = pbt.wrap(lambda x: x * settings["gain"] + offset), torch.ones(3)

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from pullback import func
 from pullback.autodiff import forward, reverse
 from pullback.autodiff.decomposition import decompose
 from pullback.backends import Device
@@ -21,6 +22,7 @@ from pullback.dtypes import float16
 from pullback.functional.creation import zeros
 from pullback.functional.shaping import stack
 from pullback.graph import Graph, Leaf, Shape, TensorIr, Typed
+from pullback.ops.creation import Random
 from pullback.ops.rules import Needs
 from pullback.tensors.core import Tensor
 from pullback.torch.execution import Description, Launcher, device_for
@@ -167,16 +169,18 @@ class Routine:
 
         def each(*given: Tensor) -> Sequence[Tensor | None]:
             pairs = [*zip(given, mapped, strict=True)]
-            rows = [
-                self._results(*[x[at] if has else x for x, has in pairs]) for at in range(count)
-            ]
-            return [stack(column) for column in zip(*rows, strict=True)]
+            rows = [[x[at] if has else x for x, has in pairs] for at in range(count)]
+            return [*map(stack, zip(*itertools.starmap(self._results, rows), strict=True))]
 
+        # An example's random numbers must be those that its own seed gives in every other pass.
+        draws = any(isinstance(node.op, Random) for node in self.trace.forward.nodes)
+        axes = tuple(0 if has else None for has in mapped)
+        fn = each if draws else func.vmap(self._results, axes)
         forms = [
             Form((count, *x.shape), x.dtype, (0, *(at + 1 for at in x.order))) if has else x
             for x, has in zip(self.forms, mapped, strict=True)
         ]
-        return self._derived(each, forms)
+        return self._derived(fn, forms)
 
 
 class Split:
