@@ -330,8 +330,9 @@ def test_an_axis_with_no_name_needs_the_option(tmp_path):
         open_series(path)
     found = [open_series(path, Reading(axes=axes)) for axes in ("zyx", "TYX", "CYX")]
     assert [x.outline.pixels.shape for x in found] == [(6, 9, 11), (9, 11), (9, 11, 6)]
-    with pytest.raises(pb.PullbackError, match="YXC does not fit"):
-        open_series(path, Reading(axes="YXC"))
+    assert open_series(path, Reading(axes="YXC")).outline.shape == (6, 9)
+    with pytest.raises(pb.PullbackError, match="TZYX does not fit"):
+        open_series(path, Reading(axes="TZYX"))
     with pytest.raises(pb.PullbackError, match="each at most once"):
         Reading(axes="TTYX")
 
@@ -340,6 +341,14 @@ def test_an_axis_with_no_name_needs_the_option(tmp_path):
 def test_an_array_file_keeps_the_axes_that_it_is_given(axes, tmp_path):
     np.save(path := tmp_path / "a.npy", pixels := noise(*range(3, 3 + len(axes))))
     np.testing.assert_array_equal(np.load(copied(path, "b.npy", Reading(axes=axes))), pixels)
+
+
+def test_one_page_needs_no_name_and_text_need_not_be_ascii(tmp_path):
+    tifffile.imwrite(path := tmp_path / "a.tif", noise(1, 9, 11))
+    assert read_image(path).pixels.shape == (9, 11)
+    tifffile.imwrite(path, noise(9, 11), description=b"ImageJ=1.53\nvunit=\xb0C\n", metadata=None)
+    with tifffile.TiffFile(copied(path, "copy.tif")) as copy:
+        assert copy.imagej_metadata["vunit"] == "\\u00B0C"
 
 
 def test_four_planes_are_four_channels(tmp_path):

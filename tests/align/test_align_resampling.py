@@ -116,6 +116,7 @@ def test_a_fill_outside_the_scaled_range_is_written_as_it_is(command, tmp_path):
 def test_labels_are_told_from_pictures(command, tmp_path):
     for name in "camera", "moon", "cell", "coins", "clock", "text":
         assert not looks_like_labels(from_array(getattr(data, name)(), name))
+    assert not looks_like_labels(from_array(np.random.default_rng(0).poisson(0.3, (99, 99)), "dim"))
     regions = ndimage.label(ndimage.gaussian_filter(noise(200, 200), 3) > 0.52)[0]
     assert regions.max() > 20
     assert looks_like_labels(from_array(regions.astype(np.float32), "regions"))

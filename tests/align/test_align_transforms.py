@@ -14,10 +14,13 @@ from pullback.align.field import between, from_matrix
 from pullback.align.io.formats import read_image
 from pullback.align.io.transforms import read_matrix
 
-itk = pytest.importorskip("SimpleITK")
-
 FIXED = np.array([[0, -1.6, 1.8, 30], [1, 0, 0, -20], [0, 1.2, 2.4, 5], [0, 0, 0, 1]])
 MOVING = np.array([[0, 2, 0, 1], [0, 0, -1.5, 4], [-2, 0, 0, 60], [0, 0, 0, 1]])
+
+
+@pytest.fixture
+def itk():
+    return pytest.importorskip("SimpleITK")
 
 
 def smooth(*shape, seed=0):
@@ -98,7 +101,7 @@ def scan(path, shape, affine, seed=0, **forms):
     return path
 
 
-def resampled_by_itk(source, target, transform):
+def resampled_by_itk(itk, source, target, transform):
     if transform.suffix in (".tfm", ".mat"):
         motion = itk.ReadTransform(transform)
     else:
@@ -120,7 +123,7 @@ SCANS = {
 
 @pytest.mark.parametrize("name", ["field.nii.gz", "field.mha", "matrix.tfm", "matrix.mat"])
 @pytest.mark.parametrize("kind", [*SCANS, "pictures"])
-def test_itk_transforms_go_both_ways_in_simpleitk_and_back(command, kind, name, tmp_path):
+def test_itk_transforms_go_both_ways_in_simpleitk_and_back(command, itk, kind, name, tmp_path):
     if kind == "pictures":
         paths = tmp_path / "f.png", tmp_path / "m.png"
         for path, pixels in zip(paths, smooth(2, 50, 60), strict=True):
@@ -146,14 +149,14 @@ def test_itk_transforms_go_both_ways_in_simpleitk_and_back(command, kind, name, 
         expected = itk.GetArrayFromImage(itk.ReadImage(ours)).astype(float)
         assert (expected != 0).mean() > 0.5
         for found in (
-            resampled_by_itk(source, target, out),
+            resampled_by_itk(itk, source, target, out),
             itk.GetArrayFromImage(itk.ReadImage(back)),
         ):
             assert (np.abs(found - expected) > (1 if kind == "pictures" else 1e-3)).mean() < 1e-3
 
 
 @pytest.mark.parametrize("name", ["motion.tfm", "motion.mat", "motion.h5"])
-def test_an_itk_matrix_is_read_into_ras(command, name, tmp_path):
+def test_an_itk_matrix_is_read_into_ras(command, itk, name, tmp_path):
     motion = itk.Euler3DTransform((3, -4, 5), 0.1, -0.2, 0.3, (7, 8, -9))
     itk.WriteTransform(motion, path := tmp_path / name)
     found = read_matrix(path, is_anatomical=True) @ (10, 20, 30, 1)
@@ -164,7 +167,7 @@ def test_an_itk_matrix_is_read_into_ras(command, name, tmp_path):
     np.testing.assert_allclose(found, motion.TransformPoint((-100, 120, -90)), atol=1e-3)
 
 
-def test_the_tools_chain_and_refuse(command, tmp_path):
+def test_the_tools_chain_and_refuse(command, itk, tmp_path):
     first, second = bent((50, 60)), bent((50, 60), seed=3)
     first.save(a := tmp_path / "a.npz")
     second.save(b := tmp_path / "b.npz")

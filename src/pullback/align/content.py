@@ -71,14 +71,15 @@ def _thinned(pixels: Array, count: int, whole: int = 1) -> Array:
 
 
 def looks_like_labels(image: Image) -> bool:
-    """Whether it holds whole numbers, and either very few of them or in flat regions."""
-    if image.palette is not None or image.channels.shape[-1] > 1:
+    """Whether it holds whole numbers, that are few and far apart, or lie in flat regions."""
+    if image.channels.shape[-1] > 1:
         return False
     rows = _thinned(image.channels, 64 * _SAMPLES, whole=2)[..., 0]
     if rows.dtype.kind == "f" and not (rows == rows.round()).all():
         return False
     values, counts = np.unique(rows, return_counts=True)
-    if len(values) <= _FEW_VALUES:
+    # Counts of photons are few too, but follow on from one another.
+    if len(values) <= 2 or (len(values) <= _FEW_VALUES and np.diff(values).min() > 1):
         return len(values) > 1
     shown = rows != values[counts.argmax()]
     pairs = shown[..., 1:] & shown[..., :-1]

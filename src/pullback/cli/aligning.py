@@ -127,20 +127,25 @@ def align(
     settings = Settings(
         options, device, how, channel, fixed_mask, moving_mask, _exports(export), report, force
     )
-    with workers.shared(device, threads) as spread:
+    if fixed is None or not moving:
+        settings = dataclasses.replace(settings, device=started(device, threads))
+        _align_one(functools.partial(align_pair, *example_pair()), out, settings)
+    elif len(moving) == 1:
+        _align_file(formats.open_series(fixed, fixed_how), moving[0], out, settings, threads)
+    else:
+        _align_cohort(cohort.reference(fixed, fixed_how), moving, out, settings, threads)
+
+
+def _align_cohort(
+    fixed: cohort.Reference, paths: list[Path], out: Path, settings: Settings, threads: int | None
+) -> None:
+    with workers.shared(settings.device, threads) as spread:
         if spread is None:
             return
-        if fixed is None or not moving:
-            settings = dataclasses.replace(settings, device=started(device, threads))
-            _align_one(functools.partial(align_pair, *example_pair()), out, settings)
-        elif len(moving) == 1:
-            _align_file(formats.open_series(fixed, fixed_how), moving[0], out, settings, threads)
-        else:
-            settings = dataclasses.replace(settings, device=started(device, threads))
-            reference = cohort.reference(fixed, fixed_how)
-            with progress_bar(f"Aligning {len(moving)} images") as progress:
-                rows = cohort.align_cohort(reference, moving, out, settings, spread, progress, warn)
-            _report_cohort(rows, out)
+        settings = dataclasses.replace(settings, device=started(settings.device, threads))
+        with progress_bar(f"Aligning {len(paths)} images") as progress:
+            rows = cohort.align_cohort(fixed, paths, out, settings, spread, progress, warn)
+        _report_cohort(rows, out)
 
 
 def _align_file(

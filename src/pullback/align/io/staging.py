@@ -58,6 +58,8 @@ def staged(folder: Path, *, force: bool) -> Iterator[Path]:
 def _writing(folder: Path) -> Iterator[None]:
     try:
         yield
+    except FileError:  # Frames are read while others are written.
+        raise
     except OSError as error:
         cause = "it is a file" if os.path.isfile(folder) else error.strerror or error
         raise FileError(f"cannot write to the folder {folder}: {cause}") from None

@@ -68,7 +68,7 @@ class Trace:
             "similarity": {"similarity": np.array(self.similarities)},
         }
         figure = Figure(figsize=(10, 6.5))
-        figure.subplots_adjust(0.08, 0.08, 0.88, 0.97, hspace=0.12)
+        figure.subplots_adjust(0.08, 0.08, 0.85, 0.97, hspace=0.12)
         for axes, (label, lines) in zip(
             figure.subplots(3, sharex=True), panels.items(), strict=True
         ):

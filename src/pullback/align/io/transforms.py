@@ -116,7 +116,8 @@ def _write_matrix(field: Field, path: Path) -> None:
     indices[np.ix_([*moving.axes, 3], [*fixed.axes, 3])] = matrix
     motion = (moving.affine @ indices @ inverse(fixed.affine))[:rank]
     stored = itk.library().AffineTransform(motion[:, :rank].ravel().tolist(), motion[:, 3].tolist())
-    itk.library().WriteTransform(stored, str(path))
+    with itk.saving():
+        itk.library().WriteTransform(stored, str(path))
 
 
 def _read(path: Path) -> Any:

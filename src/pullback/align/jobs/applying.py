@@ -44,6 +44,8 @@ class Chain:
         *earlier, last = self.paths
         field = None
         for path, grid in [*((path, None) for path in earlier), (last, fixed)]:
+            if motions.open_fields(path):
+                raise InputError(f"{path} holds a field for each frame, so it warps only a series")
             link = transforms.read_transform(path, grid, moving)
             field = link if field is None else field.then(link, device=self.device)
             moving = sides_of(field)[0]

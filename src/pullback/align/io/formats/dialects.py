@@ -111,6 +111,9 @@ def _imagej_options(image: Image, axes: str, count: int, microns: list[float]) -
         metadata["LUTs"] = list(metadata["LUTs"].reshape(-1, 3, 256))
     if image.interval and "finterval" not in metadata:
         metadata["finterval"] = image.interval
+    for key, text in metadata.items():  # TIFF's text is ASCII, and ImageJ reads Java's escapes.
+        if isinstance(text, str) and key != "Info":
+            metadata[key] = "".join(x if x.isascii() else f"\\u{ord(x):04X}" for x in text)
     found = {"imagej": True, "metadata": metadata}
     if microns:
         found["resolution"] = 1 / microns[0], 1 / microns[1]

@@ -4,6 +4,7 @@ Arrays are turned to NIfTI's order, (i, j, k), and the world to its RAS, so that
 are alike.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,15 @@ def library() -> Any:
 
     SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)
     return SimpleITK
+
+
+@contextlib.contextmanager
+def saving() -> Iterator[None]:
+    """ITK has one kind of error, even for a full disk."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise OSError(" ".join(str(error).split())) from None
 
 
 def lps(rank: int) -> Matrix:
@@ -184,4 +194,7 @@ def write(first: Image, frames: Iterator[Image], count: int, path: Path) -> None
         image.SetMetaData(key, text)
     if count > 1 and first.interval:
         image.SetSpacing((*image.GetSpacing()[:3], first.interval))
-    library().WriteImage(image, str(path), useCompression=True, imageIO=kind, compressionLevel=1)
+    with saving():
+        library().WriteImage(
+            image, str(path), useCompression=True, imageIO=kind, compressionLevel=1
+        )

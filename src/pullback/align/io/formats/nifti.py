@@ -3,6 +3,7 @@
 import io
 import itertools
 import math
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from pullback.align.io.formats.stored import Arrays, Reading, Stored, all_at_onc
 
 _MILLIMETRES = {1: 1e3, 3: 1e-3}
 """By the code of a header's spatial unit. Any other means mm."""
+_GZIP_WINDOW = 16 + zlib.MAX_WBITS
 _SECONDS = {8: 1.0, 16: 1e-3, 24: 1e-6}
 _VECTOR_INTENTS = (*range(1004, 1011), 2003, 2004)
 """Matrices, vectors and colours, whose parts some tools put on the fourth axis."""
@@ -196,18 +198,17 @@ def save(header: Any, arrays: Iterable[Array], path: Path) -> None:
     """Writes the header and then each array, with its first axis running fastest."""
     start, dtype = io.BytesIO(), header.get_data_dtype()
     header.write_to(start)
-    blocks = (array.astype(dtype, copy=False).tobytes("F") for array in arrays)
     head = start.getvalue().ljust(header.get_data_offset(), b"\0")
+    voxels = (array.astype(dtype, copy=False).tobytes("F") for array in arrays)
+    blocks = itertools.chain([head], voxels)
     with path.open("wb") as file:
         if path.name.lower().endswith(".gz"):
-            import imagecodecs
-
-            # libdeflate is several times as quick as zlib, but takes whole blocks: so each frame
-            # is a member of the gzip file.
-            members = itertools.chain([head + next(blocks)], blocks)
-            file.writelines(imagecodecs.gzip_encode(member, level=1) for member in members)
+            # Scans repeat little but their background. Looking only for runs is twice as quick.
+            gzip = zlib.compressobj(1, wbits=_GZIP_WINDOW, memLevel=9, strategy=zlib.Z_RLE)
+            file.writelines(map(gzip.compress, blocks))
+            file.write(gzip.flush())
         else:
-            file.writelines(itertools.chain([head], blocks))
+            file.writelines(blocks)
 
 
 def fits_mgh(image: Image, count: int) -> bool:

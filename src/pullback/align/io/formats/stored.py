@@ -105,7 +105,11 @@ def with_axes(stored: Stored, how: Reading) -> Stored:
     own, given = stored.axes, how.axes
     unnamed = [letter for letter in own if letter not in LETTERS]
     if given is not None and given != own:
-        fits = len(given) == len(own) and all(given.index(x) == own.index(x) for x in "XY")
+        # A plain TIFF may have been written from any array, so even its rows are in doubt.
+        is_free = bool(unnamed) and stored.affine is None
+        fits = len(given) == len(own) and (
+            is_free or all(given.find(x) == own.find(x) for x in "XY")
+        )
         if fits and (unnamed or not (how.is_hint and "T" in given)):
             is_colour = "S" in given and stored.shape[given.index("S")] in (3, 4)
             has_alpha = is_colour and stored.shape[given.index("S")] == 4

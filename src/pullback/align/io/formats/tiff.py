@@ -46,6 +46,8 @@ def open_file(path: Path, how: Reading) -> Stored:
         axes, shape = parts[0].axes, parts[0].shape
         if len(parts) > 1:
             axes, shape = f"I{axes}", (len(parts), *shape)
+        kept = [n for n, letter in enumerate(axes) if shape[n] > 1 or letter in "YX"]
+        axes, shape = "".join(axes[n] for n in kept), tuple(shape[n] for n in kept)
         shrink = [levels[0].sizes[name] / parts[0].sizes[name] for name in ("width", "height")]
         spacing, facts = dialects.read(file, levels[0].keyframe, index)
         facts |= _colours(file, page, axes)
@@ -154,7 +156,7 @@ class _Pages:
             for plane, number in zip(frame, np.ravel(numbers).tolist(), strict=True):
                 if self.offset:
                     handle.seek(self.offset + number * page.nbytes)
-                    plane[:] = handle.read_array(self.file.byteorder + page.dtype.char, page.size)
+                    handle.read_array(self.file.byteorder + page.dtype.char, page.size, out=plane)
                 else:
                     plane[:] = self.pages[number].asarray().ravel()
         finally:
