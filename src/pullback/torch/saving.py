@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from pullback.compiler.passes.costs import bytes_of
 from pullback.compiler.passes.lifetimes import prune
+from pullback.compiler.passes.weighing import unstored_samples
 from pullback.graph import Graph, Leaf, Node, TensorIr
 from pullback.ops.arithmetic import Scale
 from pullback.ops.creation import Full, Ramp, Random
@@ -34,8 +35,9 @@ def choose_saved(forward: Graph, backward: Sequence[Node]) -> list[TensorIr]:
     network = networkx.DiGraph()  # An edge with no capacity is never cut.
     network.add_nodes_from(("source", "sink"))
     varying = set(forward.inputs)
+    unstored = unstored_samples(Graph((*forward.nodes, *backward), (), forward.outputs))
     for node in prune(Graph(forward.nodes, (), tuple(read))).nodes:
-        is_cheap = isinstance(node.op, _CHEAP)
+        is_cheap = isinstance(node.op, _CHEAP) or node.outputs[0] in unstored
         if not is_cheap or not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
         for x in varying.intersection(node.outputs) if not isinstance(node.op, Leaf) else ():
