@@ -40,3 +40,7 @@ def test_the_unet_predicts_warps(run):
 
 def test_the_distance_field_nears_the_true_distances(run):
     assert run("distance_field") < 10
+
+
+def test_the_hash_grid_nears_the_true_distances(run):
+    assert run("hash_grid") < 0.03
