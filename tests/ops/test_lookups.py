@@ -32,6 +32,7 @@ ROWS = [
     hashing("fine", 1024, 2, (300, 3), [3, 9, 10, 32, 2**17]),
     hashing("one-pixel", 256, 2, (2000, 3), [4, 12], ONE_PIXEL),
     hashing("half", 64, 8, (50, 1), [7, 200], dtypes=(pb.float16,), positions=pb.float32),
+    hashing("most-levels", 16, 1, (9, 2), range(1, 33)),
     summing("pixels", (6, 5, 4), 9, 2, 7, normalized=False),
 ]  # fmt: skip
 BY_FUNCTION = [row for row in CASES if row.name.endswith(("-images", "-volume"))]
@@ -74,6 +75,20 @@ def test_third_derivatives_in_float64(row, device):
 def test_float64_compiles_for_cuda(row):
     pytest.importorskip("cuda.bindings")
     assert table.run(row, pb.float64, compiling_device("sm_90"), higher=False).values
+
+
+def test_kernels_with_64_bit_indices_compile_for_cuda():
+    pytest.importorskip("cuda.core")
+
+    def zeros(*shape):
+        return pb.zeros(shape, device=compiling_device("sm_90"), requires_grad=True)
+
+    inputs = zeros(64, 2**20, 8, 8), zeros(64, 2**20, 8, 1, 8, 2), zeros(64, 2**20, 8, 1, 8)
+    out = pb.multi_scale_deformable_attention(inputs[0], [(1024, 1024)], *inputs[1:])
+    assert len(pb.grad(out, inputs, out)) == 3
+    inputs = zeros(2, 1024, 2), zeros(2**30, 3)
+    out = pb.hash_grid(*inputs, [4, 64])
+    assert len(pb.grad(out, inputs, out)) == 2
 
 
 def _run_with(row, device, point, seed=1.0):
@@ -198,6 +213,7 @@ def _hash(rows=(2, 8, 2), at=(5, 3), resolutions=(2, 4), dtype=None):
         (lambda: _hash(rows=(2, 12, 2)), "power of two"),
         (lambda: _hash(at=(5, 4)), "points must be"),
         (lambda: _hash(resolutions=[0, 4]), "resolutions must be from 1"),
+        (lambda: _hash(resolutions=[4] * 33), "at most 32 levels"),
         (lambda: _hash(dtype=pb.float64), "table .*float32, points .*float64"),
     ],
 )

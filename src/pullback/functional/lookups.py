@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.fusing import fused
@@ -18,7 +21,7 @@ from pullback.functional.pooling import avg_pool1d, avg_pool2d, avg_pool3d
 from pullback.functional.sampling import grid_sample
 from pullback.functional.shaping import cat, reshape, stack
 from pullback.graph import Shape
-from pullback.ops.weighted import LONGEST_AXIS, TableProducts, TableSample
+from pullback.ops.weighted import LONGEST_AXIS, MOST_LEVELS, TableProducts, TableSample
 from pullback.tensors.core import Tensor
 
 __all__ = ["correlation_lookup", "hash_grid", "multi_scale_deformable_attention", "sample_planes"]
@@ -52,9 +55,16 @@ def _check_dtypes(name: str, features: Mapping[str, Tensor], others: Mapping[str
 
 
 def _read_tuples(name: str, argument: str, rows: object) -> tuple[Shape, ...]:
-    if not isinstance(rows, Sequence) or not all(hasattr(row, "__iter__") for row in rows):
+    if not isinstance(rows, Sequence | np.ndarray) or not all(
+        hasattr(row, "__iter__") for row in rows
+    ):
         raise DTypeError(f"{name}: {argument} must be a list of tuples of integers; got {rows!r}")
     return tuple(read_ints(name, argument, row) for row in rows)
+
+
+def _check_levels(name: str, argument: str, count: int) -> None:
+    if count > MOST_LEVELS:
+        raise OptionError(f"{name}: {argument} may have at most {MOST_LEVELS} levels; got {count}")
 
 
 def multi_scale_deformable_attention(
@@ -83,6 +93,7 @@ def multi_scale_deformable_attention(
     rank = len(levels[0]) if levels else 0
     if not 1 <= rank <= 3 or any(len(shape) != rank or min(shape) < 1 for shape in levels):
         raise ShapeError(f"{name}: shapes must each be 1 to 3 positive sizes, alike; got {levels}")
+    _check_levels(name, "shapes", len(levels))
     pixels = sum(map(math.prod, levels))
     require(value.ndim == 4 and value.shape[1] == pixels, f"value must be (N, {pixels}, heads, D)")
     batch, _, heads, depth = value.shape
@@ -180,11 +191,13 @@ def _at_each_level(coordinates: Tensor, levels: int) -> Tensor:
 @fused
 def _blend(windows: Tensor, centres: Tensor, scale: float, dtype: DType) -> Tensor:
     fractions = where(centres.isinf(), 0.0, centres - centres.detach().floor())
-    for axis, fraction in enumerate(fractions.unbind(2), 2):
-        share = fraction[:, :, *(None,) * centres.shape[2]]
-        low, high = (windows.narrow(axis, start, windows.shape[axis] - 1) for start in range(2))
-        windows = low * (1 - share) + high * share
-    return (windows * scale).to(dtype)
+    rank, terms = centres.shape[2], []
+    for corner in itertools.product(range(2), repeat=rank):
+        sides = zip(corner, fractions.unbind(2), strict=True)
+        share = functools.reduce(operator.mul, (x if up else 1 - x for up, x in sides)) * scale
+        box = (slice(up, up + windows.shape[2] - 1) for up in corner)
+        terms.append(windows[:, :, *box] * share[:, :, *(None,) * rank])
+    return sum(terms[1:], terms[0]).to(dtype)
 
 
 def _repeated(number: int, like: Tensor, shape: Shape) -> Tensor:
@@ -211,6 +224,8 @@ def sample_planes(
     name = "sample_planes"
     combine = read_choice(name, "combine", combine, ("product", "sum", "cat"))
     picks = _read_tuples(name, "axes", axes)
+    if not isinstance(planes, Iterable):
+        raise DTypeError(f"{name}: planes must be a list of tensors; got {planes!r}")
     named = {f"planes[{number}]": plane for number, plane in enumerate(planes)}
     require = _checker(name, {**named, "points": points})
     if not named or len(picks) != len(named):
@@ -231,8 +246,7 @@ def sample_planes(
             f"{key} must be (C, *spatial) or (batch, C, *spatial), with a size for each of {pick}",
         )
         count = math.prod(outer if len(plane) == 1 else outer[1:])
-        grid = stack([points[..., axis] for axis in pick], -1)
-        grid = grid.reshape(len(plane), *(1,) * (len(pick) - 1), count, len(pick))
+        grid = _picked(points, pick).reshape(len(plane), *(1,) * (len(pick) - 1), count, len(pick))
         sampled = grid_sample(plane, grid, "bilinear", padding_mode, align_corners)
         samples.append(sampled.movedim(1, -1).reshape(*outer, plane.shape[1]))
     if combine == "cat":
@@ -240,6 +254,14 @@ def sample_planes(
     require(len({x.shape for x in samples}) == 1, f"a {combine} needs equal numbers of channels")
     combined: Tensor = functools.reduce(operator.add if combine == "sum" else operator.mul, samples)
     return combined
+
+
+def _picked(points: Tensor, axes: Shape) -> Tensor:
+    """Those components, as a view if they are evenly spaced."""
+    evenly = range(axes[0], axes[-1] + 1, max(axes[1] - axes[0], 1) if axes[1:] else 1)
+    if axes == tuple(evenly):
+        return points[..., evenly.start : evenly.stop : evenly.step]
+    return stack([points[..., axis] for axis in axes], -1)
 
 
 def hash_grid(table: Tensor, points: Tensor, resolutions: Sequence[int]) -> Tensor:
@@ -257,6 +279,7 @@ def hash_grid(table: Tensor, points: Tensor, resolutions: Sequence[int]) -> Tens
     cells = read_ints(name, "resolutions", resolutions)
     if not cells or not all(1 <= count < LONGEST_AXIS for count in cells):
         raise OptionError(f"{name}: resolutions must be from 1 to 2 ** 23 - 1; got {resolutions!r}")
+    _check_levels(name, "resolutions", len(cells))
     require(
         table.ndim == 3 and len(table) == len(cells) and table.shape[1].bit_count() == 1,
         f"table must be ({len(cells)}, T, F), where T is a power of two",
