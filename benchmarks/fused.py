@@ -4,12 +4,10 @@ A case is a forward and a backward pass, with the host's time included. The riva
 definition in PyTorch, and each extension below that can be imported. They are timed in turn.
 """
 
-import argparse
 import importlib
 import importlib.util
 import itertools
 import math
-import re
 import time
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +19,7 @@ import torch.nn.functional as F
 import pullback as pb
 import pullback.torch as pbt
 from benchmarks import stencils
-from benchmarks.running import keep_freed_memory, report
+from benchmarks.running import report, start
 from benchmarks.timing import interleaved, wall_clock
 from pullback.torch.dropins import CorrBlock
 
@@ -291,12 +289,12 @@ def check(name, job, seeds, steps):
 def queued_clock(work):
     """The time of one of several calls, in which the host and the GPU overlap as in training."""
     torch.cuda.synchronize()
-    start, calls = time.perf_counter(), 0
-    while calls < 10 and time.perf_counter() < start + 0.005:
+    began, calls = time.perf_counter(), 0
+    while calls < 10 and time.perf_counter() < began + 0.005:
         work()
         calls += 1
     torch.cuda.synchronize()
-    return (time.perf_counter() - start) / calls
+    return (time.perf_counter() - began) / calls
 
 
 def peak_megabytes(work):
@@ -329,15 +327,9 @@ def measure(name, make_job, target, device):
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m benchmarks.fused", description=__doc__)
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--only", default="", help="a regular expression for the cases' names")
-    options = parser.parse_args()
-    keep_freed_memory()
+    device, is_chosen = start("fused", __doc__)
     torch.set_num_threads(pb.get_num_threads())
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    device = options.device
-    lines = (measure(*case, device) for case in CASES[device] if re.search(options.only, case[0]))
+    lines = (measure(*case, device) for case in CASES[device] if is_chosen(case[0]))
     columns = COLUMNS + MEMORY_COLUMNS * (device != "cpu")
     report(f"fused {device}", "Fused ops, forward and backward, in µs", columns, lines)
 

@@ -1,8 +1,10 @@
 """What the benchmark commands share."""
 
+import argparse
 import functools
 import importlib.metadata
 import os
+import re
 import sys
 
 from benchmarks.results import LATEST, add_results, heading, line
@@ -30,6 +32,19 @@ def machine(on_gpu):
     processor = f"{pb.get_num_threads()} threads of {get_device('cpu').model}"
     hardware = f"{get_device('cuda').model} beside {processor}" if on_gpu else processor
     return f"{hardware}, PyTorch {importlib.metadata.version('torch').partition('+')[0]}"
+
+
+def start(name, description):
+    """Sets PyTorch to strict float32, and gives the device and a test of a case's name."""
+    parser = argparse.ArgumentParser(f"python -m benchmarks.{name}", description=description)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--only", default="", help="a regular expression for the cases' names")
+    options = parser.parse_args()
+    keep_freed_memory()
+    import torch
+
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    return options.device, re.compile(options.only).search
 
 
 def keep_freed_memory():

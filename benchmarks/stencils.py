@@ -4,8 +4,6 @@ A case is the loss and the gradient of one image. PyTorch runs its definition ea
 `pb.ssim` or `pb.local_correlation`: under `jit`, and through the bridge on PyTorch's tensors.
 """
 
-import argparse
-import re
 from functools import partial
 
 import numpy as np
@@ -14,7 +12,7 @@ import torch.nn.functional as F
 
 import pullback as pb
 import pullback.torch as pbt
-from benchmarks.running import keep_freed_memory, report
+from benchmarks.running import report, start
 from benchmarks.timing import cuda_clock, interleaved, wall_clock
 
 COLUMNS = ("Case", "Shape", "PyTorch", "`jit`", "Bridge", "Ratio", "Launches", "Target")
@@ -113,14 +111,9 @@ def measure(name, definition, options, shape, targets, device):
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m benchmarks.stencils", description=__doc__)
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--only", default="", help="a regular expression for the cases' names")
-    options = parser.parse_args()
-    keep_freed_memory()
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    lines = (measure(*case, options.device) for case in CASES if re.search(options.only, case[0]))
-    report(f"stencils {options.device}", "Stencils, in µs", COLUMNS, lines)
+    device, is_chosen = start("stencils", __doc__)
+    lines = (measure(*case, device) for case in CASES if is_chosen(case[0]))
+    report(f"stencils {device}", "Stencils, in µs", COLUMNS, lines)
 
 
 if __name__ == "__main__":

@@ -167,6 +167,14 @@ def test_a_gradient_from_very_many_points(device):
     table.assert_close(ours.ravel(), theirs.numpy().ravel(), table.TOLERANCE[pb.float32])
 
 
+def test_an_address_changes_no_bit(device):
+    row = attending("shifted", [(5, 6)], 1, 90, 2, 32, 4)
+    inputs = table.make_inputs(row, pb.float32, device)
+    shifted = [pb.pad(x.flatten(), (1, 0))[1:].view(x.shape) for x in inputs]
+    results = [table.with_gradients(row, *given) for given in (inputs, shifted)]
+    assert len({tuple(table.bits([[x.detach() for x in xs] for xs in r])) for r in results}) == 1
+
+
 def test_takes_any_strides(device):
     row = attending("strided", [(5, 6), (2, 3)], 2, 9, 2, 8, 2)
     reversed_inputs = [replace(x, order=tuple(range(len(x.shape)))[::-1]) for x in row.inputs]

@@ -1,20 +1,21 @@
 """How a crew shares an item: its members locate different sites, and take different channels."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from pullback import lang
 from pullback.backends.array import CACHE_LINE
 from pullback.dtypes import DType, int32, widened
-from pullback.kernels.common.mapping import Position, gpu_lanes, launch_map
+from pullback.kernels.common.mapping import GROUP_THREADS, Position, gpu_lanes, launch_map
+from pullback.kernels.pointwise.movement import fresh_copy
 from pullback.kernels.weighted.sites import Item, KernelSites, Level, locate_site
 from pullback.lang import Builder, Term, Value
 from pullback.planning.arguments import TensorRef, scalars
 from pullback.planning.builder import PlanBuilder
-from pullback.planning.operand import Operand, has_wide_access
+from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, next_power_of_two
 
-THREADS = 256
 _SMALL_THREADS = 128
 """Of a workgroup, where shared memory is small."""
 _SECTOR_BYTES = 32
@@ -91,18 +92,15 @@ class Crew(NamedTuple):
 
 
 def choose_crew(
-    p: PlanBuilder, features: Sequence[Operand], sites: int, most_team: int, most_vectors: int
+    p: PlanBuilder, features: Operand, sites: int, most_team: int, most_vectors: int
 ) -> Crew:
-    """For an item with so many `sites`, and tensors that have their channels last and adjacent."""
-    channels, dtype = features[0].shape[-1], features[0].dtype
+    """For an item with so many `sites`, and tensors like `features` that are `in_vectors`."""
+    channels = features.shape[-1]
     if p.target.is_gpu:
-        lanes = gpu_lanes(p.target, dtype)
-        while lanes > 1 and not has_wide_access(lanes, *features):
-            lanes //= 2
-        queries = 1
+        lanes, queries = vector_lanes(p, features), 1
         size = team = min(next_power_of_two(channels // lanes), most_team)
     else:
-        team, size = 1, p.target.lanes(widened(dtype))
+        team, size = 1, p.target.lanes(widened(features.dtype))
         lanes = min(next_power_of_two(channels), size)
         queries = max(size // next_power_of_two(sites), 1)
     blocks = ceil_div(channels, team * lanes * most_vectors)
@@ -111,12 +109,19 @@ def choose_crew(
     return Crew(size, team, lanes, vectors, is_ragged, blocks == 1, queries)
 
 
-def with_adjacent_channels(p: PlanBuilder, x: Operand) -> Operand:
-    return x if x.strides[-1] == 1 or x.shape[-1] == 1 else p.packed(x)
+def vector_lanes(p: PlanBuilder, x: Operand) -> int:
+    """On a GPU. They decide the order of sums, so they must not follow an address."""
+    return math.gcd(gpu_lanes(p.target, x.dtype), x.shape[-1])
+
+
+def in_vectors(p: PlanBuilder, x: Operand) -> Operand:
+    """`x` with adjacent channels, which on a GPU are also aligned."""
+    is_ready = x.has_aligned_vectors(vector_lanes(p, x)) if p.target.is_gpu else x.strides[-1] == 1
+    return x if is_ready or x.shape[-1] == 1 else fresh_copy(p, x)
 
 
 def group_threads(p: PlanBuilder) -> int:
-    return THREADS if p.target.large_shared_bytes else _SMALL_THREADS
+    return GROUP_THREADS if p.target.large_shared_bytes else _SMALL_THREADS
 
 
 class Board:
@@ -196,8 +201,7 @@ def walk_sites(
 
 
 def prefetch(k: Builder, crew: Crew, item: Item, *tensors: TensorRef) -> None:
-    """Asks for what some later items have in these tensors. A head's rows lie too far apart for a
-    CPU to see that they come in order."""
+    """Asks for what later items have here, in rows too far apart for a CPU to foresee."""
     sample, query, head = item
     for x in tensors if not k.target.is_gpu else ():
         for step in k.repeat(crew.queries):

@@ -36,8 +36,8 @@ _SUMMING_GROUPS, _MULTIPLYING_GROUPS = 4, 3
 """On a multiprocessor. Left alone, a compiler spares registers, and few loads are under way."""
 
 
-def _crew(p: PlanBuilder, sites: PlannedSites, table: Operand, values: Operand) -> Crew:
-    choose = functools.partial(choose_crew, p, [table, values], int(sites.per_item.value))
+def _crew(p: PlanBuilder, sites: PlannedSites, values: Operand) -> Crew:
+    choose = functools.partial(choose_crew, p, values, int(sites.per_item.value))
     if not p.target.is_gpu:
         return choose(1, _CPU_VECTORS)
     crew = choose(_TEAM, _GPU_VECTORS)
@@ -49,8 +49,7 @@ def _cost(sites: PlannedSites, values: Operand) -> int:
 
 
 def launch_sums(p: PlanBuilder, sites: PlannedSites, table: Operand, out: Operand) -> None:
-    crew = _crew(p, sites, table, out)
-    arguments = (sites, table, out)
+    crew, arguments = _crew(p, sites, out), (sites, table, out)
     launch_crews(p, _sum_rows, crew, out, *arguments, cost=_cost(sites, out), name="table_sample")
 
 
@@ -62,7 +61,7 @@ def launch_products(
     products: Operand | None,
     slopes: Operand | None,
 ) -> None:
-    crew = _crew(p, sites, table, values)
+    crew = _crew(p, sites, values)
     arguments, cost = (sites, table, values, products, slopes), _cost(sites, values)
     launch_crews(p, _multiply_rows, crew, values, *arguments, cost=cost, name="table_products")
 

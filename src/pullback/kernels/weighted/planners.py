@@ -2,7 +2,7 @@
 
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.weighted import splat_cpu, splat_hashed, splat_sorted
-from pullback.kernels.weighted.crews import with_adjacent_channels
+from pullback.kernels.weighted.crews import in_vectors
 from pullback.kernels.weighted.gather import launch_products, launch_sums
 from pullback.kernels.weighted.sites import plan_sites
 from pullback.ops.weighted import TableProducts, TableSample, TableSplat, Weighted
@@ -18,7 +18,7 @@ def _for_reading(p: PlanBuilder, op: Weighted, table: Operand, grid: Operand) ->
     """Rows that lie between those of other heads would fall in only a few sets of a CPU's cache."""
     if not p.target.is_gpu and grid.shape[1] * grid.shape[3] >= _REREAD * op.rows:
         return p.packed(table, _BY_HEAD)
-    return with_adjacent_channels(p, table)
+    return in_vectors(p, table)
 
 
 def plan_table_sample(p: PlanBuilder, op: TableSample, table: Operand, *rest: Operand) -> Operand:
@@ -43,7 +43,7 @@ def plan_table_products(
         for x in results:
             fill(p, x, 0)
         return results
-    table, values = _for_reading(p, op, table, grid), with_adjacent_channels(p, values)
+    table, values = _for_reading(p, op, table, grid), in_vectors(p, values)
     launch_products(p, plan_sites(p, op, *rest), table, values, products, slopes)
     return results
 
@@ -54,7 +54,7 @@ def plan_table_splat(p: PlanBuilder, op: TableSplat, values: Operand, *rest: Ope
     if rest[0].size == 0:
         fill(p, out, 0)
         return out
-    sites, values = plan_sites(p, op, *rest), with_adjacent_channels(p, values)
+    sites, values = plan_sites(p, op, *rest), in_vectors(p, values)
     if not p.target.is_gpu:
         splat_cpu.splat(p, op, sites, values, out)
     elif op.hashed_rows:

@@ -22,7 +22,7 @@ _VECTORS = 4
 
 def splat(p: PlanBuilder, op: Weighted, sites: PlannedSites, values: Operand, out: Operand) -> None:
     batch, rows, heads, channels = out.shape
-    crew = choose_crew(p, [values, out], max(site_counts(op)), 1, _VECTORS)
+    crew = choose_crew(p, values, max(site_counts(op)), 1, _VECTORS)
     tasks = (len(op.counts), batch, heads, ceil_div(channels, crew.block))
     sums = p.empty((*tasks[1:], rows * crew.block), float64)
     count = tasks[0] * sums.size // sums.shape[-1]

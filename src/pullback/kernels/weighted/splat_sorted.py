@@ -20,7 +20,14 @@ from pullback.kernels.common.mapping import Position, launch_map
 from pullback.kernels.common.radix_sort import sort_keys
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.sampling.points import N, T
-from pullback.kernels.weighted.crews import Board, Crew, Vector, choose_crew, group_threads
+from pullback.kernels.weighted.crews import (
+    Board,
+    Crew,
+    Vector,
+    choose_crew,
+    group_threads,
+    vector_lanes,
+)
 from pullback.kernels.weighted.sites import (
     KernelSites,
     PlannedSites,
@@ -38,9 +45,11 @@ from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, next_power_of_two
 
 _TEAM = 32
+"""The most threads of a crew."""
 _HELD = 32
 """Sums in a thread's registers."""
 _PIXEL_VECTORS = 2
+"""For each thread, to spread the cost of finding a pixel's columns."""
 _AHEAD = 4
 """Sites whose values are loaded together."""
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 32, 64
@@ -83,15 +92,15 @@ def splat(p: PlanBuilder, op: Weighted, sites: PlannedSites, values: Operand, ou
     launch_map(p, _find_cells, keys.shape, sites, Scalar(cells, int32), keys, lanes=1)
     pairs = sort_keys(p, p.reshape(keys, (lists, length, 1)), cells)
 
-    lanes = choose_crew(p, [values, out], 1, 1, 1).lanes
-    crew = choose_crew(p, [values, out], 1, _TEAM, max(_HELD // (lanes * sites.taps), 1))
+    lanes = vector_lanes(p, values)
+    crew = choose_crew(p, values, 1, _TEAM, max(_HELD // (lanes * sites.taps), 1))
     columns = _plan_columns(p, crew, pairs, cells, sites.taps, values)
     work, threads = (batch, heads, int(columns.chunks.value)), group_threads(p)
     arguments = (scalars(work), crew, sites, pairs, values, columns)
     p.launch(_sum_columns, ceil_div(prod(work) * crew.team, threads), *arguments, threads=threads)
 
     team = min(next_power_of_two(ceil_div(channels, lanes * _PIXEL_VECTORS)), _TEAM)
-    crew = choose_crew(p, [values, out], 1, team, _PIXEL_VECTORS)
+    crew = choose_crew(p, values, 1, team, _PIXEL_VECTORS)
     shape = (batch, heads, out.shape[1], crew.team)
     launch_map(p, _sum_pixels, shape, crew, sites, columns, out, lanes=1)
 
