@@ -276,6 +276,17 @@ def test_a_stencil_splats_a_small_displacement(device, monkeypatch, threads, sha
     assert splatted(device, dout, field, padding_mode=padding_mode).tobytes() == ours.tobytes()
 
 
+@pytest.mark.usefixtures("small_stencils")
+@pytest.mark.parametrize("dtype", [pb.float64, pb.bfloat16])
+def test_a_stencil_takes_other_types_and_strides(device, dtype):
+    if dtype not in get_device(device).dtypes:
+        pytest.skip("no float64")
+    field = around(2, 2, 7, 21, reach=1, order=(0, 2, 3, 1))
+    table.check(
+        warping("near", channels_last(2, 2, 7, 21), field, True), dtype, device, wrap=pb.jit
+    )
+
+
 @STENCILS
 @pytest.mark.usefixtures("small_stencils")
 def test_one_point_that_the_stencil_cannot_take_is_right(device, monkeypatch, shape, padding_mode):
@@ -296,8 +307,6 @@ def test_one_point_that_the_stencil_cannot_take_is_right(device, monkeypatch, sh
 @pytest.mark.parametrize("reach", [1, 3])
 def test_a_squaring_adds_both_its_gradients_as_it_splats(device, monkeypatch, reach):
     """WebGPU has the buffers for that only where the points are too few to sort."""
-    if device == "cpu":
-        pytest.skip("a CPU takes the grid's gradient apart")
     monkeypatch.setattr(planners, "_PAIR_BUFFERS", 0)
     field, dout = reach * uniform(0, 1, 3, 5, 5, 19), uniform(1, 1, 3, 5, 5, 19)
     inputs = [pb.tensor(a, device=device, requires_grad=True) for a in (field, dout)]
@@ -305,7 +314,8 @@ def test_a_squaring_adds_both_its_gradients_as_it_splats(device, monkeypatch, re
     assert_close(step(*inputs).numpy(), sum(expected_passes(field, field, dout, warp)[1:]), 1e-5)
     with pb.profile(quiet=True) as profile:
         step(*inputs)
-    assert [run.name for run in profile.kernels] == ["probe_warp", "splat_nearby_add", "splat_add"]
+    names = [run.name for run in profile.kernels if run.name != "sort_points"]
+    assert names == ["probe_warp", "splat_nearby_add", "splat_add"]
 
 
 @pytest.mark.parametrize("padding_mode", PADDINGS)

@@ -11,7 +11,7 @@ order. GPUs add in fixed point with 32-bit integer atomics, in 64 bits (128 for 
 each tile and channel. A crowded tile is shared out and merged exactly, as far as a workspace of the
 tensors' own size allows.
 
-Two shortcuts serve a linear point for each pixel. CUDA takes dgrid in the splat's own kernel. And a
+Two shortcuts serve a linear point for each pixel. The splat's own kernel may take dgrid. And a
 warp that turns out to move nothing by more than a pixel is splatted as a stencil, with no sort.
 
 - All share `taps`, the mathematics, and `points`, which loads a grid.
@@ -19,7 +19,7 @@ warp that turns out to move nothing by more than a pixel is splatted as a stenci
   a smooth grid through `runs_cpu`.
 - The scatter, or *splat*, gives each of the image's `tiles` one owner. The `bins_` modules sort the
   points by tile, and the `splat_` modules sum each tile: a CPU through `adding_cpu`; a GPU, which
-  walks the tile's `visitors`, through `tile_sums`, `tile_rows` and `sum_layout`, and writes
-  `pixels`.
+  walks the tile's `visitors`, through `tile_sums`, `tile_rows` and `sum_layout`. Both write
+  through `pixels`.
 - `nearby` is the stencil, on every back end.
 """

@@ -48,6 +48,8 @@ from pullback.rounding import ceil_div, next_power_of_two
 
 FEW_CHANNELS = 4
 """The loop over up to this many is written out."""
+_MASKED_LOADS = 16
+"""For a point. From this many on, masks cost a GPU less than a second branch at the edges does."""
 _STRIP = 32
 """Points in a row of a GPU's patch."""
 _PATCH_PLANES = 2
@@ -56,6 +58,8 @@ _PREFETCHED_BYTES = 256
 """Of each row of taps."""
 _MEMBER_VECTORS = 2
 """Vectors of channels for each thread of a team, to spread the cost of locating a point."""
+_LINE_VECTORS = 8
+"""In a line of a GPU's caches."""
 
 
 _Planned = Sequence[Gather[Operand, Scalar]]
@@ -95,7 +99,10 @@ def _launch_teams(p: PlanBuilder, jobs: _Planned, name: str) -> None:
     streams = [x for job in jobs for x in (job.image, job.values) if x.strides[-1]]
     if count % lanes or not all(x.has_aligned_vectors(lanes) for x in streams):
         lanes = 1
-    team = min(max(next_power_of_two(count // lanes) // _MEMBER_VECTORS, 1), warp.THREADS)
+    vectors = next_power_of_two(count // lanes)
+    # Samples need no sum over the team, which may then span a cache line.
+    least = min(vectors, _LINE_VECTORS) if jobs[0].dgrid is None else 1
+    team = min(max(vectors // _MEMBER_VECTORS, least), warp.THREADS)
     total, (turns, rest) = math.prod(shape), divmod(count, lanes * team)
     walk = Channels(lanes, team, unrolled=turns if turns <= _MEMBER_VECTORS and not rest else 0)
     groups, sizes = ceil_div(total * team, GROUP_THREADS), (scalars(shape), Scalar(total))
@@ -169,10 +176,13 @@ def grid_gradient(
 def _branches(k: Builder, at: Position, jobs: _Jobs, walk: Channels) -> Iterator[list[Reader]]:
     """Readers for the points in these lanes, in a branch for each region that they may lie in."""
     footprints = [load_footprint(k, job.points, at) for job in jobs]
+    loads = walk.unrolled * sum(x.rule.width ** len(x.axes) for x in footprints)
     found: Iterable[Region] = [Region.ANY]
     if not k.target.is_gpu:
         found = _cpu_regions(k, at, jobs, footprints)
-    elif all(x.rule.drops_taps and x.rule.width <= 2 for x in footprints):
+    elif loads >= _MASKED_LOADS and all(
+        x.rule.drops_taps and x.rule.width <= 2 for x in footprints
+    ):
         found = unless_outside(k, footprints, [Region.MASKED])
     elif walk.unrolled:  # A subgroup on an edge takes two branches, which a loop would not repay.
         found = regions(k, footprints)

@@ -9,6 +9,7 @@ A flag says whether any point went further, or any sum is not finite. The genera
 then, and writes everything again. A first look at a few points spares most such fields the attempt.
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -19,8 +20,8 @@ from typing import Any, NamedTuple
 
 from pullback import lang
 from pullback.dtypes import bool_, int32
-from pullback.kernels.common.mapping import GROUP_THREADS, cpu_lanes
-from pullback.kernels.sampling.pixels import Gradients, write_pixel
+from pullback.kernels.common.mapping import GROUP_THREADS, Position, cpu_lanes
+from pullback.kernels.sampling.pixels import Gradients, write_pixels
 from pullback.kernels.sampling.points import KernelPoints, PlannedPoints
 from pullback.lang import Builder, Value, warp
 from pullback.planning.arguments import Scalar, TensorRef, scalars
@@ -68,6 +69,11 @@ class _Source(NamedTuple):
     gap: int | Value
     """How far the pixels lie after them."""
     mask: Value | None = None
+
+    @property
+    def may_be_own(self) -> bool:
+        """Whether they may be the points of those very pixels."""
+        return isinstance(self.gap, Value) or self.gap == 0
 
 
 def may_be_near(p: PlanBuilder, points: PlannedPoints, dout: Operand) -> bool:
@@ -181,27 +187,33 @@ def _splat_nearby(
 ) -> None:
     """In each layer, a GPU's thread takes one piece, and a CPU's task each in turn."""
     k.keep_resident(_RESIDENT)
-    (depth, *heights, width), (_, rows, lanes) = points.sizes, piece
-    sample, slab, band, strip = lang.unravel(k.group, cut.counts)
-    front, walk = slab * cut.layers, _Walk(k, points, dout, piece)
+    (depth, *heights, _), walk = points.sizes, _Walk(k, points, dout, piece)
+    sample, slab, *block = lang.unravel(k.group, cut.counts)
+    front = slab * cut.layers
     with k.when(flag.buffer[0] == 0):
         for layer in k.range(front - 1, lang.minimum(front + cut.layers, depth) + 1):
-            for number in [k.thread] if k.target.is_gpu else k.range(cut.down * cut.across):
-                line, run = divmod(number, cut.across)
-                top = [(band * cut.down + line) * rows for _ in heights]
-                left = (strip * cut.across + run) * lanes
-                with k.when(lang.all_of(map(operator.lt, (*top, left), (*heights, width)))):
-                    # A row's last vector overlaps the one before it, and writes the same values.
-                    column = lang.minimum(left, width - lanes) if lanes > 1 else left
-                    sums = walk.add_layer((sample, layer, *top, column), number)
-                    for row, values in enumerate(sums):
-                        pixel = (layer - 1, *(at + row for at in top), column)
-                        with k.when(
-                            lang.all_of([layer > front, *map(operator.lt, pixel[1:], heights)])
-                        ):
-                            walk.check(values)
-                            write_pixel(k, out, (sample, *pixel), 0, values)
+            for number, top, column in _own_pieces(k, points, piece, cut, block):
+                for row, sums in enumerate(walk.add_layer((sample, layer, *top, column), number)):
+                    line = [at + row for at in top]
+                    with k.when((layer > front) & lang.all_of(map(operator.lt, line, heights))):
+                        walk.check(sums)
+                        at = Position((sample, layer - 1, *line, column), piece.lanes, None)
+                        write_pixels(k, out, at, 0, sums)
         walk.report(flag.buffer)
+
+
+def _own_pieces(
+    k: Builder, points: KernelPoints, piece: _Piece, cut: _Cut, block: Sequence[Value]
+) -> Iterator[tuple[Value, list[Value], Value]]:
+    """The number of each, its first row if there are rows, and its first column."""
+    (_, *heights, width), (band, strip) = points.sizes, block
+    for number in [k.thread] if k.target.is_gpu else k.range(cut.down * cut.across):
+        line, run = divmod(number, cut.across)
+        top = [(band * cut.down + line) * piece.rows for _ in heights]
+        left = (strip * cut.across + run) * piece.lanes
+        with k.when(lang.all_of(map(operator.lt, (*top, left), (*heights, width)))):
+            # A row's last vector overlaps the one before it, and writes the same values.
+            yield number, top, lang.minimum(left, width - piece.lanes) if piece.lanes > 1 else left
 
 
 @dataclass
@@ -256,26 +268,26 @@ class _Walk:
         for row, source in itertools.product(range(-1, rows + 1) if top else [0], sources):
             lines = [lang.clamp(at + row, 0, n - 1) for at, n in zip(top, heights, strict=True)]
             place = (sample, layer, *lines, source.column)
-            first, *middle, last = moves = _moves(self.points, place, lanes, source.mask)
-            for move in (
-                moves
-                if 0 <= row < rows and (isinstance(source.gap, Value) or not source.gap)
-                else ()
-            ):
-                self._furthest.value = lang.maximum(abs(move), self._furthest.value)
-            weight = _hat(last, source.gap)
-            if top and row:
+            moves = _moves(self.points, place, lanes, source.mask)
+            if 0 <= row < rows and source.may_be_own:
+                self._furthest.value = functools.reduce(_larger, moves, self._furthest.value)
+            weight = _hat(moves[-1], source.gap)
+            if top and row:  # A row outside the image was read from one inside.
                 weight = lang.where(lines[0] == top[0] + row, weight, 0.0)
-            terms = [
-                weight * self.dout.load((c, *place), lanes, source.mask) for c in range(channels)
-            ]
-            for target in range(max(row - 1, 0), min(row + 2, rows)):
-                for gap, sums in enumerate(self._sums, -1):
-                    share = math.prod(
-                        (_hat(x, target - row) for x in middle), start=_hat(first, gap)
-                    )
-                    for total, term in zip(sums[target], terms, strict=True):
-                        total.value = lang.fma(share, term, total.value)
+            values = (self.dout.load((c, *place), lanes, source.mask) for c in range(channels))
+            self._spread([weight * value for value in values], moves[:-1], row)
+
+    def _spread(self, terms: Sequence[Value], moves: Sequence[Value], row: int) -> None:
+        """Shares out each channel's term over three layers, and the piece's rows beside `row`."""
+        for target in range(max(row - 1, 0), min(row + 2, self.piece.rows)):
+            for gap, sums in enumerate(self._sums, -1):
+                share = functools.reduce(operator.mul, map(_hat, moves, (gap, target - row)))
+                for total, term in zip(sums[target], terms, strict=True):
+                    total.value = lang.fma(share, term, total.value)
+
+
+def _larger(furthest: Value, move: Value) -> Value:
+    return lang.maximum(abs(move), furthest)
 
 
 def _sources(k: Builder, column: Value, lanes: int, width: Value) -> Iterator[list[_Source]]:

@@ -12,7 +12,7 @@ from pullback.kernels.pointwise.movement import copy
 from pullback.kernels.sampling import splat_cpu, splat_gpu
 from pullback.kernels.sampling.gather import FEW_CHANNELS, launch_gather
 from pullback.kernels.sampling.nearby import may_be_near, unless_near
-from pullback.kernels.sampling.pixels import Gradients
+from pullback.kernels.sampling.pixels import gradients
 from pullback.kernels.sampling.points import (
     PlannedPoints,
     Points,
@@ -73,8 +73,8 @@ def plan_grid_sample_backward(
     # An input that is a broadcast stand-in has no layout to follow.
     order = _order(dout if input.is_broadcast else input, input.shape, dout.shape)
     # Room for the results, and for a workspace of the size of the op's own tensors.
-    gradients = [input] * op.input_grad + [grid] * op.grid_grad
-    ceiling = size_in_bytes(*p.slots, dout, input, grid, *directions, *gradients * 2)
+    wanted = [input] * op.input_grad + [grid] * op.grid_grad
+    ceiling = size_in_bytes(*p.slots, dout, input, grid, *directions, *wanted * 2)
     dout = _laid_out(p, dout, order)
     fields = _fields(p, op, grid, directions)
     dinput = p.empty(input.shape, input.dtype, order) if op.input_grad else None
@@ -90,8 +90,7 @@ def plan_grid_sample_backward(
             input = dinput
         views = [_by_channel(dout), _by_component(op, dgrid), *fields]
         image = _for_each_grid(_laid_out(p, input, order), grid)
-        has_room = p.target.is_gpu and p.target.max_buffers >= _PAIR_BUFFERS
-        if has_room and dinput and _pairs(op, fields, dout, dinput):
+        if dinput and _pairs(op, fields, dout, dinput) and _writes_both(p, dinput, dgrid):
             gather = _grid_gradient(p, op, image, views)
         else:
             launch_gather(p, [_grid_gradient(p, op, image, _merged([op], views))], dout.shape[2:])
@@ -104,6 +103,13 @@ def _pairs(op: Sampling, fields: Sequence[Operand], dout: Operand, dinput: Opera
     """Whether each pixel has a linear point of its own, and few channels."""
     is_linear = op.mode == "linear" and op.padding_mode != "circular" and len(fields) == 1
     return is_linear and dout.shape == dinput.shape and dout.shape[1] <= FEW_CHANNELS
+
+
+def _writes_both(p: PlanBuilder, dinput: Operand, dgrid: Operand) -> bool:
+    """Whether the splat should take dgrid too. A CPU gains only if an epilogue can add the two."""
+    if p.target.is_gpu:
+        return p.target.max_buffers >= _PAIR_BUFFERS
+    return dinput.axes() == dgrid.axes()
 
 
 def _grid_gradient(
@@ -133,15 +139,13 @@ def _splat(
     if steps // rank > rank * (points.rule.width - 1):
         fill(p, dinput, 0)
         return
-    out = _by_channel(dinput)
-    lie_alike = bool(gather and gather.dgrid and gather.dgrid.tensor.axes() == out.axes())
-    gradients = Gradients(out, gather, lie_alike)
+    out = gradients(dinput, gather)
     is_near = _pairs(op, fields, dout, dinput) and may_be_near(p, points, values)
-    with unless_near(p, points, values, gradients) if is_near else contextlib.nullcontext():
+    with unless_near(p, points, values, out) if is_near else contextlib.nullcontext():
         if p.target.is_gpu:
-            splat_gpu.splat(p, points, values, gradients, ceiling)
+            splat_gpu.splat(p, points, values, out, ceiling)
         else:
-            splat_cpu.splat(p, points, values, dinput)
+            splat_cpu.splat(p, points, values, out)
 
 
 def _order(like: Operand, image: Shape, samples: Shape) -> Shape | None:

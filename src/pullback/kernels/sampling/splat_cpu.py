@@ -16,6 +16,7 @@ from pullback.kernels.sampling.bins_cpu import (
     read_piece,
     sort_points,
 )
+from pullback.kernels.sampling.pixels import Gradients, gradients, write_pixels
 from pullback.kernels.sampling.points import (
     Field,
     KernelPoints,
@@ -31,7 +32,7 @@ from pullback.kernels.sampling.tiles import (
     sources,
 )
 from pullback.lang import Buffer, Builder, Value
-from pullback.planning.arguments import TensorRef, scalars
+from pullback.planning.arguments import Scalar, TensorRef, scalars
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, next_power_of_two, round_up
@@ -54,7 +55,10 @@ _PREFETCH_PIECES = 10
 """How far ahead in a bin."""
 
 
-def splat(p: PlanBuilder, points: PlannedPoints, dout: Operand, dinput: Operand) -> None:
+def splat(
+    p: PlanBuilder, points: PlannedPoints, dout: Operand, out: Gradients[Operand, Scalar]
+) -> None:
+    dinput = out.dinput.move_axis(0, 1)
     (samples, channels, *sizes), count = dinput.shape, math.prod(dout.shape[2:])
     vectors = has_channel_vectors(dinput) and dout.strides[0] == 1
     group = min(next_power_of_two(channels), 32 if vectors else 8)
@@ -70,14 +74,14 @@ def splat(p: PlanBuilder, points: PlannedPoints, dout: Operand, dinput: Operand)
     lists = None
     if parts > 1 or (tiling.tiles > 1 and count > _FEW_POINTS):
         lists = sort_points(p, points, tiling, segment, form.lanes)
-    out = whole = dinput.expand((1, *dinput.shape))
     if parts > 1:
-        out = p.empty((parts, *dinput.shape), float64, (0, *(axis + 1 for axis in dinput.order)))
+        partial = p.empty((parts * samples, *dinput.shape[1:]), float64, dinput.order)
+        out = gradients(partial, None)
     tasks = scalars((parts, samples, groups, *tiling.counts))
     arguments = (points, dout, out, tiling.argument, scalars(pitches), lists, tasks, form)
     p.launch(_splat_tile, parts * owners, *arguments, name="splat")
     if parts > 1:
-        sum_into(p, out, whole)
+        sum_into(p, partial.split(0, parts), dinput.expand((1, *dinput.shape)))
 
 
 def _tiles(rule: Rule, sizes: Shape, group: int, wanted: int) -> tuple[Tiling, Shape]:
@@ -102,7 +106,7 @@ def _splat_tile(
     k: Builder,
     points: KernelPoints,
     dout: TensorRef,
-    out: TensorRef,
+    out: Gradients[TensorRef, Value],
     tiles: Tiles[Value],
     pitches: Sequence[Value],
     lists: Lists[TensorRef, Value] | None,
@@ -126,7 +130,7 @@ def _splat_tile(
     else:
         bins = _own_bins(k, points, tiles, lists, (part, tasks[0]), sample, tile)
         _add_listed(own, lists, sample, bins)
-    _write_tile(k, sums, out, (part, sample, channel), tiles, tile, strides, form)
+    _write_tile(k, sums, out, (part * tasks[1] + sample, channel), tiles, tile, strides, form)
 
 
 def _add_listed(
@@ -182,27 +186,26 @@ def _own_bins(
 def _write_tile(
     k: Builder,
     sums: Buffer,
-    out: TensorRef,
-    plane: tuple[Value, Value, Value],
+    out: Gradients[TensorRef, Value],
+    plane: tuple[Value, Value],
     tiles: Tiles[Value],
     tile: Sequence[Value],
     strides: Sequence[lang.Term],
     form: Form,
 ) -> None:
-    (*outer, channel), group, dtype = plane, form.group, widened(out.dtype)
+    (sample, channel), group, dinput = plane, form.group, out.dinput
+    dtype = widened(dinput.dtype)
     origin = [at << shift for at, shift in zip(tile, tiles.shifts, strict=True)]
     *heights, width = (
         lang.minimum(1 << shift, size - start)
-        for shift, size, start in zip(tiles.shifts, out.shape[3:], origin, strict=True)
+        for shift, size, start in zip(tiles.shifts, dinput.shape[2:], origin, strict=True)
     )
     lanes = k.target.lanes(dtype)
 
     def write_vectors(row: Sequence[Value], cell: Value, x: Value, mask: Value | None) -> None:
         block = sums.load((cell + x) * group, lanes * group).to(dtype)
-        for j in range(group):
-            with k.when(channel + j < out.shape[2]):
-                line = lang.shuffle(block, block, range(j, block.lanes, group))
-                out.store((*outer, channel + j, *row, origin[-1] + x), line, mask)
+        lines = [lang.shuffle(block, block, range(j, block.lanes, group)) for j in range(group)]
+        write_pixels(k, out, Position((sample, *row, origin[-1] + x), lanes, mask), channel, lines)
 
     for number in k.range(math.prod(heights)):
         local = lang.unravel(number, heights)
@@ -211,8 +214,9 @@ def _write_tile(
         if form.channel_vectors:
             for x in k.range(width):
                 values = sums.load((cell + x) * group, group)
-                mask = channel_mask(out.shape[2], channel, form)
-                out.buffer.store(out.offset((*plane, *row, origin[-1] + x)), values, mask)
+                mask = channel_mask(dinput.shape[0], channel, form)
+                start = dinput.offset((channel, sample, *row, origin[-1] + x))
+                dinput.buffer.store(start, values, mask)
             continue
         # The last vector overlaps the one before it, since some CPUs are slow at masked stores.
         with k.when(width >= lanes):

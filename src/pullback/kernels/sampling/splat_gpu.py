@@ -192,7 +192,7 @@ class _Workgroup:
             k.barrier()
         else:
             self._visitors = Visitors(k, points.rule, lists, tiles, sample, tile, layout.batch)
-        self.count = self._visitors.size
+        self.count, self.is_smooth = self._visitors.size, self._visitors.is_smooth
 
     def measure(self, first: Value, end: Value) -> None:
         """Sets the exponents from a span of visitors, and waits for the whole workgroup."""
@@ -270,6 +270,8 @@ def _splat_tile(
             for word in k.range(k.thread, job.layout.size, k.threads):
                 own.sums.array[word] = crowds.totals.buffer[start + word]
     own.measure(lang.constant(0, int32), end)
-    own.sums.prefetch_image(out)
+    if out.gather:
+        with k.when(own.is_smooth):
+            own.sums.prefetch(out.gather.image, out.dinput)
     own.add(lang.constant(0, int32), end)
     own.sums.write(out, own.count)

@@ -11,7 +11,7 @@ from pullback.dtypes import float32, int32, uint32
 from pullback.kernels.common import fixed_point
 from pullback.kernels.common.fixed_point import MINUS_INFINITY, NOT_A_NUMBER, PLUS_INFINITY
 from pullback.kernels.common.mapping import Position
-from pullback.kernels.sampling.pixels import Gradients, write_pixel
+from pullback.kernels.sampling.pixels import Gradients, write_pixels
 from pullback.kernels.sampling.points import (
     KernelPoints,
     load_directions,
@@ -157,13 +157,11 @@ class TileSums:
         for place, index in self._own_pixels(results.dinput):
             self._write_pixels(results, place, index, scales, any_flag)
 
-    def prefetch_image(self, results: Gradients[TensorRef, Value]) -> None:
+    def prefetch(self, image: TensorRef, dinput: TensorRef) -> None:
         """The tile's own part, which is most of what the gradient of a smooth grid will read."""
-        if results.gather:
-            image = results.gather.image
-            for place, _ in self._own_pixels(results.dinput):
-                for channel in range(self.layout.lanes):
-                    image.buffer.prefetch(image.offset((self.sample, channel, *place)))
+        for place, _ in self._own_pixels(dinput):
+            for channel in range(self.layout.lanes):
+                image.buffer.prefetch(image.offset((self.sample, channel, *place)))
 
     def _own_pixels(self, out: TensorRef) -> Iterator[tuple[list[Value], Value]]:
         """Each with its first sum. A thread keeps its column, if the workgroup spans whole rows."""
@@ -204,7 +202,8 @@ class TileSums:
         for lane in range(layout.lanes):
             own = [scale[lane] for scale in scales]
             lines.append(self._read(index + lane * layout.lane_pitch, layout.stored, own, any_flag))
-        write_pixel(self.k, results, (self.sample, *place), channel, lines)
+        at = Position((self.sample, *place), layout.stored, None)
+        write_pixels(self.k, results, at, channel, lines)
 
     def _read(self, index: Value, lanes: int, scales: Sequence[Value], any_flag: Value) -> Value:
         """Neighbouring sums, as floats."""

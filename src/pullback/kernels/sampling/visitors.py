@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pullback import lang
-from pullback.dtypes import int32
+from pullback.dtypes import bool_, int32
 from pullback.kernels.sampling.bins_gpu import Lists, read_bin, source_bins
 from pullback.kernels.sampling.taps import Rule
 from pullback.kernels.sampling.tiles import Tiles, sources
@@ -44,6 +44,10 @@ class Everyone(NamedTuple):
     """The visitors where there is no list."""
 
     size: Value
+
+    @property
+    def is_smooth(self) -> Value:
+        return lang.constant(False, bool_)
 
     def batches(self, first: Value, end: Value, *, backwards: bool = False) -> Iterator[Batch]:
         yield Batch(end - first, lang.constant(0, int32), 1, first, None)
@@ -86,6 +90,7 @@ class Visitors:
         runs = self._starts[sources(rule, len(tile))]
         self._in_runs = runs * lists.run
         self.size = self._starts[self._padded] + runs * (lists.run - 1)
+        self.is_smooth = self._in_runs * 2 > self.size
 
     def batches(self, first: Value, end: Value, *, backwards: bool = False) -> Iterator[Batch]:
         """A span of visitors that cuts no run, with the entries of each batch in shared memory.
