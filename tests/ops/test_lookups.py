@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import pullback as pb
+import pullback.torch as pbt
 import table
 from cases.lookups import CASES, attending, correlating, hashing, on_planes, summing
 from foreign import compiling_device
@@ -165,6 +166,19 @@ def test_a_gradient_from_very_many_points(device):
     samples = torch.nn.functional.grid_sample(image, 2 * grid[:, :, 0, 0] - 1, align_corners=False)
     (theirs,) = torch.autograd.grad(samples, image, weights.reshape(samples.shape))
     table.assert_close(ours.ravel(), theirs.numpy().ravel(), table.TOLERANCE[pb.float32])
+
+
+@each([row for row in CASES if not row.name.startswith("Table")])
+def test_results_are_contiguous_in_pytorch(row):
+    inputs = [torch.tensor(x.detach().numpy()) for x in table.make_inputs(row, pb.float32, "cpu")]
+    assert row.function(pbt, *inputs).is_contiguous()
+
+
+def test_a_product_of_planes_saves_no_samples_in_pytorch():
+    planes, sizes = [torch.rand(8, 3, 3, requires_grad=True) for _ in range(3)], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda x: x):
+        out = pbt.sample_planes(planes, torch.rand(50, 3), [(0, 1), (0, 2), (1, 2)])
+    assert 0 < max(sizes) < out.numel()
 
 
 def test_an_address_changes_no_bit(device):

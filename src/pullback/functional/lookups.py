@@ -178,7 +178,7 @@ def correlate(
     (products,) = dispatch.apply_all(op, (table[:, :, None], own, unread, grid[:, :, None]))
     windows = products[:, :, 0].mT.reshape(batch, levels, *(width,) * rank, queries)
     out = _blend(windows, centres, channels**-0.5, own.dtype)
-    return reshape(out, (batch, levels * (width - 1) ** rank, *spatial))
+    return reshape(out, (batch, levels * (width - 1) ** rank, *spatial)).contiguous()
 
 
 @fused
@@ -250,10 +250,10 @@ def sample_planes(
         sampled = grid_sample(plane, grid, "bilinear", padding_mode, align_corners)
         samples.append(sampled.movedim(1, -1).reshape(*outer, plane.shape[1]))
     if combine == "cat":
-        return cat(samples, -1)
+        return cat(samples, -1).contiguous()
     require(len({x.shape for x in samples}) == 1, f"a {combine} needs equal numbers of channels")
     combined: Tensor = functools.reduce(operator.add if combine == "sum" else operator.mul, samples)
-    return combined
+    return combined.contiguous()
 
 
 def _picked(points: Tensor, axes: Shape) -> Tensor:

@@ -16,6 +16,8 @@ from pullback.ops.creation import Full, Ramp, Random
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.movement import Detach, Expand, Flip, Permute, Reshape, Slice, Split
 from pullback.ops.reduction import Reduction
+from pullback.ops.sampling import GridSample
+from pullback.planning.operand import is_reread
 
 _VIEWS = Detach, Expand, Flip, Permute, Reshape, Slice, Split
 _CHEAP = (*_VIEWS, Leaf, Full, Ramp, Random, Elementwise, Scale)
@@ -37,7 +39,7 @@ def choose_saved(forward: Graph, backward: Sequence[Node]) -> list[TensorIr]:
     varying = set(forward.inputs)
     unstored = unstored_samples(Graph((*forward.nodes, *backward), (), forward.outputs))
     for node in prune(Graph(forward.nodes, (), tuple(read))).nodes:
-        is_cheap = isinstance(node.op, _CHEAP) or node.outputs[0] in unstored
+        is_cheap = isinstance(node.op, _CHEAP) or node.outputs[0] in unstored or _is_reread(node)
         if not is_cheap or not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
         for x in varying.intersection(node.outputs) if not isinstance(node.op, Leaf) else ():
@@ -53,6 +55,12 @@ def choose_saved(forward: Graph, backward: Sequence[Node]) -> list[TensorIr]:
     network.add_edges_from(((x.id, "kept"), "sink") for x in read)
     _, (before, _) = networkx.minimum_cut(network, "source", "sink")
     return [x for x in makers if (x.id, "made") in before and (x.id, "kept") not in before]
+
+
+def _is_reread(node: Node) -> bool:
+    """Whether it is a sampler that can take its samples again about as quickly as load them."""
+    is_plain = isinstance(node.op, GridSample) and node.op.mode == "linear"
+    return is_plain and is_reread(node.inputs[0].shape, node.outputs[0].shape)
 
 
 def _needed_whole(
