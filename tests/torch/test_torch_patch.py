@@ -277,9 +277,25 @@ def test_cuda_autocast_gives_pytorchs_dtypes(dtype):
 )
 def test_which_convolutions_it_takes(place, dtype, layout, groups, side, is_taken):
     with FakeTensorMode(), pbt.patch() as patch:
-        x = torch.empty(16, 64, 56, 56, device=place, dtype=dtype, memory_format=layout)
+        x = torch.empty(32, 64, 56, 56, device=place, dtype=dtype, memory_format=layout)
         conv2d(x, x.new_empty(64, 64 // groups, side, side), groups=groups)
     assert (patch.taken.total(), patch.declined.total()) == (is_taken, not is_taken)
+
+
+@on_each_device
+def test_it_takes_the_passes_of_a_separable_filter(place):
+    def smooth(x, taps):
+        for shape in ((3, 1, 1), (1, 3, 1), (1, 1, 3)):
+            x = F.conv3d(x, taps.view(1, 1, *shape), padding="same")
+        return x
+
+    side = 112 if place == "cuda" else 6
+    x, taps = draw((1, 1, side, side, side), (3,), place=place, dtype=torch.float32)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = with_gradients(smooth, x, taps.detach())
+        with pbt.patch() as patch:
+            assert_close(with_gradients(smooth, x, taps.detach()), expected)
+    assert patch.taken == {"conv3d": 3}
 
 
 @on_each_device
