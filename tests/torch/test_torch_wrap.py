@@ -147,6 +147,15 @@ def test_a_formula_saves_nothing_and_a_product_only_what_is_dear():
     assert saved_by(pbt.wrap(lambda x, w: (x @ w).exp().sin().tanh()), x, weight) == [(12, 3)]
 
 
+def test_what_a_product_reads_is_saved_and_samples_of_small_planes_are_not():
+    x, weight, *planes, at = draw(*SHAPES, (8, 2, 2), (8, 2, 2), (20, 3))
+    assert saved_by(pbt.wrap(lambda x, w: x.sin() @ w), x, weight) == [(12, 2)]
+    assert (
+        saved_by(lambda a, b, at: pbt.sample_planes([a, b], at, [(0, 1), (1, 2)]), *planes, at)
+        == []
+    )
+
+
 def test_a_loss_saves_its_gradient_unless_a_scaler_could_matter():
     x, y = draw((1, 2, 26, 26), (1, 2, 26, 26), dtype=torch.float32)
     assert saved_by(pbt.ssim, x, y.detach()) == [x.shape]

@@ -5,7 +5,7 @@ out. So this is a minimum cut, between the values that are dear to compute and t
 backward pass reads, through the ops that fuse. Inputs cost nothing, since they exist anyway.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pullback.compiler.passes.costs import bytes_of
 from pullback.compiler.passes.lifetimes import prune
@@ -27,48 +27,53 @@ def choose_saved(forward: Graph, backward: Sequence[Node]) -> list[TensorIr]:
     """Values of `forward`, from which and from its inputs all that `backward` reads can follow."""
     import networkx  # PyTorch requires it. It takes long to import.
 
-    makers = {out: node for node in forward.nodes for out in node.outputs}
-    read = [x for node in backward for x in node.inputs if x in makers]
-    whole = _needed_whole(backward, makers, (*_CHEAP, Reduction))
-    stored = _needed_whole(forward.nodes, makers, (*_CHEAP, Reduction))
-    stored.update(_viewed(x, makers) for x in forward.outputs)
+    joint = Graph((*forward.nodes, *backward), (), forward.outputs)
+    makers = {out: node for node in joint.nodes for out in node.outputs}
+    early = {out for node in forward.nodes for out in node.outputs}
+    read = [x for node in backward for x in node.inputs if x in early]
+    whole, unstored = _needed_whole(backward, makers), unstored_samples(joint)
+    stored = _needed_whole(forward.nodes, makers) | {_viewed(x, makers) for x in forward.outputs}
     # The caller may write to a result, as PyTorch allows unless a gradient reads it.
     writable = set(forward.outputs) - set(read)
     network = networkx.DiGraph()  # An edge with no capacity is never cut.
     network.add_nodes_from(("source", "sink"))
-    varying = set(forward.inputs)
-    unstored = unstored_samples(Graph((*forward.nodes, *backward), (), forward.outputs))
-    for node in prune(Graph(forward.nodes, (), tuple(read))).nodes:
-        is_cheap = isinstance(node.op, _CHEAP) or node.outputs[0] in unstored or _is_reread(node)
-        if not is_cheap or not varying.isdisjoint(node.inputs):
-            varying.update(node.outputs)
-        for x in varying.intersection(node.outputs) if not isinstance(node.op, Leaf) else ():
-            if not is_cheap or x in whole:
-                network.add_edge("source", (x.id, "made"))
-            else:
-                network.add_edges_from(((y.id, "kept"), (x.id, "made")) for y in node.inputs)
-            cost = bytes_of(x) * (1 if x in stored or not is_cheap else 2)
-            can_save = x not in writable or x in whole or not is_cheap
-            network.add_edge(
-                (x.id, "made"), (x.id, "kept"), **{"capacity": cost} if can_save else {}
-            )
     network.add_edges_from(((x.id, "kept"), "sink") for x in read)
+    for node in _varying_nodes(forward, read):
+        is_cheap = _is_cheap(node) or node.outputs[0] in unstored
+        for x in node.outputs:
+            made, kept = (x.id, "made"), (x.id, "kept")
+            if is_cheap and x not in whole:
+                network.add_edges_from(((y.id, "kept"), made) for y in node.inputs)
+                # Saving costs a read, and also a write unless the value is in memory anyway.
+                cost = {} if x in writable else {"capacity": bytes_of(x) * (2 - (x in stored))}
+                network.add_edge(made, kept, **cost)
+            else:
+                network.add_edge("source", made)
+                network.add_edge(made, kept, capacity=bytes_of(x))
     _, (before, _) = networkx.minimum_cut(network, "source", "sink")
     return [x for x in makers if (x.id, "made") in before and (x.id, "kept") not in before]
 
 
-def _is_reread(node: Node) -> bool:
-    """Whether it is a sampler that can take its samples again about as quickly as load them."""
-    is_plain = isinstance(node.op, GridSample) and node.op.mode == "linear"
-    return is_plain and is_reread(node.inputs[0].shape, node.outputs[0].shape)
+def _is_cheap(node: Node) -> bool:
+    """Samples of a small image are taken again about as quickly as they would be loaded."""
+    if isinstance(node.op, GridSample) and node.op.mode == "linear":
+        return is_reread(node.inputs[0].shape, node.outputs[0].shape)
+    return isinstance(node.op, _CHEAP)
 
 
-def _needed_whole(
-    nodes: Sequence[Node], makers: dict[TensorIr, Node], fusing: tuple[type, ...]
-) -> set[TensorIr]:
+def _varying_nodes(forward: Graph, read: Sequence[TensorIr]) -> Iterator[Node]:
+    """Those that lead to what is read, less the leaves and the cheap work on constants."""
+    varying = set(forward.inputs)
+    for node in prune(Graph(forward.nodes, (), tuple(read))).nodes:
+        if not (isinstance(node.op, _CHEAP) and varying.isdisjoint(node.inputs)):
+            varying.update(node.outputs)
+            yield node
+
+
+def _needed_whole(nodes: Sequence[Node], makers: dict[TensorIr, Node]) -> set[TensorIr]:
     """The values that must be in memory for these nodes, since their readers do not fuse."""
-    readers = (node for node in nodes if not isinstance(node.op, fusing))
-    return {_viewed(x, makers) for node in readers for x in node.inputs if x in makers}
+    readers = (node for node in nodes if not isinstance(node.op, (*_CHEAP, Reduction)))
+    return {_viewed(x, makers) for node in readers for x in node.inputs}
 
 
 def _viewed(x: TensorIr, makers: dict[TensorIr, Node]) -> TensorIr:
