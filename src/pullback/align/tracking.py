@@ -24,6 +24,8 @@ ROUGH_RUNGS = {2: (3, 5, 7), 3: (3, 5)}
 """Of the ladder of sizes: 24, 48 and 96 pixels a side. A frame is judged on the last."""
 ROUGH_PRECISION, PRECISION = 0.1, 0.02
 """In pixels of a level, the step after which a frame is still. The next would be far smaller."""
+ROUGH_STEPS = 6
+"""They cross a third of the smallest copy. A frame that needs more would hold its batch up."""
 DOUBTFUL, HOPELESS = 0.6, 0.25
 """Shares of the usual match. Below one a frame is searched for, and below the other left be."""
 CHANCE = 0.03
@@ -150,7 +152,7 @@ class Tracker:
                 motions,
                 self.model,
                 self.metric,
-                steps=self.options.steps,
+                steps=self.options.steps if precision == PRECISION else ROUGH_STEPS,
                 precision=precision,
                 polarity=1,
             )

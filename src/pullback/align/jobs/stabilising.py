@@ -22,7 +22,7 @@ from pullback.align.registration import kept_by
 from pullback.align.resampling import positions_under, resample
 from pullback.align.tracking import Masks, Tracker, field_of_view
 
-BATCH_PIXELS = {"cpu": 1 << 20, "gpu": 1 << 23}
+BATCH_PIXELS = {"cpu": 1 << 20, "gpu": 3 << 22}
 """Enough to keep each kind of device busy. A batch's size never depends on its memory or load."""
 MOST_BATCH_FRAMES = 64
 REFERENCE_FRAMES = 16, 128
