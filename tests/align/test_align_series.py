@@ -111,6 +111,9 @@ def test_shot_noise_and_a_round_view_do_not_hold_it(command, tmp_path):
     options = "--model", "translation", "--no-report"
     assert command("stabilise", path, "--out", tmp_path, *options)[0] == 0
     assert misses(matrices(tmp_path), truth, SHAPE).max() < 0.3
+    assert command("apply", tmp_path, path)[0] == 0
+    again, still = (np.load(tmp_path / name) for name in ("a_warped.npy", "stabilised.npy"))
+    np.testing.assert_allclose(again, still, atol=1)
 
 
 def test_an_fmri_run_is_corrected_in_the_world(command, tmp_path):

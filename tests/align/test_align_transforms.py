@@ -167,6 +167,25 @@ def test_an_itk_matrix_is_read_into_ras(command, itk, name, tmp_path):
     np.testing.assert_allclose(found, motion.TransformPoint((-100, 120, -90)), atol=1e-3)
 
 
+def test_a_matrix_then_a_spline_act_as_itks_composite(command, itk, tmp_path):
+    fixed = scan(tmp_path / "f.nii", (20, 24, 28), FIXED)
+    moving = scan(tmp_path / "m.nii", (40, 44, 48), FIXED - np.eye(4, k=3) * 9, 1)
+    matrix = itk.Euler3DTransform((3, -4, 5), 0.1, -0.2, 0.1, (2, -9, 9))
+    spline = itk.BSplineTransformInitializer(itk.ReadImage(fixed), (2, 2, 2))
+    spline.SetParameters(np.random.default_rng(0).normal(0, 2, 375).tolist())
+    itk.WriteTransform(matrix, first := tmp_path / "a.mat")
+    itk.WriteTransform(spline, second := tmp_path / "b.tfm")
+    assert command("apply", first, moving, "--then", second, "--like", fixed, "--fill", 0)[0] == 0
+    both = itk.CompositeTransform([matrix, spline])
+    expected = itk.GetArrayFromImage(
+        itk.Resample(itk.ReadImage(moving), itk.ReadImage(fixed), both)
+    )
+    assert (expected != 0).mean() > 0.5
+    np.testing.assert_allclose(
+        read_image(tmp_path / "m_warped.nii.gz").pixels.T, expected, atol=1e-3
+    )
+
+
 def test_the_tools_chain_and_refuse(command, itk, tmp_path):
     first, second = bent((50, 60)), bent((50, 60), seed=3)
     first.save(a := tmp_path / "a.npz")

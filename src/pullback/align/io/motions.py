@@ -57,9 +57,8 @@ class Fields:
         self.path = path
         with reading(path), fields.open_archive(path, FORMAT) as entries:
             shape, self.count = tuple(entries["fixed_shape"].tolist()), int(entries["count"])
-            self.rank = len(shape)
             shared = {key: entries[key] for key in entries if not key.startswith("displacement")}
-            still = np.broadcast_to(np.float32(0), (self.rank, *shape))
+            still = np.broadcast_to(np.float32(0), (len(shape), *shape))
             self.still = fields.from_entries(shared | {"displacement": still})
             self.matrices = shared.get("matrices")
 

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from pullback.align.field import Field, Warp, made_ready, mapped_points, sides_o
 from pullback.align.geometry import inverse
 from pullback.align.images import Image
 from pullback.align.io import formats, motions, points, transforms
-from pullback.align.io.formats import Reading
+from pullback.align.io.formats import Reading, Series
 from pullback.align.io.staging import prepare_folder, staged
 from pullback.align.resampling import Interpolation
 
@@ -79,20 +79,8 @@ def apply_to_image(
     progress: Callable[[int, int], None],
 ) -> Path:
     """Frames are read, warped and written in turn. It gives the file that it wrote."""
-    by_frame = motions.open_fields(chain.paths[0])
-    known = None
-    if by_frame is None and not any(map(transforms.is_itks, chain.paths)):
-        known = chain.field()
-    rank = by_frame.rank if by_frame else len(known.moving_shape) if known else None
-    series = formats.open_series(
-        path, dataclasses.replace(chain.reading, rank=rank, is_series=True)
-    )
-    if by_frame and by_frame.count != series.count:
-        raise InputError(
-            f"{chain.paths[0]} holds the motion of {by_frame.count} frames, "
-            f"but {path} has {series.count}"
-        )
-    like, frames = chain.target(series.outline.rank), series.frames()
+    series, like, fields = _opened(chain, path, note)
+    frames = series.frames()
     first = next(frames)
     out = chain.output(out, path, formats.SUFFIXES[first.format][0])
     if interpolation is None and looks_like_labels(first):
@@ -101,32 +89,47 @@ def apply_to_image(
     way = interpolation or "linear"
     ready, values = made_ready(first, way, fill)
     formats.check_fits(ready, series.count, out)
+    warps = (Warp(x, first, chain.device, like, backwards=chain.is_inverse) for x in fields)
+    start = next(warps)
+    if not start.reaches(first):
+        note(f"the result is blank: does {path} lie as the field's image did?")
 
-    def warp_of(field: Field) -> Warp:
-        return Warp(field, first, chain.device, like, backwards=chain.is_inverse)
-
-    def warps() -> Iterator[Warp]:
-        if by_frame is None:
-            field = known or chain.field(series.outline, like)
-            _note_folds(chain, field, note)
-            return itertools.repeat(warp_of(field))
-        if len(chain.paths) == 1:
-            return map(warp_of, by_frame.fields(chain.device))
-        rest = dataclasses.replace(chain, paths=chain.paths[1:]).field(None, like)
-        return (warp_of(x.then(rest, device=chain.device)) for x in by_frame.fields(chain.device))
-
-    def warped(warps: Iterator[Warp]) -> Iterator[Image]:
-        for number, frame in enumerate(itertools.chain([first], frames)):
+    def warped() -> Iterator[Image]:
+        warp = start
+        for number, frame in enumerate(itertools.chain([first], frames), 1):
             frame = frame if way == "labels" else frame.without_palette()
-            warp = next(warps)
-            if number == 0 and not warp.reaches(first):
-                note(f"the result is blank: does {path} lie as the field's image did?")
             yield dataclasses.replace(warp(frame, way, values), storage=ready.storage)
-            progress(number + 1, series.count)
+            progress(number, series.count)
+            warp = next(warps, warp)
 
-    each = warps()
-    chain.write(out, lambda to: formats.write_series(warped(each), series.count, to), path)
+    chain.write(out, lambda to: formats.write_series(warped(), series.count, to), path)
     return out
+
+
+def _opened(chain: Chain, path: Path, note: Note) -> tuple[Series, Image | None, Iterable[Field]]:
+    """The image, the grid to put it on, and its one field or that of each frame."""
+    by_frame, field = motions.open_fields(chain.paths[0]), None
+    if by_frame is None and not any(map(transforms.is_itks, chain.paths)):
+        field = chain.field()  # Ours know their rank, which may settle the image's axes.
+    rank = None if field is None else len(field.moving_shape)
+    series = formats.open_series(
+        path, dataclasses.replace(chain.reading, rank=rank, is_series=True)
+    )
+    like = chain.target(series.outline.rank)
+    if by_frame is None:
+        field = field or chain.field(series.outline, like)
+        _note_folds(chain, field, note)
+        return series, like, [field]
+    if by_frame.count != series.count:
+        raise InputError(
+            f"{chain.paths[0]} holds the motion of {by_frame.count} frames, "
+            f"but {path} has {series.count}"
+        )
+    fields = by_frame.fields(chain.device)
+    if len(chain.paths) > 1:
+        rest = dataclasses.replace(chain, paths=chain.paths[1:]).field(None, like)
+        fields = (each.then(rest, device=chain.device) for each in fields)
+    return series, like, fields
 
 
 def _note_folds(chain: Chain, field: Field, note: Note) -> None:

@@ -6,7 +6,7 @@ fields, so that no one image's shape stays in it, and least of all that of the f
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,33 +67,43 @@ def build_template(
     done, total = done * file.exists(), (rounds + 1) * len(paths)
     how = formats.Reading(settings.reading.megapixels, rank=start.image().rank)
 
-    def advance(count: int, _: int = 0) -> None:
+    def advance(count: int, _: int) -> None:
         progress(done * len(paths) + count, total)
 
+    facts: dict[str, object] = {"files": names, "fingerprint": mark, "template": file.name}
     while done < rounds:
         fixed, options = cohort.reference(file, how) if done else start, settings.options
-        if (
-            settings.has_field and done == 0 and rounds > 1
-        ):  # Or all would take the first's details.
+        if settings.has_field and done == 0 and rounds > 1:  # Or all would take the first's detail.
             options = dataclasses.replace(options, model="affine")
         work = functools.partial(_share, fixed, dataclasses.replace(settings, options=options))
-        shares = None
-        for count, share in enumerate(spread(work, paths), 1):
-            if isinstance(share, _Share):
-                shares = share if shares is None else shares + share
-            elif done == 0:
-                note(f"{paths[count - 1]} is left out: {share}")
-            advance(count)
-        if shares is None or shares.count < 2:
-            raise InputError("a template needs at least two images that can be aligned")
+        mean = _mean(
+            fixed.image(), _summed(paths, spread(work, paths), advance, note), settings.device
+        )
         done += 1
         with staged(out, force=True) as aside:
-            formats.write_image(_mean(fixed.image(), shares, settings.device), aside / file.name)
-            facts = {"files": names, "fingerprint": mark, "rounds": done, "template": file.name}
-            results.write_summary(facts, aside / SUMMARY)
-    facts = {"files": names, "fingerprint": mark, "rounds": done, "template": file.name}
-    fixed = cohort.reference(file, how)
+            formats.write_image(mean, aside / file.name)
+            results.write_summary(facts | {"rounds": done}, aside / SUMMARY)
+    fixed, facts = cohort.reference(file, how), facts | {"rounds": done}
     return file, cohort.align_cohort(fixed, paths, out, settings, spread, advance, note, **facts)
+
+
+def _summed(
+    paths: Sequence[Path],
+    shares: Iterable[_Share | str],
+    progress: Progress,
+    note: Callable[[str], None],
+) -> _Share:
+    """In the order of the paths, so that the bits do not depend on who finished first."""
+    total = None
+    for count, (path, share) in enumerate(zip(paths, shares, strict=True), 1):
+        if isinstance(share, str):
+            note(f"{path} is left out of this round: {share}")
+        else:
+            total = share if total is None else total + share
+        progress(count, len(paths))
+    if total is None or total.count < 2:
+        raise InputError("a template needs at least two images that can be aligned")
+    return total
 
 
 def _first_readable(
