@@ -203,9 +203,8 @@ class _Sums:
         use = next(use for use in self.uses if use.node is node)
         if use.values is None:
             inputs = self._inputs(rewriter, self._image, None, use.weights)
-            return [
-                self._values.leave(rewriter, rewriter.apply(TableSample(*self._options), *inputs))
-            ]
+            sums = rewriter.apply(TableSample(*self._options), *inputs)
+            return [self._values.leave(rewriter, sums)]
         if use.weights is None:
             products = self._weights.leave(rewriter, self._multiplied(rewriter, use)[0])
             is_whole = node.op.options["axes"] == (1,)
@@ -213,9 +212,8 @@ class _Sums:
         made = []
         if node.op.options["input_grad"]:
             inputs = self._inputs(rewriter, None, use.values, use.weights)
-            made.append(
-                self._table.leave(rewriter, rewriter.apply(TableSplat(*self._options), *inputs))
-            )
+            splatted = rewriter.apply(TableSplat(*self._options), *inputs)
+            made.append(self._table.leave(rewriter, splatted))
         if node.op.options["grid_grad"]:
             made.append(self._points.leave(rewriter, self._multiplied(rewriter, use)[-1]))
         return made

@@ -26,6 +26,7 @@ from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, next_power_of_two
 
 _CACHED_BYTES = 16 << 20
+"""Of the words that are in use at once."""
 _LONGEST_RUN = 32
 """Queries for each thread. Neighbours that share a row share an atomic."""
 _WIDEST = 4

@@ -5,12 +5,13 @@ site's values are read once. A *column* is the taps that two cells share where t
 column j takes the right half of cell j - 1, and the left half of cell j. So a site adds to one even
 column and one odd, and the sites of a column are adjacent in the list. A crew writes a column's
 sums where it ends, and what it still holds where its chunk ends. Each pixel then adds up the few
-sums that belong to it.
+sums that belong to it. So that they stay few in a crowd, each run of chunks that lies within one
+column is added up first.
 """
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Generic, NamedTuple
 
@@ -54,6 +55,8 @@ _AHEAD = 4
 """Sites whose values are loaded together."""
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 32, 64
 """A longer one leaves fewer sums unfinished, but more heads then compete for the cache."""
+_RUN = 32
+"""Chunks."""
 
 Column = Sequence[Sequence[lang.Variable]]
 """A thread's vectors, for each of a column's taps."""
@@ -77,6 +80,10 @@ class Columns(NamedTuple, Generic[T, N]):
 KernelColumns = Columns[TensorRef, Value]
 
 
+def _column_of(cell: Value, parity: Term) -> Value:
+    return cell + ((cell ^ parity) & 1)
+
+
 def _unfinished(chunk: Value, parity: Term) -> Value:
     return 2 * chunk + parity
 
@@ -98,6 +105,9 @@ def splat(p: PlanBuilder, op: Weighted, sites: PlannedSites, values: Operand, ou
     work, threads = (batch, heads, int(columns.chunks.value)), group_threads(p)
     arguments = (scalars(work), crew, sites, pairs, values, columns)
     p.launch(_sum_columns, ceil_div(prod(work) * crew.team, threads), *arguments, threads=threads)
+
+    runs = (lists, (work[2] - 1) // _RUN, 2, sites.taps // 2, channels)
+    launch_map(p, _sum_crowds, runs, pairs, columns, lanes=1)
 
     team = min(next_power_of_two(ceil_div(channels, lanes * _PIXEL_VECTORS)), _TEAM)
     crew = choose_crew(p, values, 1, team, _PIXEL_VECTORS)
@@ -181,7 +191,7 @@ def _slots_after(
     chunk, within = divmod(position.to(int32), columns.chunk)
     slots, after = [], (position + 1).to(int32)
     for parity in range(2):
-        column, next_column = (x + ((x ^ parity) & 1) for x in (key, following))
+        column, next_column = _column_of(key, parity), _column_of(following, parity)
         ends = (following == columns.cells) | (column != next_column)
         columns.spans.store((line, column, 1), after, counts & ends)
         columns.spans.store((line, next_column, 0), after, counts & (column != next_column))
@@ -226,6 +236,25 @@ def _release(
             total.value = 0
 
 
+def _sum_crowds(k: Builder, at: Position, pairs: TensorRef, columns: KernelColumns) -> None:
+    """If one column is unfinished in all the chunks of a run, the first gets the sum of them."""
+    line, run, parity, *element = at.coordinates
+    first, side = run * _RUN, parity.to(int32)
+    early = pairs.load((line, (first + 1) * columns.chunk - 1))
+    late = pairs.load((line, (first + _RUN) * columns.chunk))
+    with k.when((_column_of(early, side) == _column_of(late, side)) & (late < columns.cells)):
+        places = [(line, _unfinished(first + step, parity), *element) for step in range(_RUN)]
+        columns.sums.store(places[0], lang.fold_lanes(lang.pack([*map(columns.sums.load, places)])))
+
+
+def _summed_chunks(k: Builder, first: Value, end: Value) -> Iterator[Value]:
+    """Those from `first` to `end`, but of a whole run only its first."""
+    head = lang.minimum(lang.ceil_div(first, _RUN) * _RUN, end) - first
+    runs = (end - first - head) // _RUN
+    for step in k.range(end - first - runs * (_RUN - 1), unroll=4):
+        yield first + step + lang.clamp(step - head, 0, runs) * (_RUN - 1)
+
+
 def _sum_pixels(
     k: Builder, at: Position, crew: Crew, sites: KernelSites, columns: KernelColumns, out: TensorRef
 ) -> None:
@@ -246,7 +275,7 @@ def _sum_pixels(
             add((line, _finished(columns, column, end - 1), corner), end > 0)
         for corner, (column, first, end) in enumerate(spans):
             last = lang.maximum(end - 1, 0)
-            for chunk in k.range(first // columns.chunk, last // columns.chunk, unroll=8):
+            for chunk in _summed_chunks(k, first // columns.chunk, last // columns.chunk):
                 add((line, _unfinished(chunk, column & 1), corner))
         for total, vector in zip(totals, vectors, strict=True):
             crew.store(out, out.offset((sample, row, head)), vector, total.value)
