@@ -129,3 +129,14 @@ def test_third_derivatives_match_differences_of_second_ones(function):
         exact, second(*moved(1e-7)), second(*moved(-1e-7)), strict=True
     ):
         table.assert_close(third.numpy(), ((ahead - behind) / 2e-7).numpy(), 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(2, 96, 90, 2), (1, 83, 101, 3), (3, 64, 64, 5)])
+def test_sums_down_a_few_channels(shape):
+    values = np.random.default_rng(0).normal(3, 1, shape).astype(np.float32)
+    x, wide = pb.tensor(values), values.astype(np.float64)
+    for axes in ((0, 1, 2), (1, 2)):
+        np.testing.assert_allclose(x.mean(axes).numpy(), wide.mean(axes), 1e-6)
+        np.testing.assert_array_equal(x.amax(axes).numpy(), values.max(axes))
+        found = pb.jit(lambda y, axes=axes: (y * y).sum(axes))(x)
+        np.testing.assert_allclose(found.numpy(), (wide * wide).sum(axes), 1e-6)

@@ -258,6 +258,7 @@ UNARY = {
     "sqrt": (lang.sqrt, np.sqrt, 2),
     "exp": (lang.exp, np.exp, 2.5),
     "exp_of_negative": (lambda x: lang.exp_of_negative(-abs(x)), lambda x: np.exp(-abs(x)), 2.5),
+    "exp2": (lang.exp2, np.exp2, 2.5),
     "expm1": (lang.expm1, np.expm1, 3),
     "log": (lang.log, np.log, 3),
     "log1p": (lang.log1p, np.log1p, 4),
@@ -266,17 +267,17 @@ UNARY = {
     "cos": (lang.cos, np.cos, 4),
     "erf": (lang.erf, np.vectorize(math.erf), 5),
     "erfc": (lang.erfc, np.vectorize(math.erfc), 8),
-    "asin": (platform("asin"), np.arcsin, 4),
-    "acos": (platform("acos"), np.arccos, 4),
-    "atan": (platform("atan"), np.arctan, 4),
-    "sinh": (platform("sinh"), np.sinh, 4),
-    "cosh": (platform("cosh"), np.cosh, 4),
+    "asin": (lang.asin, np.arcsin, 4),
+    "acos": (lang.acos, np.arccos, 4),
+    "atan": (lang.atan, np.arctan, 4),
+    "sinh": (lang.sinh, np.sinh, 4),
+    "cosh": (lang.cosh, np.cosh, 4),
 }
 BINARY = {
     "div": (operator.truediv, np.divide, 1),
     "fma": (lambda a, b: lang.fma(abs(a), abs(b), 1.0), lambda a, b: abs(a * b) + 1, 1),
-    "fmod": (platform("fmod"), np.fmod, 0),
-    "atan2": (platform("atan2"), np.arctan2, 4),
+    "fmod": (lang.fmod, np.fmod, 0),
+    "atan2": (lang.atan2, np.arctan2, 4),
     "pow": (platform("pow"), np.power, 5),
 }
 

@@ -323,3 +323,19 @@ def test_derivatives_beside_an_infinity(function, values, direction, gradient, t
     found = pb.func.grad(lambda y: function(y).sum())(x), pb.jvp(function, (x,), (direction,))[1]
     np.testing.assert_array_equal(found[0].numpy(), gradient)
     np.testing.assert_array_equal(found[1].numpy(), tangent)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_integers_of_every_size_divide_exactly(dtype, device):
+    rng, info = np.random.default_rng(0), np.iinfo(dtype)
+    edges = np.array([info.min, info.min + 1, -3, -1, 1, 2, 7, info.max - 1, info.max], dtype)
+    drawn = rng.integers(info.min, info.max, (2, 20_000), dtype) >> rng.integers(
+        0, info.bits, (2, 20_000), dtype
+    )
+    a, b = np.concatenate([drawn, np.reshape(np.meshgrid(edges, edges), (2, -1))], 1)
+    b[b == 0] = 1
+    with np.errstate(over="ignore"):
+        for x in (a, a // b * b, a // b * b - 1):
+            ours = pb.tensor(x, device=device), pb.tensor(b, device=device)
+            np.testing.assert_array_equal(pb.floor_divide(*ours).numpy(), x // b)
+            np.testing.assert_array_equal(pb.remainder(*ours).numpy(), x % b)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import pullback as pb
+from pullback.autodiff import dispatch
 from pullback.backends import get_device
 
 SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-30, -1e38]
@@ -142,3 +143,28 @@ def test_scattered_extremes_with_awkward_values(dtype, device):
     ours = extremes(*(pb.tensor(x, device=device) for x in given))
     for found, expected in zip(ours, extremes(*map(torch.tensor, given)), strict=True):
         same(found, expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64"])
+@pytest.mark.parametrize("size", [9, 513, 16_391])
+def test_a_rank_names_the_place_that_sorting_does(size, dtype):
+    rng = np.random.default_rng(size)
+    values = awkward(rng, (3, size), dtype)
+    values[0] = rng.normal(0, 1e3, size)
+    ranks = np.concatenate([rng.integers(0, size, (3, 2)), [[0, size - 1]] * 3], 1)
+    x = pb.tensor(values)
+    found = dispatch.apply(pb.ir.Select(), x, pb.tensor(ranks))
+    same(found, x.argsort().gather(1, pb.tensor(ranks)))
+    assert not dispatch.apply(pb.ir.Select(), x, pb.tensor([[-1, size]] * 3)).any()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_argmax_and_argmin_take_the_first_of_equals_or_of_nans(dtype, device):
+    rng = np.random.default_rng(7)
+    for shape in ((5, 3), (40, 130), (2, 40_000), (9000, 3)):
+        values = awkward(rng, shape, dtype)
+        values[::2] = np.nan_to_num(values[::2])
+        ours, theirs = pb.tensor(values, device=device), torch.tensor(values)
+        for dim in (0, 1, None):
+            same(ours.argmax(dim), theirs.argmax(dim))
+            same(ours.argmin(dim), theirs.argmin(dim))

@@ -205,3 +205,26 @@ def create(op, *types):
 def test_errors(call, message):
     with pytest.raises(pb.PullbackError, match=message):
         call()
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+def test_large_windows_settle_ties_and_nans_as_small_ones_do(is_last, device):
+    rng = np.random.default_rng(0)
+    values = rng.choice(
+        np.float32([-np.inf, 0, 1, 2, np.nan]), (2, 3, 23, 70), p=[0.3, 0.5, 0.18, 0.016, 0.004]
+    )
+    values[0, 0] = -np.inf
+    for pool in (
+        lambda m, x: m.max_pool2d(x, (5, 19), (4, 17), 2, return_indices=True),
+        lambda m, x: m.adaptive_max_pool2d(x, (3, 4), return_indices=True),
+    ):
+        ours = pb.tensor(values, device=device)
+        ours = (
+            ours.contiguous(memory_format=pb.channels_last) if is_last else ours
+        ).requires_grad_()
+        theirs = torch.tensor(values, requires_grad=True)
+        found, expected = pool(pb, ours), pool(torch.nn.functional, theirs)
+        found[0].sum().backward()
+        expected[0].sum().backward()
+        for a, b in zip((*found, ours.grad), (*expected, theirs.grad), strict=True):
+            np.testing.assert_array_equal(a.numpy(), b.detach().numpy())

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pullback.autodiff import dispatch
+from pullback.autodiff.fusing import fused
 from pullback.dtypes import (
     DType,
     Number,
@@ -126,9 +127,14 @@ def pow(input: Tensor, exponent: Tensor | Number) -> Tensor:
         if exponent in _POWERS:
             return dispatch.apply(_POWERS[exponent], input)
         if exponent in (3, 4):  # Far quicker than the general function.
-            x = input.to(widened(input.dtype))
-            return (pow(x, 2) * x if exponent == 3 else pow(pow(x, 2), 2)).to(input.dtype)
+            return _small_power(input, exponent)
     return dispatch.apply_elementwise(ops.Pow(), input, exponent)
+
+
+@fused
+def _small_power(input: Tensor, exponent: float) -> Tensor:
+    x = input.to(widened(input.dtype))
+    return (pow(x, 2) * x if exponent == 3 else pow(pow(x, 2), 2)).to(input.dtype)
 
 
 def atan2(input: Tensor, other: Tensor | Number) -> Tensor:

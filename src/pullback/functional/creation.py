@@ -33,7 +33,9 @@ from pullback.functional.arguments import (
     read_size,
 )
 from pullback.graph import Op
+from pullback.graph.tensor_ir import check_shape
 from pullback.ops.creation import Full, Ramp
+from pullback.ops.movement import Reshape, Unslice
 from pullback.planning.operand import Operand
 from pullback.tensors import dlpack, host
 from pullback.tensors.core import Tensor, wrap
@@ -254,11 +256,11 @@ def linspace(start: Number, end: Number, steps: int, **options: Unpack[Options])
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     """Ones on the diagonal of `n` rows and `m` columns."""
     dtype, device, requires_grad = read_options("eye", options, float32)
-    rows, columns = (
-        arange(read_int("eye", "n", size), device=device) for size in (n, n if m is None else m)
-    )
-    diagonal: Tensor = rows[:, None] == columns
-    return diagonal.to(dtype).requires_grad_(requires_grad)
+    rows, columns = read_int("eye", "n", n), read_int("eye", "m", n if m is None else m)
+    size, count = math.prod(check_shape((rows, columns))), min(rows, columns)
+    ones = _create(Full((count,), read_element("eye", 1, dtype), dtype), device, False)
+    flat = dispatch.apply(Unslice((0,), (columns + 1 if count > 1 else 1,), (size,)), ones)
+    return dispatch.apply(Reshape((rows, columns)), flat).requires_grad_(requires_grad)
 
 
 def meshgrid(

@@ -11,7 +11,8 @@ from math import prod
 from typing import Any, NamedTuple
 
 from pullback.autodiff import dispatch, views
-from pullback.dtypes import promote_all
+from pullback.autodiff.fusing import fused
+from pullback.dtypes import promote_all, widened
 from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.arguments import read_int
 from pullback.functional.autocast import lowered
@@ -39,8 +40,15 @@ def einsum(*args: Any) -> Tensor:
     Of three or more operands, the two with the smallest product are always joined first.
     """
     equation, operands = _read(args)
+    if len(operands) > 1:
+        return _contracted(equation, *lowered(*operands))
+    (term,), result, sizes = _parse(equation, (operands[0].shape,))
+    return _arranged(_distinct(operands[0], term, sizes), result)
+
+
+@fused
+def _contracted(equation: str, *operands: Tensor) -> Tensor:
     terms, result, sizes = _parse(equation, tuple(x.shape for x in operands))
-    operands = lowered(*operands) if len(operands) > 1 else operands
     dtype = promote_all(x.dtype for x in operands)
     factors = [_distinct(x.to(dtype), term, sizes) for x, term in zip(operands, terms, strict=True)]
     while len(factors) > 1:
@@ -48,8 +56,7 @@ def einsum(*args: Any) -> Tensor:
         b, a = factors.pop(second), factors.pop(first)
         later = {*result, *(name for _, names in factors for name in names)}
         factors.append(_product(a, b, later, sizes))
-    out = _arranged(factors[0], result)
-    return out if len(operands) == 1 else views.arranged(out.to(dtype))
+    return views.arranged(_arranged(factors[0], result).to(dtype))
 
 
 def _read(args: Sequence[Any]) -> tuple[str, Sequence[Tensor]]:
@@ -146,6 +153,10 @@ def _product(a: _Factor, b: _Factor, later: Collection[str], sizes: dict[str, in
     summed = tuple(name for name in a.names if name in b.names and name not in later)
     rows = tuple(name for name in a.names if name not in b.names and name in later)
     columns = tuple(name for name in b.names if name not in a.names and name in later)
+    if summed and not (rows or columns):  # Dot products, which need no operand rearranged.
+        x, y = (_arranged(factor, batch + summed) for factor in (a, b))
+        sums = (x.to(widened(x.dtype)) * y).sum([*range(len(batch), x.ndim)])
+        return _Factor(sums.to(a.x.dtype), batch)
     leading = [sizes[name] for name in batch]
 
     def matrices(factor: _Factor, *sides: Names) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any, cast
 import numpy as np
 
 from pullback.autodiff import dispatch, views
+from pullback.autodiff.fusing import fused
 from pullback.autodiff.mode import is_staging
 from pullback.dtypes import bool_, int32, int64
 from pullback.errors import AutodiffError, DTypeError, IndexingError, OptionError
@@ -163,13 +164,25 @@ def _check_eager(what: str, advice: str = "") -> None:
         )
 
 
-def _flat_nonzero(where: str, input: Tensor) -> Tensor:
-    """Each element that is not zero puts its number at its own rank among those."""
+def _count(where: str, mask: Tensor) -> int:
     _check_eager(f"{where}(mask)")
-    mask = input.to(bool_).flatten()
-    ranks = mask.cumsum(0)
-    count = int(ranks[-1]) if len(ranks) else 0
-    return dispatch.apply(LastMention(count), ranks * mask - 1)
+    return int(mask.sum())
+
+
+def _places(mask: Tensor, count: int) -> Tensor:
+    """Each element where it holds puts its flat position at its own rank among those."""
+    flat = mask.flatten()
+    return dispatch.apply(LastMention(count), flat.cumsum(0) * flat - 1)
+
+
+@fused
+def _coordinates(places: Tensor, shape: Shape) -> Tensor:
+    """A row for each axis."""
+    rows = []
+    for size in shape[:0:-1]:
+        places, within = places // max(size, 1), places
+        rows.append(within - places * size)
+    return stack([x.to(int64) for x in (places, *rows[::-1])])
 
 
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
@@ -179,14 +192,9 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     """
     dispatch.check_tensor("nonzero", input)
     is_tuple = read_flag("nonzero", "as_tuple", as_tuple)
-    flat, coordinates = _flat_nonzero("nonzero", input), list[Tensor]()
-    for size in input.shape[:0:-1]:
-        flat, within = flat // max(size, 1), flat
-        coordinates.insert(0, (within - flat * size).to(int64))
-    coordinates.insert(0, flat.to(int64))
-    if is_tuple:
-        return tuple(coordinates)
-    return stack(coordinates, 1) if input.shape else coordinates[0][:, None][:, :0]
+    mask = input.to(bool_)
+    rows = _coordinates(_places(mask, _count("nonzero", mask)), input.shape)
+    return rows.unbind() if is_tuple else rows[: input.ndim].T
 
 
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
@@ -195,7 +203,7 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     if mask.dtype is not bool_:
         raise DTypeError(f"masked_select: the mask must be bool; got {mask.dtype}")
     shape = broadcast_shapes(Gather(0), [input.shape, mask.shape])
-    places = _flat_nonzero("masked_select", mask.expand(shape))
+    places = _places(mask := mask.expand(shape), _count("masked_select", mask))
     return _take_along(input.expand(shape).flatten(), 0, places)
 
 

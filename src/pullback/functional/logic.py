@@ -184,11 +184,13 @@ def _diagonals(where: str, input: Tensor) -> Tensor:
     return columns - rows.unsqueeze(1)
 
 
+@fused
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     """Each matrix with 0 above a diagonal, which counts upwards from the main one."""
     return where(_diagonals("tril", input) <= read_int("tril", "diagonal", diagonal), input, False)
 
 
+@fused
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     """Each matrix with 0 below a diagonal, which counts upwards from the main one."""
     return where(_diagonals("triu", input) >= read_int("triu", "diagonal", diagonal), input, False)

@@ -7,9 +7,8 @@ from pullback.errors import ShapeError
 from pullback.functional import creation
 from pullback.functional.arguments import read_axis, read_flag
 from pullback.functional.autocast import raised
-from pullback.functional.shaping import cat
 from pullback.ops.elementwise import broadcast_shapes
-from pullback.ops.linalg import Det, MatrixExp, Solve
+from pullback.ops.linalg import Cross, Det, MatrixExp, Solve
 from pullback.tensors.core import Tensor
 
 __all__ = ["cross", "det", "inverse", "matrix_exp"]
@@ -20,14 +19,7 @@ def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     dispatch.check_tensor("cross", input, other)
     if dim is None:
         dim = input.shape.index(3) if 3 in input.shape else -1
-    axis = read_axis("cross", dim, input.ndim, 0)
-    if input.ndim != other.ndim or not input.shape[axis] == other.shape[axis] == 3:
-        raise ShapeError(
-            f"cross: takes tensors of one rank whose axis {axis} has size 3; "
-            f"got shapes {input.shape} and {other.shape}"
-        )
-    (a, b, c), (x, y, z) = input.split(1, axis), other.split(1, axis)
-    return cat([b * z - c * y, c * x - a * z, a * y - b * x], axis)
+    return dispatch.apply(Cross(read_axis("cross", dim, input.ndim, 0)), input, other)
 
 
 def det(input: Tensor) -> Tensor:

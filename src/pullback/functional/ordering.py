@@ -5,21 +5,31 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from pullback.autodiff import dispatch
+from pullback.autodiff import dispatch, views
+from pullback.autodiff.fusing import fused
 from pullback.dtypes import Number, default_dtype, int32, int64, promote, widened
 from pullback.errors import DTypeError, IndexingError, OptionError, ShapeError
 from pullback.functional import arithmetic, logic
 from pullback.functional.arguments import read_axis, read_choice, read_flag, read_float, read_int
 from pullback.functional.checking import required
 from pullback.functional.reduction import ValuesAndIndices
-from pullback.functional.shaping import rank_of
+from pullback.functional.shaping import cat, rank_of
+from pullback.graph import Op
 from pullback.ops.gathering import Gather
-from pullback.ops.ordering import Argsort, SearchSorted
+from pullback.ops.ordering import Argsort, SearchSorted, Select
+from pullback.ops.unary import Ceil, Floor, Round
 from pullback.tensors.core import Tensor
 
 __all__ = ["argsort", "bucketize", "median", "quantile", "searchsorted", "sort", "topk"]
 
-_INTERPOLATIONS = ("linear", "lower", "higher", "midpoint", "nearest")
+_ROUNDINGS: dict[str, list[Op]] = {
+    "linear": [Floor(), Ceil()],
+    "lower": [Floor()],
+    "higher": [Ceil()],
+    "midpoint": [Floor(), Ceil()],
+    "nearest": [Round()],
+}
+"""For each interpolation of a quantile, the whole ranks that it reads."""
 
 
 def _order(where: str, input: Tensor, dim: int, descending: bool, count: int | None = None) -> Any:
@@ -70,13 +80,19 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     axis = read_axis("median", dim, rank)
     if not rank:
         return sort(input)
-    if (size := input.shape[axis]) == 0:
+    if input.shape[axis] == 0:
         raise IndexingError(f"median: axis {axis} of shape {input.shape} is empty")
-    order = _order("median", input, axis, True, size // 2 + 1)[1]
-    largest = _with_values(input, axis, order.narrow(axis, 0, 1))
-    place = logic.where(largest.values.isnan(), largest.indices, order.narrow(axis, size // 2, 1))
-    found = _with_values(input, axis, place)
-    return found if keepdim else ValuesAndIndices(*(x.squeeze(axis) for x in found))
+    rows = input.movedim(axis, -1)
+    place = _middle(rows.detach())
+    found = (x.movedim(-1, axis) for x in _with_values(rows, rank - 1, place))
+    return ValuesAndIndices(*(views.arranged(x if keepdim else x.squeeze(axis)) for x in found))
+
+
+@fused
+def _middle(rows: Tensor) -> Tensor:
+    ranks = rows.new_full((), (rows.shape[-1] - 1) // 2, dtype=int64).expand(*rows.shape[:-1], 1)
+    largest, first = rows.max(-1, keepdim=True)
+    return logic.where(largest.isnan(), first, dispatch.apply(Select(), rows, ranks))
 
 
 def _median_of_all(x: Tensor) -> Any:
@@ -84,8 +100,13 @@ def _median_of_all(x: Tensor) -> Any:
         return median(x, 0).values
     if x.numel() == 0:
         return x.mean()
-    # As in PyTorch, the elements that equal it share its gradient.
-    return logic.where(x > median(x.detach(), 0).values, -math.inf, x).amax()
+    return _largest_up_to(x, median(x.detach(), 0).values)
+
+
+@fused
+def _largest_up_to(x: Tensor, bound: Tensor) -> Tensor:
+    """As in PyTorch, the elements that equal the median share its gradient."""
+    return logic.where(x > bound, -math.inf, x).amax()
 
 
 def quantile(
@@ -98,7 +119,7 @@ def quantile(
 ) -> Tensor:
     """The value that a share `q` of the elements lie below. A vector `q` gives a first axis."""
     rank, keepdim = rank_of("quantile", input), read_flag("quantile", "keepdim", keepdim)
-    how = read_choice("quantile", "interpolation", interpolation, _INTERPOLATIONS)
+    how = read_choice("quantile", "interpolation", interpolation, [*_ROUNDINGS])
     axis = None if dim is None else read_axis("quantile", dim, rank)
     if not input.is_floating_point():
         raise DTypeError(f"quantile: takes floats; got {input.dtype}")
@@ -121,21 +142,25 @@ def _shares(q: Tensor | float, like: Tensor) -> Tensor:
     return q.to(like)
 
 
+@fused
+def _neighbours(x: Tensor, shares: Tensor, how: str) -> tuple[Tensor, Tensor]:
+    """The places of the one or two elements for each quantile of each row, and its rank."""
+    last = x.shape[-1] - 1
+    ranks = logic.where(x.amax(-1, True).isnan(), last, shares * last)
+    whole = [dispatch.apply(op, ranks.detach()) for op in _ROUNDINGS[how]]
+    is_good = (shares >= 0) & (shares <= 1)
+    checked = [required("quantile", y.to(int64).clamp(0, last), is_good) for y in whole]
+    return dispatch.apply(Select(), x, cat(checked, -1)), ranks
+
+
 def _interpolated(x: Tensor, shares: Tensor, how: str) -> Tensor:
     """The quantiles of each row."""
-    order, last = argsort(x), x.shape[-1] - 1
-    has_nan = x.gather(-1, order[..., -1:]).isnan()
-    ranks = logic.where(has_nan, last, shares * last)
-    is_good = (shares >= 0) & (shares <= 1)
-
-    def value(rank: Tensor) -> Tensor:
-        place = required("quantile", rank.to(int64).clamp(0, last), is_good)
-        return x.gather(-1, order.gather(-1, place))
-
+    places, ranks = _neighbours(x.detach(), shares, how)
+    values, count = x.gather(-1, places), len(shares)
     if how not in ("linear", "midpoint"):
-        return value({"lower": ranks.floor, "higher": ranks.ceil, "nearest": ranks.round}[how]())
+        return values
     weight = ranks - ranks.floor() if how == "linear" else 0.5
-    return arithmetic.lerp(value(ranks.floor()), value(ranks.ceil()), weight)
+    return arithmetic.lerp(values[..., :count], values[..., count:], weight)
 
 
 def searchsorted(

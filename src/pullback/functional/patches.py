@@ -77,6 +77,7 @@ def unfold(
     return stack(taps, -3).flatten(-4, -3).flatten(-2)
 
 
+@fused
 def fold(
     input: Tensor,
     output_size: Ints,

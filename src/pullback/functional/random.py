@@ -6,7 +6,8 @@ from typing import Literal, Unpack
 import numpy as np
 
 from pullback.autodiff import dispatch, live
-from pullback.autodiff.mode import is_staging
+from pullback.autodiff.fusing import fused
+from pullback.autodiff.mode import is_staging, is_watched
 from pullback.backends import Device, get_device
 from pullback.dtypes import DType, float32, int64, integer_range, widened
 from pullback.errors import AutodiffError, DTypeError, OptionError, ShapeError
@@ -19,7 +20,8 @@ from pullback.functional.ordering import argsort, searchsorted
 from pullback.graph import Shape
 from pullback.ops.creation import Random
 from pullback.ops.ordering import Argsort
-from pullback.tensors.core import Tensor
+from pullback.tensors import host
+from pullback.tensors.core import Tensor, wrap
 
 __all__ = [
     "get_rng_state", "manual_seed", "multinomial", "rand", "rand_like", "randint", "randn",
@@ -58,6 +60,8 @@ def set_rng_state(new_state: Tensor) -> None:
 
 def next_key(device: Device) -> Tensor:
     """The stream's next key, as the input of a `Random`."""
+    if device.name == "cpu" and not is_watched():  # As a constant, each key would be planned anew.
+        return wrap(host.upload(np.array(stream.next_key(), np.int64), device))
     return live.number(stream.next_key, int64, device)
 
 
@@ -139,22 +143,27 @@ def multinomial(input: Tensor, num_samples: int, replacement: bool = False) -> T
         raise ShapeError(f"multinomial: takes one row of weights or several; got {input.shape}")
     if count < 1 or (count > input.shape[-1] and not replaces):
         raise OptionError(f"multinomial: cannot draw {count} of {input.shape[-1]} positions")
-    weights = input.detach().to(widened(input.dtype))
+    return _positions(input.detach(), next_key(get_device(input.device)), count, replaces)
+
+
+@fused
+def _positions(weights: Tensor, key: Tensor, count: int, replaces: bool) -> Tensor:
+    weights = weights.to(widened(weights.dtype))
     peak = weights.amax(-1, True)
-    drawn = (_with_replacement if replaces else _without_replacement)(weights / peak, count)
+    drawn = (_with_replacement if replaces else _without_replacement)(weights / peak, key, count)
     is_good = (weights.amin(-1, True) >= 0) & (peak > 0) & (peak < math.inf)
     return required("multinomial", drawn, is_good)
 
 
-def _with_replacement(weights: Tensor, count: int) -> Tensor:
+def _with_replacement(weights: Tensor, key: Tensor, count: int) -> Tensor:
     """Sums of integers are exact, so a small weight counts as much late in a long row as early."""
     ends = (weights * 2.0 ** (52 - weights.shape[-1].bit_length())).to(int64).cumsum(-1)
-    bits = _draw((*weights.shape[:-1], count), "bits", int64, weights.device)
+    bits = dispatch.apply(Random((*weights.shape[:-1], count), "bits", int64), key)
     return searchsorted(ends, bits % ends[..., -1:].clamp(min=1), right=True)
 
 
-def _without_replacement(weights: Tensor, count: int) -> Tensor:
+def _without_replacement(weights: Tensor, key: Tensor, count: int) -> Tensor:
     """Each position waits an exponential time at the rate of its weight, and the first win."""
-    waits = -(-rand_like(weights)).log1p()
+    waits = -(-dispatch.apply(Random(weights.shape, "uniform", weights.dtype), key)).log1p()
     times = where(weights > 0, waits / weights, math.inf)
     return dispatch.apply(Argsort(weights.ndim - 1, count), times)

@@ -11,11 +11,13 @@ from pullback.autodiff import dispatch
 from pullback.autodiff.fusing import fused
 from pullback.dtypes import DType, bool_, float32, float64, int64, widened
 from pullback.errors import DTypeError
-from pullback.functional import arithmetic, creation, logic, shaping
+from pullback.functional import arithmetic, logic, shaping
 from pullback.functional.arguments import Ints, read_axes, read_axis, read_flag, read_float
 from pullback.functional.autocast import raised
 from pullback.graph import Shape
-from pullback.ops.reduction import Max, Mean, Min, Reduction, Sum
+from pullback.ops.gathering import Gather
+from pullback.ops.movement import Reshape
+from pullback.ops.reduction import ArgExtreme, Max, Mean, Min, Reduction, Sum
 from pullback.ops.scans import CumulativeProduct, CumulativeSum, Prod, Scan
 from pullback.ops.squares import SumSquares
 from pullback.tensors.core import Tensor
@@ -64,6 +66,7 @@ def mean(
     return _reduce(Mean, _as(input, dtype), dim, keepdim)
 
 
+@fused
 def nansum(
     input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
@@ -71,6 +74,7 @@ def nansum(
     return sum(logic.masked_fill(input, logic.isnan(input), 0), dim, keepdim, dtype=dtype)
 
 
+@fused
 def nanmean(
     input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
@@ -128,22 +132,24 @@ def amin(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tenso
     return _reduce(Min, input, dim, keepdim)
 
 
-def _positions(x: Tensor, axis: int) -> Tensor:
-    positions = creation.arange(x.shape[axis], device=x.device)
-    return positions.reshape([-1] + [1] * (x.ndim - axis - 1))
-
-
-@fused
 def _first_extreme(op: type[Reduction], input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     where = f"arg{op.__name__.lower()}"
-    rank = shaping.rank_of(where, input)
+    rank, keepdim = shaping.rank_of(where, input), read_flag(where, "keepdim", keepdim)
     axis = None if dim is None else read_axis(where, dim, rank)
     if axis is None or rank == 0:
-        flat = _first_extreme(op, shaping.flatten(input), 0, False)
-        return flat.reshape([1] * rank) if read_flag(where, "keepdim", keepdim) else flat
-    x = input.detach()
-    wins = (x == _reduce(op, x, axis, True)) | x.isnan()
-    return amin(logic.where(wins, _positions(x, axis), x.shape[axis]), axis, keepdim)
+        found = dispatch.apply(ArgExtreme(0, op is Max), shaping.flatten(input))
+        return _reshaped(found, (1,) * rank * keepdim)
+    found = dispatch.apply(ArgExtreme(axis, op is Max), input)
+    return found if keepdim else _without(found, axis)
+
+
+def _reshaped(x: Tensor, shape: Shape) -> Tensor:
+    """A new result is no one's view, which spares it the link."""
+    return dispatch.apply(Reshape(shape), x)
+
+
+def _without(x: Tensor, axis: int) -> Tensor:
+    return _reshaped(x, x.shape[:axis] + x.shape[axis + 1 :])
 
 
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
@@ -159,19 +165,13 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 def _extreme(op: type[Reduction], input: Tensor, dim: int | None, keepdim: bool) -> Any:
     if dim is None:
         return _reduce(op, input, None, keepdim)
+    keepdim = read_flag(op.__name__.lower(), "keepdim", keepdim)
     indices = _first_extreme(op, input, dim, True)
     axis = read_axis(op.__name__.lower(), dim, input.ndim)
     if input.ndim == 0:
         return ValuesAndIndices(input, indices)
-    values = _picked(input, indices, axis, keepdim)
-    return ValuesAndIndices(values, indices if keepdim else indices.squeeze(axis))
-
-
-@fused
-def _picked(input: Tensor, indices: Tensor, axis: int, keepdim: bool) -> Tensor:
-    """Picking by index sends the whole gradient to the element that the index names."""
-    picked = logic.where(_positions(input, axis) == indices, input, False)
-    return sum(picked, axis, keepdim).to(input.dtype)
+    found = dispatch.apply(Gather(axis, True), input, indices), indices
+    return ValuesAndIndices(*(x if keepdim else _without(x, axis) for x in found))
 
 
 def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:

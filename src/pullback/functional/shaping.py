@@ -26,6 +26,7 @@ __all__ = [
     "roll", "rot90", "squeeze", "stack", "t", "tile", "transpose", "unflatten", "unsqueeze",
 ]  # fmt: skip
 
+_MANY_PARTS = 8
 _INTS = frozenset({int})
 _reshape_to = functools.lru_cache(1024)(Reshape)
 """An op that is the same object as last time is found sooner in the caches of plans and forms."""
@@ -254,5 +255,8 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     _check_parts("stack", tensors)
     if len({x.shape for x in tensors}) > 1:
         raise ShapeError(f"stack: shapes must be equal; got {[x.shape for x in tensors]}")
-    axis = read_axis("stack", dim, tensors[0].ndim + 1)
-    return cat([unsqueeze(x, axis) for x in tensors], axis)
+    axis, shape = read_axis("stack", dim, tensors[0].ndim + 1), tensors[0].shape
+    if axis == len(shape) or len(tensors) < _MANY_PARTS:
+        return cat([unsqueeze(x, axis) for x in tensors], axis)
+    joined = dispatch.apply_all(Cat(axis), tensors)[0]  # It spares a view of each.
+    return dispatch.apply(Reshape((*shape[:axis], len(tensors), *shape[axis:])), joined)

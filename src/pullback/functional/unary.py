@@ -205,8 +205,7 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
 
 def exp2(input: Tensor) -> Tensor:
     """2ˣ."""
-    dispatch.check_tensor("exp2", input)
-    return 2.0**input
+    return dispatch.apply(ops.Exp2(), raised(input))
 
 
 _SPACING = {float32: 2.0**-23, float64: 2.0**-52}

@@ -4,9 +4,9 @@ from pullback.kernels.convolution import planners as convolution
 from pullback.kernels.fusion import batches, maps
 from pullback.kernels.fusion import planners as fusion
 from pullback.kernels.gathering import gather, mentions, scatter
-from pullback.kernels.linalg import elimination, exponential
+from pullback.kernels.linalg import cross, elimination, exponential
 from pullback.kernels.matmul import planners as matmul
-from pullback.kernels.ordering import searching, sorting
+from pullback.kernels.ordering import searching, selecting, sorting
 from pullback.kernels.pointwise import checks, creation, elementwise, movement
 from pullback.kernels.pooling import average, maximum
 from pullback.kernels.reduction import planners as reduction
@@ -25,7 +25,7 @@ from pullback.ops.creation import Full, Ramp, Random
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.fusion import Map, Maps, Samples, WithEpilogue, WithPrologue
 from pullback.ops.gathering import Gather, ScatterAdd
-from pullback.ops.linalg import Cofactors, Det, MatrixExp, Solve
+from pullback.ops.linalg import Cofactors, Cross, Det, MatrixExp, Solve
 from pullback.ops.matmul import Matmul
 from pullback.ops.movement import (
     Arrange,
@@ -43,9 +43,9 @@ from pullback.ops.movement import (
     Unslice,
 )
 from pullback.ops.normalization import Moments, Norm, NormGradient, Projections
-from pullback.ops.ordering import Argsort, SearchSorted
+from pullback.ops.ordering import Argsort, SearchSorted, Select
 from pullback.ops.pooling import Averaging, Maximising, Routing
-from pullback.ops.reduction import Max, Mean, Min, Sum
+from pullback.ops.reduction import ArgExtreme, Max, Mean, Min, Sum
 from pullback.ops.regions import Nms, RoiAlign, RoiAlignBackward, RoiPool, RoiPoolBackward
 from pullback.ops.resampling import Interpolation, Pad, PadBackward
 from pullback.ops.sampling import GridSample, GridSampleBackward
@@ -83,6 +83,7 @@ PLANNERS: Planners = {
     Unslice: movement.plan_unslice,
     **dict.fromkeys((Sum, Mean, Max, Min, Prod, SumSquares), reduction.plan_reduction),
     **dict.fromkeys((Moments, Projections, SumExp), reduction.plan_statistics),
+    ArgExtreme: reduction.plan_arg_extreme,
     Check: checks.plan_check,
     Checked: checks.plan_checked,
     Kept: checks.plan_kept,
@@ -98,9 +99,11 @@ PLANNERS: Planners = {
     ScatterAdd: scatter.plan_scatter,
     ScatterExtreme: mentions.plan_scatter_extreme,
     Argsort: sorting.plan_argsort,
+    Select: selecting.plan_select,
     SearchSorted: searching.plan_search,
     Matmul: matmul.plan_matmul,
     Cofactors: elimination.plan_cofactors,
+    Cross: cross.plan_cross,
     Det: elimination.plan_det,
     Solve: elimination.plan_solve,
     MatrixExp: exponential.plan_matrix_exp,

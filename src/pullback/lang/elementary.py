@@ -10,7 +10,21 @@ import math
 from collections.abc import Callable, Sequence
 
 from pullback.dtypes import float32, float64, int32, int64
-from pullback.lang.functions import any_lane, clamp, fma, isfinite, isnan, minimum, rint, where
+from pullback.lang.functions import (
+    any_lane,
+    clamp,
+    fma,
+    isfinite,
+    isinf,
+    isnan,
+    maximum,
+    minimum,
+    opaque,
+    rint,
+    sqrt,
+    trunc,
+    where,
+)
 from pullback.lang.instructions import Opcode
 from pullback.lang.value import Term, Value, constant, current_builder, pure, unify
 
@@ -23,10 +37,14 @@ def call(name: str, *terms: Term) -> Value:
     return pure(Opcode.CALL, args[0].dtype, args[0].lanes, args, name)
 
 
+def _is_native(x: Value) -> bool:
+    return x.dtype is not float32 or current_builder.get().target.has_fast_math_library
+
+
 def _unless_native(series: Function) -> Function:
     @functools.wraps(series)
     def function(x: Value) -> Value:
-        if x.dtype is not float32 or current_builder.get().target.has_fast_math_library:
+        if _is_native(x):
             return call(series.__name__, x)
         return where(isnan(x), x, series(x))
 
@@ -205,3 +223,89 @@ def erfc(x: Value) -> Value:
     correction = polynomial(rest, [1 / math.factorial(n) for n in range(5)])
     tail = t * polynomial(t, fit) * correction * exp(-(head * head))
     return where(x < 0.0, 2.0 - tail, tail)
+
+
+def has_sign(x: Value) -> Value:
+    """True of -0 too."""
+    return x.bitcast(int32) < 0
+
+
+def signed(magnitude: Value, is_negative: Value) -> Value:
+    return where(is_negative, -magnitude, magnitude)
+
+
+def atan2(y: Value, x: Value) -> Value:
+    y, x = unify(y, x)
+    return call("atan2", y, x) if _is_native(x) else _angle(y, x)
+
+
+def _angle(y: Value, x: Value) -> Value:
+    low, high = minimum(abs(x), abs(y)), maximum(abs(x), abs(y))
+    slope = where(high == 0.0, 0.0, where(low == high, 1.0, low / high))
+    is_turned = slope > math.tan(math.pi / 8)
+    t = where(is_turned, (slope - 1.0) / (slope + 1.0), slope)
+    series = polynomial(t * t, [(-1) ** n / (2 * n + 1) for n in range(1, 10)])
+    angle = opaque(fma(t * t * t, series, t)) + where(is_turned, math.pi / 4, 0.0)
+    angle = where(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    angle = where(has_sign(x), math.pi - angle, angle)
+    return where(isnan(x) | isnan(y), math.nan, signed(angle, has_sign(y)))
+
+
+@_unless_native
+def atan(x: Value) -> Value:
+    return _angle(x, constant(1.0, float32))
+
+
+def _other_leg(x: Value) -> Value:
+    return where(abs(x) <= 1.0, sqrt(opaque(1.0 - x) * opaque(1.0 + x)), math.nan)
+
+
+@_unless_native
+def asin(x: Value) -> Value:
+    return _angle(x, _other_leg(x))
+
+
+@_unless_native
+def acos(x: Value) -> Value:
+    return _angle(_other_leg(x), x)
+
+
+def _hyperbolic(x: Value, near_zero: Term) -> Value:
+    """Far out it is exp(|x|) / 2, which is still finite a little after exp(|x|) is not."""
+    return where(abs(x) < 10.0, near_zero, opaque(exp(abs(x) - 1.0)) * (math.e / 2))
+
+
+@_unless_native
+def sinh(x: Value) -> Value:
+    grown = expm1(abs(x))
+    return signed(_hyperbolic(x, 0.5 * (grown + grown / (grown + 1.0))), has_sign(x))
+
+
+@_unless_native
+def cosh(x: Value) -> Value:
+    grown = exp(abs(x))
+    return _hyperbolic(x, 0.5 * (grown + 1.0 / grown))
+
+
+def exp2(x: Value) -> Value:
+    if _is_native(x):
+        return call("exp2", x)
+    x = clamp(x, -151.0, 129.0)
+    count = rint(x)
+    near_one = polynomial(x - count, [math.log(2) ** n / math.factorial(n) for n in range(8)])
+    whole = where(isnan(x), 0.0, count).to(int32)
+    return opaque(near_one * _power_of_two(whole >> 1)) * _power_of_two(whole - (whole >> 1))
+
+
+def fmod(a: Value, b: Value) -> Value:
+    """What is left of `a`, exactly. A CPU finds it in float64, unless the quotient is vast."""
+    k, (a, b) = current_builder.get(), unify(a, b)
+    if a.dtype is not float32 or k.target.is_gpu:
+        return call("fmod", a, b)
+    wide, divisor = abs(a).to(float64), abs(b).to(float64)
+    quotient = trunc(wide / divisor)
+    result = k.variable(signed((wide - quotient * divisor).to(float32), has_sign(a)))
+    # Masked lanes hold 0 / 0, which is NaN here too.
+    with k.when(any_lane((quotient >= 2.0**28) | isinf(b))):
+        result.value = call("fmod", a, b)
+    return result.value

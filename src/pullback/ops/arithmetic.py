@@ -3,6 +3,7 @@
 import math
 
 from pullback import lang
+from pullback.dtypes import float64
 from pullback.graph import NumericOp, TensorType, Typed
 from pullback.lang import Value
 from pullback.ops.batching import (
@@ -118,12 +119,26 @@ class Div(_Binary, frozen=True):
 def _truncated_division(a: Value, b: Value) -> tuple[Value, Value]:
     """The quotient rounded towards zero, and what remains. An integer over 0 gives 0 for both."""
     if a.dtype.is_floating_point:
-        rest = lang.call("fmod", a, b)
+        rest = lang.fmod(a, b)
         return lang.where(b == 0, a / b, lang.rint((a - rest) / b)), rest
     # A CPU traps on a divisor of 0, and on -1 under the lowest integer.
     traps = (b == 0) | (b == -1)
-    quotient = lang.where(traps, a * b, a / lang.where(traps, 1, b))
+    quotient = lang.where(traps, a * b, _quotient(a, lang.where(traps, 1, b)))
     return quotient, lang.where(traps, 0, a - quotient * b)
+
+
+def _quotient(a: Value, b: Value) -> Value:
+    """Of integers. A CPU divides those one at a time, but float64 in vectors."""
+    if lang.current_builder.get().target.is_gpu or max(a.lanes, b.lanes) == 1:
+        return a / b
+    if a.dtype.itemsize < 8:
+        return (a.to(float64) / b.to(float64)).to(a.dtype)
+    # Each estimate falls a little short, so what is left keeps its sign and is soon below 2 b.
+    short = (1 - 2.0**-50) / b.to(float64)
+    quotient = (a.to(float64) * short).to(a.dtype)
+    quotient += ((a - quotient * b).to(float64) * short).to(a.dtype)
+    rest, size = (lang.minimum(x, -x) for x in (a - quotient * b, b))
+    return quotient + lang.where(rest > size, 0, lang.where((a ^ b) < 0, -1, 1).to(a.dtype))
 
 
 def _floored_division(a: Value, b: Value) -> tuple[Value, Value]:
@@ -199,7 +214,7 @@ class Atan2(_Binary, frozen=True):
     always_float = True
 
     def formula(self, a: Value, b: Value) -> Value:
-        return lang.call("atan2", a, b)
+        return lang.atan2(a, b)
 
     def grad_a(self, e: Emitter, g: Term, a: Term, b: Term) -> Term:
         return g * _over_squared_radius(e, b, a)

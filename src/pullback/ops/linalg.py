@@ -1,16 +1,18 @@
-"""Functions of the square matrices in the last two axes."""
+"""The cross product, and functions of the square matrices in the last two axes."""
 
 from collections.abc import Iterable
 from typing import ClassVar
 
 from pullback.dtypes import int64
 from pullback.graph import Op, TensorIr, TensorType, Typed
+from pullback.ops.arithmetic import Sub
 from pullback.ops.batching import (
     on_last_axes,
+    on_later_axes,
 )
 from pullback.ops.logic import Equal, Where
 from pullback.ops.matmul import Matmul, transposed
-from pullback.ops.movement import Cat, Detach, Permute, Reshape, Slice, Split
+from pullback.ops.movement import Cat, Detach, Permute, Reshape, Slice, Split, check_axes
 from pullback.ops.reduction import Max, Sum
 from pullback.ops.rules import (
     Call,
@@ -21,15 +23,46 @@ from pullback.ops.rules import (
     Needs,
     Term,
     only,
+    product_rule,
     total,
 )
 from pullback.ops.scans import CumulativeSum
 from pullback.ops.unary import Abs
 
-__all__ = ["Cofactors", "Det", "MatrixExp", "Solve"]
+__all__ = ["Cofactors", "Cross", "Det", "MatrixExp", "Solve"]
 
 SMALL = 4
 """Rows of a matrix that a kernel holds in registers."""
+
+
+class Cross(Composite, frozen=True):
+    """The cross product along `axis`. The inputs have one rank, and their other axes broadcast."""
+
+    axis: int
+
+    input_names = ("a", "b")
+
+    batched = on_later_axes
+
+    def infer(self, a: Typed, b: Typed) -> TensorType:
+        check_axes(self, (self.axis,), a)
+        self.require_shape(
+            len(a.shape) == len(b.shape) and a.shape[self.axis] == b.shape[self.axis] == 3,
+            f"takes tensors of one rank whose axis {self.axis} has size 3; "
+            f"got shapes {a.shape} and {b.shape}",
+        )
+        return Sub().infer(a, b)[0]
+
+    def decompose(self, e: Emitter, a: Term, b: Term) -> Term:
+        u, v = (e.outputs(Split(self.axis, (1, 1, 1)), x) for x in (a, b))
+        return e(Cat(self.axis), *(u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)))
+
+    def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
+        (a, b), grad = self._inputs(call), only(grads)
+        return e(self, b, grad) if needs[0] else None, e(self, grad, a) if needs[1] else None
+
+    def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
+        return (product_rule(e, self, call.values["a"], call.values["b"], tangents),)
 
 
 class _Square(Differentiable, frozen=True):

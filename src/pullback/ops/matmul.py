@@ -61,7 +61,15 @@ class Matmul(Differentiable, frozen=True):
         left, right, out = self.matrix_shapes(a, b)
         grad = _reshaped(e, only(grads), out)
         grad_a = grad_b = None
-        if needs[0]:
+        if needs[0] and len(left) == 2 < len(right) and right[-1] == 1:
+            # One matrix served a batch of columns, so one product sums over it all.
+            count = prod(right[:-2])
+            factors = (
+                transposed(e, _reshaped(e, grad, (count, left[0]))),
+                _reshaped(e, call.values["b"], (count, left[1])),
+            )
+            grad_a = _reshaped(e, e(self, *factors), a)
+        elif needs[0]:
             product = e(self, grad, transposed(e, _reshaped(e, call.values["b"], right)))
             grad_a = _fitted(e, product, left, a)
         if needs[1]:

@@ -11,9 +11,11 @@ from pullback.ops.batching import (
     on_last_axes,
     on_later_axes,
 )
+from pullback.ops.gathering import Gather
 from pullback.ops.movement import check_axes, resized
+from pullback.ops.rules import Composite, Emitter, Term
 
-__all__ = ["Argsort", "SearchSorted"]
+__all__ = ["Argsort", "SearchSorted", "Select"]
 
 
 class Argsort(Op, frozen=True):
@@ -31,6 +33,28 @@ class Argsort(Op, frozen=True):
         self.require_shape(size < 2**31, f"sorts fewer than 2**31 elements; got {size}")
         self.require_option(0 <= self.count <= size, f"cannot take {self.count} of {size} elements")
         return TensorType(resized(x.shape, self.axis, self.count), int64)
+
+
+class Select(Composite, frozen=True):
+    """For each row, the positions that `Argsort` has at these `ranks`; 0 for one out of range."""
+
+    input_names = ("x", "ranks")
+
+    batched = on_last_axes
+
+    def infer(self, x: Typed, ranks: Typed) -> TensorType:
+        self.require_shape(
+            len(x.shape) == len(ranks.shape) > 0
+            and x.shape[:-1] == ranks.shape[:-1]
+            and x.shape[-1] > 0,
+            f"needs ranks for each row, and no empty row; got shapes {x.shape} and {ranks.shape}",
+        )
+        axis = len(x.shape) - 1
+        return Gather(axis).infer(Argsort(axis, x.shape[-1]).infer(x), ranks)
+
+    def decompose(self, e: Emitter, x: Term, ranks: Term) -> Term:
+        axis = len(x.shape) - 1
+        return e(Gather(axis), e(Argsort(axis, x.shape[-1]), x), ranks)
 
 
 class SearchSorted(Op, frozen=True):

@@ -10,7 +10,7 @@ from pullback.ops.batching import (
     on_later_axes,
 )
 from pullback.ops.logic import Equal, IsNan, Where
-from pullback.ops.movement import Expand, Reshape, check_axes
+from pullback.ops.movement import Expand, Reshape, check_axes, resized
 from pullback.ops.rules import (
     Call,
     Emitter,
@@ -22,7 +22,7 @@ from pullback.ops.rules import (
     only,
 )
 
-__all__ = ["Max", "Mean", "Min", "Sum"]
+__all__ = ["ArgExtreme", "Max", "Mean", "Min", "Sum"]
 
 
 class Reduction(Op, frozen=True):
@@ -104,6 +104,20 @@ class Max(_Extremum, frozen=True):
 
 class Min(_Extremum, frozen=True):
     """The smallest element over `axes`. NaN wins, and ties share the derivative."""
+
+
+class ArgExtreme(Op, frozen=True):
+    """Where the largest, or else the smallest, of each line first stands. NaN wins."""
+
+    axis: int
+    largest: bool
+
+    batched = on_later_axes
+
+    def infer(self, x: Typed) -> TensorType:
+        check_axes(self, (self.axis,), x)
+        self.require_shape(x.shape[self.axis] > 0, f"axis {self.axis} of shape {x.shape} is empty")
+        return TensorType(resized(x.shape, self.axis, 1), int64)
 
 
 def sum_to_shape(e: Emitter, x: Term, shape: Shape) -> Term:

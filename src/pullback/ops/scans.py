@@ -147,6 +147,9 @@ class Prod(Reduction, Composite, LongRule, frozen=True):
         shape, count = self.infer(x).shape, self.count(x)
         if count == 0:
             return e(Expand(shape), _number(e, 1.0, x))
+        if len(self.axes) == 1:  # The elements can stay where they lie.
+            products = e(CumulativeProduct(self.axes[0]), x)
+            return e(Reshape(shape), e(narrowing(x.shape, self.axes[0], count - 1, 1), products))
         kept = [axis for axis in range(len(x.shape)) if axis not in self.axes]
         in_rows = (*(x.shape[axis] for axis in kept), count)
         rows = e(Reshape(in_rows), e(Permute((*kept, *self.axes)), x))

@@ -9,9 +9,9 @@ from pullback.ops.logic import Where
 from pullback.ops.rules import Emitter, Term
 
 __all__ = [
-    "Abs", "Acos", "Asin", "Atan", "Ceil", "Cos", "Cosh", "Erf", "Erfc", "Exp", "Expm1", "Floor",
-    "Log", "Log1p", "Neg", "Reciprocal", "Relu", "Round", "Rsqrt", "Sigmoid", "Sign", "Sin", "Sinh",
-    "Sqrt", "Square", "Swish", "Tan", "Tanh", "Trunc",
+    "Abs", "Acos", "Asin", "Atan", "Ceil", "Cos", "Cosh", "Erf", "Erfc", "Exp", "Exp2", "Expm1",
+    "Floor", "Log", "Log1p", "Neg", "Reciprocal", "Relu", "Round", "Rsqrt", "Sigmoid", "Sign",
+    "Sin", "Sinh", "Sqrt", "Square", "Swish", "Tan", "Tanh", "Trunc",
 ]  # fmt: skip
 
 
@@ -143,6 +143,16 @@ class Exp(_Real, frozen=True):
         return g * out
 
 
+class Exp2(_Real, frozen=True):
+    """2 to the power `x`."""
+
+    def formula(self, x: Value) -> Value:
+        return lang.exp2(x)
+
+    def grad_x(self, e: Emitter, g: Term, out: Term) -> Term:
+        return g * out * math.log(2)
+
+
 class Expm1(_Real, frozen=True):
     """exp(x) - 1, precise near 0."""
 
@@ -207,7 +217,7 @@ class Asin(_Real, frozen=True):
     """The inverse sine."""
 
     def formula(self, x: Value) -> Value:
-        return lang.call("asin", x)
+        return lang.asin(x)
 
     def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
         return g * e(Rsqrt(), (1.0 - x) * (1.0 + x))
@@ -217,7 +227,7 @@ class Acos(_Real, frozen=True):
     """The inverse cosine."""
 
     def formula(self, x: Value) -> Value:
-        return lang.call("acos", x)
+        return lang.acos(x)
 
     def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
         return -g * e(Rsqrt(), (1.0 - x) * (1.0 + x))
@@ -227,7 +237,7 @@ class Atan(_Real, frozen=True):
     """The inverse tangent."""
 
     def formula(self, x: Value) -> Value:
-        return lang.call("atan", x)
+        return lang.atan(x)
 
     def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
         return g / (x * x + 1.0)
@@ -237,7 +247,7 @@ class Sinh(_Real, frozen=True):
     """The hyperbolic sine."""
 
     def formula(self, x: Value) -> Value:
-        return lang.call("sinh", x)
+        return lang.sinh(x)
 
     def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
         return g * e(Cosh(), x)
@@ -247,7 +257,7 @@ class Cosh(_Real, frozen=True):
     """The hyperbolic cosine."""
 
     def formula(self, x: Value) -> Value:
-        return lang.call("cosh", x)
+        return lang.cosh(x)
 
     def grad_x(self, e: Emitter, g: Term, x: Term) -> Term:
         return g * e(Sinh(), x)

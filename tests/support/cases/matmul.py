@@ -11,6 +11,12 @@ def with_vectors(m, a, v):
 
 
 CASES = [
+    case("matmul-tiny", lambda m, a, b: a @ b, (2, 9, 3, 3), (2, 9, 3, 3)),
+    case(
+        "matmul-tiny-blocks", lambda m, a, b: a @ b, (17, 5, 2), (2, 17, 2, 6), second_order=False
+    ),
+    case("matmul-columns", lambda m, a, b: a @ b, (3, 4), (2, 20, 4, 1)),
+    case("matmul-long-vectors", lambda m, a, b, c: (a @ b, c @ a), (35, 70), (70,), (35,)),
     case("matmul", matmul, (36, 40), (40, 44), dtypes=FLOATS),
     case("matmul-broadcast", matmul, (2, 1, 5, 7), In((3, 7, 9), order=(0, 2, 1))),
     case("matmul-vectors", with_vectors, (2, 5, 7), (7,), second_order=False),

@@ -12,23 +12,14 @@ from collections.abc import Callable
 
 from pullback import lang
 from pullback.dtypes import float32, int32, int64, uint32
-from pullback.lang import Builder, Kernel, Target, Term, Value, where
-from pullback.lang.elementary import polynomial
+from pullback.lang import Builder, Kernel, Target, Value, where
+from pullback.lang.elementary import has_sign, polynomial, signed
 
 _LN2_HEAD = 2839 / 4096
 _LN2_REST = math.log(2) - _LN2_HEAD
 # A word of zeros, and then the binary digits of 2/π.
 _TWO_OVER_PI = (0, 0xA2F9836E, 0x4E441529, 0xFC2757D1, 0xF534DDC0, 0xDB629599, 0x3C439041,
                 0xFE5163AB)  # fmt: skip
-
-
-def _is_negative(x: Value) -> Value:
-    """True of -0 too."""
-    return x.bitcast(int32) < 0
-
-
-def _signed(magnitude: Value, is_negative: Value) -> Value:
-    return where(is_negative, -magnitude, magnitude)
 
 
 def _unpack(x: Value) -> tuple[Value, Value]:
@@ -53,7 +44,7 @@ def fmod(x: Value, y: Value) -> Value:
     whole = rest.value.to(float32).bitcast(uint32)
     is_normal = (whole != 0) & ((whole >> 23) + low > 150)
     bits = where(is_normal, whole + ((low - 150) << 23), rest.value << lang.minimum(low - 1, 31))
-    result = where(high < low, x, _signed(bits.bitcast(float32), _is_negative(x)))
+    result = where(high < low, x, signed(bits.bitcast(float32), has_sign(x)))
     return where(lang.isfinite(x) & ~lang.isnan(y) & (divisor != 0), result, math.nan)
 
 
@@ -93,7 +84,7 @@ def _unusual_power(x: Value, y: Value, magnitude: Value, in_range: Value) -> Val
     magnitude = where(in_range & lang.isfinite(x) & (x != 0.0), magnitude, extreme)
     is_whole = lang.trunc(y) == y
     is_odd = is_whole & (lang.trunc(y * 0.5) != y * 0.5)
-    result = _signed(where(abs(x) == 1.0, 1.0, magnitude), is_odd & _is_negative(x))
+    result = signed(where(abs(x) == 1.0, 1.0, magnitude), is_odd & has_sign(x))
     is_undefined = lang.isnan(x) | lang.isnan(y) | ((x < 0.0) & lang.isfinite(x) & ~is_whole)
     return where((x == 1.0) | (y == 0.0), 1.0, where(is_undefined, math.nan, result))
 
@@ -108,49 +99,6 @@ def power(x: Value, y: Value) -> Value:
         with k.when(~(is_positive_and_normal & in_range)):
             result.value = _unusual_power(x, y, result.value, in_range)
     return result.value
-
-
-def atan2(y: Value, x: Value) -> Value:
-    low, high = lang.minimum(abs(x), abs(y)), lang.maximum(abs(x), abs(y))
-    slope = where(high == 0.0, 0.0, where(low == high, 1.0, low / high))
-    is_turned = slope > math.tan(math.pi / 8)
-    t = where(is_turned, (slope - 1.0) / (slope + 1.0), slope)
-    series = polynomial(t * t, [(-1) ** n / (2 * n + 1) for n in range(1, 10)])
-    angle = lang.opaque(lang.fma(t * t * t, series, t)) + where(is_turned, math.pi / 4, 0.0)
-    angle = where(abs(y) > abs(x), math.pi / 2 - angle, angle)
-    angle = where(_is_negative(x), math.pi - angle, angle)
-    return where(lang.isnan(x) | lang.isnan(y), math.nan, _signed(angle, _is_negative(y)))
-
-
-def atan(x: Value) -> Value:
-    return atan2(x, lang.constant(1.0, float32))
-
-
-def _other_leg(x: Value) -> Value:
-    return where(abs(x) <= 1.0, lang.sqrt(lang.opaque(1.0 - x) * lang.opaque(1.0 + x)), math.nan)
-
-
-def asin(x: Value) -> Value:
-    return atan2(x, _other_leg(x))
-
-
-def acos(x: Value) -> Value:
-    return atan2(_other_leg(x), x)
-
-
-def _hyperbolic(x: Value, near_zero: Term) -> Value:
-    """Far out it is exp(|x|) / 2, which is still finite a little after exp(|x|) is not."""
-    return where(abs(x) < 10.0, near_zero, lang.opaque(lang.exp(abs(x) - 1.0)) * (math.e / 2))
-
-
-def sinh(x: Value) -> Value:
-    grown = lang.expm1(abs(x))
-    return _signed(_hyperbolic(x, 0.5 * (grown + grown / (grown + 1.0))), _is_negative(x))
-
-
-def cosh(x: Value) -> Value:
-    grown = lang.exp(abs(x))
-    return _hyperbolic(x, 0.5 * (grown + 1.0 / grown))
 
 
 def _turns(x: Value) -> Value:
@@ -177,12 +125,12 @@ def _shifted_sine(x: Value, quarter_turns: int) -> Value:
     rest = where(is_small, abs(x), (turns << 2).to(float32) * (math.pi * 2.0**-65))
     taylor = [(-1) ** (n // 2) / math.factorial(n) for n in range(11)]
     odd, even = (polynomial(rest * rest, taylor[start::2]) for start in (1, 0))
-    value = _signed(where((quadrant & 1) == 0, rest * odd, even), (quadrant & 2) != 0)
+    value = signed(where((quadrant & 1) == 0, rest * odd, even), (quadrant & 2) != 0)
     return where(lang.isfinite(x), value, math.nan)
 
 
 def sin(x: Value) -> Value:
-    return _signed(_shifted_sine(x, 0), _is_negative(x))
+    return signed(_shifted_sine(x, 0), has_sign(x))
 
 
 def cos(x: Value) -> Value:
@@ -191,7 +139,7 @@ def cos(x: Value) -> Value:
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "pow": power,
-    **{f.__name__: f for f in (fmod, atan2, atan, asin, acos, sinh, cosh, sin, cos)},
+    **{f.__name__: f for f in (fmod, sin, cos)},
 }
 
 

@@ -22,3 +22,8 @@ def value_of(key: Value, dtype: DType) -> Value:
     if not dtype.is_floating_point:
         return key.to(dtype)
     return lang.where(key < 0, -key | integer_range(key.dtype)[0], key).bitcast(dtype)
+
+
+def turned(x: Value) -> Value:
+    """Reverses the order, and undoes itself. NaN stays NaN, and so the highest."""
+    return -x if x.dtype.is_floating_point else ~x

@@ -13,7 +13,7 @@ from pullback.ops.fusion import Map
 from pullback.planning.arguments import Scalar, TensorRef, scalars
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
-from pullback.rounding import ceil_div, round_up
+from pullback.rounding import ceil_div, next_power_of_two, round_up
 
 TASK_ELEMENTS = 1 << 14
 """Cheap elements in a CPU task: enough to dwarf the cost of claiming it."""
@@ -74,6 +74,12 @@ def gpu_lanes(target: Target, dtype: DType) -> int:
     return min(target.lanes(dtype), 8)
 
 
+def fitting_lanes(lanes: int, shape: Shape) -> int:
+    """For a CPU, `lanes` or fewer. Among many short rows, spare lanes would be most of the work."""
+    is_worthwhile = len(shape) > 1 and prod(shape) >= TASK_ELEMENTS
+    return min(lanes, max(next_power_of_two(shape[-1]), SHORT_ROW)) if is_worthwhile else lanes
+
+
 def with_long_rows(p: PlanBuilder, views: list[Operand]) -> list[Operand]:
     """Views of one shape, with a long axis last on a CPU: strided vectors beat empty ones."""
     shape = views[0].shape
@@ -109,6 +115,18 @@ class RowTasks(NamedTuple):
         block = k.group // self.pieces
         first = block * self.task_rows
         return k.range(first, lang.minimum((block + 1) * self.task_rows, self.rows), step)
+
+    def own_coordinates(self, k: Builder, shape: Sequence[Value]) -> Iterator[Sequence[Value]]:
+        """Of each of its rows. Only the last moves in the inner loop, which so divides nothing."""
+        if len(shape) < 2:
+            yield from (lang.unravel(row, shape) for row in self.own_rows(k))
+            return
+        first = k.group // self.pieces * self.task_rows
+        end, size = lang.minimum(first + self.task_rows, self.rows), shape[-1]
+        for sheet in k.range(first // size, lang.ceil_div(end, size)):
+            outer, top = lang.unravel(sheet, shape[:-1]), sheet * size
+            for row in k.range(lang.maximum(first - top, 0), lang.minimum(end - top, size)):
+                yield (*outer, row)
 
 
 Body = Callable[..., None]
@@ -182,8 +200,7 @@ def _map_tasks(
     """A CPU task takes one piece of each of a few rows: whole vectors, and then a masked one."""
     first, end = cut.own_columns(k, shape[-1])
     whole_end = first + (end - first) // lanes * lanes
-    for row in cut.own_rows(k):
-        outer = lang.unravel(row, shape[:-1])
+    for outer in cut.own_coordinates(k, shape[:-1]):
         for column in k.range(first, whole_end, lanes):
             body(k, Position((*outer, column), lanes, None), *args)
         if lanes > 1:

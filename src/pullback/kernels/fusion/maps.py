@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 from pullback import lang
 from pullback.dtypes import DType, float32
 from pullback.graph import Shape
-from pullback.kernels.common.mapping import SHORT_ROW, Position, constants_of, launch_map
+from pullback.kernels.common.mapping import (
+    SHORT_ROW,
+    Position,
+    constants_of,
+    fitting_lanes,
+    launch_map,
+)
 from pullback.kernels.pointwise.elementwise import launch_formula
 from pullback.lang import Builder, Value
 from pullback.ops.fusion import Formula, Map, Window
@@ -62,6 +68,7 @@ def _launch_windowed(
         order.sort(key=op.shape.__getitem__)
     outputs = [x.permute(order) for x in outputs]
     lanes = p.target.register_lanes(widest_dtype(op))
+    lanes = lanes if p.target.is_gpu else fitting_lanes(lanes, outputs[0].shape)
     if p.target.is_gpu and not all(x.has_aligned_vectors(lanes) for x in outputs):
         lanes = 1
     sources = []

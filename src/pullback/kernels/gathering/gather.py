@@ -4,8 +4,14 @@ from math import nan
 
 from pullback import lang
 from pullback.backends.array import reach
-from pullback.dtypes import Number
-from pullback.kernels.common.mapping import Position, gpu_lanes, launch_map, with_long_rows
+from pullback.dtypes import Number, int64
+from pullback.kernels.common.mapping import (
+    Position,
+    fitting_lanes,
+    gpu_lanes,
+    launch_map,
+    with_long_rows,
+)
 from pullback.kernels.gathering.indices import is_good, spread
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.lang import Builder, Value
@@ -45,8 +51,7 @@ def _lanes(p: PlanBuilder, stride: int, lines: Operand, index: Operand, out: Ope
         is_wide = copies_rows and stride % lanes == 0 and has_wide_access(lanes, lines, out)
         return lanes if is_wide else 1
     lanes = p.target.register_lanes(out.dtype)
-    wide = lanes * _CPU_VECTORS
-    return wide if copies_rows and out.shape[-1] % wide == 0 else lanes
+    return fitting_lanes(lanes * _CPU_VECTORS, out.shape) if copies_rows else p.target.lanes(int64)
 
 
 def _gather(

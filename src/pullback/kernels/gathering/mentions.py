@@ -5,13 +5,14 @@ whole lines. A GPU uses the atomic maximum of integers, which does not depend on
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from math import prod
 
 from pullback import lang
 from pullback.dtypes import arithmetic_dtype, int32, int64, integer_range, widened
-from pullback.kernels.common.keys import key_dtype, key_of, value_of
+from pullback.kernels.common.keys import key_dtype, key_of, turned, value_of
 from pullback.kernels.common.mapping import TASK_ELEMENTS, Position, RowTasks, launch_map
-from pullback.kernels.gathering.indices import when_good
+from pullback.kernels.gathering.indices import is_good, when_good
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.pointwise.movement import fresh_copy
 from pullback.lang import Builder, Value
@@ -36,7 +37,9 @@ def plan_last_mention(p: PlanBuilder, op: LastMention, positions: Operand) -> Op
     for axis, stride in enumerate(positions.strides):
         if stride == 0 and axis != op.axis:  # Equal lines have one answer.
             positions = positions.narrow(axis, 0, 1)
-    out = p.empty(resized(positions.shape, op.axis, op.size), int32)
+    # A CPU sends bad positions to a spare place, since a branch on them is often mispredicted.
+    spare = not (p.target.is_gpu or op.caller)
+    out = p.empty(resized(positions.shape, op.axis, op.size + spare), int32)
     fill(p, out, -1)
     if positions.size:
         index, places = (_folded(p, x, op.axis) for x in (positions, out))
@@ -44,7 +47,7 @@ def plan_last_mention(p: PlanBuilder, op: LastMention, positions: Operand) -> Op
             launch_map(p, _raise_to_mention, index.shape, index, places, op.caller, lanes=1)
         else:
             _launch_in_order(p, index, None, places, None, op.caller)
-    return out.expand(whole)
+    return out.narrow(op.axis, 0, op.size).expand(whole)
 
 
 def plan_scatter_extreme(
@@ -96,7 +99,9 @@ def _scatter_in_order(
         for number in k.range(index.shape[1]):
             for column in k.repeat(1) if is_narrow else k.range(first, end, lanes):
                 place = index.load((line, number, column))
-                with when_good(k, place, out.shape[1], caller):
+                if caller is None:
+                    place = lang.where(is_good(place, out.shape[1]), place, out.shape[1] - 1)
+                with nullcontext() if caller is None else when_good(k, place, out.shape[1], caller):
                     at, value = (line, place.to(k.index), column), number.to(int32)
                     mask = lang.first_lanes(lanes, end - column) if lanes > 1 else None
                     if source is not None and pick is not None:
@@ -115,14 +120,9 @@ def _raise_to_mention(
         out.buffer.atomic("max", out.offset((line, place.to(k.index), column)), number.to(int32))
 
 
-def _turned(x: Value, largest: bool) -> Value:
-    """Reverses the order, and itself. NaN stays NaN."""
-    return x if largest else -x if x.dtype.is_floating_point else ~x
-
-
 def _word(x: Value, largest: bool, best: Sequence[TensorRef], place: Sequence[Value]) -> Value:
     """Atomics take 32 bits, so a long key competes word by word, while it ties with the best."""
-    key = key_of(_turned(x, largest))
+    key = key_of(x if largest else turned(x))
     if key.dtype is int32:
         return key
     high = (key >> 32).to(int32)
@@ -158,4 +158,5 @@ def _join_words(
     key, *rest = map(at.load, best)
     for low in rest:
         key = (key.to(int64) << 32) + (low.to(int64) - _LOWEST)
-    at.store(out, _turned(value_of(key, widened(out.dtype)), largest))
+    value = value_of(key, widened(out.dtype))
+    at.store(out, value if largest else turned(value))

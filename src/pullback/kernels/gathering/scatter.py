@@ -2,10 +2,17 @@
 
 from math import prod
 
+from pullback import lang
+from pullback.dtypes import arithmetic_dtype, int32, int64
+from pullback.graph import Shape
 from pullback.kernels.gathering.indices import named_part, spread
 from pullback.kernels.gathering.scatter_cpu import scatter_in_tiles
 from pullback.kernels.gathering.scatter_gpu import scatter_in_fixed_point
+from pullback.kernels.pointwise.elementwise import launch_formula
 from pullback.kernels.pointwise.movement import copy, fresh_copy
+from pullback.lang import Value
+from pullback.ops.checks import CheckIndex
+from pullback.ops.creation import Ramp
 from pullback.ops.gathering import ScatterAdd
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand, shared_order
@@ -19,6 +26,8 @@ def plan_scatter(
     index = spread(index, op.axis, source.shape)
     part = named_part(x, op.axis, source.shape)
     order = shared_order([source, index], source.shape) if x.is_broadcast else x.order
+    if source.shape[op.axis] == 1 and part.shape == x.shape and x.size:
+        return _add_one_to_each_line(p, op, x, index, source, order)
     place = order.index(op.axis)
 
     def folded(view: Operand) -> Operand:
@@ -34,3 +43,24 @@ def plan_scatter(
     out = fresh_copy(p, x, order)
     copy(p, sums, named_part(out, op.axis, source.shape))
     return out
+
+
+def _add_one_to_each_line(
+    p: PlanBuilder, op: ScatterAdd, x: Operand, index: Operand, source: Operand, order: Shape
+) -> Operand:
+    """No two terms meet, so each element need only look whether its line's is for itself."""
+    size, out = x.shape[op.axis], p.empty(x.shape, x.dtype, order)
+    if op.caller is not None:
+        p.apply(CheckIndex(size, op.caller), index)
+    places = spread(
+        p.apply(Ramp(size, 0, size - 1, int32 if size < 2**31 else int64)), op.axis, x.shape
+    )
+    launch_formula(
+        p, _added, arithmetic_dtype(x.dtype), [x, index, source, places], [out], "scatter"
+    )
+    return out
+
+
+def _added(x: Value, index: Value, term: Value, place: Value) -> list[Value]:
+    x, term = (y.to(arithmetic_dtype(x.dtype)) for y in (x, term))
+    return [lang.where(index == place, x + term, x)]

@@ -8,7 +8,10 @@ from pullback.kernels.matmul.tensor_cores.packing import Packing
 from pullback.kernels.matmul.tensor_cores.schedule import multiply
 from pullback.kernels.matmul.tensor_cores.tiles import COSTS
 from pullback.kernels.matmul.tensor_cores.walks import product_of
+from pullback.kernels.matmul.tiny import are_tiny, multiply_tiny
 from pullback.kernels.pointwise.elementwise import fill, launch_elementwise
+from pullback.kernels.reduction.planners import sum_products
+from pullback.ops.arithmetic import Mul
 from pullback.ops.logic import Cast
 from pullback.ops.matmul import Matmul, MixedMatmul
 from pullback.planning.builder import PlanBuilder
@@ -16,6 +19,7 @@ from pullback.planning.operand import Operand, size_in_bytes
 
 ROWS_WORTH_PACKING = 512
 """From this many rows on, `b` is read so often that a row-major copy pays; and so for `a`."""
+_LONG_RUN = 32
 _LEAST_TENSOR_RESULTS = 256
 """In each matrix of a batch. Fewer leave nearly all of a tensor-core tile idle."""
 _LARGEST_TILE = max(max(tile.rows, tile.columns) for tile in COSTS)
@@ -38,6 +42,17 @@ def plan_matmul(
         return result
     a, b, out = map(p.reshape, (a, b, result), op.matrix_shapes(a.shape, b.shape))
     rows, columns = out.shape[-2:]
+    if bias is None and a.shape[-1] == 1 and columns >= _LONG_RUN:
+        launch_elementwise(p, Mul(), widened(out.dtype), [a, b], [out])
+        return result
+    if bias is None and are_tiny(a, b, out):
+        multiply_tiny(p, a, b, out)
+        return result
+    if bias is None and not p.target.is_gpu and _is_by_a_vector(a, b, out):
+        factors = [a.unsqueeze(a.rank), b.unsqueeze(b.rank - 2)][:: 1 if columns == 1 else -1]
+        shape = (*out.shape[:-1], a.shape[-1], columns)
+        sum_products(p, [x.expand(shape) for x in factors], out.unsqueeze(out.rank - 1))
+        return result
     dtype = op.half if isinstance(op, MixedMatmul) else a.dtype
     is_half = dtype in (bfloat16, float16)
     if p.target.has_tensor_cores and is_half and rows * columns >= _LEAST_TENSOR_RESULTS:
@@ -52,6 +67,15 @@ def plan_matmul(
         a, room = p.packed(a), room - size_in_bytes(a) // 2
     contract(p, _contraction(Factor(a), Factor(b), out, bias), room)
     return result
+
+
+def _is_by_a_vector(a: Operand, b: Operand, out: Operand) -> bool:
+    """Whether a matrix is read once, in long runs. Packing it would only cost time."""
+    if 1 not in out.shape[-2:]:
+        return False
+    matrix = a if out.shape[-1] == 1 else b
+    runs = [size for size, stride in matrix.axes()[-2:] if stride == 1]
+    return matrix.size == out.size * a.shape[-1] and max(runs, default=0) >= _LONG_RUN
 
 
 def _contraction(left: Factor, right: Factor, out: Operand, bias: Operand | None) -> Contraction:

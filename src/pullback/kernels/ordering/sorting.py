@@ -12,6 +12,7 @@ from pullback import lang
 from pullback.dtypes import int32, int64, integer_range
 from pullback.kernels.common.keys import key_dtype, key_of
 from pullback.kernels.common.mapping import GROUP_THREADS, Position, launch_map
+from pullback.kernels.reduction.sweep import assign
 from pullback.lang import Buffer, Builder, Value
 from pullback.ops.ordering import Argsort
 from pullback.planning.arguments import Scalar, TensorRef, scalars
@@ -118,6 +119,12 @@ def _either(condition: Value, a: Entry, b: Entry) -> Entry:
     return [lang.where(condition, x, y) for x, y in zip(a, b, strict=True)]
 
 
+def _ordered(a: Entry, b: Entry) -> tuple[Entry, Entry]:
+    if len(a) == 1:
+        return [lang.minimum(*a, *b)], [lang.maximum(*a, *b)]
+    return _either(_precedes(a, b), a, b), _either(_precedes(a, b), b, a)
+
+
 def _pairs(k: Builder, cut: _Runs, extent: Value) -> Iterator[tuple[Value, Value]]:
     """The places to put in order, in a bitonic network on the runs that fill `extent` places.
 
@@ -147,11 +154,7 @@ def _pairs(k: Builder, cut: _Runs, extent: Value) -> Iterator[tuple[Value, Value
 def _sort_tile(k: Builder, tile: Sequence[Buffer], cut: _Runs, extent: Value, lanes: int) -> None:
     for low, high in _pairs(k, cut, extent):
         a, b = ([words.load(at * lanes, lanes) for words in tile] for at in (low, high))
-        if len(tile) == 1:
-            ordered: Any = [lang.minimum(*a, *b)], [lang.maximum(*a, *b)]
-        else:
-            ordered = _either(_precedes(a, b), a, b), _either(_precedes(a, b), b, a)
-        for at, entry in zip((low, high), ordered, strict=True):
+        for at, entry in zip((low, high), _ordered(a, b), strict=True):
             for words, word in zip(tile, entry, strict=True):
                 words.store(at * lanes, word)
 
@@ -238,7 +241,11 @@ def _merge(
     sizes: Sequence[Value],
     is_last: bool,
 ) -> None:
-    """A thread writes one stretch of two merged runs. A binary search finds where that starts."""
+    """A thread writes one stretch of two merged runs. A binary search finds where that starts.
+
+    A CPU holds back a vector of entries, merges each next one with it, and writes the lower half.
+    """
+    lanes = 1 if k.target.is_gpu else 4 * k.target.lanes(int64) // len(source)
     (line, pair, number), (width, wider, stretch) = at.coordinates, sizes
     left, total = 2 * pair * width, source[0].shape[1]
     right, end = lang.minimum(left + width, total), lang.minimum(left + 2 * width, total)
@@ -248,8 +255,13 @@ def _merge(
     def load(place: Value) -> Entry:
         return [words.load((line, place)) for words in source]
 
-    def head(place: Value, end: Value) -> Entry:
-        return [lang.where(place < end, x, _LAST) for x in load(lang.minimum(place, total - 1))]
+    def run(place: Value, end: Value, lanes: int) -> Entry:
+        if lanes == 1:
+            is_real, loaded = place < end, load(lang.minimum(place, total - 1))
+        else:
+            is_real = lang.first_lanes(lanes, lang.minimum(end - place, lanes))
+            loaded = [words.load((line, place), lanes, is_real) for words in source]
+        return [lang.where(is_real, word, _LAST) for word in loaded]
 
     with k.when(first < stop):
         low = k.variable(lang.maximum(0, first - (end - right)))
@@ -261,10 +273,39 @@ def _merge(
             low.value = lang.where(is_taken, middle + 1, low.value)
             high.value = lang.where(is_taken, high.value, middle)
         i, j = k.variable(left + low.value), k.variable(right + first - low.value)
-        for place in k.range(pair * wider + first, pair * wider + stop):
-            a, b = head(i.value, right), head(j.value, end)
+
+        def take() -> Entry:
+            """The next vector of the run whose next entry comes first."""
+            a, b = run(i.value, right, 1), run(j.value, end, 1)
             is_left = _precedes(a, b)
-            for words, word in zip(target, _stored(_either(is_left, a, b), is_last), strict=True):
-                words.store((line, place), word)
-            i.value += is_left.to(k.index)
-            j.value += (~is_left).to(k.index)
+            start, stop = lang.where(is_left, i.value, j.value), lang.where(is_left, right, end)
+            i.value += is_left.to(k.index) * lanes
+            j.value += (~is_left).to(k.index) * lanes
+            return _either(is_left, a, b) if lanes == 1 else run(start, stop, lanes)
+
+        held = [k.variable(word) for word in take()] if lanes > 1 else []
+        for place in k.range(first, stop, lanes):
+            lower, mask = take(), None
+            if held:
+                lower, upper = _merged([word.value for word in held], lower)
+                assign(held, upper)
+                mask = lang.first_lanes(lanes, stop - place)
+            for words, word in zip(target, _stored(lower, is_last), strict=True):
+                words.store((line, pair * wider + place), word, mask)
+
+
+def _merged(a: Entry, b: Entry) -> list[Entry]:
+    """The lower and the upper half of two sorted vectors, by a bitonic network across lanes."""
+    lanes = a[0].lanes
+
+    def picked(a: Entry, b: Entry, picks: Sequence[int]) -> Entry:
+        return [lang.shuffle(x, y, picks) for x, y in zip(a, b, strict=True)]
+
+    pair = _ordered(a, picked(b, b, range(lanes - 1, -1, -1)))
+    # Each round interleaves the two, which brings the entries that are next compared side by side.
+    zips = [
+        [lane // 2 + lane % 2 * lanes + half for lane in range(lanes)] for half in (0, lanes // 2)
+    ]
+    for _ in range(lanes.bit_length() - 1):
+        pair = _ordered(*(picked(*pair, picks) for picks in zips))
+    return [picked(*pair, picks) for picks in zips]

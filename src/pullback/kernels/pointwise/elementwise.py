@@ -7,6 +7,7 @@ from pullback.dtypes import DType, Number, widened
 from pullback.kernels.common.mapping import (
     SHORT_ROW,
     Position,
+    fitting_lanes,
     gpu_lanes,
     launch_map,
     with_long_rows,
@@ -84,7 +85,8 @@ def launch_formula(
     shape, order = outputs[0].shape, outputs[0].order
     tensors = [*outputs, *(x for x in inputs if isinstance(x, Operand))]
     views = collapse([x.expand(shape).permute(order) for x in tensors])
-    views = with_long_rows(p, views)
+    if any(x.strides[-1] not in (0, 1) for x in views):  # Else a masked vector takes a whole row.
+        views = with_long_rows(p, views)
     # With one axis, a scalar is seen to be one as the kernel is built, so WebGPU can bind it apart.
     remaining = (x if any(x.strides) else x.with_axes([(1, 0)]) for x in views[len(outputs) :])
     sources = [next(remaining) if isinstance(x, Operand) else x for x in inputs]
@@ -96,7 +98,8 @@ def launch_formula(
 
 def _lanes(p: PlanBuilder, dtype: DType, views: Sequence[Operand]) -> int:
     if not p.target.is_gpu:
-        return 2 * p.target.register_lanes(dtype)
+        vectors = 4 if all(x.dtype.itemsize == 1 for x in views) else 2
+        return fitting_lanes(vectors * p.target.register_lanes(dtype), views[0].shape)
     streams = [x for x in views if x.strides[-1] != 0]
     if not streams or streams[0].shape[-1] < SHORT_ROW:
         return 1

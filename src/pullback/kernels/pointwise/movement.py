@@ -3,8 +3,15 @@
 import itertools
 from collections.abc import Sequence
 
+from pullback import lang
 from pullback.dtypes import float32, widened
-from pullback.kernels.common.mapping import SHORT_ROW, Position, cpu_lanes, launch_map
+from pullback.kernels.common.mapping import (
+    SHORT_ROW,
+    Position,
+    cpu_lanes,
+    fitting_lanes,
+    launch_map,
+)
 from pullback.kernels.pointwise.elementwise import fill, launch_elementwise
 from pullback.kernels.pointwise.transpose import try_transpose
 from pullback.lang import Builder, Value
@@ -27,7 +34,7 @@ from pullback.ops.movement import (
 )
 from pullback.planning.arguments import TensorRef, scalars
 from pullback.planning.builder import Places, PlanBuilder, nowhere
-from pullback.planning.operand import Operand, commonest_order
+from pullback.planning.operand import Operand, collapse, commonest_order
 
 
 def copy(p: PlanBuilder, source: Operand, out: Operand) -> None:
@@ -72,10 +79,27 @@ def plan_expand(p: PlanBuilder, op: Expand, x: Operand) -> Operand:
 
 def plan_flip(p: PlanBuilder, op: Flip, x: Operand) -> Operand:
     """A copy, since negative strides are slow to read and other libraries refuse them."""
-    order = x.order
+    out = p.empty(x.shape, x.dtype, order := x.order)
     for axis in op.axes:
         x = x.flip(axis)
-    return fresh_copy(p, x, order)
+    source, view = collapse([y.permute(order) for y in (x, out)])
+    if p.target.is_gpu or source.strides[-1] != -1:
+        copy(p, x, out)
+    else:
+        lanes = fitting_lanes(p.target.register_lanes(x.dtype), view.shape)
+        launch_map(p, _mirror, view.shape, source.flip(source.rank - 1), view, lanes=lanes)
+    return out
+
+
+def _mirror(k: Builder, at: Position, x: TensorRef, out: TensorRef) -> None:
+    """Loads a run from the other end of its row, and turns it round."""
+
+    def turned(run: Value) -> Value:
+        return lang.shuffle(run, run, reversed(range(at.lanes)))
+
+    *row, column = at.coordinates
+    mask = None if at.mask is None else turned(at.mask)
+    at.store(out, turned(x.load((*row, x.shape[-1] - column - at.lanes), at.lanes, mask)))
 
 
 def _window(x: Operand, op: Slice | Unslice, counts: Sequence[int]) -> Operand:
@@ -90,8 +114,13 @@ def plan_slice(p: PlanBuilder, op: Slice, x: Operand) -> Operand:
 
 def plan_unslice(p: PlanBuilder, op: Unslice, x: Operand) -> Operand:
     out = p.empty(op.shape, x.dtype, x.order)
-    short_rows = x.rank == 0 or (not p.target.is_gpu and x.shape[x.order[-1]] < SHORT_ROW)
-    if set(op.steps) != {1} or x.size == 0 or short_rows:
+    # A CPU fills so quickly that only a part which is most of the whole is worth masks.
+    is_cheap = (
+        not p.target.is_gpu and (2 * x.size <= out.size or x.shape[x.order[-1]] < SHORT_ROW)
+        if x.rank
+        else True
+    )
+    if set(op.steps) != {1} or x.size == 0 or is_cheap:
         fill(p, out, 0)
         copy(p, x, _window(out, op, x.shape))
         return out

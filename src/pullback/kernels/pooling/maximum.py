@@ -1,4 +1,4 @@
-"""Max pooling and its gradient, each in one launch.
+"""Max pooling and its gradient.
 
 An output scans its window. An input's gradient scans the windows that hold it, and adds up those
 whose index names it. Lanes run across the channels where those are fastest in memory, and
@@ -13,14 +13,18 @@ from pullback import lang
 from pullback.dtypes import DType, Number, int32, integer_range, widened
 from pullback.graph import Shape
 from pullback.kernels.common.mapping import Body, Position, launch_map
+from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.pooling.windows import Axis, Slide, plan_axes, visit
 from pullback.lang import Builder, Term, Value
+from pullback.ops.arithmetic import Maximum
 from pullback.ops.pooling import Maximising, Routing, narrowest_indices
 from pullback.planning.arguments import TensorRef
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand, channels_last, has_wide_access, is_channels_last
 from pullback.rounding import ceil_div
 
+_SPARSE = 8
+"""With this many inputs for each window, their gradient is mostly zeros."""
 _CPU_VECTORS = 4
 """Of channels that share one scan of a window."""
 _GPU_LANES = (8, 4)
@@ -66,8 +70,25 @@ def plan_maximum(p: PlanBuilder, op: Maximising, x: Operand) -> list[Operand]:
 def plan_routing(p: PlanBuilder, op: Routing, grad: Operand, indices: Operand) -> Operand:
     order = _order(indices)
     out = p.empty(*op.output_types(grad, indices)[0], order)
-    _launch(p, op, order, [grad, indices], [out])
+    is_sparse = out.size >= _SPARSE * grad.size and out.dtype is widened(out.dtype)
+    if p.target.is_gpu or not is_sparse:
+        _launch(p, op, order, [grad, indices], [out])
+        return out
+    fill(p, out, 0)
+    planes = [p.reshape(x, (*x.shape[:2], prod(x.shape[2:]))) for x in (grad, indices, out)]
+    launch_map(p, _add_to_maxima, out.shape[:2], *planes, lanes=1, cost=4 * planes[0].shape[2] + 1)
     return out
+
+
+def _add_to_maxima(
+    k: Builder, at: Position, grad: TensorRef, indices: TensorRef, out: TensorRef
+) -> None:
+    """Where windows are few, a CPU task goes through those of one image, and adds to zeros."""
+    for window in k.range(grad.shape[2]):
+        place = indices.load((*at.coordinates, window)).to(k.index)
+        with k.when(lang.is_inside(place, out.shape[2])):
+            to = (*at.coordinates, place)
+            out.store(to, out.load(to) + grad.load((*at.coordinates, window)))
 
 
 def _launch(
@@ -103,7 +124,11 @@ def _schedule(
         return general, min(_CPU_VECTORS * vector, 1 << views[0].shape[-1].bit_length() - 1)
     if isinstance(last, Slide) and last.stride <= _ROW_STRIDE and last.extent <= _ROW_EXTENT:
         return (_route_rows, vector * last.stride) if backward else (_max_pool_rows, vector)
-    return (_route_wide, 2 * vector) if backward else (_max_pool, 1)
+    if backward:
+        return _route_wide, 2 * vector
+    x, out = views[:2]
+    is_large = x.size >= vector * out.size and x.shape[-1] > 2 * out.shape[-1]
+    return _max_pool_large if is_large and last.step == 1 else _max_pool, 1
 
 
 def _lowest(dtype: DType) -> Number:
@@ -130,6 +155,20 @@ class _Best:
         if self._position is not None:
             at.store(self._outputs[1], self._position.value, aligned=aligned)
 
+    def store_of_all_lanes(self, k: Builder, at: Position) -> None:
+        values = self._largest.value
+        largest = lang.fold_lanes(values, Maximum().formula)
+        at.store(self._outputs[0], largest)
+        if self._position is not None:
+            places = self._position.value
+            first = lang.where(values == largest, places, integer_range(places.dtype)[1])
+            place = k.variable(lang.fold_lanes(first, lang.minimum))
+            with k.when(lang.isnan(largest)):
+                place.value = lang.fold_lanes(
+                    lang.where(lang.isnan(values), places, 0), lang.maximum
+                )
+            at.store(self._outputs[1], place.value)
+
 
 def _whole_run(at: Position, out: TensorRef) -> Position:
     """A run that would pass the last channel overlaps the one before it, and so needs no mask."""
@@ -153,6 +192,23 @@ def _max_pool(
         value = x.load(pooling.moved(at.coordinates, source), at.lanes, mask, aligned=wide)
         best.offer(value, pooling.flat(source, x), mask)
     best.store(at, aligned=wide)
+
+
+def _max_pool_large(
+    k: Builder, at: Position, pooling: _Pooling, x: TensorRef, *outputs: TensorRef
+) -> None:
+    """Scans the window of one position in vectors along its rows, and then settles among lanes."""
+    *outer_axes, last = pooling.axes
+    *outer, column = pooling.spatial(at.coordinates)
+    (first, end), lanes = last.span(column), k.target.register_lanes(x.dtype)
+    corner = [axis.span(position)[0] for axis, position in zip(outer_axes, outer, strict=True)]
+    best = _Best(k, outputs, pooling.flat((*corner, first), x), lanes)
+    for row, _ in visit(k, outer_axes, outer):
+        for start in k.range(first, end, lanes):
+            mask = lang.first_lanes(lanes, end - start)
+            value = x.load(pooling.moved(at.coordinates, (*row, start)), lanes, mask)
+            best.offer(value, pooling.flat((*row, start), x) + lang.iota(lanes), mask)
+    best.store_of_all_lanes(k, at)
 
 
 def _route(

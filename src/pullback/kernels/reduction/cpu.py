@@ -15,6 +15,7 @@ from pullback.rounding import ceil_div, even_share, round_up
 
 _LEAST_ROWS = 64
 """Of a chunk of columns, so that its states are small beside what it reads."""
+_SHORT_ROW = 128
 _PANEL = 1024
 """The most columns whose totals a task keeps at once, in its nearest cache."""
 _BAND = 8
@@ -46,11 +47,16 @@ class CpuPass:
     def launch(self, sink: Sink, name: str) -> None:
         p, axes, shape = self._p, self._axes, self._inputs[0].shape
         sources = [Source.of(x, axes) for x in self._inputs]
-        arguments = [self._reducer, axes, sources, sink, Scalar(self._steps), Scalar(self._chunk)]
+        is_one_row = axes.along_rows and self._steps == 1 and shape[-1] <= _SHORT_ROW
+        cut = (1, 1) if is_one_row else (Scalar(self._steps), Scalar(self._chunk))
+        arguments = [self._reducer, axes, sources, sink, *cut]
         results, cost = (self.splits, *axes.split(shape)[0]), self._chunk
         if axes.along_rows:
             cost *= min(self._piece, shape[-1])
-            arguments += [Scalar(self._piece), Scalar(ceil_div(shape[-1], self._piece))]
+            vector = p.target.lanes(self._reducer.dtype)
+            # Folding four vectors would take longer than reading a short row.
+            lanes = 4 * vector if shape[-1] > _SHORT_ROW else vector
+            arguments += [Scalar(self._piece), Scalar(ceil_div(shape[-1], self._piece)), lanes]
             launch_map(p, _rows, results, *arguments, lanes=1, cost=cost, name=name)
         else:
             full = p.target.lanes(float32)
@@ -123,20 +129,24 @@ def _rows(
     chunk: Value,
     piece: Value,
     pieces: Value,
+    lanes: int,
 ) -> None:
-    """Sweeps each row with four vectors of totals, and folds their lanes once for the chunk."""
+    """Sweeps each row with vectors of totals, and folds their lanes once for the chunk."""
     split, *kept = at.coordinates
     *outer_shape, width = axes.split(sources[0].view.shape)[1]
-    lanes = 4 * k.target.lanes(reducer.dtype)
+    is_one_row, zero = isinstance(steps, int), lang.constant(0, k.index)
 
     def locate(step: Value) -> tuple[tuple[Value, ...], Value]:
+        if is_one_row:
+            return (*kept, *[zero] * len(outer_shape)), zero
         *outer, number = lang.unravel(step, (*outer_shape, pieces))
         return (*kept, *outer), number * piece
 
     row, start = locate(split * chunk)
     run = Run(k, reducer, axes, sources, Position((*row, start), lanes, None))
     count = k.variable(0, k.index)
-    for step in k.range(split * chunk, lang.minimum((split + 1) * chunk, steps)):
+    first, end = split * chunk, lang.minimum((split + 1) * chunk, steps)
+    for step in [zero] if is_one_row else k.range(first, end):
         row, start = locate(step)
         length = lang.minimum(piece, width - start)
         whole_end = start + length // lanes * lanes

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from pullback.dtypes import DType, arithmetic_dtype, float16, float64, int64, widened
 from pullback.graph import Op, Shape
+from pullback.kernels.common.keys import key_dtype
 from pullback.kernels.common.mapping import TASK_ELEMENTS
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.reduction import reducers
@@ -17,8 +18,9 @@ from pullback.kernels.reduction.gpu import GpuPass
 from pullback.kernels.reduction.reducers import Reducer
 from pullback.kernels.reduction.sweep import Axes, Sink
 from pullback.ops.arithmetic import Maximum, Minimum
+from pullback.ops.creation import Ramp
 from pullback.ops.normalization import Moments
-from pullback.ops.reduction import Max, Mean, Reduction, Sum
+from pullback.ops.reduction import ArgExtreme, Max, Mean, Reduction, Sum
 from pullback.ops.scans import Prod
 from pullback.ops.softmax import SumExp
 from pullback.ops.squares import SumSquares
@@ -28,6 +30,7 @@ from pullback.planning.operand import Operand, collapse
 
 _SHORT_ROW = 8
 """A reduced last axis that is shorter than this is not worth a CPU's vectors."""
+_NARROW_ROW, _WIDE_ROW = 16, 512
 _SHORT_RUN_BYTES, _MANY_RUNS = 256, 16
 """See `_has_short_rows`."""
 
@@ -81,7 +84,8 @@ def _reducer(p: PlanBuilder, op: Reduction, x: Operand) -> tuple[Reducer, list[f
     if isinstance(op, Mean):
         return sum_for(p, x.dtype), [op.factor(x)]
     if isinstance(op, Prod):
-        return product_for(p, x.dtype), []
+        is_roomy = x.dtype.is_floating_point and dtype is not widened(x.dtype)
+        return reducers.RoomyProduct(dtype) if is_roomy else product_for(p, x.dtype), []
     if isinstance(op, SumSquares):
         squares = reducers.SquareSums(dtype, needs_guard(p, x.dtype), op.centred, op.root)
         return squares, [float(op.count(x)), op.divisor]
@@ -92,6 +96,20 @@ def _reducer(p: PlanBuilder, op: Reduction, x: Operand) -> tuple[Reducer, list[f
 def sum_into(p: PlanBuilder, x: Operand, out: Operand) -> None:
     """Writes to `out` the sum of a non-empty `x` over the axes on which `out` has size 1."""
     _reduce(p, Reducer(sum_dtype(p, x.dtype)), [x], [out], [], "sum")
+
+
+def sum_products(p: PlanBuilder, factors: Sequence[Operand], out: Operand) -> None:
+    """`sum_into` for the product of two floats of one shape. It walks in the order of the first."""
+    _reduce(p, reducers.ProductSum(sum_dtype(p, out.dtype)), factors, [out], [], "dot")
+
+
+def plan_arg_extreme(p: PlanBuilder, op: ArgExtreme, x: Operand) -> Operand:
+    out, size = p.empty(*op.infer(x), x.order), x.shape[op.axis]
+    dtype = key_dtype(x.dtype) if size < 2**31 else int64
+    axes = [(size, 1) if axis == op.axis else (1, 0) for axis in range(x.rank)]
+    positions = p.apply(Ramp(size, 0, size - 1, dtype)).with_axes(axes)
+    _reduce(p, reducers.FirstExtreme(dtype, op.largest), [x, positions], [out], [], "arg_extreme")
+    return out
 
 
 def plan_statistics(p: PlanBuilder, op: Op, x: Operand, *others: Operand) -> list[Operand]:
@@ -127,7 +145,15 @@ def _reduce(
     views = collapse([x.expand(shape).permute(order) for x in (*inputs, *outputs)])
     inputs = views[: len(inputs)]
     outputs = [x.with_axes([(n if s else 1, s) for n, s in x.axes()]) for x in views[len(inputs) :]]
-    if _has_short_rows(inputs[0], outputs[0]):
+    if (side_by_side := _rows_side_by_side(p, inputs, outputs[0])) > 1:
+        # As wide rows they fill vectors, and a second pass adds up the few that are left.
+        (x,), axis = inputs, inputs[0].rank - 2
+        inputs = [x.split(axis, x.shape[axis] // side_by_side)]
+        outputs = [out.unsqueeze(axis) for out in outputs]
+        shape = (*outputs[0].shape[:-2], *inputs[0].shape[-2:])
+        states = [p.empty(shape, reducer.dtype) for _ in reducer.empty_state]
+        _reduce(p, reducer, inputs, states, None, name)
+    elif _has_short_rows(inputs[0], outputs[0]):
         shape = (*outputs[0].shape[:-1], inputs[0].shape[-1])
         states = [p.empty(shape, reducer.dtype) for _ in reducer.empty_state]
         _reduce(p, reducer, inputs, states, None, name)
@@ -145,6 +171,16 @@ def _reduce(
     if not isinstance(reducer, reducers.Merger):
         reducer, name = reducers.Merger(reducer.dtype, reducer), f"{name}_merge"
     _reduce(p, reducer, states, outputs, numbers, name)
+
+
+def _rows_side_by_side(p: PlanBuilder, inputs: Sequence[Operand], out: Operand) -> int:
+    """For a CPU's sums down a few dense columns, as of channels: how many rows to take as one."""
+    x, width = inputs[0], out.shape[-1]
+    is_narrow = len(inputs) == 1 and 1 < width < _NARROW_ROW and x.size >= TASK_ELEMENTS
+    if p.target.is_gpu or not is_narrow or x.strides[-2:] != (width, 1) or out.shape[-2] > 1:
+        return 1
+    rows = x.shape[-2]
+    return max(n for n in range(1, _WIDE_ROW // width) if rows % n == 0 and rows >= n * (n - 1))
 
 
 def _has_short_rows(x: Operand, out: Operand) -> bool:

@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from pullback import lang
 from pullback.dtypes import DType, Number, integer_range
+from pullback.kernels.common.keys import key_of, turned
 from pullback.kernels.reduction.unbounded import Unbounded, largest_exponent
 from pullback.lang import Value
 from pullback.ops.arithmetic import Maximum, Minimum
@@ -97,6 +98,12 @@ class GuardedSum(Reducer):
 
 
 @dataclass(frozen=True)
+class ProductSum(Reducer):
+    def terms(self, *values: Value) -> State:
+        return super().terms(values[0] * values[1])
+
+
+@dataclass(frozen=True)
 class PlainProduct(Reducer):
     @property
     def empty_totals(self) -> tuple[Number, ...]:
@@ -122,6 +129,26 @@ class Product(Reducer):
 
     def finish(self, state: State, *numbers: Value) -> State:
         return [Unbounded(*state).rounded()]
+
+
+@dataclass(frozen=True)
+class RoomyProduct(Product):
+    """Of narrower floats in float64, whose exponent need be taken apart only now and then."""
+
+    def terms(self, *values: Value) -> State:
+        return values[0].to(self.dtype), lang.constant(0.0, self.dtype)
+
+    def add(self, a: State, b: State) -> State:
+        k, product = lang.current_builder.get(), a[0] * b[0]
+        state = [k.variable(x, lanes=product.lanes) for x in (product, a[1] + b[1])]
+        with k.when(lang.any_lane((abs(product) > 2.0**500) | (abs(product) < 2.0**-500))):
+            state[0].value, gained = Unbounded.of(product)
+            state[1].value += gained
+        return [x.value for x in state]
+
+    def finish(self, state: State, *numbers: Value) -> State:
+        mantissa, gained = Unbounded.of(state[0])
+        return super().finish((mantissa, state[1] + gained))
 
 
 @dataclass(frozen=True)
@@ -226,6 +253,28 @@ class Extreme(Reducer):
 
     def add(self, a: State, b: State) -> State:
         return [self.op.formula(*a, *b)]
+
+
+@dataclass(frozen=True)
+class FirstExtreme(Reducer):
+    """Of values and their positions. Its state is the best key, and where that first stands."""
+
+    largest: bool
+
+    @property
+    def empty_totals(self) -> tuple[Number, ...]:
+        return integer_range(self.dtype)
+
+    def terms(self, *values: Value) -> State:
+        x, position = values
+        return super().terms(key_of(x if self.largest else turned(x)), position)
+
+    def add(self, a: State, b: State) -> State:
+        is_later_better = (b[0] > a[0]) | ((b[0] == a[0]) & (b[1] < a[1]))
+        return lang.maximum(a[0], b[0]), lang.where(is_later_better, b[1], a[1])
+
+    def finish(self, state: State, *numbers: Value) -> State:
+        return state[1:]
 
 
 @dataclass(frozen=True)

@@ -128,6 +128,11 @@ def lerp(w: Writer, op: Op, *inputs: Tensor) -> Tensor:
     return pb.where(weight < 0.5, start + span * weight, end + span * (weight - 1))
 
 
+@writes(ir.Exp2)
+def exp2(w: Writer, op: ir.Exp2, x: Tensor) -> Tensor:
+    return 2.0**x
+
+
 @writes(ir.Atan2)
 def atan2(w: Writer, op: Op, y: Tensor, x: Tensor) -> Tensor:
     angle = pb.where(y == 0, 0.0, (y / x.abs()).atan())

@@ -155,6 +155,12 @@ def reduce(w: Writer, op: Reduction, x: Tensor) -> Tensor:
     return w.typed(w.node(f"Reduce{op.name}", x, op.axes, keepdims=int(op.keepdim)), shape, x)
 
 
+@writes(ir.ArgExtreme)
+def arg_extreme(w: Writer, op: ir.ArgExtreme, x: Tensor) -> Ref:
+    x = x.to(pb.int32 if x.dtype is pb.bool else widened(x.dtype))
+    return w.node("ArgMax" if op.largest else "ArgMin", x, axis=op.axis)
+
+
 def _guarded(
     op: ir.Gather | ir.ScatterAdd | ir.LastMention, x: Tensor, index: Tensor
 ) -> tuple[Tensor, Tensor]:
