@@ -681,3 +681,18 @@ def test_a_nan_that_does_not_propagate_compiles_for_cuda():
     inputs = [pb.ones(x, device=device).requires_grad_() for x in ((1, 2, 4, 4), (1, 9, 9, 2))]
     grads = pb.grad(apply(op, *inputs).sum(), inputs)
     assert [x.shape for x in grads] == [x.shape for x in inputs]
+
+
+@pytest.mark.parametrize("spread", [40, 1000])
+def test_a_softmax_splat_takes_weights_that_lie_far_apart(device, spread):
+    """Stripes of heavy and light pixels move by half a pixel, so only some of the light are met."""
+    x, field = uniform(0, 1, 3, 6, 40), np.zeros((1, 2, 6, 40), np.float32)
+    field[:, 0], is_heavy = 0.5, np.arange(40) // 4 % 2 == 0
+    weights = np.broadcast_to(np.float32(is_heavy * spread), (1, 1, 6, 40))
+    inputs = [pb.tensor(a, device=device, requires_grad=True) for a in (x, field, weights)]
+    out = pb.splat(*inputs, mode="softmax")
+    share = np.where(is_heavy[1:] == is_heavy[:-1], 0.5, is_heavy[1:])
+    assert_close(
+        out.detach().numpy()[..., 1:], share * x[..., 1:] + (1 - share) * x[..., :-1], 1e-6
+    )
+    assert all(g.isfinite().all() for g in pb.grad(out.sum(), inputs))

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from pullback.autodiff import dispatch
+from pullback.autodiff.fusing import fused
 from pullback.dtypes import widened
 from pullback.errors import DTypeError, OptionError, ShapeError
-from pullback.functional import logic, reduction, unary
+from pullback.functional import creation, logic, shaping, unary
 from pullback.functional.arguments import read_choice
 from pullback.functional.autocast import raised
+from pullback.graph import Shape
 from pullback.ops.sampling import GridSampleBackward
+from pullback.ops.weighted import TableSplat
 from pullback.tensors.core import Tensor
 
 __all__ = ["splat"]
 
 _TRANSPOSED_WARP = GridSampleBackward(coordinates="displacement", grid_grad=False)
+_STEEPEST = 40.0
+"""The largest exponent of a tap with no share. It adds nothing, but its slope must be finite."""
 
 
 def splat(
@@ -30,20 +36,20 @@ def splat(
     read_choice("splat", "mode", mode, ("sum", "average", "softmax"))
     displacement = raised(displacement)
     _check(x, displacement, weights)
-    if weights is None and mode == "sum":
-        return _scattered(x, displacement)
     if weights is None and mode == "softmax":
         raise OptionError("splat: mode 'softmax' needs weights")
+    if weights is None and mode == "sum":
+        return _scattered(x, displacement)
     wide = widened(x.dtype)
     values, displacement = x.to(wide), displacement.to(wide)
     if weights is None:
-        weights = _filled(values, 1, (x.shape[0], 1, *x.shape[2:]))
+        scatter = functools.partial(_scattered, displacement=displacement)
     else:
-        weights = _exponentials(weights.to(wide)) if mode == "softmax" else weights.to(wide)
-        values = values * weights
-    sums = _scattered(values, displacement)
+        cells, shares = _tap_weights(displacement, weights.to(wide), mode == "softmax")
+        scatter = functools.partial(_scattered_by_taps, cells=cells, shares=shares)
+    sums = scatter(values)
     if mode != "sum":
-        totals = _scattered(weights, displacement)
+        totals = scatter(_filled(values, 1, (x.shape[0], 1, *x.shape[2:])))
         sums = sums / logic.where(totals == 0, 1.0, totals)
     return sums.to(x.dtype)
 
@@ -52,15 +58,50 @@ def _scattered(x: Tensor, displacement: Tensor) -> Tensor:
     return dispatch.apply_all(_TRANSPOSED_WARP, (x, _filled(x, 0, x.shape), displacement))[0]
 
 
-def _filled(like: Tensor, value: int, shape: tuple[int, ...]) -> Tensor:
+def _filled(like: Tensor, value: float, shape: tuple[int, ...]) -> Tensor:
     return dispatch.scalar(value, like.dtype, like._array.layout.device).expand(shape)
 
 
-def _exponentials(weights: Tensor) -> Tensor:
-    """Relative to each image's largest finite weight, so that none overflows."""
-    finite = logic.where(logic.isfinite(weights), weights.detach(), -math.inf)
-    peak = reduction.amax(finite, tuple(range(2, weights.ndim)), keepdim=True)
-    return unary.exp(weights - logic.where(logic.isfinite(peak), peak, 0.0))
+@fused
+def _tap_weights(displacement: Tensor, weights: Tensor, is_softmax: bool) -> tuple[Tensor, Tensor]:
+    """Each pixel's cell, as (N, pixels, rank), and its weight at each corner, with x slowest."""
+    batch, rank, *sizes = displacement.shape
+    shape = (batch, math.prod(sizes), *[1] * rank)
+    cells, shares, rows = zip(*(_corners(displacement, n, shape) for n in range(rank)), strict=True)
+    share, factors = math.prod(shares[1:], start=shares[0]), weights.reshape(shape)
+    if is_softmax:
+        factors = _exponentials(factors, sum(rows[1:], rows[0]), share.detach() > 0)
+    return shaping.stack([x.flatten(1) for x in cells], -1), (share * factors).flatten(2)
+
+
+def _corners(displacement: Tensor, axis: int, shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
+    """On the axis of one component: the cell, and its two corners' shares and flat offsets."""
+    (_, rank, *sizes), device = displacement.shape, displacement.device
+    size, step = sizes[-1 - axis], displacement[:, axis]
+    step = logic.where(logic.isfinite(step), step, -2.0 - size)
+    whole = step.detach().floor()
+    own = creation.arange(size, device=device).reshape(size, *[1] * axis)
+    cell, fraction = (whole + own).clamp(-2, size).reshape(shape), (step - whole).reshape(shape)
+    side = creation.arange(2, device=device).reshape(2, *[1] * (rank - 1 - axis))
+    at, shares = cell.long() + side, logic.where(side == 1, fraction, 1 - fraction)
+    offsets = at.clamp(0, size - 1) * math.prod(sizes[rank - axis :])
+    return cell, logic.where((at >= 0) & (at < size), shares, 0.0), offsets
+
+
+def _exponentials(weights: Tensor, rows: Tensor, is_used: Tensor) -> Tensor:
+    """Relative to the largest weight that reaches each tap's pixel, so no range is too wide."""
+    offered = logic.where(is_used & logic.isfinite(weights), weights.detach(), -math.inf).flatten(1)
+    index, least = rows.flatten(1), _filled(weights, -math.inf, weights.shape[:2])
+    peaks = least.scatter_reduce(1, index, offered, "amax").gather(1, index).reshape(rows.shape)
+    excess = weights - logic.where(logic.isfinite(peaks), peaks, 0.0)
+    return unary.exp(logic.where(is_used, excess, excess.clamp(max=_STEEPEST)))
+
+
+def _scattered_by_taps(x: Tensor, cells: Tensor, shares: Tensor) -> Tensor:
+    """It sums in floats. A tile's fixed point would lose the pixels with only small weights."""
+    op = TableSplat((x.shape[2:],), (1,), "pixels", window=2)
+    inputs = x.flatten(2).mT.unsqueeze(2), shares.unsqueeze(2), cells.detach()[:, :, None, None]
+    return shaping.reshape(dispatch.apply(op, *inputs).squeeze(2).mT, x.shape)
 
 
 def _check(x: Tensor, displacement: Tensor, weights: Tensor | None) -> None:

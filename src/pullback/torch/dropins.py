@@ -221,9 +221,10 @@ def softsplat(tenIn: pb.Tensor, tenFlow: pb.Tensor, tenMetric: Any, strMode: str
     x, flow = tenIn.to(widened(dtype)), tenFlow.to(widened(dtype))
     if mode == "sum":
         return pb.splat(x, flow).to(dtype)
-    weights = pb.ones_like(x[:, :1]) if tenMetric is None else tenMetric.to(x.dtype)
-    weights = weights.exp() if mode == "soft" else weights
-    return (pb.splat(x, flow, weights) / divisor(pb.splat(weights, flow))).to(dtype)
+    weights = None if tenMetric is None else tenMetric.to(x.dtype)
+    weights = weights.exp() if weights is not None and mode == "soft" else weights
+    sums, totals = (pb.splat(y, flow, weights) for y in (x, pb.ones_like(x[:, :1])))
+    return (sums / divisor(totals)).to(dtype)
 
 
 def FunctionSoftsplat(tenInput: Tensor, tenFlow: Tensor, tenMetric: Any, strType: str) -> Any:  # noqa: N802, N803

@@ -30,6 +30,29 @@ def table_products(w: Writer, op: ir.TableProducts, *inputs: Tensor) -> Any:
     return (_samples(op, table, grid) * values[:, :, :, None]).sum(4)
 
 
+@writes(ir.TableSplat)
+def table_splat(w: Writer, op: ir.TableSplat, values: Tensor, weights: Tensor, *at: Tensor) -> Any:
+    """Only into the windows of one level, as `splat` does."""
+    if not op.window or len(op.shapes) > 1:
+        return NotImplemented
+    pixels, sizes = _windows(op, at[0]), op.shapes[0][::-1]
+    inside = pb.minimum(pixels.nan_to_num().clamp(min=0), pixels.new_tensor(sizes) - 1)
+    strides = itertools.accumulate((1, *sizes), operator.mul)
+    steps = map(operator.mul, inside.long().unbind(-1), strides)
+    terms = values[:, :, :, None] * weights[..., None]
+    terms = pb.where((inside == pixels).all(-1, keepdim=True), terms, 0)
+    rows = functools.reduce(operator.add, steps)[..., None].expand(terms.shape)
+    table = terms.new_zeros(len(values), op.rows, *values.shape[2:])
+    return table.scatter_add(1, *(x.transpose(2, 3).flatten(1, 2) for x in (rows, terms)))
+
+
+def _windows(op: Weighted, points: Tensor) -> Tensor:
+    """The pixels of each point's window, as further points."""
+    steps = range(1 - op.window // 2, 1 + op.window // 2)
+    window = points.new_tensor([*itertools.product(steps, repeat=op.rank)])
+    return pb.flatten(points.floor()[..., None, :] + window, 3, 4)
+
+
 def _samples(op: Weighted, table: Tensor, grid: Tensor) -> Tensor:
     """(N, Q, heads, one for each weight, C)."""
     table, grid = table.to(widened(table.dtype)), grid.to(widened(table.dtype))
@@ -41,10 +64,7 @@ def _samples(op: Weighted, table: Tensor, grid: Tensor) -> Tensor:
     options = ("bilinear", op.padding_mode, op.align_corners)
     parts = []
     for image, points, shape in zip(images, grids, op.shapes, strict=True):
-        if op.window:
-            steps = range(1 - op.window // 2, 1 + op.window // 2)
-            window = points.new_tensor([*itertools.product(steps, repeat=op.rank)])
-            points = (points.floor()[..., None, :] + window).flatten(3, 4)
+        points = _windows(op, points) if op.window else points
         (batch, queries, heads, count, rank), channels = points.shape, table.shape[3]
         flat = points.transpose(1, 2).reshape(
             batch * heads, *[1] * (rank - 1), queries * count, rank
