@@ -333,7 +333,7 @@ def test_functions_take_the_arguments_of_their_namesakes():
             (x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()
         ]
 
-    for name in set(pbt.__all__) - {"Patch", "patch", "wrap"}:
+    for name in set(pbt.__all__) - {"Patch", "compile_report", "patch", "wrap"}:
         assert arguments(getattr(pbt, name)) == arguments(getattr(pb, name)), name
 
 

@@ -124,19 +124,22 @@ def test_deterministic_mode(place):
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_torchscript_runs_patched_and_exports_stay_plain():
+def test_torchscript_runs_patched_and_its_traces_stay_plain():
     inputs = draw(*SHAPES)
+    with pbt.patch():
+        assert is_ours(torch.jit.script(model)(*inputs))
+        assert "pullback" not in torch.jit.trace(model, inputs, check_trace=False).code
 
+
+def test_exports_stay_plain():
     class Model(torch.nn.Module):
         def forward(self, x, grid):
             return model(x, grid)
 
     with pbt.patch():
-        assert is_ours(torch.jit.script(model)(*inputs))
-        traced = torch.jit.trace(model, inputs, check_trace=False)
-        exported = torch.export.export(Model(), tuple(inputs))
-    assert "pullback" not in f"{traced.code}{exported.graph}"
+        assert "pullback" not in str(torch.export.export(Model(), tuple(draw(*SHAPES))).graph)
 
 
 @on_each_device

@@ -156,6 +156,17 @@ def test_what_a_product_reads_is_saved_and_samples_of_small_planes_are_not():
     )
 
 
+def test_a_value_that_is_computed_twice_is_saved_once():
+    def function(x, weight):
+        return x.sin() @ weight + (x.sin() @ weight.exp())
+
+    inputs, saved = draw(*SHAPES), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        found = with_gradients(pbt.wrap(function), *inputs)
+    assert_close(found, with_gradients(function, *inputs))
+    assert len({x.data_ptr() for x in saved if x.shape == (12, 2)} - {inputs[0].data_ptr()}) == 1
+
+
 def test_a_loss_saves_its_gradient_unless_a_scaler_could_matter():
     x, y = draw((1, 2, 26, 26), (1, 2, 26, 26), dtype=torch.float32)
     assert saved_by(pbt.ssim, x, y.detach()) == [x.shape]

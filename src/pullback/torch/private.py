@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from pullback.errors import MissingExtraError
 
-_TESTED = "2.11 to 2.14"
+_TESTED = "2.11, 2.13 or 2.16"
 
 
 def _find(name: str, user: str = "pullback.torch") -> Any:

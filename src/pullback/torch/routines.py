@@ -26,7 +26,7 @@ from pullback.ops.creation import Random
 from pullback.ops.rules import Needs
 from pullback.tensors.core import Tensor
 from pullback.torch.execution import Description, Launcher, device_for
-from pullback.torch.saving import choose_saved
+from pullback.torch.saving import choose_saved, first_equals
 from pullback.torch.staging import Form, Function, Trace
 from pullback.tracing.callable_graph import on_device
 
@@ -197,7 +197,8 @@ class Split:
         joint = trace.graph([*trace.inputs, *seeds], [*filter(None, grads)], checks=False)
         self.kept = _read_inputs(joint)[: len(needs)]
         saved = choose_saved(trace.forward, trace.backward_nodes(grads))
-        extra = [x for x in saved if x not in trace.outputs]
+        first = first_equals(trace.forward)
+        extra = [*dict.fromkeys(first[x] for x in saved if x not in trace.outputs)]
         self._is_early = self._suits_early_gradients(saved, grads)
         if self._is_early:
             self._whole = _, grads = trace.pull_back(needs, self._depends, from_ones=True)
@@ -206,8 +207,8 @@ class Split:
         self._saved = [*itertools.compress(trace.inputs, self.kept), *saved]
         self.stored = [*range(len(trace.outputs), len(made))]
         if not self._is_early:
-            places = {x: at for at, x in reversed([*enumerate(made)])}
-            self.stored = [places[x] for x in saved]
+            places = {x: at for at, x in enumerate(made)}
+            self.stored = [places[x if x in trace.outputs else first[x]] for x in saved]
         self.forward = routine
         if extra:
             graph = trace.graph(trace.inputs, made, checks=True)

@@ -54,6 +54,16 @@ def choose_saved(forward: Graph, backward: Sequence[Node]) -> list[TensorIr]:
     return [x for x in makers if (x.id, "made") in before and (x.id, "kept") not in before]
 
 
+def first_equals(graph: Graph) -> dict[TensorIr, TensorIr]:
+    """For each value, the first that is computed alike. A weight in a loop is cast many times."""
+    first: dict[TensorIr, TensorIr] = {}
+    known: dict[object, tuple[TensorIr, ...]] = {}
+    for node in graph.nodes:
+        key = node if isinstance(node.op, Leaf) else (node.op, *map(first.get, node.inputs))
+        first.update(zip(node.outputs, known.setdefault(key, node.outputs), strict=True))
+    return first
+
+
 def _is_cheap(node: Node) -> bool:
     """Samples of a small image are taken again about as quickly as they would be loaded."""
     if isinstance(node.op, GridSample) and node.op.mode == "linear":

@@ -1,6 +1,7 @@
 """Finding deformable attention in a graph: samples, a stack, a product and a sum."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +12,16 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 import pullback as pb
-from pullback.dtypes import widened
+from pullback.dtypes import DType, widened
+from pullback.torch import private
 from pullback.torch.backend import nodes, table
 from pullback.torch.backend.nodes import name_of
 from pullback.torch.private import example_of
 
 
-def deformable_attention(images: Sequence[Tensor], grids: Sequence[Tensor], weights: Tensor) -> Any:
+def deformable_attention(
+    images: Sequence[Tensor], grids: Sequence[Tensor], weights: Tensor, *_: object
+) -> Any:
     """What is matched, for PyTorch to run if pullback refuses it.
 
     An image is (B, D, H, W), its grid (B, Q, P, 2), and the weights (B, 1, Q, all the P).
@@ -27,18 +31,25 @@ def deformable_attention(images: Sequence[Tensor], grids: Sequence[Tensor], weig
     return (torch.cat(samples, -1) * weights).sum(-1)
 
 
-def _attend(images: Sequence[pb.Tensor], grids: Sequence[pb.Tensor], weights: pb.Tensor) -> Any:
-    """The heads are already part of the batch."""
-    value = pb.cat([image.flatten(2).transpose(1, 2) for image in images], 1)[:, :, None]
-    wide = widened(value.dtype)
-    locations = (pb.cat([*grids], 2).to(wide)[:, :, None] + 1) / 2
-    locations = locations.nan_to_num(-1.0, 2.0, -1.0)  # Outside, as in the other samples.
-    shapes, points = [image.shape[2:] for image in images], [grid.shape[2] for grid in grids]
-    out = pb.multi_scale_deformable_attention(
-        value, shapes, locations, weights.to(wide).transpose(1, 2), points=points
-    )
-    dtypes = {x.dtype for x in (*images, *grids, weights)}
-    return out.transpose(1, 2).to(value.dtype if len(dtypes) == 1 else wide)
+def _attend(
+    images: Sequence[pb.Tensor],
+    grids: Sequence[pb.Tensor],
+    weights: pb.Tensor,
+    heads: int,
+    dtype: DType,
+) -> Any:
+    """The model has moved its heads into the batch. Moving them back cancels those copies."""
+    rows, depth = images[0].shape[:2]
+    heads, wide = math.gcd(heads, rows), widened(images[0].dtype)
+    batch, queries = rows // heads, weights.shape[2]
+    levels = [image.reshape(batch, heads * depth, -1).transpose(1, 2) for image in images]
+    value = pb.cat(levels, 1).unflatten(2, (heads, depth))
+    grid = pb.cat([x.unflatten(0, (batch, heads)).transpose(1, 2) for x in grids], 3)
+    locations = ((grid.to(wide) + 1) / 2).nan_to_num(-1.0, 2.0, -1.0)  # As the samples would be.
+    shares = weights.reshape(batch, heads, queries, -1).transpose(1, 2).to(wide)
+    shapes, points = [image.shape[2:] for image in images], [x.shape[2] for x in grids]
+    out = pb.multi_scale_deformable_attention(value, shapes, locations, shares, points=points)
+    return out.to(dtype).transpose(1, 2).reshape(rows, depth, queries)
 
 
 table.FUNCTIONS[deformable_attention] = _attend
@@ -51,10 +62,22 @@ def fuse_attention(graph: Graph) -> None:
         samples, weights, between = found
         images, grids = ([x.all_input_nodes[at] for x in samples] for at in (0, 1))
         with graph.inserting_after(node):
-            fused = graph.call_function(deformable_attention, (images, grids, weights))
+            fused = graph.call_function(
+                deformable_attention, (images, grids, weights, _heads(node), example_of(node).dtype)
+            )
         node.replace_all_uses_with(fused, propagate_meta=True)
         for replaced in (node, *between, *samples):
             graph.erase_node(replaced)
+
+
+def _heads(total: Node) -> int:
+    """A guess, from the batch of the view that follows. Any count gives the same values."""
+    views = [example_of(x) for x in total.users if name_of(x) in ("view", "reshape")]
+    sizes = [x.shape[0] for x in (example_of(total), *views) if x.ndim == 3][:2]
+    rows, batch = (
+        private.hint_of(n) if isinstance(n, torch.SymInt) else n for n in (sizes * 2)[:2]
+    )
+    return max(rows // batch, 1) if rows and batch else 1
 
 
 def _match(total: Node) -> tuple[list[Node], Node, list[Node]] | None:
