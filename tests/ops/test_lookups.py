@@ -17,10 +17,11 @@ ONE_PIXEL = (0.41, 0.42)
 ROWS = [
     attending("signals", [(9,), (4,)], 1, 5, 1, 3, (0, 2)),
     attending("many-chunks", [(19, 23), (5, 6), (2, 2)], 2, 130, 2, 32, 4),
-    attending("one-pixel", [(19, 23), (5, 6)], 1, 900, 2, 32, 4, ONE_PIXEL),
+    attending("one-pixel", [(19, 23), (5, 6)], 1, 1100, 2, 32, 4, ONE_PIXEL),
     attending("few-points", [(40, 50), (20, 25)], 2, 20, 2, 32, 2),
     attending("many-cells", [(512, 256)], 1, 300, 1, 1, 3),
     attending("many-channels", [(4, 5)], 1, 7, 1, 300, 19),
+    attending("many-ragged", [(4, 5), (2, 2)], 1, 1100, 1, 75, 4),
     attending("half", [(6, 7)], 1, 40, 2, 32, 4, dtypes=(pb.float16,), positions=pb.float32),
     correlating("raft", (1, 32, 5, 6), (9, 17), levels=3),
     correlating("wide-window", (1, 2, 7), (1,), spot=(-30, 30), radius=14, levels=1),
