@@ -30,6 +30,7 @@ ROWS = [
                 dtypes=(pb.bfloat16,)),
     on_planes("sum", [(2, 3, 4, 5)] * 2, (2, 9, 3), [(0, 1), (2, 0)], combine="sum"),
     on_planes("cat", [(2, 4, 5), (3, 2, 3, 4)], (9, 4), [(3, 1), (2, 0, 1)], combine="cat"),
+    on_planes("sparse", [(8, 6, 7), (1, 8, 7, 5)], (20, 3), [(0, 2), (1, 2)]),
     hashing("image", 32, 3, (2, 7, 2), [1, 4, 23]),
     hashing("fine", 1024, 2, (300, 3), [3, 9, 10, 32, 2**17]),
     hashing("one-pixel", 256, 2, (2000, 3), [4, 12], ONE_PIXEL),

@@ -22,11 +22,14 @@ from pullback.functional.sampling import grid_sample
 from pullback.functional.shaping import cat, reshape, stack
 from pullback.graph import Shape
 from pullback.ops.weighted import LONGEST_AXIS, MOST_LEVELS, TableProducts, TableSample
+from pullback.planning.operand import is_reread
 from pullback.tensors.core import Tensor
 
 __all__ = ["correlation_lookup", "hash_grid", "multi_scale_deformable_attention", "sample_planes"]
 
 _LOOKUP = "correlation_lookup"
+_SCATTERED = 8
+"""Samples of a smooth grid that cost as much as one at a random point."""
 _AVERAGES = {1: avg_pool1d, 2: avg_pool2d, 3: avg_pool3d}
 
 
@@ -247,13 +250,23 @@ def sample_planes(
         )
         count = math.prod(outer if len(plane) == 1 else outer[1:])
         grid = _picked(points, pick).reshape(len(plane), *(1,) * (len(pick) - 1), count, len(pick))
-        sampled = grid_sample(plane, grid, "bilinear", padding_mode, align_corners)
+        sampled = grid_sample(
+            _for_scattered(plane, count), grid, "bilinear", padding_mode, align_corners
+        )
         samples.append(sampled.movedim(1, -1).reshape(*outer, plane.shape[1]))
     if combine == "cat":
         return cat(samples, -1).contiguous()
     require(len({x.shape for x in samples}) == 1, f"a {combine} needs equal numbers of channels")
     combined: Tensor = functools.reduce(operator.add if combine == "sum" else operator.mul, samples)
     return combined.contiguous()
+
+
+def _for_scattered(plane: Tensor, count: int) -> Tensor:
+    """Scattered points share no cache lines, so they repay channels last sooner than a grid's."""
+    samples = (*plane.shape[:2], count)
+    if is_reread(plane.shape, samples) or not is_reread(plane.shape, (*samples, _SCATTERED)):
+        return plane
+    return plane.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def _picked(points: Tensor, axes: Shape) -> Tensor:
