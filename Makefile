@@ -7,7 +7,7 @@ DEVICE_EXTRA := $(filter cuda webgpu,$(firstword $(subst :, ,$(DEVICE))))
 # NVIDIA's compiler has no build for macOS.
 TEST_EXTRAS := align,dev,examples,mpi,onnx,webgpu$(if $(filter Darwin,$(shell uname -s)),,$(shell echo ,cuda))
 
-.PHONY: demo quick test checked lint benchmark
+.PHONY: demo quick test checked newest-torch lint benchmark
 
 demo: .venv/has-align $(DEVICE_EXTRA:%=.venv/has-%)
 	$(BIN)/pullback align --example --out out/example --force --device $(DEVICE)
@@ -23,6 +23,11 @@ CHECKED := rows stencils winograd ops sampling resampling pooling regions gather
 checked: .venv/has-test-tools
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --checked $(CHECKED:%=tests/*/test_%.py) \
 		-k 'not (compile_for or compiles_for or when_compiled or thread_count)'
+
+# The bridge's tests on the newest PyTorch, which is kept apart from the one that is the oracle.
+newest-torch: .venv/has-test-tools
+	$(BIN)/pip install -q --upgrade --target .venv/newest-torch torch
+	PYTHONPATH=.venv/newest-torch $(BIN)/pytest -q -n auto --maxprocesses 8 tests/torch
 
 lint: .venv/has-test-tools
 	$(BIN)/ruff check .

@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import pullback.torch as pbt
 from benchmarks import stencils
+from benchmarks.torch_models import make_job
 from bridged import draw, on_each_device, with_gradients
 from cases.lookups import attention, correlation
 from pullback.errors import OptionError, ShapeError
@@ -111,3 +113,25 @@ def test_fused_ssim_pads_and_differentiates_its_first_image(place):
 def test_a_model_with_no_deformable_attention_is_refused():
     with pytest.raises(OptionError, match="Linear has no layer"):
         dropins.replace_deformable_attention(torch.nn.Linear(1, 1))
+
+
+def first_step(job):
+    loss = job.loss(job.model(*job.inputs))
+    grads = torch.autograd.grad(loss, [*job.model.parameters()], materialize_grads=True)
+    return torch.cat([x.flatten() for x in grads])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Deformable DETR", "RT-DETR", "Mask2Former", "RAFT"])
+def test_other_peoples_models_keep_their_gradients(name):
+    pytest.importorskip("torchvision" if name == "RAFT" else "transformers")
+    job = make_job(name, "cpu")
+    job.model.requires_grad_().eval()
+    expected = first_step(job)
+    if name == "RAFT":
+        job.model.raft.corr_block = dropins.TorchvisionCorrBlock()
+    else:
+        assert dropins.replace_deformable_attention(job.model) > 0
+    with pbt.patch() as patch:
+        assert (first_step(job) - expected).norm() < 1e-4 * expected.norm()
+    assert "grid_sample" not in patch.taken
