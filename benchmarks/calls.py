@@ -169,9 +169,7 @@ on("sort, argsort", lambda d, x: ({"dim": d.axis(x), "stable": True},))
 on("quantile", lambda d, x: (0.3, d.axis(x)))
 on("topk", lambda d, x: (d.size(1, min(x.shape[1], 100)),), Draw.rows)
 on("bucketize", lambda d, x: (torch.linspace(-2, 2, d.size(4, 4000)),))
-entry("searchsorted")(
-    lambda d: ((x := d.rows().detach()).sort().values.contiguous(), d.like(x).contiguous())
-)
+entry("searchsorted")(lambda d: ((x := d.rows().detach()).sort().values.contiguous(), d.like(x)))
 
 # Moving elements.
 
@@ -277,7 +275,8 @@ on(
     low=0.1,
     high=0.9,
 )
-on("cross_entropy, nll_loss", lambda d, x: (d.integers(x.shape[1], len(x), *x.shape[2:]),))
+on("cross_entropy", lambda d, x: (d.integers(x.shape[1], len(x), *x.shape[2:]),))
+on("nll_loss", lambda d, x: (d.integers(x.shape[1], len(x)),), Draw.rows)
 
 
 def affine(d, x, axis=1):

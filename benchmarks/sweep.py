@@ -17,6 +17,7 @@ import random
 import re
 import statistics
 import time
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -221,6 +222,7 @@ def main():
         pb.set_num_threads(1)
     torch.set_num_threads(pb.get_num_threads())
     torch.backends.cudnn.benchmark = True
+    warnings.filterwarnings("ignore", "torch.searchsorted")  # That it copies is part of its time.
     cases = chosen_cases(options)
     if options.workers:  # They leave the kernels on disk.
         context = multiprocessing.get_context("spawn")

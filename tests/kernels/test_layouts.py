@@ -46,3 +46,13 @@ def test_results_follow_their_input(family, shape):
     assert function(pb.zeros(shape, device=device)).is_contiguous()
     last = pb.zeros(batch, *spatial, channels, device=device).permute(0, 3, 1, 2)
     assert function(last).is_contiguous(memory_format=pb.channels_last)
+
+
+@pytest.mark.parametrize("dtype", [pb.float32, pb.float64, pb.bfloat16, pb.uint8, pb.bool])
+@pytest.mark.parametrize("channels", [2, 3, 7])
+def test_copies_between_a_few_planes_and_their_pixels(channels, dtype):
+    x = pb.randint(100, (2, channels, 13, 21)).to(dtype)
+    woven = x.contiguous(memory_format=pb.channels_last)
+    assert woven.stride(1) == 1
+    assert woven.tolist() == woven.contiguous().tolist() == x.tolist()
+    assert woven.flip(1).tolist() == x.numpy()[:, ::-1].tolist()

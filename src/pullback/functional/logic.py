@@ -145,7 +145,8 @@ def logical_xor(input: Tensor, other: Tensor) -> Tensor:
 
 def logical_not(input: Tensor) -> Tensor:
     """Whether each element is zero."""
-    return eq(input, False)
+    dispatch.check_tensor("logical_not", input)
+    return bitwise_not(input) if input.dtype is bool_ else eq(input, False)
 
 
 def _truth(x: Tensor) -> Tensor:

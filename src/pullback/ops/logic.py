@@ -67,6 +67,10 @@ class IsFinite(_Predicate, frozen=True):
 class _Bitwise(Elementwise, frozen=True):
     input_names = ("a", "b")
 
+    def compute_dtype(self, *inputs: Typed) -> DType:
+        """Bools stay as they are, so that a vector holds four times as many."""
+        return widened(self.common_dtype(*inputs))
+
     def output_dtype(self, *inputs: Typed) -> DType:
         dtype = self.common_dtype(*inputs)
         self.require_dtype(not dtype.is_floating_point, f"takes integers or bool; got {dtype}")

@@ -20,6 +20,9 @@ def awkward(m, x):
 
 CASES = [
     case(
+        "softmax-of-few-channels", lambda m, x: m.softmax(x, -1), (2, 2801, 3), second_order=False
+    ),
+    case(
         "gelu-tanh-far",
         lambda m, x: m.gelu(x, approximate="tanh"),
         In((9,), -1e15, 1e15),

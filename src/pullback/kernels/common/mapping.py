@@ -19,6 +19,7 @@ TASK_ELEMENTS = 1 << 14
 """Cheap elements in a CPU task: enough to dwarf the cost of claiming it."""
 GROUP_THREADS = 256
 """In an ordinary workgroup: the most that every GPU allows."""
+_AHEAD_BYTES = 1024
 SHORT_ROW = 4
 """A last axis shorter than this leaves a vector nearly empty."""
 
@@ -41,9 +42,17 @@ class Position:
         """This run of a tensor of the mapped shape. One that is broadcast gives a scalar."""
         if x.strides[-1].constant == 0:
             return x.load(self.coordinates)
+        self.fetch_ahead(x)
         return x.load(self.coordinates, self.lanes, self.mask, aligned=aligned)
 
+    def fetch_ahead(self, x: TensorRef) -> None:
+        """Some CPUs foresee no masked access, and in short rows most accesses are masked."""
+        is_cpu = not lang.current_builder.get().target.is_gpu
+        if is_cpu and self.mask is not None and x.strides and x.strides[-1].constant == 1:
+            x.buffer.prefetch(x.offset(self.coordinates) + _AHEAD_BYTES // x.dtype.itemsize)
+
     def store(self, x: TensorRef, value: Value, *, aligned: bool = False) -> None:
+        self.fetch_ahead(x)
         x.store(self.coordinates, value.splat(self.lanes), self.mask, aligned=aligned)
 
     def within(

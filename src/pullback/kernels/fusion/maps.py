@@ -104,6 +104,7 @@ def _windowed(
     for x, window, aligned in inputs:
         place = at if window is None else places[window]
         run = (place.coordinates, at.lanes, place.mask) if x.shape else ((),)
+        place.fetch_ahead(x)
         loaded.append(x.load(*run, aligned=aligned))
     results = formula(*loaded, *constants, *(lang.all_of([place.mask]) for place in places))
     for out, value in zip(outputs, results, strict=True):

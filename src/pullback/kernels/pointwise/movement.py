@@ -136,6 +136,7 @@ def _unslice(
 ) -> None:
     """One pass over the output, with a masked load that reads zeros outside the input."""
     inside = at.within(starts, x.shape)
+    inside.fetch_ahead(x)
     at.store(out, x.load(inside.coordinates, at.lanes, inside.mask))
 
 

@@ -5,7 +5,13 @@ from math import prod
 
 from pullback import lang
 from pullback.dtypes import DType, int32, widened
-from pullback.kernels.common.mapping import GROUP_THREADS, SHORT_ROW, TASK_ELEMENTS
+from pullback.kernels.common.mapping import (
+    GROUP_THREADS,
+    SHORT_ROW,
+    TASK_ELEMENTS,
+    Position,
+    launch_map,
+)
 from pullback.lang import Builder, Target, Value
 from pullback.planning.arguments import TensorRef, scalars
 from pullback.planning.builder import PlanBuilder
@@ -18,6 +24,8 @@ _TILE_ELEMENTS = 2048
 """Of a GPU's tile, which gives each thread eight loads in flight."""
 _NARROW_SIDE = 32
 """The most that a GPU's tile has on its shorter side: one element for each thread of a warp."""
+_MANY_PLANES = 8
+"""With fewer, a CPU shuffles whole pixels, since squares would be mostly empty."""
 _TASK_SIDE = 128
 """A CPU task's rows and columns are multiples of this."""
 
@@ -33,10 +41,65 @@ def try_transpose(p: PlanBuilder, source: Operand, out: Operand) -> bool:
         return False
     x, y = (view.move_axis(x.strides.index(1), -2) for view in (x, y))
     rows, columns = y.shape[-2:]
+    if not p.target.is_gpu and rows * columns >= _LEAST_AREA and _try_weaving(p, x, y):
+        return True
     if min(rows, columns) < (2 if p.target.is_gpu else SHORT_ROW) or rows * columns < _LEAST_AREA:
         return False
     (_launch_tiles if p.target.is_gpu else _launch_vectors)(p, x.move_axis(-2, -1), y)
     return True
+
+
+def _try_weaving(p: PlanBuilder, x: Operand, out: Operand) -> bool:
+    """Plans a CPU's copy between a few planes and dense pixels of that many channels."""
+    rows, columns = out.shape[-2:]
+    if columns < _MANY_PLANES and out.strides[-2] == columns:
+        body, planes, pixels = _interleave, x.move_axis(-2, -1), out
+    elif rows < _MANY_PLANES and x.strides[-1] == rows:
+        body, planes, pixels = _take_apart, out, x.move_axis(-2, -1)
+    else:
+        return False
+    *batch, count, length = planes.shape
+    woven = pixels.with_axes([*pixels.axes()[:-2], (length * count, 1)])
+    lanes = p.target.register_lanes(x.dtype)
+    launch_map(
+        p, body, (*batch, length), count, planes, woven, lanes=lanes, cost=count, name="transpose"
+    )
+    return True
+
+
+def _woven_run(at: Position, count: int) -> list[tuple[tuple[Value, ...], Value | None]]:
+    """Where each vector of the pixels of a run lies, and its mask."""
+    *batch, first = at.coordinates
+    picks = [
+        [(part * at.lanes + lane) // count for lane in range(at.lanes)] for part in range(count)
+    ]
+    masks = [None if at.mask is None else lang.shuffle(at.mask, at.mask, x) for x in picks]
+    return [((*batch, first * count + part * at.lanes), mask) for part, mask in enumerate(masks)]
+
+
+def _picked(vectors: Sequence[Value], picks: Sequence[int]) -> Value:
+    """`lang.shuffle` of any number of vectors."""
+    lanes, result = vectors[0].lanes, vectors[0]
+    for number, vector in enumerate(vectors):
+        own = [lanes + at % lanes if at // lanes == number else i for i, at in enumerate(picks)]
+        result = lang.shuffle(result, vector, own)
+    return result
+
+
+def _interleave(k: Builder, at: Position, count: int, planes: TensorRef, woven: TensorRef) -> None:
+    *batch, first = at.coordinates
+    loaded = [planes.load((*batch, plane, first), at.lanes, at.mask) for plane in range(count)]
+    for part, (place, mask) in enumerate(_woven_run(at, count)):
+        flat = range(part * at.lanes, (part + 1) * at.lanes)
+        woven.store(place, _picked(loaded, [i % count * at.lanes + i // count for i in flat]), mask)
+
+
+def _take_apart(k: Builder, at: Position, count: int, planes: TensorRef, woven: TensorRef) -> None:
+    *batch, first = at.coordinates
+    loaded = [woven.load(place, at.lanes, mask) for place, mask in _woven_run(at, count)]
+    for plane in range(count):
+        picked = _picked(loaded, range(plane, count * at.lanes, count))
+        planes.store((*batch, plane, first), picked, at.mask)
 
 
 def _launch_tiles(p: PlanBuilder, x: Operand, out: Operand) -> None:

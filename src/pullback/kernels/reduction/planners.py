@@ -28,7 +28,7 @@ from pullback.planning.arguments import Scalar
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand, collapse
 
-_SHORT_ROW = 8
+_SHORT_ROW = 4
 """A reduced last axis that is shorter than this is not worth a CPU's vectors."""
 _NARROW_ROW, _WIDE_ROW = 16, 512
 _SHORT_RUN_BYTES, _MANY_RUNS = 256, 16

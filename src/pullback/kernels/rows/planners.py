@@ -7,6 +7,7 @@ from typing import cast
 from pullback.backends.array import dense_strides
 from pullback.dtypes import DType, Number, widened
 from pullback.graph import Op, Shape
+from pullback.kernels.common.mapping import TASK_ELEMENTS
 from pullback.kernels.reduction import sum_into
 from pullback.kernels.reduction.planners import choose_axes, needs_guard, sum_dtype, sum_for
 from pullback.kernels.reduction.reducers import SquareSums
@@ -28,6 +29,7 @@ Results = Operand | Sequence[Operand]
 
 _SHORT_ROW = 4
 """On a CPU, shorter rows take a lane each."""
+_FEW_CHANNELS = 8
 _FEW_TERMS = 128
 """A lane of a CPU that adds no more than these does so in float32, as a GPU's thread would."""
 
@@ -35,6 +37,8 @@ _FEW_TERMS = 128
 def plan_softmax(p: PlanBuilder, op: Softmax, x: Operand) -> Results:
     if not _fits(p, op.axes, [x]):
         return _in_parts(p, op, x)
+    if _are_few_channels(p, op.axes, x):
+        return _in_planes(p, op, x)
     out = p.empty(x.shape, x.dtype, x.order)
     rows = _schedule(p, op.axes, [x, out])
     rows.launch(programs.softmax, _sums(p, rows), op.log, op.safe, name="softmax")
@@ -44,10 +48,24 @@ def plan_softmax(p: PlanBuilder, op: Softmax, x: Operand) -> Results:
 def plan_softmax_gradient(p: PlanBuilder, op: SoftmaxGradient, *inputs: Operand) -> Results:
     if not _fits(p, op.axes, inputs):
         return _in_parts(p, op, *inputs)
+    if _are_few_channels(p, op.axes, inputs[0]):
+        return _in_planes(p, op, *inputs)
     out = p.empty(*op.infer(*inputs), inputs[0].order)
     rows = _schedule(p, op.axes, [*inputs, out])
     rows.launch(programs.softmax_gradient, _sums(p, rows), op.log, name="softmax_gradient")
     return out
+
+
+def _are_few_channels(p: PlanBuilder, axes: Shape, x: Operand) -> bool:
+    is_short = axes == x.order[-1:] and 1 < x.shape[axes[0]] < _FEW_CHANNELS
+    return is_short and not p.target.is_gpu and x.size >= TASK_ELEMENTS and x.is_dense(x.order)
+
+
+def _in_planes(p: PlanBuilder, op: Op, *inputs: Operand) -> Operand:
+    """A CPU copies very short rows to planes and back sooner than it works through them."""
+    order = inputs[0].order
+    planes = (p.packed(x, (order[-1], *order[:-1])) for x in inputs)
+    return p.packed(p.apply(op, *planes), order)
 
 
 def plan_pick(p: PlanBuilder, op: PickLogShare, x: Operand, index: Operand) -> Operand:
