@@ -68,7 +68,7 @@ def read_options():
     parser.add_argument("--seed", type=int, default=0)
     for name, choices in CHOICES.items():
         parser.add_argument(f"--{name}", choices=choices, help="by default, both")
-    parser.add_argument("--sample", type=int, help="time only this many cases, drawn from all")
+    parser.add_argument("--sample", type=int, default=300, help="the most cases to time; 0 for all")
     parser.add_argument("--worst", type=int, default=40, help="how many cases to print")
     parser.add_argument("--workers", type=int, default=0, help="processes that compile beforehand")
     parser.add_argument(
@@ -118,9 +118,8 @@ def contenders(case, options):
     name, device = case.name.split()[0], options.device
     elements = ELEMENTS[case.size] * (GPU_FACTOR if device != "cpu" and case.size == "large" else 1)
     draw = Draw(f"{options.seed} {case.name} {case.size}", elements, case.layout == "last")
-    args = with_tensors(
-        lambda x: x.detach().to(device).requires_grad_(x.requires_grad), [*CALLS[case.name](draw)]
-    )
+    with torch.device(device):
+        args = [*CALLS[case.name](draw)]
     keywords = args.pop() if isinstance(args[-1], dict) else {}
     if not (tensors := [x for x in leaves(args) if isinstance(x, torch.Tensor)]):
         keywords |= {"device": device}
