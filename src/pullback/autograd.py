@@ -15,7 +15,7 @@ from pullback.autodiff.mode import GradMode, mode, restores_mode
 from pullback.autodiff.reverse import grad
 from pullback.autodiff.trees import leaves, map_leaves
 from pullback.backends import Layout
-from pullback.errors import AutodiffError, ShapeError
+from pullback.errors import AutodiffError, DTypeError, ShapeError
 from pullback.functional.creation import zeros
 from pullback.ops.movement import Reshape
 from pullback.tensors.core import Tensor, wrap
@@ -95,6 +95,8 @@ class Function:
             bound = inspect.signature(cls.forward).bind(*args, **kwargs)
             bound.apply_defaults()
             args, kwargs = bound.args, bound.kwargs
+        if any(isinstance(x, Tensor) for x in kwargs.values()):
+            raise DTypeError(f"{cls.__name__}.apply: a tensor must be a positional argument")
         given = [_as_it_is(x) if isinstance(x, Tensor) else None for x in args]
         ctx = FunctionCtx()
         ctx.needs_input_grad = tuple(x is not None and needs_gradient(x) for x in given)
@@ -138,13 +140,15 @@ def _attached(
     renewed = {views.current(results[at])._array: x for at, x in outputs.items()}
     for x in inputs:  # An input that is returned as it is stays the input.
         renewed.pop(x._array, None)
-    saved: list[Tensor] = []
+    known, saved = {*renewed, *(x._array for x in inputs)}, list[Tensor]()
 
     def keep(x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
-        x = _as_it_is(x)
-        saved.append(renewed.get(x._array, x))
+        now = _as_it_is(x)
+        if now._edge is not None and now._array not in known:
+            return x  # `forward` has recorded a tape of its own, which `backward` may walk.
+        saved.append(renewed.get(now._array, now))
         return _Slot(len(saved) - 1)
 
     rules = _Rules(

@@ -171,3 +171,23 @@ def test_a_missing_derivative_is_never_taken_for_zero():
         pb.jvp(lambda y: Rounded.apply(y, 1.0), (x,), (x,))
     with pytest.raises(pb.PullbackError, match="cannot hold the derivatives of Rounded"):
         pb.trace(lambda y: Rounded.apply(y, 1.0), x)
+
+
+def test_forward_may_record_a_tape_for_backward_to_walk():
+    class Inner(pb.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            with pb.enable_grad():
+                ctx.x = x.detach().requires_grad_()
+                ctx.y = ctx.x.square()
+            return ctx.y.detach()
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.y.backward(grad)
+            return ctx.x.grad
+
+    x = pb.tensor([3.0], requires_grad=True)
+    assert pb.grad(Inner.apply(x), x)[0].item() == 6
+    with pytest.raises(pb.PullbackError, match="positional"):
+        Inner.apply(x=x)

@@ -275,6 +275,8 @@ def test_numpys_names_for_options():
     assert x.sum(axis=1, keepdims=True).tolist() == [[3], [12]]
     assert pb.cat([x, x], axis=1).shape == (2, 6)
     assert x.clone().cumsum_(axis=0).equal(x.cumsum(0))
+    for function in (pb.sum, pb.softmax, pb.logsumexp, pb.cat):
+        assert pickle.loads(pickle.dumps(function)) is function
     with pytest.raises(pb.PullbackError, match="both of its names"):
         pb.mean(x, dim=0, axis=1)
 

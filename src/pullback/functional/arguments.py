@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -136,4 +137,7 @@ def with_numpy_names(function: Any) -> Any:
                 raise DTypeError(f"{function.__name__}: got an option under both of its names")
         return function(*args, **kwargs)
 
+    home, name = vars(sys.modules[function.__module__]), function.__name__
+    if home.get(name) is function:  # Pickle looks for it there.
+        home[name] = call
     return call
