@@ -366,3 +366,19 @@ def test_errors_name_their_cause(call, error, message):
     with pytest.raises(error, match=message) as raised:
         call()
     assert isinstance(raised.value, pb.PullbackError)
+
+
+@pytest.mark.parametrize(("dilation", "stride", "groups"), [(12, 1, 1), (36, 2, 2), (5, 3, 1)])
+def test_the_weight_gradient_of_a_layer_whose_padding_dwarfs_its_image(
+    dilation, stride, groups, device
+):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(2, 48, 6, 14, generator=generator)
+    weight = torch.randn(32, 48 // groups, 3, 3, generator=generator, requires_grad=True)
+    options = None, stride, (dilation, dilation + 1), dilation, groups
+    out = torch.conv2d(x, weight, *options)
+    (expected,) = torch.autograd.grad(out.square().sum(), weight)
+    own = pb.tensor(weight.detach().numpy(), device=device, requires_grad=True)
+    out = pb.conv2d(pb.tensor(x.numpy(), device=device), own, *options, precision="highest")
+    (found,) = pb.grad(out.square().sum(), own)
+    torch.testing.assert_close(torch.tensor(found.numpy()), expected, rtol=1e-4, atol=1e-2)

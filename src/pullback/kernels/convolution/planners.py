@@ -16,6 +16,7 @@ from pullback.kernels.convolution.halo.planners import (
     weight_gradient_from_halos,
 )
 from pullback.kernels.convolution.products import try_correlate, try_weight_gradient
+from pullback.kernels.convolution.single_taps import try_tap_by_tap
 from pullback.kernels.convolution.tensor_products import (
     try_layer_on_tensor_cores,
     weight_gradient_on_tensor_cores,
@@ -84,7 +85,9 @@ def plan_weight_backward(
         weight_gradient_by_points(p, c, side)
     elif has_narrow_groups(p, c):
         weight_gradient_of_narrow_groups(p, c)
-    elif not (is_dense and try_weight_gradient(p, c)):
+    elif not (
+        is_dense and (try_weight_gradient(p, c) or try_tap_by_tap(p, op, x, output_grad, out))
+    ):
         weight_gradient_directly(p, c)
     return out
 
