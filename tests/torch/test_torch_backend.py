@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import pullback.torch as pbt
 from benchmarks import torch_zoo
 from bridged import assert_identical, draw, needs_cuda, on_each_device, with_gradients
+from pullback.torch import dropins
 from pullback.torch.backend.compiling import compile_graph
 from pullback.torch.backend.reporting import SUMMARIES
 
@@ -322,6 +323,17 @@ def test_sizes_and_numbers_change_with_no_new_graph():
     assert len(SUMMARIES) == 1
 
 
+def test_sizes_that_come_as_numbers_do_not_cut_the_graph():
+    def function(x, height, width):
+        return x.exp().view(height, width).cumsum(0) / width
+
+    run = compiled(function, dynamic=True)
+    for sizes in ((2, 3), (5, 4)):
+        (x,) = draw((sizes[0] * sizes[1],))
+        assert_close(run(x, *sizes), function(x, *sizes))
+    assert (parts(), declined()) == (1, set())
+
+
 def test_a_size_that_pullback_refuses_later_runs_in_pytorch():
     def function(x, y):
         return F.interpolate(x.exp(), y.shape[2:]).add_(y)
@@ -397,6 +409,18 @@ def test_other_sums_of_samples_are_not_taken_for_attention():
 
     assert_same(function, draw((1, 2, 3, 4), (1, 3, 2, 2), (1, 2, 3, 4)))
     assert "deformable_attention" not in SUMMARIES[0].taken
+
+
+def test_fused_ops_join_their_neighbours_and_a_users_function_does_not():
+    doubled = pbt.wrap(lambda x: x * 2)
+
+    def function(first, second, at):
+        lookup = dropins.CorrBlock(first.sin(), second, 2, 1)
+        out = lookup(at) + lookup(at + 1)
+        return doubled(out) * pbt.local_correlation(out, out.cos(), window=3)
+
+    assert_same(function, draw((1, 4, 4, 6), (1, 4, 4, 6), (1, 2, 4, 6)), rtol=1e-4, atol=1e-4)
+    assert (parts(), declined()) == (2, {"<lambda>"})
 
 
 def test_a_transform_inside_the_graph_stays_in_pytorch():

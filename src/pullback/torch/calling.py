@@ -6,6 +6,7 @@ the routine's key, so that transforms, modes and `torch.compile` see one call.
 
 import functools
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from pullback.backends.cache import key_of
+from pullback.backends.forking import delaying_forks
 from pullback.errors import AutodiffError
 from pullback.ops.rules import Needs
 from pullback.torch import private, shortcuts
@@ -33,6 +35,7 @@ _by_key: weakref.WeakValueDictionary[str, Routine] = weakref.WeakValueDictionary
 _compiled: set[Routine] = set()
 """Those that a compiled graph may name."""
 _numbers = itertools.count()
+_defining = threading.Lock()
 
 
 def call(routine: Routine, inputs: Sequence[Tensor], *, plain: bool = False) -> Sequence[Tensor]:
@@ -127,7 +130,8 @@ _recorded = recorder("Routine", _forward, _backward, _jvp)
 def _dispatch(routine: Routine, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     routine, count = routine.foreseeable(), min(len(inputs), _MOST_ARGUMENTS)
     rest = [[*inputs[count:]]] if len(inputs) > count else []
-    operator = _operator(count, bool(rest), len(routine.outputs))
+    with delaying_forks(), _defining:
+        operator = _operator(count, bool(rest), len(routine.outputs))
     returned = operator(_key(routine), *inputs[:count], *rest)
     return (returned,) if len(routine.outputs) == 1 else tuple(returned)
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
@@ -31,6 +32,12 @@ _TRACES_KEPT = 256
 _SLOT = object()
 """Stands for a tensor among arguments or results."""
 
+OWN_FUNCTIONS: weakref.WeakKeyDictionary[Any, Callable[..., Any]] = weakref.WeakKeyDictionary()
+"""What lies under each call in Dynamo's graph that is a wrapped function of pullback's own.
+
+These read no Python state, so the back end can trace them along with their neighbours.
+"""
+
 
 def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Makes `fn`, a function of pullback's tensors, a compiled function of PyTorch's.
@@ -45,6 +52,8 @@ def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return traces.call(args, kwargs)
 
+    if str(getattr(fn, "__module__", "")).startswith("pullback."):
+        OWN_FUNCTIONS[wrapped] = fn
     return opaque(wrapped)
 
 

@@ -11,6 +11,7 @@ there. Any other is PyTorch's, and keeps its place among all the nodes that touc
 import collections
 import math
 import operator
+import re
 from collections.abc import Iterable
 
 import torch
@@ -175,11 +176,12 @@ def _untracked_views(graph: list[Node]) -> set[Node]:
 
 def _varying_numbers(graph: list[Node]) -> set[Node]:
     """Those that Dynamo has left free, other than sizes. Each new value would cost a new trace."""
-    inputs = [x for x in graph if x.op == "placeholder"]
-    sizes = {str(n) for node in inputs for x in tensors_of(node) for n in (*x.shape, *x.stride())}
+    shapes = " ".join(f"{x.shape} {x.stride()}" for node in graph for x in tensors_of(node))
+    sizes = set(re.findall(r"\w+", shapes))
     found: set[Node] = set()
     for node in (x for x in graph if isinstance(example_of(x), SYMBOLS)):
-        is_free = node.op == "placeholder" and str(example_of(node)) not in sizes
+        symbols = re.findall(r"\w+", str(example_of(node)))
+        is_free = node.op == "placeholder" and not sizes.issuperset(symbols)
         if is_free or name_of(node) == "item" or found.intersection(node.all_input_nodes):
             found.add(node)
     return found

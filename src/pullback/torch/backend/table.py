@@ -19,6 +19,7 @@ from pullback.torch import private
 from pullback.torch.backend.nodes import name_of, tensors_of
 from pullback.torch.routes import is_exact_ratio
 from pullback.torch.shapes import DTYPES
+from pullback.torch.wrapping import OWN_FUNCTIONS
 
 Translation = Callable[..., Any]
 
@@ -141,6 +142,8 @@ def translation_of(node: Node) -> Translation | None:
     if node.target is torch.clone or (node.op == "call_method" and name in CONVERSIONS):
         return functools.partial(_convert, tensors_of(node)[0].dtype)
     if node.op == "call_function":
+        if node.target in OWN_FUNCTIONS:
+            return OWN_FUNCTIONS[node.target]
         creator = _CREATING.get(node.target)
         return _creator(creator, node) if creator else FUNCTIONS.get(node.target)
     if node.op == "call_method" and name in _CREATING_METHODS:
