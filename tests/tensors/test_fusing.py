@@ -19,6 +19,7 @@ def launches(function):
     [
         (pb.log2, 1, 1),
         (pb.glu, 1, 1),
+        (lambda x: pb.local_correlation(x[None, None], x.detach()[None, None], 3), 3, 4),
         (lambda x: pb.dropout(x, 0.3), 3, 1),  # One makes the key.
         (lambda x: pb.huber_loss(x, x.detach()), 1, 2),
         (lambda x: pb.binary_cross_entropy_with_logits(x, x.detach(), reduction="none"), 1, 1),

@@ -63,6 +63,10 @@ def _joined(x: Tensor) -> Tensor:
     return alias
 
 
+def _is_option(x: object) -> bool:
+    return type(x) in _OPTIONS or (type(x) is tuple and all(map(_is_option, x)))
+
+
 def fused(function: _F) -> _F:
     """Makes an eager call run as one program, which is kept for those options and layouts.
 
@@ -80,7 +84,7 @@ def fused(function: _F) -> _F:
                 arguments.append(...)
             elif type(x) in _OPTIONS or isinstance(x, type):
                 arguments.append(x)
-            elif isinstance(x, tuple | list) and _OPTIONS.issuperset(map(type, x)):
+            elif isinstance(x, tuple | list) and all(map(_is_option, x)):
                 arguments.append(tuple(x))
             else:  # The function knows what to make of it, or how to refuse it.
                 return function(*args, **kwargs)

@@ -237,7 +237,7 @@ def sample_planes(
     _check_dtypes(name, named, {"points": points})
     require(points.ndim > 0, "points must be (..., dimensions)")
     *outer, dimensions = points.shape
-    samples = []
+    batched = []
     for (key, plane), pick in zip(named.items(), picks, strict=True):
         require(
             1 <= len(pick) <= 3 and all(0 <= axis < dimensions for axis in pick),
@@ -248,6 +248,25 @@ def sample_planes(
             plane.ndim == len(pick) + 2 and len(plane) in (1, *outer[:1]) and all(plane.shape[2:]),
             f"{key} must be (C, *spatial) or (batch, C, *spatial), with a size for each of {pick}",
         )
+        batched.append(plane)
+    is_alike = combine == "cat" or len({plane.shape[1] for plane in batched}) == 1
+    require(is_alike, f"a {combine} needs equal numbers of channels")
+    return _combined(
+        points, tuple(picks), combine, padding_mode, align_corners, *batched
+    ).contiguous()
+
+
+@fused
+def _combined(
+    points: Tensor,
+    picks: Sequence[Shape],
+    combine: str,
+    padding_mode: str,
+    align_corners: bool | None,
+    *planes: Tensor,
+) -> Tensor:
+    samples, outer = [], points.shape[:-1]
+    for plane, pick in zip(planes, picks, strict=True):
         count = math.prod(outer if len(plane) == 1 else outer[1:])
         grid = _picked(points, pick).reshape(len(plane), *(1,) * (len(pick) - 1), count, len(pick))
         sampled = grid_sample(
@@ -255,10 +274,9 @@ def sample_planes(
         )
         samples.append(sampled.movedim(1, -1).reshape(*outer, plane.shape[1]))
     if combine == "cat":
-        return cat(samples, -1).contiguous()
-    require(len({x.shape for x in samples}) == 1, f"a {combine} needs equal numbers of channels")
+        return cat(samples, -1)
     combined: Tensor = functools.reduce(operator.add if combine == "sum" else operator.mul, samples)
-    return combined.contiguous()
+    return combined
 
 
 def _for_scattered(plane: Tensor, count: int) -> Tensor:

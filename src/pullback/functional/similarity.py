@@ -1,6 +1,6 @@
 """How alike two images are, from their moments in a window around each pixel.
 
-Both are a few separable filters with arithmetic around them, which `jit` fuses into one stencil.
+Both are a few separable filters with arithmetic around them, which fuse into one stencil.
 Half types are computed in float32, and under autocast the result stays float32.
 """
 
@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pullback.autodiff import dispatch
+from pullback.autodiff.fusing import fused
 from pullback.dtypes import DType, to_numpy, widened
 from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.arguments import read_choice, read_float, read_int
@@ -52,6 +53,7 @@ def _moments(
     return [functools.reduce(average, windows, each) for each in (x, y, x * x, y * y, x * y)]
 
 
+@fused
 def ssim(
     x: Tensor,
     y: Tensor,
@@ -92,6 +94,7 @@ def ssim(
     return reduced("ssim", above / below, reduction, dtype)
 
 
+@fused
 def local_correlation(x: Tensor, y: Tensor, window: int = 9, *, reduction: str = "mean") -> Tensor:
     """The squared correlation of images (N, C, *spatial), in a box around each pixel.
 
