@@ -314,6 +314,7 @@ def test_half_attention_and_linear_on_emulated_tensor_cores(function, shapes, ma
     ("function", "values", "direction", "gradient", "tangent"),
     [
         (pb.elu, [np.inf, -np.inf], [1, 1], [1, 0], [1, 0]),
+        (pb.prod, [np.inf, -2, 3], [1, 0, 0], [-6, np.inf, -np.inf], -6),
         (pb.var, [np.inf, 0, 2], [0, 1, 0], [np.nan, -np.inf, -np.inf], np.nan),
         (lambda x: x.cumprod(0), [np.inf, 2, 3], [0, 0, 1], [9, np.inf, np.inf], [0, 0, np.inf]),
     ],

@@ -16,7 +16,7 @@ from pullback.ops.convolution import Layer
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.gathering import ScatterAdd
 from pullback.ops.logic import Cast
-from pullback.ops.movement import Cat, Copy, Detach, Flip, Reshape, Transfer
+from pullback.ops.movement import Cat, Copy, Detach, Flip, Reshape, Roll, Transfer
 from pullback.ops.normalization import Norm
 from pullback.ops.pooling import Averaging, Maximising
 from pullback.ops.resampling import Interpolation, Pad
@@ -44,7 +44,7 @@ from pullback.tensors.links import (
 _DETACH = Detach()
 # As in PyTorch, the results of these follow any order of their inputs' axes, or only channels last.
 _KEEP_ANY_ORDER = Elementwise, Scale, Flip, ScatterAdd, Transfer
-_KEEP_CHANNELS_LAST = Layer, Averaging, Maximising, Interpolation, Pad, Norm, Cat
+_KEEP_CHANNELS_LAST = Layer, Averaging, Maximising, Interpolation, Pad, Norm, Cat, Roll
 
 
 def current(x: Tensor) -> Tensor:

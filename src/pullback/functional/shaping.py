@@ -18,7 +18,7 @@ from pullback.functional.arguments import (
     read_spread,
 )
 from pullback.graph import Shape
-from pullback.ops.movement import Cat, Expand, Flip, Permute, Reshape
+from pullback.ops.movement import Cat, Expand, Flip, Permute, Reshape, Roll
 from pullback.tensors.core import Tensor
 
 __all__ = [
@@ -229,11 +229,11 @@ def roll(input: Tensor, shifts: Ints, dims: Ints | None = None) -> Tensor:
     steps = read_ints("roll", "shifts", shifts)
     if len(steps) != len(axes):
         raise OptionError(f"roll: needs a shift for each dim; got {shifts} and {dims}")
+    totals = [0] * rank_of("roll", input)
     for step, dim in zip(steps, axes, strict=True):
-        size = input.shape[read_axis("roll", dim, rank_of("roll", input), 0)]
-        wrapped = step % max(size, 1)
-        input = cat(input.split([size - wrapped, wrapped], dim)[::-1], dim)
-    return input
+        axis = read_axis("roll", dim, len(totals), 0)
+        totals[axis] = (totals[axis] + step) % max(input.shape[axis], 1)
+    return dispatch.apply(Roll(tuple(totals)), input)
 
 
 def _check_parts(where: str, tensors: Sequence[Tensor]) -> None:

@@ -10,6 +10,7 @@ from pullback.kernels.ordering import searching, selecting, sorting
 from pullback.kernels.pointwise import checks, creation, elementwise, movement
 from pullback.kernels.pooling import average, maximum
 from pullback.kernels.reduction import planners as reduction
+from pullback.kernels.reduction import products
 from pullback.kernels.regions import align, nms, pool
 from pullback.kernels.resampling import interpolation, padding
 from pullback.kernels.rows import planners as rows
@@ -38,6 +39,7 @@ from pullback.ops.movement import (
     Overwrite,
     Permute,
     Reshape,
+    Roll,
     Slice,
     Split,
     Unslice,
@@ -49,7 +51,7 @@ from pullback.ops.reduction import ArgExtreme, Max, Mean, Min, Sum
 from pullback.ops.regions import Nms, RoiAlign, RoiAlignBackward, RoiPool, RoiPoolBackward
 from pullback.ops.resampling import Interpolation, Pad, PadBackward
 from pullback.ops.sampling import GridSample, GridSampleBackward
-from pullback.ops.scans import Prod, Scan
+from pullback.ops.scans import Prod, ProdBackward, Scan
 from pullback.ops.softmax import (
     PickLogShare,
     PickLogShareGradient,
@@ -78,12 +80,14 @@ PLANNERS: Planners = {
     Overwrite: movement.plan_overwrite,
     Permute: movement.plan_permute,
     Reshape: movement.plan_reshape,
+    Roll: movement.plan_roll,
     Slice: movement.plan_slice,
     Split: movement.plan_split,
     Unslice: movement.plan_unslice,
     **dict.fromkeys((Sum, Mean, Max, Min, Prod, SumSquares), reduction.plan_reduction),
     **dict.fromkeys((Moments, Projections, SumExp), reduction.plan_statistics),
     ArgExtreme: reduction.plan_arg_extreme,
+    ProdBackward: products.plan_prod_backward,
     Check: checks.plan_check,
     Checked: checks.plan_checked,
     Kept: checks.plan_kept,

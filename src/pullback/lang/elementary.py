@@ -227,7 +227,7 @@ def erfc(x: Value) -> Value:
 
 def has_sign(x: Value) -> Value:
     """True of -0 too."""
-    return x.bitcast(int32) < 0
+    return x.bitcast(int32 if x.dtype is float32 else int64) < 0
 
 
 def signed(magnitude: Value, is_negative: Value) -> Value:

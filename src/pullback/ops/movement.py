@@ -1,6 +1,6 @@
 """Ops that rearrange elements and compute nothing. Most are views."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 
 from pullback.dtypes import promote_all
@@ -12,7 +12,17 @@ from pullback.ops.batching import (
     on_later_axes,
     shifted,
 )
-from pullback.ops.rules import Call, Differentiable, Emitter, Linear, MaybeTerms, Needs, Term, only
+from pullback.ops.rules import (
+    Call,
+    Composite,
+    Differentiable,
+    Emitter,
+    Linear,
+    MaybeTerms,
+    Needs,
+    Term,
+    only,
+)
 
 __all__ = [
     "Barrier",
@@ -24,6 +34,7 @@ __all__ = [
     "Overwrite",
     "Permute",
     "Reshape",
+    "Roll",
     "Slice",
     "Split",
     "Unslice",
@@ -273,6 +284,37 @@ class Split(Differentiable, frozen=True):
 
     def jvp(self, e: Emitter, call: Call, tangents: MaybeTerms) -> MaybeTerms:
         return e.outputs(self, only(tangents))
+
+
+class Roll(Linear, Composite, frozen=True):
+    """Moves the elements `shifts` further along each axis. Those that leave enter at its start."""
+
+    shifts: Shape
+
+    def infer(self, x: Typed) -> TensorType:
+        self.require_option(
+            len(self.shifts) == len(x.shape), f"needs a shift for each axis of shape {x.shape}"
+        )
+        return TensorType(x.shape, x.dtype)
+
+    def wrapped(self, x: Typed) -> list[int]:
+        """How many elements go round, on each axis."""
+        return [shift % max(size, 1) for shift, size in zip(self.shifts, x.shape, strict=True)]
+
+    def reads(self, needs: Needs) -> Iterable[str]:
+        return ()
+
+    def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
+        return e(Roll(tuple(-shift for shift in self.shifts)), grad)
+
+    def decompose(self, e: Emitter, x: Term) -> Term:
+        for axis, count in enumerate(self.wrapped(x)):
+            if count:
+                x = e(Cat(axis), *e.outputs(Split(axis, (x.shape[axis] - count, count)), x)[::-1])
+        return x
+
+    def batched(self, b: Batch) -> Results:
+        return b.apply(Roll((0, *self.shifts)), *b.inputs)
 
 
 def _or_zeros(e: Emitter, terms: MaybeTerms, types: Sequence[Typed]) -> list[Term]:

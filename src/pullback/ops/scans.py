@@ -7,7 +7,7 @@ derivatives of every order are right at zeros.
 from collections.abc import Iterable
 
 from pullback.dtypes import DType, int64
-from pullback.graph import Op, TensorType, Typed
+from pullback.graph import Op, Shape, TensorType, Typed
 from pullback.ops.batching import (
     on_later_axes,
 )
@@ -28,7 +28,7 @@ from pullback.ops.rules import (
     total,
 )
 
-__all__ = ["CumulativeProduct", "CumulativeSum", "Prod", "Recurrence"]
+__all__ = ["CumulativeProduct", "CumulativeSum", "Prod", "ProdBackward", "Recurrence"]
 
 
 def _accumulated(x: Typed) -> DType:
@@ -143,6 +143,11 @@ class Prod(Reduction, Composite, LongRule, frozen=True):
     def output_dtype(self, x: Typed) -> DType:
         return _accumulated(x)
 
+    def vjp(self, e: Emitter, call: Call, grads: MaybeTerms, needs: Needs) -> MaybeTerms:
+        x = call.values["x"]
+        grad = only(grads) if self.keepdim else e(Reshape(self.kept_shape(x)), only(grads))
+        return (e(ProdBackward(self.axes), x, grad),)
+
     def decompose(self, e: Emitter, x: Term) -> Term:
         shape, count = self.infer(x).shape, self.count(x)
         if count == 0:
@@ -155,3 +160,20 @@ class Prod(Reduction, Composite, LongRule, frozen=True):
         rows = e(Reshape(in_rows), e(Permute((*kept, *self.axes)), x))
         products = e(CumulativeProduct(len(kept)), rows)
         return e(Reshape(shape), e(narrowing(in_rows, len(kept), count - 1, 1), products))
+
+
+class ProdBackward(Composite, frozen=True):
+    """`output_grad`, which keeps `axes`, times the product of all but each element over those."""
+
+    axes: Shape
+
+    input_names = ("x", "output_grad")
+
+    def infer(self, x: Typed, output_grad: Typed) -> TensorType:
+        self.require_float(x.dtype)
+        self.require_like("output_grad", output_grad, "product", Prod(self.axes, True).infer(x))
+        return TensorType(x.shape, x.dtype)
+
+    def decompose(self, e: Emitter, x: Term, grad: Term) -> Term:
+        (found,) = e.vjp(Prod(self.axes, True).decompose, [x], [grad], (True,))
+        return e.zeros(x, x.shape, x.dtype) if found is None else found

@@ -25,6 +25,14 @@ def on_views(m, x, w):
 EVERYTHING = {"stride": (2, 3), "padding": (1, 0), "dilation": (1, 2)}
 
 CASES = [
+    case(
+        "conv2d-of-patches",
+        lambda m, x, w, b: m.conv2d(x, w, b, (4, 5)),
+        (2, 3, 14, 10),
+        (9, 3, 4, 5),
+        (9,),
+        dtypes=(pb.float32, pb.bfloat16),
+    ),
     case("conv-separable", blur, (1, 2, 30, 53), (2, 1, 1, 13), (2, 1, 5, 1)),
     case(
         "conv-everything", conv("conv2d", groups=2, **EVERYTHING), (2, 4, 8, 7), (6, 2, 3, 2), (6,)

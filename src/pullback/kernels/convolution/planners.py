@@ -21,6 +21,11 @@ from pullback.kernels.convolution.tensor_products import (
     try_layer_on_tensor_cores,
     weight_gradient_on_tensor_cores,
 )
+from pullback.kernels.convolution.whole_patches import (
+    has_whole_patches,
+    layer_of_patches,
+    weight_gradient_of_patches,
+)
 from pullback.kernels.convolution.winograd.planners import (
     choose_outputs,
     correlate_by_points,
@@ -28,7 +33,7 @@ from pullback.kernels.convolution.winograd.planners import (
 )
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.pointwise.movement import copy
-from pullback.ops.convolution import BiasBackward, ConvWeightBackward, Layer
+from pullback.ops.convolution import BiasBackward, Conv, ConvWeightBackward, Layer
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand, channels_last, is_channels_last
 
@@ -49,6 +54,10 @@ def plan_layer(
     p: PlanBuilder, op: Layer, x: Operand, weight: Operand, bias: Operand | None = None
 ) -> Operand:
     out = p.empty(*op.infer(x, weight, bias), _result_order(x, weight))
+    image, biases = x if isinstance(op, Conv) else out, [] if bias is None else [bias]
+    if x.size and has_whole_patches(p, op, weight.shape[2:], image) and (image is x or not biases):
+        layer_of_patches(p, op, x, weight, out, *biases)
+        return out
     if x.size and try_layer_from_halos(p, op, x, weight, bias, out):
         return out
     phases = layer_phases(op, x, weight, bias, out) if x.size else []
@@ -71,6 +80,8 @@ def plan_layer(
 def plan_weight_backward(
     p: PlanBuilder, op: ConvWeightBackward, x: Operand, output_grad: Operand
 ) -> Operand:
+    if has_whole_patches(p, op, op.kernel_size, x):
+        return weight_gradient_of_patches(p, op, x, output_grad)
     for plan in (weight_gradient_from_halos, weight_gradient_on_tensor_cores):
         if x.size and (result := plan(p, op, x, output_grad)):
             return result

@@ -28,6 +28,7 @@ from pullback.ops.movement import (
     OverwriteInPlace,
     Permute,
     Reshape,
+    Roll,
     Slice,
     Split,
     Unslice,
@@ -100,6 +101,22 @@ def _mirror(k: Builder, at: Position, x: TensorRef, out: TensorRef) -> None:
     *row, column = at.coordinates
     mask = None if at.mask is None else turned(at.mask)
     at.store(out, turned(x.load((*row, x.shape[-1] - column - at.lanes), at.lanes, mask)))
+
+
+def plan_roll(p: PlanBuilder, op: Roll, x: Operand) -> Operand:
+    """Each block that stays together is one copy."""
+    out = p.empty(x.shape, x.dtype, x.order)
+    blocks = [(x, out)]
+    for axis, (count, size) in enumerate(zip(op.wrapped(x), x.shape, strict=True)):
+        moves = [(0, count, size - count), (size - count, 0, count)][: 1 + bool(count)]
+        blocks = [
+            (source.narrow(axis, start, length), target.narrow(axis, place, length))
+            for source, target in blocks
+            for start, place, length in moves
+        ]
+    for source, target in blocks:
+        copy(p, source, target)
+    return out
 
 
 def _window(x: Operand, op: Slice | Unslice, counts: Sequence[int]) -> Operand:

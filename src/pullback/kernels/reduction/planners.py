@@ -58,6 +58,12 @@ def product_for(p: PlanBuilder, dtype: DType) -> Reducer:
     return kind(sum_dtype(p, dtype))
 
 
+def product_for_lines(p: PlanBuilder, dtype: DType) -> Reducer:
+    """`product_for`, where only the whole product is wanted."""
+    is_roomy = dtype.is_floating_point and sum_dtype(p, dtype) is not widened(dtype)
+    return reducers.RoomyProduct(float64) if is_roomy else product_for(p, dtype)
+
+
 def plan_reduction(p: PlanBuilder, op: Reduction, x: Operand) -> Operand:
     shape, dtype = op.infer(x)
     out, inputs = p.empty(op.kept_shape(x), dtype, x.order), [x]
@@ -67,7 +73,7 @@ def plan_reduction(p: PlanBuilder, op: Reduction, x: Operand) -> Operand:
     if isinstance(op, SumSquares) and op.centred:
         inputs.append(p.apply(Mean(op.axes, keepdim=True), x))
     reducer, numbers = _reducer(p, op, x)
-    _reduce(p, reducer, inputs, [out], numbers, op.name.lower())
+    reduce_into(p, reducer, inputs, [out], numbers, op.name.lower())
     return p.reshape(out, shape)
 
 
@@ -84,8 +90,7 @@ def _reducer(p: PlanBuilder, op: Reduction, x: Operand) -> tuple[Reducer, list[f
     if isinstance(op, Mean):
         return sum_for(p, x.dtype), [op.factor(x)]
     if isinstance(op, Prod):
-        is_roomy = x.dtype.is_floating_point and dtype is not widened(x.dtype)
-        return reducers.RoomyProduct(dtype) if is_roomy else product_for(p, x.dtype), []
+        return product_for_lines(p, x.dtype), []
     if isinstance(op, SumSquares):
         squares = reducers.SquareSums(dtype, needs_guard(p, x.dtype), op.centred, op.root)
         return squares, [float(op.count(x)), op.divisor]
@@ -95,12 +100,12 @@ def _reducer(p: PlanBuilder, op: Reduction, x: Operand) -> tuple[Reducer, list[f
 
 def sum_into(p: PlanBuilder, x: Operand, out: Operand) -> None:
     """Writes to `out` the sum of a non-empty `x` over the axes on which `out` has size 1."""
-    _reduce(p, Reducer(sum_dtype(p, x.dtype)), [x], [out], [], "sum")
+    reduce_into(p, Reducer(sum_dtype(p, x.dtype)), [x], [out], [], "sum")
 
 
 def sum_products(p: PlanBuilder, factors: Sequence[Operand], out: Operand) -> None:
     """`sum_into` for the product of two floats of one shape. It walks in the order of the first."""
-    _reduce(p, reducers.ProductSum(sum_dtype(p, out.dtype)), factors, [out], [], "dot")
+    reduce_into(p, reducers.ProductSum(sum_dtype(p, out.dtype)), factors, [out], [], "dot")
 
 
 def plan_arg_extreme(p: PlanBuilder, op: ArgExtreme, x: Operand) -> Operand:
@@ -108,7 +113,9 @@ def plan_arg_extreme(p: PlanBuilder, op: ArgExtreme, x: Operand) -> Operand:
     dtype = key_dtype(x.dtype) if size < 2**31 else int64
     axes = [(size, 1) if axis == op.axis else (1, 0) for axis in range(x.rank)]
     positions = p.apply(Ramp(size, 0, size - 1, dtype)).with_axes(axes)
-    _reduce(p, reducers.FirstExtreme(dtype, op.largest), [x, positions], [out], [], "arg_extreme")
+    reduce_into(
+        p, reducers.FirstExtreme(dtype, op.largest), [x, positions], [out], [], "arg_extreme"
+    )
     return out
 
 
@@ -125,11 +132,11 @@ def plan_statistics(p: PlanBuilder, op: Op, x: Operand, *others: Operand) -> lis
     else:
         kind = reducers.ExponentialSum if isinstance(op, SumExp) else reducers.ProjectionSums
         reducer = kind(dtype)
-    _reduce(p, reducer, [x, *others], outputs, numbers, op.name.lower())
+    reduce_into(p, reducer, [x, *others], outputs, numbers, op.name.lower())
     return outputs
 
 
-def _reduce(
+def reduce_into(
     p: PlanBuilder,
     reducer: Reducer,
     inputs: Sequence[Operand],
@@ -152,11 +159,11 @@ def _reduce(
         outputs = [out.unsqueeze(axis) for out in outputs]
         shape = (*outputs[0].shape[:-2], *inputs[0].shape[-2:])
         states = [p.empty(shape, reducer.dtype) for _ in reducer.empty_state]
-        _reduce(p, reducer, inputs, states, None, name)
+        reduce_into(p, reducer, inputs, states, None, name)
     elif _has_short_rows(inputs[0], outputs[0]):
         shape = (*outputs[0].shape[:-1], inputs[0].shape[-1])
         states = [p.empty(shape, reducer.dtype) for _ in reducer.empty_state]
-        _reduce(p, reducer, inputs, states, None, name)
+        reduce_into(p, reducer, inputs, states, None, name)
     else:
         axes, inputs, outputs = _arrange(p, inputs, outputs)
         schedule = (GpuPass if p.target.is_gpu else CpuPass)(p, reducer, axes, inputs)
@@ -170,7 +177,7 @@ def _reduce(
         schedule.launch(Sink(states, None), name)
     if not isinstance(reducer, reducers.Merger):
         reducer, name = reducers.Merger(reducer.dtype, reducer), f"{name}_merge"
-    _reduce(p, reducer, states, outputs, numbers, name)
+    reduce_into(p, reducer, states, outputs, numbers, name)
 
 
 def _rows_side_by_side(p: PlanBuilder, inputs: Sequence[Operand], out: Operand) -> int:
