@@ -204,3 +204,20 @@ X, ROW, FULL = pb.ones(2, 3), pb.tensor([0, 1]), pb.tensor([[0, 1]])
 def test_errors(call, message):
     with pytest.raises(pb.PullbackError, match=message):
         call()
+
+
+def test_fold_adds_up_any_windows(device):
+    rng = np.random.default_rng(0)
+    for _ in range(8):
+        kernel, dilation, stride = (rng.integers(1, n, 2).tolist() for n in (6, 3, 5))
+        padding = rng.integers(0, 3, 2).tolist()
+        size = [
+            (n - 1) * step + int(rng.integers(1, 9))
+            for n, step in zip(kernel, dilation, strict=True)
+        ]
+        columns = torch.nn.functional.unfold(
+            torch.rand(2, 2, *size), kernel, dilation, padding, stride
+        )
+        options = size, kernel, dilation, padding, stride
+        found = pb.fold(pb.tensor(columns.numpy(), device=device), *options)
+        np.testing.assert_allclose(found.numpy(), torch.nn.functional.fold(columns, *options), 1e-5)

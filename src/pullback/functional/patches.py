@@ -1,17 +1,20 @@
 """Moving pixels between channels and space."""
 
+import functools
+import operator
+from math import prod
+
 from pullback.autodiff import dispatch
 from pullback.autodiff.fusing import fused
-from pullback.dtypes import int32
+from pullback.dtypes import widened
 from pullback.errors import OptionError, ShapeError
 from pullback.functional.arguments import Ints, read_int, read_per_axis
 from pullback.functional.conversion import channels_last
-from pullback.functional.creation import arange
 from pullback.functional.resampling import pad
 from pullback.functional.shaping import stack
 from pullback.graph import Shape
-from pullback.ops.gathering import ScatterAdd
-from pullback.ops.movement import Copy, Permute, Reshape
+from pullback.ops.movement import Copy, Permute, Reshape, Unslice, resized
+from pullback.rounding import ceil_div
 from pullback.tensors.core import Tensor
 
 __all__ = ["fold", "pixel_shuffle", "pixel_unshuffle", "unfold"]
@@ -88,24 +91,47 @@ def fold(
 ) -> Tensor:
     """(N, C·kh·kw, windows) to (N, C, H, W): adds each column where `unfold` takes it from."""
     dispatch.check_tensor("fold", input)
-    height, width = size = read_per_axis("fold", "output_size", output_size, 2)
-    options = _read_windows("fold", kernel_size, dilation, stride, padding)
-    rows, columns = (_places(input, *axis) for axis in zip(size, *options, strict=True))
-    taps, windows = (rows.shape[at] * columns.shape[at] for at in (0, 1))
-    if input.ndim not in (2, 3) or input.shape[-2] % taps or input.shape[-1] != windows:
+    size = read_per_axis("fold", "output_size", output_size, 2)
+    kernel, dilations, strides, paddings = _read_windows(
+        "fold", kernel_size, dilation, stride, padding
+    )
+    padded = [n + 2 * amount for n, amount in zip(size, paddings, strict=True)]
+    axes = list(zip(padded, kernel, dilations, strides, strict=True))
+    counts = [len(range(axis[0])[_taps(*axis)[0]]) for axis in axes]
+    if (
+        input.ndim not in (2, 3)
+        or input.shape[-2] % prod(kernel)
+        or input.shape[-1] != prod(counts)
+    ):
         raise ShapeError(
-            f"fold: these options need shape (N, C·{taps}, {windows}), with or without the N; "
-            f"got {input.shape}"
+            f"fold: these options need shape (N, C·{prod(kernel)}, {prod(counts)}), with or "
+            f"without the N; got {input.shape}"
         )
-    is_inside = ((rows >= 0) & (rows < height))[:, None, :, None] & (
-        (columns >= 0) & (columns < width)
-    )[:, None]
-    places = (rows[:, None, :, None] * width + columns[:, None]).masked_fill(~is_inside, -1)
-    planes = (*input.shape[:-2], input.shape[-2] // taps)
-    zeros = input.new_zeros(()).expand((*planes, height * width))
-    terms = input.reshape((*planes, taps * windows))
-    sums = dispatch.apply(ScatterAdd(len(planes)), zeros, places.flatten(), terms)
-    return sums.reshape((*planes, height, width))
+    planes = (*input.shape[:-2], input.shape[-2] // prod(kernel))
+    x = input.to(widened(input.dtype)).reshape((*planes, *kernel, *counts))
+    x = _overlapped(x.transpose(-3, -2), len(planes), *axes[0])
+    x = _overlapped(x, len(planes) + 1, *axes[1])
+    (top, left), (height, width) = paddings, size
+    return x[..., top : top + height, left : left + width].to(input.dtype).contiguous()
+
+
+def _overlapped(x: Tensor, axis: int, size: int, taps: int, dilation: int, stride: int) -> Tensor:
+    """Turns the taps on `axis` and the windows after it into `size` pixels, as a sum of shifts."""
+
+    def placed(part: Tensor, start: int, step: int, length: int) -> Tensor:
+        starts, steps = (resized((n,) * part.ndim, axis, own) for n, own in ((0, start), (1, step)))
+        return dispatch.apply(Unslice(starts, steps, resized(part.shape, axis, length)), part)
+
+    if dilation > 1 or stride > taps:
+        step = stride if x.shape[axis + 1] > 1 else 1
+        terms = [placed(tap, at * dilation, step, size) for at, tap in enumerate(x.unbind(axis))]
+        return functools.reduce(operator.add, terms)
+    # Each `stride` taps fill the pixels from one window to the next, so they are shifted together.
+    groups = ceil_div(taps, stride)
+    parts = (placed(x, 0, 1, groups * stride) if taps % stride else x).split(stride, axis)
+    length = ceil_div(size, stride)
+    terms = [placed(y.transpose(axis, axis + 1), at, 1, length) for at, y in enumerate(parts)]
+    return functools.reduce(operator.add, terms).flatten(axis, axis + 1).narrow(axis, 0, size)
 
 
 def _read_windows(where: str, *options: Ints) -> list[Shape]:
@@ -114,15 +140,6 @@ def _read_windows(where: str, *options: Ints) -> list[Shape]:
     if min(map(min, positive)) < 1 or min(padding) < 0:
         raise OptionError(f"{where}: padding must be at least 0, and the others 1; got {given}")
     return [*positive, padding]
-
-
-def _places(
-    like: Tensor, size: int, count: int, dilation: int, stride: int, padding: int
-) -> Tensor:
-    """On one axis, the pixel of each (tap, window)."""
-    first = _taps(size + 2 * padding, count, dilation, stride)[0]
-    starts = arange(-padding, first.stop - padding, stride, dtype=int32, device=like.device)
-    return arange(0, count * dilation, dilation, dtype=int32, device=like.device)[:, None] + starts
 
 
 def _taps(size: int, count: int, dilation: int, stride: int) -> list[slice]:

@@ -66,6 +66,9 @@ CASES = [
         *((3, 5, 4), index((2, 1), 3, low=-3), index((6,), 5), (6, 4)),
     ),
     case("fold", lambda m, x: m.fold(x, (5, 6), (2, 3), (2, 1), 1, (1, 2)), (2, 12, 15)),
+    case(
+        "fold-overlapping", lambda m, x: m.fold(x, (8, 7), 3, stride=2), (18, 9), second_order=False
+    ),
     case("index-by-tensor", lambda m, x, at: x[1:, at], (3, 5, 4), index((2, 3), 5, low=-5)),
     case(
         "index-by-tensors",
