@@ -276,7 +276,9 @@ def jacrev(
     def body(partial: _Function, primals: Any) -> Any:
         tape = _Tape("jacrev", partial, primals, has_aux)
         output, aux = _split("jacrev", tape.returned, has_aux)
-        rows = vmap(tape.pull, chunk_size=chunk_size)(_basis(leaves(output)))
+        # A backward pass draws only what a checkpoint's forward pass drew.
+        pull = vmap(tape.pull, randomness="error" if chunk_size else "same", chunk_size=chunk_size)
+        rows = pull(_basis(leaves(output)))
         blocks = zip(*(_blocks(x, 0, leaves(output)) for x in leaves(rows)), strict=True)
         jacobian = rebuilt(output, (_chosen(argnums, rebuilt(primals, row)) for row in blocks))
         return (jacobian, aux) if has_aux else jacobian

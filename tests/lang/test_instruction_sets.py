@@ -6,7 +6,7 @@ import pytest
 
 import pullback as pb
 import table
-from cases import convolution, lookups, matmul, sampling
+from cases import convolution, lookups, matmul, ordering, sampling
 from cases.convolution import conv
 from foreign import MACHINES
 from pullback.backends import get_device, registry
@@ -29,6 +29,11 @@ NAMES = "conv-separable", "conv-depthwise", "matmul", "-volume", "-channels-last
 ROWS = [
     *(r for r in (*convolution.CASES, *matmul.CASES, *sampling.CASES) if r.name.endswith(NAMES)),
     *(r for r in lookups.CASES if r.name.endswith("-volumes")),
+    *(
+        r
+        for r in (*ordering.CASES, *matmul.CASES)
+        if r.name in ("argsort-merged", "matmul-tiny-blocks")
+    ),
     layer("wide", channels_last(2, 32, 7, 5), (70, 32, 3, 3), padding=1),
     layer("paired-rows", channels_last(3, 16, 11, 6), (8, 16, 3, 3), padding=1),
     layer("groups", channels_last(2, 16, 24, 26), (16, 8, 3, 3), groups=2),

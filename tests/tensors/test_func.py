@@ -167,6 +167,10 @@ def test_randomness():
     x = pb.zeros(3, 4)
     assert len({*func.vmap(draw, randomness="different")(x).flatten().tolist()}) == 12
     assert len({*func.vmap(draw, randomness="same")(x).flatten().tolist()}) == 4
+    jacobian, out = func.jacrev(
+        lambda y: (pb.checkpoint(lambda z: z * pb.rand(4), y),) * 2, has_aux=True
+    )(pb.ones(4))
+    assert jacobian.sum(1).equal(out)
     with pytest.raises(pb.PullbackError, match="randomness"):
         func.vmap(lambda y: pb.dropout(y))(x)
 

@@ -131,13 +131,7 @@ def plan_slice(p: PlanBuilder, op: Slice, x: Operand) -> Operand:
 
 def plan_unslice(p: PlanBuilder, op: Unslice, x: Operand) -> Operand:
     out = p.empty(op.shape, x.dtype, x.order)
-    # A CPU fills so quickly that only a part which is most of the whole is worth masks.
-    is_cheap = (
-        not p.target.is_gpu and (2 * x.size <= out.size or x.shape[x.order[-1]] < SHORT_ROW)
-        if x.rank
-        else True
-    )
-    if set(op.steps) != {1} or x.size == 0 or is_cheap:
+    if set(op.steps) != {1} or x.size == 0 or not _is_worth_masks(p, x, out):
         fill(p, out, 0)
         copy(p, x, _window(out, op, x.shape))
         return out
@@ -146,6 +140,11 @@ def plan_unslice(p: PlanBuilder, op: Unslice, x: Operand) -> Operand:
     lanes = cpu_lanes(p.target, float32)
     launch_map(p, _unslice, view.shape, source, starts, view, lanes=lanes)
     return out
+
+
+def _is_worth_masks(p: PlanBuilder, x: Operand, out: Operand) -> bool:
+    """A CPU fills so quickly that only a part with long rows, and most of the whole, is."""
+    return p.target.is_gpu or (2 * x.size > out.size and x.shape[x.order[-1]] >= SHORT_ROW)
 
 
 def _unslice(
