@@ -3,6 +3,7 @@
 import copy
 import importlib.metadata
 import os
+import random
 import subprocess
 import sys
 import tomllib
@@ -205,6 +206,36 @@ def test_values_strides_aliases_and_gradients(program, place):
     assert (parts() > 0) == (program is not changes_of_shape_in_place)
     if program in (local_writes, a_copying_reshape_is_no_view):
         assert (parts(), declined()) == (1, set())
+
+
+STATEMENTS = (
+    "{new} = {a} * 2", "{new} = {a} + {b}", "{new} = ({a} - {b}).tanh() + 1", "{new} = {a}.clone()",
+    "{new} = foreign({a}.detach().cos()) * 1", "{new} = torch.rad2deg({a}) / 50",
+    "{new} = {a}.t()", "{new} = {a}.reshape(-1).reshape(3, 3)", "{new} = {a}.contiguous()",
+    "{new} = {a}.detach()", "{new} = {a}[:]", "{new} = {a}.double()", "{new} = {a}.adjoint()",
+    "{new} = {a}[None].unbind(0)[0]", "{new} = {a}.flip(0)", "{new} = torch.zeros_like({a})",
+    "{new} = {a}.add_(1)", "{a} -= {b} * 3", "{a}[0] = {b}[1] * 2", "{a}[:, 1:].mul_(-2)",
+    "{a}.rad2deg_().div_(50)", "{a}.copy_({b} + 1)", "{a}.chunk(2)[1].data.zero_()",
+    "with torch.no_grad(): {new} = {a} + {b}", "with torch.no_grad(): {a}.add_(2)",
+)  # fmt: skip
+
+
+def random_program(seed):
+    rng, names, lines = random.Random(seed), ["x", "y"], []
+    for number in range(12):
+        statement, new = rng.choice(STATEMENTS), f"v{number}"
+        lines.append(statement.format(new=new, a=rng.choice(names[-4:]), b=rng.choice(names)))
+        names += [new] * ("{new}" in statement)
+    lines.append(f"return {', '.join(rng.sample(names, min(len(names), 4)))}")
+    source, found = "def program(x, y):\n    " + "\n    ".join(lines), {}
+    exec(source, globals(), found)
+    return found["program"]
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3, 4, 5, 84, 115, 180, 198, 243, 293, 332])
+def test_random_programs_of_views_and_writes(seed):
+    """PyTorch itself refuses the programs of some other seeds."""
+    assert_same(random_program(seed), draw((3, 3), (3, 3)))
 
 
 def test_inputs_that_share_memory_only_in_a_later_call():

@@ -265,6 +265,16 @@ def test_python_state_that_changes_is_read_again():
         torch.autograd.grad(out.sum(), x, create_graph=True)
 
 
+def test_torch_compile_never_runs_a_trace_whose_state_has_changed():
+    settings, (x, weight) = {"gain": 2.0}, draw(*SHAPES)
+    wrapped = pbt.wrap(lambda x, weight: layer(x, weight, settings["gain"]))
+    compiled = torch.compile(wrapped, backend="aot_eager", fullgraph=True)
+    assert_close(compiled(x, weight), layer(x, weight))
+    settings["gain"] = 5.0
+    with pytest.raises(AutodiffError, match="cannot see"):
+        compiled(x, weight)
+
+
 def test_what_a_compiled_call_could_not_repeat_is_refused():
     seen, parameter, total = [], pb.ones(3, requires_grad=True), pb.zeros(3)
     for function, message in (

@@ -151,6 +151,11 @@ def _find(key: str) -> Routine:
             f"wrap: this graph calls {key.split()[0]}, a function of another process. "
             "A wrapped function can be compiled, but not exported"
         )
+    if routine.is_stale and routine.is_stale():
+        raise AutodiffError(
+            f"wrap: Python state that {routine.name} reads has changed, which torch.compile "
+            "cannot see. Pass that value as an argument"
+        )
     return routine
 
 

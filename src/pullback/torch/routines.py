@@ -65,6 +65,9 @@ class Routine:
     the one that PyTorch would give it. With `graph`, that stands for a trace of `fn`.
     """
 
+    is_stale: Callable[[], bool] | None = None
+    """For a forward pass, whether Python state that the function read has changed since."""
+
     def __init__(
         self,
         name: str,
@@ -115,6 +118,12 @@ class Routine:
         forms, fn = [*map(_row_major, graph.inputs)], on_device(graph, self.device.name)
         return Routine(self.name, fn, forms, self.device, orders, graph)
 
+    def as_graph(self, graph: Graph, orders: Sequence[Shape | None]) -> "Routine":
+        """`of_graph` for one that runs in this routine's place."""
+        routine = self.of_graph(graph, orders)
+        routine.is_stale = self.is_stale
+        return routine
+
     def _results(self, *inputs: Tensor) -> list[Tensor]:
         return [x for x in self.fn(*inputs) if x is not None]
 
@@ -124,7 +133,7 @@ class Routine:
         if None not in self.orders:
             return self
         pairs = zip(self.orders, self.outputs, strict=True)
-        return self.of_graph(self.graph, [order or _row_major(x).order for order, x in pairs])
+        return self.as_graph(self.graph, [order or _row_major(x).order for order, x in pairs])
 
     @_remembered
     def depends(self, needs: Needs) -> Needs:
@@ -212,7 +221,7 @@ class Split:
         self.forward = routine
         if extra:
             graph = trace.graph(trace.inputs, made, checks=True)
-            self.forward = routine.of_graph(graph, [*routine.orders, *[None] * len(extra)])
+            self.forward = routine.as_graph(graph, [*routine.orders, *[None] * len(extra)])
 
     def _suits_early_gradients(self, saved: list[TensorIr], grads: list[TensorIr | None]) -> bool:
         """A loss's gradients can be found with its value, in one program, and only scaled later.

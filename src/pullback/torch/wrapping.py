@@ -164,6 +164,7 @@ class Traced:
             self._draws = True
             self.routine = Routine(name, self._run, [*forms, SEED], self._device, orders)
         self._has_changed = self.routine.trace.staleness_test()
+        self.routine.is_stale = self.is_stale
 
     def is_stale(self) -> bool:
         assert self._guards is not None

@@ -12,7 +12,6 @@ import collections
 import math
 import operator
 import re
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -67,7 +66,7 @@ class Schedule:
         elif self._only_picks(node):
             self.stages[node] = ready
         elif isinstance(step := self._judge(node), Step) and nodes.is_view(node):
-            self.stages[node], self.steps[node] = max(ready, self._floor), step
+            self.stages[node], self.steps[node] = self._after_writes(node, ready), step
             self.views.add(node)
         else:
             self._place_work(node, step, ready)
@@ -99,16 +98,24 @@ class Schedule:
             readers = (each for storage in storages_of(x) for each in self._readers[storage])
             if nodes.is_call(x) or not all(x in nodes.statistics_of(each) for each in readers):
                 return "something else uses its running statistics"
-        return judge(node, self._device)
+        step = judge(node, self._device)
+        is_loose = isinstance(step, Step) and nodes.is_view(node) and not step.keeps_alias
+        if is_loose and storages_of(node) & self._written:
+            return "it shares memory that is written, but has a history of its own"
+        return step
+
+    def _after_writes(self, node: Node, ready: int) -> int:
+        """The first stage that follows the last barrier, and all uses of memory that is written."""
+        earlier = (self._touched.get(x, 0) for x in storages_of(*node.all_input_nodes))
+        return max(ready, self._floor, *earlier)
 
     def _place_work(self, node: Node, step: Step | str, ready: int) -> None:
-        touched = storages_of(*node.all_input_nodes) & self._written
-        ready = max(ready, self._floor, *(self._touched.get(x, 0) for x in touched))
+        ready = self._after_writes(node, ready)
         stage = max(ready | 1, self._latest[1])
         if written := nodes.written_by(node):
             if storages_of(node) == storages_of(written):
                 self.same[node] = self.same.get(written, written)
-            if isinstance(step, Step) and not self._can_write(storages_of(written), stage):
+            if isinstance(step, Step) and {self._born[x] for x in storages_of(written)} != {stage}:
                 step = "it writes to memory from outside the part"
         if isinstance(step, Step):
             self.steps[node], self._latest[1] = step, stage
@@ -120,13 +127,8 @@ class Schedule:
             self._floor = stage if is_barrier else self._floor
             self.last_writes.update(dict.fromkeys(self._writes[node], stage))
         self.stages[node] = stage
+        touched = storages_of(*node.all_input_nodes) & self._written
         self._touched.update(dict.fromkeys(touched, stage))
-
-    def _can_write(self, storages: Iterable[Storage], stage: int) -> bool:
-        """All views of the memory so far must be views in pullback too."""
-        (storage,) = storages
-        views = (x for x in self._readers[storage] if x in self.views and x in self.steps)
-        return self._born[storage] == stage and all(self.steps[x].keeps_alias for x in views)
 
     def _is_barrier(self, node: Node) -> bool:
         """Whether all before it must run before it, and all after it after.
