@@ -131,7 +131,9 @@ def test_third_derivatives_match_differences_of_second_ones(function):
         table.assert_close(third.numpy(), ((ahead - behind) / 2e-7).numpy(), 1e-6)
 
 
-@pytest.mark.parametrize("shape", [(2, 96, 90, 2), (1, 83, 101, 3), (3, 64, 64, 5)])
+@pytest.mark.parametrize(
+    "shape", [(2, 96, 90, 2), (1, 83, 101, 3), (3, 64, 64, 5), (5000, 1, 2, 3)]
+)
 def test_sums_down_a_few_channels(shape):
     values = np.random.default_rng(0).normal(3, 1, shape).astype(np.float32)
     x, wide = pb.tensor(values), values.astype(np.float64)

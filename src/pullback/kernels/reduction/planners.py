@@ -187,7 +187,8 @@ def _rows_side_by_side(p: PlanBuilder, inputs: Sequence[Operand], out: Operand) 
     if p.target.is_gpu or not is_narrow or x.strides[-2:] != (width, 1) or out.shape[-2] > 1:
         return 1
     rows = x.shape[-2]
-    return max(n for n in range(1, _WIDE_ROW // width) if rows % n == 0 and rows >= n * (n - 1))
+    most = min(_WIDE_ROW // width, rows // _MANY_RUNS)  # So that the second pass is far smaller.
+    return next((n for n in range(most, 1, -1) if rows % n == 0), 1)
 
 
 def _has_short_rows(x: Operand, out: Operand) -> bool:
