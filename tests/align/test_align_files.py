@@ -1,6 +1,7 @@
 """Reading and writing the files that people have."""
 
 import gzip
+import locale
 import struct
 import zlib
 
@@ -21,9 +22,11 @@ from pullback.align.io.formats import (
     write_image,
     write_series,
 )
+from pullback.align.io.formats.itk import library
 
 imagecodecs = pytest.importorskip("imagecodecs")
-itk = pytest.importorskip("SimpleITK")
+pytest.importorskip("SimpleITK")
+itk = library()  # On Windows it makes ITK understand names that are not ASCII.
 
 OBLIQUE = np.array([[0, -1.6, 1.8, 30], [1, 0, 0, -20], [0, 1.2, 2.4, 5], [0, 0, 0, 1]])
 PROFILE = PIL.ImageCms.ImageCmsProfile(PIL.ImageCms.createProfile("sRGB")).tobytes()
@@ -427,7 +430,7 @@ def test_a_header_and_image_pair_is_read(kind, name, tmp_path):
 
 def dicom_series(folder, pixels, heights, uid="1.2.3"):
     """Its files are named against the order of their slices."""
-    writer = itk.ImageFileWriter()
+    writer, encoding = itk.ImageFileWriter(), locale.setlocale(locale.LC_CTYPE)
     writer.KeepOriginalImageUIDOn()
     for index, height in enumerate(heights):
         image = itk.GetImageFromArray(pixels[None, ..., index].transpose(0, 2, 1))
@@ -438,6 +441,7 @@ def dicom_series(folder, pixels, heights, uid="1.2.3"):
             image.SetMetaData(tag, text)
         writer.SetFileName(str(folder / f"{uid}-{9 - index}.dcm"))
         writer.Execute(image)
+    locale.setlocale(locale.LC_CTYPE, encoding)  # The writer leaves the process with ASCII.
 
 
 def test_dicom_is_read_as_a_series_or_a_slice(tmp_path):

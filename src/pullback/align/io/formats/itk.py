@@ -5,6 +5,9 @@ are alike.
 """
 
 import contextlib
+import functools
+import locale
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -29,9 +32,13 @@ _MOST_UNEVENNESS = 0.1
 """Of a slice's thickness: how far one may lie from where even spacing would put it."""
 
 
+@functools.cache
 def library() -> Any:
     import SimpleITK
 
+    if os.name == "nt":  # ITK gives UTF-8 names to the C runtime, which expects a code page.
+        with contextlib.suppress(locale.Error):  # Before Windows 10 it knows no UTF-8.
+            locale.setlocale(locale.LC_CTYPE, ".UTF8")
     SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)
     return SimpleITK
 
