@@ -3,8 +3,11 @@
 import pytest
 
 import pullback as pb
+import table
+from cases import CASES
+from foreign import compiling_device
 from processes import run_python
-from pullback.backends.cuda.compiler import nvrtc_version, supported_capabilities
+from pullback.backends.cuda.compiler import _compile, nvrtc_version, supported_capabilities
 from pullback.errors import DeviceError
 
 pytest.importorskip("cuda.bindings")
@@ -89,11 +92,25 @@ def test_using_a_gpu_leaves_other_libraries_on_the_device_where_they_were():
     ]
 
 
-def test_a_kernel_that_does_not_compile_gives_the_compilers_words():
-    from pullback.backends.cuda.compiler import _compile
+def test_a_later_gpu_is_timed_in_its_own_context():
+    """The fake's events are a millisecond apart."""
+    code = """
+        print(registry.get_device("cuda:1").timed(list)(), driver.stack)
+    """
+    assert with_driver(13000, [(9, 0)] * 2, code) == "0.001 []"
 
+
+def test_a_kernel_that_does_not_compile_gives_the_compilers_words():
     with pytest.raises(DeviceError, match=r'(?s)for sm_80.*"unknown" is undefined'):
         _compile("__device__ int f() { return unknown; }", "sm_80")
+
+
+@pytest.mark.parametrize("name", ["conv-dense", "conv-depthwise", "grid_sample-volume", "softmax"])
+@pytest.mark.parametrize("end", [0, -1], ids=["oldest", "newest"])
+def test_kernels_compile_for_the_ends_of_the_range_of_gpus(end, name):
+    (row,) = (row for row in CASES if row.name == name)
+    device = compiling_device("sm_{}{}".format(*supported_capabilities()[end]))
+    assert table.run(row, row.dtypes[-1], device, higher=False).values
 
 
 on_cuda = pytest.mark.parametrize("device", ["cuda"], indirect=True)

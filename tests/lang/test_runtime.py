@@ -14,7 +14,8 @@ from pullback.backends.array import Block
 
 def test_import_loads_no_back_end_and_no_heavy_library():
     loaded = run_python("import sys, pullback; print(*sys.modules)")
-    heavy = {"torch", "llvmlite", "cuda", "wgpu", "matplotlib", "onnx", "mpi4py", "safetensors"}
+    heavy = {"torch", "llvmlite", "wgpu", "matplotlib", "onnx", "mpi4py", "safetensors"}
+    heavy |= {"cuda.bindings", "joblib"}
     assert not heavy & set(loaded)
     assert not {"pullback.compiler.passes", "pullback.kernels.registry"} & set(loaded)
 

@@ -81,7 +81,7 @@ def test_float64_compiles_for_cuda(row):
 
 
 def test_kernels_with_64_bit_indices_compile_for_cuda():
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
 
     def zeros(*shape):
         return pb.zeros(shape, device=compiling_device("sm_90"), requires_grad=True)

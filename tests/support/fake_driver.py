@@ -21,6 +21,9 @@ class FakeDriver:
             b"cuCtxPushCurrent": self._callback(self.cuCtxPushCurrent),
             b"cuCtxPopCurrent": self._callback(lambda _: self.cuCtxPopCurrent()),
             b"cuCtxSynchronize": self._callback(lambda _: self.cuCtxSynchronize()),
+            b"cuEventElapsedTime": ctypes.CFUNCTYPE(
+                ctypes.c_int, ctypes.POINTER(ctypes.c_float), _POINTER, _POINTER
+            )(self._elapsed),
             b"cuModuleUnload": self._callback(lambda _: (_OK,)),
         }
         for name in dir(self):
@@ -40,6 +43,10 @@ class FakeDriver:
         is_right = function == self.current
         self.launches.append(f"{'ran' if is_right else 'failed'}-on-{function - 1}")
         return int(_OK if is_right else cu.CUresult.CUDA_ERROR_INVALID_HANDLE)
+
+    def _elapsed(self, milliseconds, start, end):
+        milliseconds[0] = (end - start) >> 24
+        return int(self._in_context()[0])
 
     def _in_context(self, *results):
         return _OK if self.current else cu.CUresult.CUDA_ERROR_INVALID_CONTEXT, *results
@@ -89,6 +96,14 @@ class FakeDriver:
 
     def cuMemAlloc(self, nbytes):
         return self._in_context(next(self._addresses))
+
+    def cuEventCreate(self, flags):
+        return self._in_context(next(self._addresses))
+
+    def cuEventRecord(self, event, stream=None):
+        return self._in_context()
+
+    cuEventSynchronize = cuEventDestroy = cuEventRecord
 
     def cuModuleLoadData(self, image):
         return self._in_context(self.current)

@@ -15,6 +15,7 @@ MACHINES = {
 SYSTEMS = {
     "windows": Machine("x86_64-pc-windows-msvc-elf", "haswell", "+avx2,+fma,+f16c"),
     "windows-sse2": Machine("x86_64-pc-windows-msvc-elf", "x86-64", ""),
+    "windows-arm": Machine("aarch64-pc-windows-msvc-elf", "generic", ""),
     "macos": Machine("arm64-apple-darwin23.0.0", "apple-m1", ""),
     "linux-sse2": Machine("x86_64-unknown-linux-gnu", "x86-64", ""),
 }

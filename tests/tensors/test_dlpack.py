@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import weakref
 
@@ -80,7 +81,8 @@ def test_an_import_can_take_gradients():
 def test_any_device_can_export_a_copy_to_the_cpu(device):
     x = pb.arange(3, device=device)
     copied = np.from_dlpack(x, device="cpu", copy=True)
-    copied += 1
+    # Early releases of NumPy 2 mark every import as read-only.
+    np.ctypeslib.as_array((ctypes.c_int64 * 3).from_address(copied.ctypes.data))[:] += 1
     assert (copied.tolist(), x.tolist()) == ([1, 2, 3], [0, 1, 2])
 
 

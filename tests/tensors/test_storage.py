@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 
 import numpy as np
 import pytest
@@ -68,7 +69,7 @@ def test_every_cut_and_every_changed_byte_is_refused(tmp_path):
             pb.load(path)
         if at not in name:  # Under another name, our entry is just some other tool's.
             path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
-            with pytest.raises(pb.PullbackError, match=f"cannot load {path}"):
+            with pytest.raises(pb.PullbackError, match=re.escape(f"cannot load {path}")):
                 pb.load(path)
 
 

@@ -176,12 +176,15 @@ class CudaDevice(Device):
 
         @functools.cache
         def seconds() -> float:
+            milliseconds = ctypes.c_float()
+            events = [ctypes.c_void_p(int(event)) for event in (start, end)]
             with self.current():
                 check(cu.cuEventSynchronize(end))
-                milliseconds = check(cu.cuEventElapsedTime(start, end))
+                # The bindings' version of this needs a driver of CUDA 12.8.
+                check((driver.direct("cuEventElapsedTime")(ctypes.byref(milliseconds), *events),))
                 cu.cuEventDestroy(start)
                 cu.cuEventDestroy(end)
-            return float(milliseconds) / 1e3
+            return milliseconds.value / 1e3
 
         return seconds
 
