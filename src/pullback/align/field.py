@@ -297,12 +297,6 @@ def vectors_between(field: Field, fixed: Matrix, moving: Matrix, device: str) ->
     return (times(moving[:-1, :-1], _uploaded(field, device)) + offsets)[0]
 
 
-def world_displacement(field: Field) -> NDArray[np.float32]:
-    """(rank, *fixed shape): from each fixed pixel to its match, along the world's axes."""
-    fixed, moving = (side.grid().to_world for side in sides_of(field))
-    return vectors_between(field, fixed, moving, "cpu").numpy()
-
-
 class Warp:
     """A field made ready for images that lie as one does, such as the frames of a series.
 

@@ -3,6 +3,7 @@
 A transform is a homogeneous matrix. Positions in a grid have x, the last array axis, first.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Self
@@ -81,21 +82,25 @@ class Grid:
     def pixels(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @functools.cached_property
     def to_world(self) -> Matrix:
         """From positions."""
         return self.affine @ reversal(self.rank)
 
-    @property
+    @functools.cached_property
+    def from_world(self) -> Matrix:
+        return inverse(self.to_world)
+
+    @functools.cached_property
     def spacing(self) -> Matrix:
         """Along each array axis."""
         return np.asarray(np.linalg.norm(self.affine[:-1, :-1], axis=0))
 
-    @property
+    @functools.cached_property
     def extent(self) -> Matrix:
         return self.spacing * self.shape
 
-    @property
+    @functools.cached_property
     def size(self) -> float:
         """The side of a square or cube that holds as much."""
         return float(self.extent.prod() ** (1 / self.rank))
@@ -112,26 +117,10 @@ class Grid:
     def onto(self, other: Self, motion: Matrix | None = None) -> Matrix:
         """From our positions to the other's, through a `motion` of the world."""
         to_world = self.to_world if motion is None else motion @ self.to_world
-        return np.asarray(inverse(other.to_world) @ to_world)
+        return np.asarray(other.from_world @ to_world)
 
     def moved(self, motion: Matrix) -> "Grid":
         return Grid(self.shape, motion @ self.affine)
-
-    def coarsened(self, cell: float) -> "Grid":
-        """The same box in pixels of about `cell` a side, where ours are smaller than that."""
-        wanted = np.maximum(np.round(self.extent / cell), THINNEST)
-        shape = np.minimum(wanted, self.shape).astype(int)
-        stretch = self.shape / shape
-        return Grid(
-            tuple(shape.tolist()), self.affine @ transform(np.diag(stretch), (stretch - 1) / 2)
-        )
-
-    def cell_for(self, pixels: int) -> float:
-        """The least cell at which `coarsened` has no more than `pixels`."""
-        cell = float(self.spacing.min())
-        while self.coarsened(cell).pixels > pixels:
-            cell *= 1.02
-        return cell
 
 
 class Orientation:
@@ -159,6 +148,3 @@ class Orientation:
     def turn(self, array: Array) -> Array:
         """An array whose last axes are the grid's."""
         return np.flip(np.moveaxis(array, self.axes, self.places), self.flipped)
-
-    def turn_back(self, array: Array) -> Array:
-        return np.moveaxis(np.flip(array, self.flipped), self.places, self.axes)

@@ -1,5 +1,6 @@
 """Aligning two images, from arrays to the result."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,7 +18,13 @@ from pullback.align.solver.filters import Vectors, compiled, on_device, position
 from pullback.align.solver.layers import Layer
 from pullback.align.solver.preparing import prepare, without_shared_border
 from pullback.align.solver.pyramid import Progress
-from pullback.align.solver.transforms import TRANSFORMS
+
+SOLVING_BYTES = {2: 95, 3: 135}
+"""For each pixel of the fixed image, by rank."""
+SELF_SIMILARITY_BYTES = {2: 175, 3: 325}
+PREPARING_BYTES = 48
+"""For each pixel of the larger image."""
+_ANY_ROOM = 100e6
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -135,6 +142,7 @@ class Pair:
                 "both must be 2-D, or both 3-D"
             )
         self.fixed, self.moving = fixed.without_palette(), moving.without_palette()
+        _check_room(fixed, moving, device, SOLVING_BYTES)
         self.grids = fixed.grid(moving.affine), moving.grid(fixed.affine)
         self.layers = without_shared_border(
             _layer(self.fixed, self.grids[0], fixed_mask, device),
@@ -143,19 +151,23 @@ class Pair:
 
     def align(self, options: Options, progress: Progress | None = None) -> tuple[Alignment, Image]:
         """The result, and the warped image with all that its file should say."""
+        if options.metric == "self-similarity":
+            _check_room(self.fixed, self.moving, self.layers[0].device, SELF_SIMILARITY_BYTES)
         placed = [image.affine is not None for image in (self.fixed, self.moving)]
         solution = pyramid.solve(*self.layers, options, progress, is_scale_known=all(placed))
-        verdict = quality.judge(solution, may_fold=TRANSFORMS[options.model].may_fold)
+        verdict = quality.judge(solution, options, is_scale_known=all(placed))
         field = between(self.fixed, self.moving, self._displacement(solution))
+        solution = replace(solution, field=())
+        self.layers[0].make_room()
         warped = warp_image(field, self.moving, device=self.layers[0].device)
         return Alignment(
             field=field,
             warped=warped.pixels,
-            matrix=solution.motion,
+            matrix=solution.pyramid.motion,
             similarity_before=verdict.before,
             similarity_after=verdict.after,
             folded_share=verdict.folded_share,
-            warnings=verdict.warnings(),
+            warnings=verdict.warnings,
             losses=solution.losses,
             metric=solution.metric,
             smoothness=solution.smoothness,
@@ -164,12 +176,14 @@ class Pair:
     def _displacement(self, solution: pyramid.Solution) -> NDArray[np.float32]:
         """Both stages as one field, between the arrays as they are stored."""
         (fixed, moving), upright = self.grids, Orientation(self.grids[0])
-        offset = fixed.onto(moving, solution.motion) - np.eye(fixed.rank + 1)
-        along = upright.grid.onto(moving, solution.motion)[:-1, :-1]
-        matrix = np.hstack([offset[:-1], along * solution.unit / upright.grid.spacing[::-1]])
+        levels = solution.pyramid
+        offset = fixed.onto(moving, levels.motion) - np.eye(fixed.rank + 1)
+        along = upright.grid.onto(moving, levels.motion)[:-1, :-1]
+        matrix = np.hstack([offset[:-1], along * levels.unit / upright.grid.spacing[::-1]])
         turn = tuple(upright.axes), upright.flipped
         matrices = on_device(matrix[None], self.layers[0].device)
-        return _as_stored(fixed.shape, matrices, solution.field, turn).numpy()
+        levels.fixed.make_room()
+        return _as_stored(fixed.shape, matrices, levels.cropped(solution.field), turn).numpy()
 
 
 @compiled
@@ -180,6 +194,26 @@ def _as_stored(
     unflipped = (x.flip(flipped) if flipped else x for x in field)
     stored = tuple(x.movedim(tuple(range(-len(axes), 0)), axes) for x in unflipped)
     return positions_of(shape, matrices[..., : len(shape) + 1 + len(field)], stored)[0].contiguous()
+
+
+def _check_room(fixed: Image, moving: Image, device: str, solving: dict[int, int]) -> None:
+    """Running out later would waste the work, and on a CPU the system might kill the process."""
+    pixels, others = math.prod(fixed.shape), math.prod(moving.shape)
+    preparing = max(pixels, others) * PREPARING_BYTES + 4 * (fixed.pixels.size + moving.pixels.size)
+    needs = {"cpu": 4 * fixed.rank * pixels + fixed.pixels.nbytes}
+    needs[device] = max(pixels * solving[fixed.rank] + others * 8, preparing)
+    for name, need in needs.items():
+        if need > _ANY_ROOM and need > (room := _room_on(name)):
+            raise InputError(
+                f"aligning {moving.name} onto {fixed.name} needs about {need / 1e9:.1f} GB on "
+                f"{name}, which has {room / 1e9:.1f} GB free; crop or shrink the images, or use "
+                "another device"
+            )
+
+
+def _room_on(device: str) -> float:
+    room = pb.available_memory(device)
+    return math.inf if room is None else room
 
 
 def _layer(image: Image, grid: Grid, mask: Image | None, device: str) -> Layer:

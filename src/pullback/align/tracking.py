@@ -16,7 +16,7 @@ from pullback.align.images import Image
 from pullback.align.options import Options
 from pullback.align.solver import linear, metrics, pyramid, search
 from pullback.align.solver.filters import TINY, Vectors, on_device, positions_of, resized
-from pullback.align.solver.layers import Layer, Overlay
+from pullback.align.solver.layers import Layer, overlay
 from pullback.align.solver.preparing import prepare, without_shared_border
 from pullback.align.solver.transforms import TRANSFORMS
 
@@ -163,10 +163,8 @@ class Tracker:
 
     def _match(self, moving: Layer, motions: Array, field: Vectors = ()) -> metrics.Match:
         level = self.rough[-1]
-        overlay = Overlay(level, self._partner(level, moving), motions, self.unit)
-        return metrics.match(
-            level.values, *overlay(tuple(resized(x, level.grid.shape) for x in field))
-        )
+        overlaid = overlay(level, self._partner(level, moving), motions, self.unit)
+        return metrics.match(overlaid, tuple(resized(x, level.grid.shape) for x in field))
 
     def _searched(self, moving: Layer, index: int) -> tuple[Array, float]:
         values, valid = (x[index : index + 1].clone() for x in (moving.values, moving.valid))
@@ -177,10 +175,10 @@ class Tracker:
 
     def _fields(self, moving: Layer, motions: Array) -> tuple[pb.Tensor, Vectors]:
         """The whole displacements, and the fields alone, which are found side by side."""
-        overlay = Overlay(self.fixed, moving, motions, self.unit)
-        field = pyramid.fields_of(self.fixed, Layer(*overlay(), self.grid), self.options)
+        overlaid = overlay(self.fixed, moving, motions, self.unit)
+        field = pyramid.fields_of(self.fixed, Layer(*overlaid()[1:], self.grid), self.options)
         identity = on_device(np.eye(self.grid.rank, 2 * self.grid.rank + 1), self.device)
-        return positions_of(self.grid.shape, overlay.matrices - identity, field), field
+        return positions_of(self.grid.shape, overlaid.matrices - identity, field), field
 
 
 def _signed(found: metrics.Match) -> Array:

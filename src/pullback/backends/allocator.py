@@ -51,7 +51,7 @@ class Allocator:
         self._scratch_sizes: list[int] = []
         # A block that only a dead cycle held would have its handle finalised on its way back here.
         self._blocks: set[Block] = set()
-        self.reserved_bytes = 0
+        self.reserved_bytes = self.most_reserved_bytes = 0
         self._peak_bytes = 0
         self._reset_lock()
         after_fork(self._reset_lock)
@@ -139,6 +139,7 @@ class Allocator:
             self._blocks.add(block)
             self._peak_bytes = peak
             self.reserved_bytes += size
+            self.most_reserved_bytes = max(self.most_reserved_bytes, self.reserved_bytes)
             # The sizes that grew last are the ones in use, so they are trimmed last.
             self._free.move_to_end(size)
             return block

@@ -1,27 +1,30 @@
-"""The picture that shows how an alignment went."""
+"""The picture that shows how an alignment went.
 
+It is a few images and lines, which Pillow draws in less time than a plotting library takes to load.
+"""
+
+import functools
+import math
 import textwrap
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize
-from matplotlib.figure import Figure
-from matplotlib.image import AxesImage
+from PIL import Image, ImageDraw, ImageFont
 
-import pullback as pb
-from pullback.align.field import world_displacement
 from pullback.align.geometry import Array, Orientation, inverse
 from pullback.align.registration import Alignment, Pair
-from pullback.align.solver.filters import sample
+from pullback.align.solver.filters import on_device, sample
 from pullback.align.solver.layers import Layer
 
+_WIDTH, _MARGIN, _LINE = 1200, 20, 24
 _ARROWS_ACROSS = 24
 _MOST_PIXELS_SHOWN = 1000
+_RAMP = (68, 1, 84), (59, 82, 139), (33, 145, 140), (94, 201, 98), (190, 223, 38)
+"""From no displacement to the longest. It stops short of yellow, on which arrows would not show."""
+
+Box = tuple[int, int, int, int]
+"""Left, top, width and height."""
 
 
 @dataclass(frozen=True)
@@ -33,142 +36,183 @@ class _View:
     after: Array
     length: Array
     arrows: Array
-    """The displacement along the plane's columns and rows, in the world's units."""
-    extent: tuple[float, float, float, float]
+    """The displacement to the right and downwards, in the world's units."""
+    aspect: float
+    """Its height over its width."""
     label: str
 
 
 def draw_report(pair: Pair, result: Alignment, path: Path) -> None:
     """A PNG of the overlays before and after, the field and the loss."""
     views = _views(pair, result)
-    figure, rows, loss = _layout(views)
+    rows, loss = _layout(views)
+    lines = [line for text in result.warnings for line in textwrap.wrap(f"Warning: {text}", 150)]
+    bottom = loss[1] + loss[3] + 3 * _LINE
+    page = Image.new("RGB", (_WIDTH, bottom + len(lines) * _LINE), "white")
     names = (_shown(image.name) for image in (pair.moving, pair.fixed))
-    figure.suptitle(
-        f"{' onto '.join(names)}\nFixed in magenta, moving in green; grey where they agree",
-        parse_math=False,
-    )
-    if result.warnings:
-        lines = (textwrap.fill(f"Warning: {text}", 140) for text in result.warnings)
-        figure.supxlabel("\n".join(lines), color="firebrick", fontsize="medium")
+    _write(page, _WIDTH // 2, _MARGIN, " onto ".join(names), size=18)
+    legend = "Fixed in magenta, moving in green; grey where they agree"
+    _write(page, _WIDTH // 2, _MARGIN + _LINE, legend)
     pixel = float(pair.grids[0].spacing.min())
     longest = max(max(float(view.length.max()) for view in views), pixel)
     for view, (before, after, field) in zip(views, rows, strict=True):
-        _draw_overlay(before, view, view.before)
-        _draw_overlay(after, view, view.after)
-        shown = _draw_field(field, view, longest)
-        before.set_ylabel(view.label)
-    rows[0][0].set_title(f"Before: similarity {result.similarity_before:.3f}")
-    rows[0][1].set_title(f"After: similarity {result.similarity_after:.3f}")
-    unit, per_length = ("µm", 1e3) if pixel < 0.1 else ("mm", 1.0)
+        _paste(page, _overlay(view, view.before), before)
+        _paste(page, _overlay(view, view.after), after)
+        _draw_field(page, view, longest, field)
+        _write(page, before[0] + 6, before[1] + _LINE // 2, view.label, "lm", colour="white")
+    unit, per_length = ("micrometres", 1e3) if pixel < 0.1 else ("mm", 1.0)
     if result.field.fixed_affine is None:
         unit = "pixels"
-    rows[0][2].set_title(f"Displacement in {unit}: {result.folded_share:.2%} folded")
-    scale = ScalarMappable(Normalize(0, shown.get_clim()[1] * per_length), shown.cmap)
-    figure.colorbar(scale, field.inset_axes((0.1, -0.07, 0.8, 0.035)), orientation="horizontal")
-    _draw_losses(loss, result)
-    with warnings.catch_warnings(action="ignore"):  # The font may lack a letter of a name.
-        figure.savefig(path, format="png", dpi=100, pil_kwargs={"compress_level": 3})
+    titles = (
+        f"Before: similarity {result.similarity_before:.3f}",
+        f"After: similarity {result.similarity_after:.3f}",
+        f"Displacement in {unit}: {result.folded_share:.2%} folded",
+    )
+    for (left, top, width, _), title in zip(rows[0], titles, strict=True):
+        _write(page, left + width // 2, top - _LINE // 2, title)
+    _draw_scale(page, longest * per_length, rows[-1][2])
+    _draw_losses(page, result.losses, loss)
+    for number, line in enumerate(lines):
+        _write(page, _MARGIN, bottom + number * _LINE, line, "lm", colour="firebrick")
+    page.save(path, format="png", compress_level=1)
 
 
 def _shown(name: str) -> str:
     """A file's name, without the bytes that are not text."""
-    return Path(name).name.encode(errors="replace").decode()
+    return " ".join(Path(name).name.encode(errors="replace").decode().splitlines())
 
 
-def _layout(views: list[_View]) -> tuple[Figure, list[list[Axes]], Axes]:
-    """The figure, each view's three panels, and the panel for the loss."""
-    heights = [
-        float(np.clip(abs(top - bottom) / right, 0.3, 1.2))
-        for _, right, bottom, top in (view.extent for view in views)
-    ]
-    if len(views) == 1:
-        figure = Figure(figsize=(12, 11.4 * max(heights[0], 0.45) + 1.5), layout="constrained")
-        *panels, loss = figure.subplots(2, 2).flat
-        return figure, [panels], loss
-    figure = Figure(figsize=(12, 3.8 * sum(heights) + 4), layout="constrained")
-    cells = figure.add_gridspec(4, 3, height_ratios=[*heights, 0.45])
-    rows = [[figure.add_subplot(cells[row, column]) for column in range(3)] for row in range(3)]
-    return figure, rows, figure.add_subplot(cells[3, :])
+def _layout(views: list[_View]) -> tuple[list[list[Box]], Box]:
+    """Each view's three panels, and the panel for the loss."""
+    columns = 2 if len(views) == 1 else 3
+    step, top = (_WIDTH - _MARGIN) // columns, _MARGIN + 3 * _LINE
+    room, rows = step - _MARGIN, []
+    for view in views:
+        width = max(round(room * min(1.2 / view.aspect, 1)), 8)
+        height, boxes = max(round(width * view.aspect), 8), []
+        for column, row in ((0, 0), (1, 0), (0, 1) if columns == 2 else (2, 0)):
+            left = _MARGIN + column * step + (room - width) // 2
+            boxes.append((left, top + row * (height + 2 * _LINE), width, height))
+        rows.append(boxes)
+        top += height + _MARGIN // 2
+    if columns == 2:
+        return rows, (_MARGIN + step + 50, rows[0][2][1], room - 50, max(rows[0][2][3], 200))
+    return rows, (_MARGIN + 50, top + 3 * _LINE, _WIDTH - 2 * _MARGIN - 50, 140)
 
 
 def _views(pair: Pair, result: Alignment) -> list[_View]:
-    """The image, or a volume's three middle planes. A NIfTI file is shown with its y and z up."""
-    fixed, moving = pair.layers
-    grid, rank, is_anatomy = fixed.grid, fixed.grid.rank, pair.fixed.header is not None
-    vectors = Orientation(pair.grids[0]).turn(world_displacement(result.field))
+    """The image, or a volume's three middle planes. A scan is shown with its y and z up."""
+    (fixed, moving), is_anatomy = pair.layers, pair.fixed.header is not None
+    grid, rank, stored = fixed.grid, fixed.grid.rank, [x.to_world for x in pair.grids]
+    displacement = Orientation(pair.grids[0]).turn(result.displacement)
     stride = max(grid.shape) // _MOST_PIXELS_SHOWN + 1
     views = []
     for across in range(3) if rank == 3 else [None]:
-        index = [slice(None, None, stride)] * rank
-        label = ""
+        rows, columns = (axis for axis in range(rank) if axis != across)
+        index, label = [slice(None, None, stride)] * rank, ""
+        index[rows] = slice(None, None, -stride if is_anatomy else stride)
         if across is not None:
             index[across] = slice(middle := grid.shape[across] // 2, middle + 1)
             label = (("axial", "coronal", "sagittal") if is_anatomy else ("xy", "xz", "yz"))[across]
         ticks = (np.arange(size)[part] for size, part in zip(grid.shape, index, strict=True))
         plane = np.array(np.meshgrid(*ticks, indexing="ij"))
         points = np.tensordot(grid.affine, [*plane, np.ones(plane.shape[1:])], 1)
-        motion = vectors[(slice(None), *index)]
-        moved = np.concatenate([points[:-1] + motion, points[-1:]])
-        rows, columns = (axis for axis in range(rank) if axis != across)
+        positions = np.tensordot(inverse(stored[0]), points, 1)
+        positions[:-1] += displacement[:, *index]
+        moved = np.tensordot(stored[1], positions, 1)
+        motion = (moved - points)[:-1]
         directions = (grid.affine[:-1, :-1] / grid.spacing)[:, [columns, rows]]
-        height, width = grid.extent[[rows, columns]]
         arrays = (
             _seen(fixed, points),
             _seen(moving, points),
             _seen(moving, moved),
             np.linalg.norm(motion, axis=0),
-            np.tensordot(directions.T, motion, 1),
+            np.tensordot((directions * (1, -1 if is_anatomy else 1)).T, motion, 1),
         )
         flat = [array if across is None else array.squeeze(across - 3) for array in arrays]
-        extent = (0, width, 0, height) if is_anatomy else (0, width, height, 0)
-        views.append(_View(flat[0], flat[1], flat[2], flat[3], flat[4], extent, label))
+        aspect = float(grid.extent[rows] / grid.extent[columns])
+        views.append(_View(flat[0], flat[1], flat[2], flat[3], flat[4], aspect, label))
     return views
 
 
 def _seen(layer: Layer, points: Array) -> Array:
     """The layer at homogeneous `points` of the world, with NaN where it is hidden."""
     positions = np.tensordot(inverse(layer.grid.to_world)[:-1], points, 1)
-    at = pb.tensor(np.ascontiguousarray(positions[None], np.float32), device=layer.values.device)
-    values = sample(layer.values, at, "border")[0, 0].numpy()
-    valid = sample(layer.valid, at, "zeros")[0, 0].numpy()
+    at = on_device(positions[None], layer.device)
+    values = sample(layer.values, at, "border").numpy()[0, 0]
+    valid = sample(layer.valid, at, "zeros").numpy()[0, 0]
     return np.where(valid > 0.4, values, np.nan)
 
 
-def _show(axes: Axes, view: _View, pixels: Array, longest: float | None = None) -> AxesImage:
-    origin: Literal["lower", "upper"] = "lower" if view.extent[2] == 0 else "upper"
-    axes.set(xticks=[], yticks=[], frame_on=False)
-    return axes.imshow(pixels, extent=view.extent, origin=origin, vmin=0, vmax=longest)
-
-
-def _draw_overlay(axes: Axes, view: _View, other: Array) -> None:
+def _overlay(view: _View, other: Array) -> Array:
     """Where both show, the two are given the same brightness and contrast."""
-    fixed, shared = np.nan_to_num(view.fixed, nan=-np.inf), np.isfinite(view.fixed + other)
+    fixed, shared = view.fixed, np.isfinite(view.fixed + other)
     low, high = 0.0, 1.0
     if np.isfinite(fixed).any():
-        low, high = np.nanpercentile(view.fixed, [0.1, 99.9])
+        low, high = np.percentile(fixed[np.isfinite(fixed)], [0.1, 99.9])
     if shared.any() and (spread := other[shared].std()) > 0.1 * fixed[shared].std():
         other = (other - other[shared].mean()) * fixed[shared].std() / spread + fixed[shared].mean()
-    overlay = (np.stack([view.fixed, other, view.fixed], -1) - low) / max(high - low, 0.1)
-    _show(axes, view, (255 * np.nan_to_num(overlay).clip(0, 1)).astype(np.uint8))
+    overlay = (np.stack([fixed, other, fixed], -1) - low) / max(high - low, 0.1)
+    return np.asarray(255 * np.nan_to_num(overlay).clip(0, 1))
 
 
-def _draw_field(axes: Axes, view: _View, longest: float) -> AxesImage:
-    shown = _show(axes, view, view.length, 1.15 * longest)  # Arrows would not show on yellow.
-    sides = np.array([max(view.extent[2:]), view.extent[1]])
-    gap = sides.max() / _ARROWS_ACROSS
-    y, x = (np.arange(min(gap, side) / 2, side, gap) for side in sides)
-    rows, columns = (
-        (along / side * size).astype(int)
-        for along, side, size in zip((y, x), sides, view.length.shape, strict=True)
-    )
-    arrows = view.arrows[:, rows[:, None], columns]
-    scale = longest / gap  # The longest arrow reaches the next one.
-    axes.quiver(x, y, *arrows, color="white", angles="xy", scale_units="xy", scale=scale)
-    return shown
+def _coloured(shares: Array) -> Array:
+    stops = np.linspace(0, 1, len(_RAMP))
+    return np.stack([np.interp(shares, stops, channel) for channel in np.transpose(_RAMP)], -1)
 
 
-def _draw_losses(axes: Axes, result: Alignment) -> None:
-    levels, steps = result.losses.shape
-    axes.plot(np.arange(levels * steps).reshape(levels, steps).T, result.losses.T, color="C0")
-    axes.set(title="Loss at each level, from coarse to fine", xlabel="step", ylabel="loss")
-    axes.spines[["top", "right"]].set_visible(False)
+def _paste(page: Image.Image, pixels: Array, box: Box) -> None:
+    picture = Image.fromarray(pixels.astype(np.uint8))
+    page.paste(picture.resize(box[2:], Image.Resampling.BILINEAR), box[:2])
+
+
+def _draw_field(page: Image.Image, view: _View, longest: float, box: Box) -> None:
+    _paste(page, _coloured(view.length / longest), box)
+    left, top, width, height = box
+    panel, gap = page.crop((left, top, left + width, top + height)), max(box[2:]) / _ARROWS_ACROSS
+    pen, (rows, columns) = ImageDraw.Draw(panel), view.length.shape
+    for y in np.arange(min(gap, height) / 2, height, gap):
+        for x in np.arange(min(gap, width) / 2, width, gap):
+            # The longest arrow reaches the next one.
+            arrow = complex(*view.arrows[:, int(y / height * rows), int(x / width * columns)])
+            tail, arrow = complex(x, y), arrow * gap / longest
+            ends = 0, arrow, arrow * (0.7 + 0.17j), arrow, arrow * (0.7 - 0.17j)
+            pen.line([((tail + end).real, (tail + end).imag) for end in ends], "white")
+    page.paste(panel, (left, top))
+
+
+def _draw_scale(page: Image.Image, longest: float, field: Box) -> None:
+    left, top, width = field[0], field[1] + field[3] + 8, max(field[2], 160)
+    _paste(page, _coloured(np.linspace(0, 1, 256)[None]), (left, top, width, 10))
+    for share, anchor in (0, "lm"), (0.5, "mm"), (1, "rm"):
+        _write(page, left + round(share * width), top + _LINE, f"{share * longest:.3g}", anchor)
+
+
+def _draw_losses(page: Image.Image, losses: Array, box: Box) -> None:
+    left, top, width, height = box
+    pen, low, high = ImageDraw.Draw(page), float(losses.min()), float(losses.max())
+    pen.line([(left, top), (left, top + height), (left + width, top + height)], "black")
+    xs = left + (np.arange(losses.size).reshape(losses.shape) + 0.5) * width / losses.size
+    ys = top + (high - losses) * height / max(high - low, math.ulp(1.0))
+    for level in np.stack([xs, ys], -1):
+        pen.line(level.ravel().tolist() * (1 + (len(level) == 1)), "steelblue", 2)
+    _write(page, left + width // 2, top - _LINE // 2, "Loss at each level, from coarse to fine")
+    _write(page, left + width // 2, top + height + _LINE // 2, "steps")
+    for value, y in (high, top), (low, top + height):
+        _write(page, left - 6, y, f"{value:.3g}", "rm")
+
+
+def _write(
+    page: Image.Image,
+    x: int,
+    y: int,
+    text: str,
+    anchor: str = "mm",
+    *,
+    size: int = 15,
+    colour: str = "black",
+) -> None:
+    ImageDraw.Draw(page).text((x, y), text, colour, _font(size), anchor)
+
+
+_font = functools.cache(ImageFont.load_default)

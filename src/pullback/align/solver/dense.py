@@ -5,8 +5,9 @@ system, in which each pixel wants both its own match and the weighted mean of it
 Jacobi sweeps with momentum solve it roughly. Each sweep is one fused stencil.
 """
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,19 +17,21 @@ from pullback.align.geometry import Array, Matrix
 from pullback.align.mapping import determinant
 from pullback.align.resampling import total
 from pullback.align.solver.filters import (
+    TINY,
     Vectors,
     as_taps,
     blur,
     box,
     compiled,
-    differences,
+    convolve,
     dot,
     on_device,
     positions_of,
     sample,
 )
-from pullback.align.solver.layers import Layer, Overlay
+from pullback.align.solver.layers import Layer, Overlay, overlay
 from pullback.align.solver.metrics import Metric, Tones, window_scores
+from pullback.align.solver.transforms import Transform
 
 
 class Recipe(NamedTuple):
@@ -46,102 +49,110 @@ class Recipe(NamedTuple):
     """The stiffness that a pixel of no volume gains."""
     sweeps: int
     momentum: float
-    polish: float
-    """How far each step ends nearer the mean of the neighbours, which sheds lone outliers."""
+    polishes: bool
+    """Whether each step ends on the mean of the neighbours, which sheds lone outliers."""
     borrows: bool
     """Whether pixels try the motions of others."""
+    window: int
+    """Of the correlation, for images of one contrast. A narrow one keeps edges in the field."""
     coarse: float
     """The power of a level's pixel size by which it is stiffer."""
 
 
 RECIPES = {
-    2: Recipe(6.75, 0.03, 0.75, 0.1, 0.07, 8, 1.6, 1.0, True, 0.0),
-    3: Recipe(0.17, 0.15, 0.01, 0.5, 10.0, 4, 1.5, 0.0, False, 0.0),
+    2: Recipe(9.0, 0.03, 0.75, 0.17, 0.024, 8, 1.6, True, True, 3, -0.1),
+    3: Recipe(0.085, 0.03, 0.01, 0.5, 3.7, 4, 1.4, False, False, 5, -0.5),
 }
 NEIGHBOUR_WEIGHT = 0.3
+"""Of each of the two along the finest axis, in a mean of three pixels."""
 LONGEST_STEP = 1.0
 """In pixels of the level."""
-BORROWING_DISTANCES = (8, 3, 12, 5)
-BORROWING_GAIN = 0.01
+BORROWING_DISTANCES = (6, 2, 12, 4, 20)
+"""In pixels of the level, in turn."""
+BORROWING_GAIN = 0.0005
+"""By how much the correlation must rise, so that a flat region keeps its own motion."""
 BORROW_EVERY = 2
 
 
 class _Geometry(NamedTuple):
-    taps: tuple[pb.Tensor, ...]
+    taps: Vectors
     """A mean of the neighbours that reaches alike along each axis of the world."""
-    scales: tuple[pb.Tensor, ...]
-    """They turn `differences` into slopes."""
+    slopes: list[Vectors]
+    """The taps of the slope along x, y and z. They are of one form, so that they fuse."""
     reach: pb.Tensor
 
 
 class _System(NamedTuple):
-    """Each pixel's best motion is `base` + `gains` · blur(`grip` × field)."""
+    """At each pixel, u = `grip` × field should be `base` + `gains` · blur(u)."""
 
     base: Vectors
     gains: Vectors
     """A symmetric matrix, as its upper triangle."""
     grip: pb.Tensor
     """Two pixels hold to each other with the product of their grips."""
-    around: pb.Tensor
-    """Its blur."""
 
 
 class Level:
     """One size of the pyramid, for a batch of fields that each have their own smoothness."""
 
     def __init__(
-        self, fixed: Layer, moving: Layer, motion: Matrix, unit: float, smoothness: Array
+        self,
+        fixed: Layer,
+        moving: Layer,
+        motion: Matrix,
+        unit: float,
+        smoothness: Array,
+        model: Transform,
     ) -> None:
-        grid, device = fixed.grid, fixed.device
-        self.fixed, self.recipe = fixed, RECIPES[grid.rank]
-        self.overlay = Overlay(fixed, moving, np.array([motion] * len(smoothness)), unit)
+        grid, recipe = fixed.grid, RECIPES[fixed.grid.rank]
+        self._overlay = overlay(fixed, moving, np.array([motion] * len(smoothness)), unit)
         spacing = grid.spacing / unit
         sides = NEIGHBOUR_WEIGHT * (spacing.min() / spacing) ** 2
-        self._geometry = _Geometry(
-            as_taps([(side, 1 - 2 * side, side) for side in sides], device),
-            tuple(on_device(0.5 / each, device) for each in spacing[::-1]),
-            on_device(LONGEST_STEP * spacing.min(), device),
-        )
-        stiffness = np.maximum(smoothness, 1e-3) * self.recipe.stiffness / NEIGHBOUR_WEIGHT
-        stiffness = stiffness * spacing.min() ** (self.recipe.coarse - 2)
-        self._stiffness = on_device(stiffness.reshape(-1, *(1,) * (grid.rank + 1)), device)
+        taps = np.tile([0.0, 1, 0], (grid.rank + 1, grid.rank, 1))
+        taps[0] = np.column_stack([sides, 1 - 2 * sides, sides])
+        for axis, size in enumerate(spacing):
+            taps[grid.rank - axis, axis] = -0.5 / size, 0, 0.5 / size
+        stiffness = np.maximum(smoothness, 1e-3) * recipe.stiffness / NEIGHBOUR_WEIGHT
+        stiffness *= spacing.min() ** (recipe.coarse - 2)
+        numbers = LONGEST_STEP * spacing.min(), recipe.barrier * (not model.may_fold), *stiffness
+        # A call's time on the host grows with its arguments, so these travel as one.
+        self._numbers = on_device([*taps.flat, *numbers], fixed.device)
 
-    def refine(
-        self,
-        field: Vectors,
-        metric: Metric,
-        tones: Tones,
-        steps: int,
-        after_step: Callable[[pb.Tensor], None],
-        *,
-        may_fold: bool,
-        may_borrow: bool,
-    ) -> Vectors:
-        """The field after its steps. Nothing here waits for a GPU."""
-        recipe, fixed, geometry = self.recipe, self.fixed.values, self._geometry
-        weights = self._stiffness, on_device(0 if may_fold else recipe.barrier, fixed.device)
-        for step in range(steps):
-            if recipe.borrows and may_borrow and step % BORROW_EVERY == 1 and step < steps - 2:
-                field = self._borrowed(field, tones, step // BORROW_EVERY)
-            images = fixed, *self.overlay(field)
-            loss, system = _linearised(images, field, tones, geometry, weights, metric, recipe)
-            del images
-            field = _solved(field, system, geometry, recipe)
-            del system
-            after_step(loss)
-        return field
+    def step(
+        self, field: Vectors, tones: Tones, metric: Metric
+    ) -> tuple[Vectors, Tones, pb.Tensor]:
+        """The next field, what is now known of the tones, and the loss before the step."""
+        return _step(self._overlay, field, tones, self._numbers, metric)
 
-    def _borrowed(self, field: Vectors, tones: Tones, turn: int) -> Vectors:
+    def borrowed(self, field: Vectors, tones: Tones, step: int) -> Vectors:
         """Each pixel takes the motion from some way off along an axis, if that fits it better.
 
         Coarse levels spread a thing's motion onto its surroundings, further than descent can undo.
         """
-        rank, device = len(field), self.fixed.device
-        distance = BORROWING_DISTANCES[turn % len(BORROWING_DISTANCES)]
-        shifts = np.tile(np.eye(rank, rank + 1), (2 * rank + 1, 1, 1))
-        shifts[1:, :, -1] = np.concatenate([np.eye(rank), -np.eye(rank)]) * distance
-        images = self.fixed.values, self.fixed.valid, self.overlay.moving.values
-        return _borrowed(images, self.overlay.matrices, field, on_device(shifts, device), tones)
+        if not RECIPES[len(field)].borrows or step % BORROW_EVERY != 1:
+            return field
+        distance = BORROWING_DISTANCES[step // BORROW_EVERY % len(BORROWING_DISTANCES)]
+        return _borrowed(
+            self._overlay, field, tones, _shifts(distance, len(field), field[0].device)
+        )
+
+
+@compiled
+def _step(
+    overlaid: Overlay, field: Vectors, tones: Tones, numbers: pb.Tensor, metric: Metric
+) -> tuple[Vectors, Tones, pb.Tensor]:
+    rank, recipe = len(field), RECIPES[len(field)]
+    tables, reach, barrier, stiffness = numbers.split([3 * rank * (rank + 1), 1, 1, len(field[0])])
+    taps, *slopes = map(as_taps, tables.reshape(-1, rank, 3))
+    geometry = _Geometry(taps, slopes, reach)
+    fixed, warped, weight = overlaid(field)
+    loss, slope, curvature, noise = metric(fixed, warped, weight, tones)
+    # A pixel that moves by d costs (miss + normal · d)² / 2.
+    root = (curvature + TINY).sqrt()
+    miss, normal = slope / root, [x * root for x in _slopes(warped, geometry)]
+    grip = _grip(field, geometry, barrier, recipe)
+    system = _linearised(miss, normal, field, taps, grip, stiffness.reshape(loss.shape))
+    return _solved(field, system, geometry, recipe), tones._replace(noise=noise), loss.flatten()
 
 
 def _pairs(rank: int) -> list[tuple[int, int]]:
@@ -154,42 +165,36 @@ def _rows(triangle: Sequence[pb.Tensor], rank: int) -> list[list[pb.Tensor]]:
 
 
 def _slopes(x: pb.Tensor, geometry: _Geometry) -> list[pb.Tensor]:
-    return [d * scale for d, scale in zip(differences(x), geometry.scales, strict=True)]
+    padded = pb.pad(x, (1, 1) * (x.ndim - 2), mode="replicate")
+    return [functools.reduce(convolve, taps, padded) for taps in geometry.slopes]
 
 
 def _plus_diagonal(rows: list[list[pb.Tensor]], term: pb.Tensor | float) -> list[list[pb.Tensor]]:
     return [[x + term if i == j else x for j, x in enumerate(row)] for i, row in enumerate(rows)]
 
 
-@compiled
 def _linearised(
-    images: tuple[pb.Tensor, pb.Tensor, pb.Tensor],
+    miss: pb.Tensor,
+    normal: list[pb.Tensor],
     field: Vectors,
-    tones: Tones,
-    geometry: _Geometry,
-    weights: tuple[pb.Tensor, pb.Tensor],
-    metric: Metric,
-    recipe: Recipe,
-) -> tuple[pb.Tensor, _System]:
-    rank, taps, (stiffness, barrier) = len(field), geometry.taps, weights
-    grip = _grip(field, geometry, barrier, recipe)
+    taps: Vectors,
+    grip: pb.Tensor,
+    stiffness: pb.Tensor,
+) -> _System:
+    rank = len(field)
     around = blur(grip, taps)
-    loss, slope, curvature = metric(*images, tones)
     # One pixel tells the motion only across its own edge, so each pools its neighbours' evidence.
-    gradient = _slopes(images[1], geometry)
-    forces = [blur(slope * x, taps) for x in gradient]
-    rows = _rows([blur(curvature * gradient[i] * gradient[j], taps) for i, j in _pairs(rank)], rank)
+    forces = [blur(miss * x, taps) for x in normal]
+    rows = _rows([blur(normal[i] * normal[j], taps) for i, j in _pairs(rank)], rank)
     wanted = [dot(row, field) - force for row, force in zip(rows, forces, strict=True)]
-    hold = stiffness * grip
     # Scaled to a trace of about 1, and never so near singular that float32 could not invert it.
     trace = total([row[i] for i, row in enumerate(rows)])
-    diagonal = pb.maximum(hold * around, trace * 2e-3)
-    scale = 1 / (trace + diagonal)
+    hold = pb.maximum(stiffness * grip * around, trace * 2e-3)
+    scale = 1 / (trace + hold)
     scaled = _rows([rows[i][j] * scale for i, j in _pairs(rank)], rank)
-    inverse = [x * scale for x in _inverted(_plus_diagonal(scaled, diagonal * scale))]
-    base = tuple(dot(row, wanted) for row in _rows(inverse, rank))
-    pull = diagonal / around
-    return loss.flatten(), _System(base, tuple(x * pull for x in inverse), grip, around)
+    inverse = _inverted(_plus_diagonal(scaled, hold * scale), scale * grip)
+    base, pull = tuple(dot(row, wanted) for row in _rows(inverse, rank)), hold / around
+    return _System(base, tuple(x * pull for x in inverse), grip)
 
 
 def _grip(field: Vectors, geometry: _Geometry, barrier: pb.Tensor, recipe: Recipe) -> pb.Tensor:
@@ -201,44 +206,46 @@ def _grip(field: Vectors, geometry: _Geometry, barrier: pb.Tensor, recipe: Recip
     return (yielding + barrier * squeezed.square()).sqrt()
 
 
-def _inverted(rows: list[list[pb.Tensor]]) -> list[pb.Tensor]:
-    """The upper triangle of a symmetric matrix's inverse."""
+def _inverted(rows: list[list[pb.Tensor]], gain: pb.Tensor) -> list[pb.Tensor]:
+    """The upper triangle of a symmetric matrix's inverse, times `gain`."""
 
     def cofactor(i: int, j: int) -> pb.Tensor:
         minor = determinant([row[:j] + row[j + 1 :] for row in rows[:i] + rows[i + 1 :]])
         return -minor if (i + j) % 2 else minor
 
     cofactors = [cofactor(i, j) for i, j in _pairs(len(rows))]
-    per_determinant = 1 / dot(rows[0], cofactors[: len(rows)])
+    per_determinant = gain / dot(rows[0], cofactors[: len(rows)])
     return [x * per_determinant for x in cofactors]
 
 
-@compiled
 def _solved(start: Vectors, system: _System, geometry: _Geometry, recipe: Recipe) -> Vectors:
-    gains, old, field = _rows(system.gains, len(start)), start, start
+    gains, taps, grip = _rows(system.gains, len(start)), geometry.taps, system.grip
+    old = gripped = [x * grip for x in start]
     for sweep in range(recipe.sweeps):
-        sums = [blur(x * system.grip, geometry.taps) for x in field]
-        new = tuple(base + dot(row, sums) for base, row in zip(system.base, gains, strict=True))
+        sums = [blur(x, taps) for x in gripped]
+        new = [base + dot(row, sums) for base, row in zip(system.base, gains, strict=True)]
         if sweep:
-            new = tuple(pb.lerp(a, b, recipe.momentum) for a, b in zip(old, new, strict=True))
-        old, field = field, new
-    if recipe.polish:
-        means = (blur(x * system.grip, geometry.taps) / system.around for x in field)
-        field = tuple(pb.lerp(a, b, recipe.polish) for a, b in zip(field, means, strict=True))
+            new = [pb.lerp(a, b, recipe.momentum) for a, b in zip(old, new, strict=True)]
+        old, gripped = gripped, new
+    if recipe.polishes:
+        gripped, grip = [blur(x, taps) for x in gripped], blur(grip, taps)
+    field = [x / grip for x in gripped]
     reach = geometry.reach
     return tuple(a + (b - a).clamp(-reach, reach) for a, b in zip(start, field, strict=True))
 
 
+@functools.cache
+def _shifts(distance: int, rank: int, device: str) -> pb.Tensor:
+    """Matrices that stay still, and then go each way along each axis."""
+    shifts = np.tile(np.eye(rank, rank + 1), (2 * rank + 1, 1, 1))
+    shifts[1:, :, -1] = np.concatenate([np.eye(rank), -np.eye(rank)]) * distance
+    return on_device(shifts, device)
+
+
 @compiled
-def _borrowed(
-    images: tuple[pb.Tensor, pb.Tensor, pb.Tensor],
-    matrices: pb.Tensor,
-    field: Vectors,
-    shifts: pb.Tensor,
-    tones: Tones,
-) -> Vectors:
-    """The first of the shifts is none. A batch's fields ride through the sampler as channels."""
-    (fixed, valid, moving), shape, count = images, field[0].shape[2:], len(shifts)
+def _borrowed(overlaid: Overlay, field: Vectors, tones: Tones, shifts: pb.Tensor) -> Vectors:
+    """A batch's fields ride through the sampler as channels."""
+    (fixed, valid, moving, _, matrices), shape, count = overlaid, field[0].shape[2:], len(shifts)
     sources = positions_of(shape, shifts)
     offers = [sample(x.transpose(0, 1), sources, "border", "nearest") for x in field]
     flat = tuple(x.reshape(-1, 1, *shape) for x in offers)

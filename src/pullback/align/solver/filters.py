@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import pullback as pb
-from pullback.align.geometry import Shape
+from pullback.align.geometry import Array, Shape
 from pullback.align.resampling import total
 
 Vectors = tuple[pb.Tensor, ...]
@@ -66,19 +66,19 @@ def blur(x: pb.Tensor, taps: Sequence[pb.Tensor]) -> pb.Tensor:
     return x
 
 
-def as_taps(rows: Sequence[ArrayLike], device: str) -> tuple[pb.Tensor, ...]:
-    """The weights of a pass along each array axis."""
-    shapes = np.where(np.eye(len(rows)), -1, 1)
-    return tuple(
-        on_device(np.reshape(row, (1, 1, *shape)), device)
-        for row, shape in zip(rows, shapes, strict=True)
-    )
+def as_taps(rows: pb.Tensor) -> Vectors:
+    """From (rank, taps), the weights of a pass along each array axis."""
+    shapes = np.where(np.eye(len(rows)), -1, 1).tolist()
+    return tuple(row.reshape(1, 1, *shape) for row, shape in zip(rows, shapes, strict=True))
+
+
+def gaussian_rows(sigma: float, rank: int, radius: int) -> Array:
+    row = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
+    return np.array([row / row.sum()] * rank)
 
 
 def gaussian(sigma: float, rank: int, device: str) -> tuple[pb.Tensor, ...]:
-    radius = math.ceil(2.5 * sigma)
-    row = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
-    return as_taps([row / row.sum()] * rank, device)
+    return as_taps(on_device(gaussian_rows(sigma, rank, math.ceil(2.5 * sigma)), device))
 
 
 def resized(x: pb.Tensor, shape: Shape) -> pb.Tensor:
@@ -86,6 +86,15 @@ def resized(x: pb.Tensor, shape: Shape) -> pb.Tensor:
         return x
     mode = "bilinear" if len(shape) == 2 else "trilinear"
     return pb.interpolate(x, shape, mode=mode, antialias=True)
+
+
+def extended(x: pb.Tensor, shape: Shape, value: float | None = None) -> pb.Tensor:
+    """Padded at its far ends, with a value or else with its edge."""
+    amounts = [
+        n for old, new in zip(x.shape[:1:-1], shape[::-1], strict=True) for n in (0, new - old)
+    ]
+    mode = "replicate" if value is None else "constant"
+    return pb.pad(x, amounts, mode, value) if any(amounts) else x
 
 
 def differences(x: pb.Tensor) -> Vectors:

@@ -6,6 +6,7 @@ Geometry reaches the compiled programs as data. So only the finest level is trac
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ import pullback as pb
 from pullback.align.geometry import THINNEST, Array, Grid, Matrix, Shape, transform, zoom_of
 from pullback.align.solver.filters import (
     Vectors,
-    compiled,
+    extended,
     on_device,
     positions_of,
     resized,
@@ -21,11 +22,19 @@ from pullback.align.solver.filters import (
 )
 
 ASPECTS_PER_OCTAVE = {2: 2, 3: 1}
+MANY_PIXELS = 12_000_000
+"""Past this, memory matters more than the time to trace a program or to allocate."""
 
 
 def side_of(rung: int) -> int:
     """The pixels along a copy's longest side: 8, 12, 16, 24, 32 and so on."""
     return (8, 12)[rung % 2] << rung // 2
+
+
+def padded_shape(shape: Shape, device: str) -> Shape:
+    """On a GPU, one of a few: the added pixels take far less time than tracing for a new shape."""
+    padded = tuple(size + -size % max(1 << (size - 1).bit_length() >> 3, 4) for size in shape)
+    return shape if device == "cpu" or math.prod(padded) > MANY_PIXELS else padded
 
 
 def regridded(grid: Grid, shape: Shape) -> Grid:
@@ -41,8 +50,8 @@ class Layer:
     valid: pb.Tensor
     """How much each value counts, from 0 to 1. Frames may share one."""
     grid: Grid
-    is_whole: bool = True
-    """Whether nothing is masked."""
+    is_whole: bool = False
+    """Whether it is known that nothing is masked."""
     _copies: dict[int, "Layer"] = field(default_factory=dict, repr=False)
 
     @property
@@ -62,8 +71,12 @@ class Layer:
             if self.grid.pixels < 1.3**self.grid.rank * math.prod(shape):
                 return self
             above = self.at(rung + 2)
-            tensors = resized(above.values, shape), resized(above.valid, shape)
-            self._copies[rung] = Layer(*tensors, regridded(self.grid, shape), self.is_whole)
+            values, grid = resized(above.values, shape), regridded(self.grid, shape)
+            self._copies[rung] = (
+                whole(values, grid)
+                if self.is_whole
+                else Layer(values, resized(above.valid, shape), grid)
+            )
         return self._copies[rung]
 
     def rung_for(self, pixels: int) -> int:
@@ -101,6 +114,18 @@ class Layer:
         values = resized(resized(self.values, tuple(fewer.tolist())), self.grid.shape)
         return Layer(values, self.valid, self.grid, self.is_whole)
 
+    def padded(self) -> "Layer":
+        """With more pixels at its far ends, which do not count."""
+        if (shape := padded_shape(self.grid.shape, self.device)) == self.grid.shape:
+            return self
+        grid = Grid(shape, self.grid.affine)
+        return Layer(extended(self.values, shape), extended(self.valid, shape, 0.0), grid)
+
+    def make_room(self) -> None:
+        """Frees the device's pool, if this is large: the next stage's blocks have other sizes."""
+        if self.grid.pixels > MANY_PIXELS:
+            pb.empty_cache(self.device)
+
     def moved(self, motion: Matrix) -> "Layer":
         return Layer(self.values, self.valid, self.grid.moved(motion), self.is_whole)
 
@@ -120,31 +145,52 @@ class Layer:
             return self
         corner = transform(np.eye(len(box)), [part.start for part in box])
         grid = Grid(tuple(values.shape[2:]), self.grid.affine @ corner)
-        return Layer(values.contiguous(), valid.contiguous(), grid, is_whole=False)
+        return Layer(
+            values.contiguous(),
+            valid.contiguous(),
+            grid,
+        )
 
 
-class Overlay:
-    """A moving layer over a fixed one, under N motions of the world, (N, rank + 1, rank + 1).
+def whole(values: pb.Tensor, grid: Grid) -> Layer:
+    """A layer in which all counts. That takes no memory to say."""
+    return Layer(values, on_device(1, values.device).expand(values.shape), grid, is_whole=True)
+
+
+class Overlay(NamedTuple):
+    """A moving layer over a fixed one, as tensors that a compiled function can take."""
+
+    fixed: pb.Tensor
+    weight: pb.Tensor
+    moving: pb.Tensor
+    valid: pb.Tensor | None
+    """Of the moving values, unless all count."""
+    matrices: pb.Tensor
+    """For `positions_of`."""
+
+    def __call__(self, field: Vectors = ()) -> tuple[pb.Tensor, pb.Tensor, pb.Tensor]:
+        """The fixed values, the moving ones at their pixels, and how much each pair counts."""
+        weight, positions = self.weight, positions_of(self.fixed.shape[2:], self.matrices, field)
+        mode = "cubic" if weight.ndim == 4 else "linear"  # In a volume it would cost most of all.
+        warped = sample(self.moving, positions, "border", mode)
+        if self.valid is not None:
+            return self.fixed, warped, weight * sample(self.valid, positions, "zeros")
+        for along, size in zip(positions.split(1, 1), self.moving.shape[:1:-1], strict=True):
+            weight = weight * ((size + 1) / 2 - (along - (size - 1) / 2).abs()).clamp(0, 1)
+        return self.fixed, warped, weight
+
+
+def overlay(fixed: Layer, moving: Layer, motions: Array, unit: float = 0.0) -> Overlay:
+    """Under N motions of the world, (N, rank + 1, rank + 1).
 
     A field acts before the motion. It lies along the fixed layer's axes, in lengths of `unit`.
     """
-
-    def __init__(self, fixed: Layer, moving: Layer, motions: Array, unit: float = 0.0) -> None:
-        self.fixed, self.moving = fixed, moving
-        matrices = fixed.grid.onto(moving.grid, motions)[:, :-1]
-        along = matrices[:, :, :-1] * unit / fixed.grid.spacing[::-1]
-        self.matrices = on_device(np.concatenate([matrices, along], 2), fixed.device)
-
-    def __call__(self, field: Vectors = ()) -> tuple[pb.Tensor, pb.Tensor]:
-        """The moving values at the fixed pixels, and how much each pair counts."""
-        moving = self.moving
-        return _overlaid(self.fixed.valid, moving.values, moving.valid, self.matrices, field)
-
-
-@compiled
-def _overlaid(
-    weight: pb.Tensor, values: pb.Tensor, valid: pb.Tensor, matrices: pb.Tensor, field: Vectors
-) -> tuple[pb.Tensor, pb.Tensor]:
-    positions = positions_of(weight.shape[2:], matrices, field)
-    mode = "cubic" if weight.ndim == 4 else "linear"  # In a volume it would cost the most of all.
-    return sample(values, positions, "border", mode), weight * sample(valid, positions, "zeros")
+    matrices = fixed.grid.onto(moving.grid, motions)[:, :-1]
+    along = matrices[:, :, :-1] * unit / fixed.grid.spacing[::-1]
+    return Overlay(
+        fixed.values,
+        fixed.valid,
+        moving.values,
+        None if moving.is_whole else moving.valid,
+        on_device(np.concatenate([matrices, along], 2), fixed.device),
+    )

@@ -13,16 +13,17 @@ import numpy as np
 import pullback as pb
 from pullback.align.geometry import Array, Grid, inverse, transform
 from pullback.align.solver.filters import compiled, differences, on_device
-from pullback.align.solver.layers import Layer, Overlay
+from pullback.align.solver.layers import Layer, Overlay, overlay
 from pullback.align.solver.metrics import Metric, Tones
 from pullback.align.solver.transforms import Transform, exponential
 
 LONGEST_STEP = 1.5
 """In pixels of the level, at a corner."""
 MOST_BOOST = 8.0
+"""By which a step may be lengthened, where the last one fell short."""
 DAMPING = 1e-4
 NOISE = 2e-3
-"""Of an image's variance. A matrix can do without faint texture, whose pull has a short reach."""
+"""The least that is assumed. A matrix can do without faint texture, whose pull is short."""
 
 
 def refine(
@@ -35,7 +36,6 @@ def refine(
     steps: int,
     precision: float,
     polarity: int = 0,
-    noise: float = NOISE,
     after_step: Callable[[Array], None] | None = None,
 ) -> Array:
     """Improves motions (N, rank + 1, rank + 1) of the world. `moving` has one image, or N.
@@ -44,16 +44,15 @@ def refine(
     `after_step` is given the losses, (N,).
     """
     basis, device = _Basis(fixed.grid, model), fixed.device
-    tones = Tones(on_device(noise, device), on_device(polarity, device))
-    powers = tuple(
-        on_device(np.linspace(-1, 1, size)[:, None] ** np.arange(3), device)
-        for size in fixed.grid.shape
+    tones = Tones(
+        on_device(np.full((len(motions), *(1,) * (fixed.grid.rank + 1)), NOISE), device),
+        on_device(polarity, device),
     )
     is_moving = np.ones(len(motions), bool)
     last = last_slope = np.zeros((len(motions), len(basis.in_world)))
     for _ in range(steps):
-        overlaid = Overlay(fixed, moving, motions)()
-        sums = _sums(fixed.values, *overlaid, tones, powers, metric).numpy().astype(np.float64)
+        found, tones = _sums(overlay(fixed, moving, motions), tones, metric)
+        sums = found.numpy().astype(np.float64)
         slope, curvature = basis.equations(sums[:, 1:])
         boost = _secant_boost(curvature, last, slope - last_slope)
         step = -np.linalg.solve(curvature, slope[..., None])[..., 0] * boost[:, None]
@@ -119,19 +118,15 @@ def _places(rank: int) -> tuple[Array, Array]:
 
 
 @compiled
-def _sums(
-    fixed: pb.Tensor,
-    warped: pb.Tensor,
-    weight: pb.Tensor,
-    tones: Tones,
-    powers: tuple[pb.Tensor, ...],
-    metric: Metric,
-) -> pb.Tensor:
+def _sums(overlaid: Overlay, tones: Tones, metric: Metric) -> tuple[pb.Tensor, Tones]:
     """The loss; then each pixel's slope and curvature, summed against powers of z, y and x."""
-    loss, slope, curvature = metric(fixed, warped, weight, tones)
+    fixed, warped, weight = overlaid()
+    loss, slope, curvature, noise = metric(fixed, warped, weight, tones)
     gradient = [x * 0.5 for x in differences(warped)]
     pairs = itertools.combinations_with_replacement(gradient, 2)
     sums = pb.cat([*(slope * x for x in gradient), *(curvature * a * b for a, b in pairs)], 1)
-    for axis, table in enumerate(powers, 2):  # (..., size, rest) becomes (..., 3, rest).
-        sums = pb.matmul(table.t(), sums.reshape(*sums.shape[:axis], len(table), -1))
-    return pb.cat([loss.reshape(-1, 1), sums.reshape(len(warped), -1)], 1)
+    for axis, size in enumerate(fixed.shape[2:], 2):  # (..., size, rest) becomes (..., 3, rest).
+        powers = on_device(np.linspace(-1, 1, size) ** np.arange(3)[:, None], fixed.device)
+        sums = pb.matmul(powers, sums.reshape(*sums.shape[:axis], size, -1))
+    found = pb.cat([loss.reshape(-1, 1), sums.reshape(len(warped), -1)], 1)
+    return found, tones._replace(noise=noise.clamp(min=NOISE))

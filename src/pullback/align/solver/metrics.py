@@ -14,6 +14,7 @@ import pullback as pb
 from pullback.align.geometry import Array
 from pullback.align.solver.filters import (
     TINY,
+    Vectors,
     blur,
     box,
     compiled,
@@ -25,6 +26,7 @@ from pullback.align.solver.filters import (
     on_device,
     sample,
 )
+from pullback.align.solver.layers import Overlay
 
 WINDOW = 5
 VARIANCE_FLOOR = 1e-6
@@ -32,14 +34,16 @@ VARIANCE_FLOOR = 1e-6
 ROUNDING_GUARD = 1 + 2e-6
 """Raises a mean square past its rounding error, so that a bright, flat window keeps a variance."""
 LEAST_SHOWN = 0.5
-NOISE_WEIGHT = 2.0
-OUTLIER = {2: 0.05, 3: 0.5}
-BOTH = 1.0
+NOISE_WEIGHT = {2: 1.1, 3: 3.6}
+"""For each rank: a window with so many times the noise's variance counts half."""
+OUTLIER = {2: 0.05, 3: 1.15}
+"""The unexplained share of a window's variance, past which it begins to count as an outlier."""
+INFORMATION_WEIGHT, CONTEXT_WEIGHT = 1.0, 10.0
+"""They make one smoothness suit every metric."""
+CONTEXT_CURVATURE = 0.4
+"""Self-similarity's, in units of one over the local contrast."""
 BINS = 48
 HISTOGRAM_PIXELS = 2**15
-MIND_GAIN = 4.0
-MIND_CURVE = 1.0
-MI_GAIN = 0.3
 
 
 class Pull(NamedTuple):
@@ -49,6 +53,8 @@ class Pull(NamedTuple):
     """The mean over each image."""
     slope: pb.Tensor
     curvature: pb.Tensor
+    noise: pb.Tensor
+    """For the `Tones` of the next step."""
 
 
 class Tones(NamedTuple):
@@ -58,17 +64,21 @@ class Tones(NamedTuple):
     """The variance that a perfect match would leave unexplained."""
     polarity: pb.Tensor
     """1 if bright matches bright, -1 if it matches dark, and 0 if that varies."""
+    window: int = WINDOW
+    """The side over which the tones of one image follow the other's."""
 
 
 Metric = Callable[[pb.Tensor, pb.Tensor, pb.Tensor, Tones], Pull]
 
 
-class _Windows:
+class Windows:
     """The weighted moments of both images in the window around each pixel."""
 
-    def __init__(self, fixed: pb.Tensor, warped: pb.Tensor, weight: pb.Tensor) -> None:
+    def __init__(
+        self, fixed: pb.Tensor, warped: pb.Tensor, weight: pb.Tensor, side: int = WINDOW
+    ) -> None:
         f, w = weight * fixed, weight * warped
-        share, *sums = (box(x, WINDOW) for x in (weight, f, w, f * fixed, w * warped, f * warped))
+        share, *sums = (box(x, side) for x in (weight, f, w, f * fixed, w * warped, f * warped))
         self.per_share = 1 / (share + 1e-6)
         self.fixed_mean, self.mean, fixed_square, square, product = (
             x * self.per_share for x in sums
@@ -81,6 +91,17 @@ class _Windows:
         self.covariance = product - self.fixed_mean * self.mean
         # A window that is mostly hidden has too few pixels to mean much.
         self.shown = (share - LEAST_SHOWN).relu() * (1 / (1 - LEAST_SHOWN))
+        self.squared = self.covariance.square() / (self.variance * self.fixed_variance)
+
+    def possible(self) -> pb.Tensor:
+        """What a perfect match would score: nothing where the fixed image is flat or hidden."""
+        return (self.fixed_detail.relu() / self.fixed_variance).square() * self.shown
+
+    def noise(self) -> pb.Tensor:
+        """The variance left unexplained. Its harmonic mean follows the windows that match best."""
+        possible = self.possible()
+        unexplained = (self.fixed_variance * (1 - self.squared)).clamp(min=VARIANCE_FLOOR / 10)
+        return mean(possible) / (mean(possible / unexplained) + TINY)
 
 
 def correlation(fixed: pb.Tensor, warped: pb.Tensor, weight: pb.Tensor, tones: Tones) -> Pull:
@@ -89,27 +110,30 @@ def correlation(fixed: pb.Tensor, warped: pb.Tensor, weight: pb.Tensor, tones: T
     It ignores changes of brightness and contrast, even those that vary across the image. It grows
     as a square root, so windows that cannot match count little, as do those of mere noise.
     """
-    x = _Windows(fixed, warped, weight)
-    noise = tones.noise * NOISE_WEIGHT
-    squared = x.covariance.square() / (x.variance * x.fixed_variance)
+    x = Windows(fixed, warped, weight, tones.window)
+    noise = tones.noise * NOISE_WEIGHT[fixed.ndim - 2]
+    squared = x.squared
     trust = (1 + OUTLIER[fixed.ndim - 2] - squared).rsqrt()
     is_wanted = x.covariance * tones.polarity >= 0
     stiffness = pb.where(is_wanted, x.shown * trust * squared * x.per_share, 0.0) * (
-        x.fixed_variance / ((x.fixed_variance + noise) * (x.variance + noise * BOTH))
+        x.fixed_variance / ((x.fixed_variance + noise) * (x.variance + noise * 2))
     )
     # Each window wants the warped image to be the fixed one, at its own brightness and contrast.
     gain = (x.variance / x.fixed_variance).sqrt() * x.covariance.sign()
     terms = stiffness, stiffness * gain, stiffness * (x.mean - gain * x.fixed_mean)
-    curvature, scale, offset = (box(term, WINDOW) for term in terms)
+    curvature, scale, offset = (box(term, tones.window) for term in terms)
     slope = curvature * warped - scale * fixed - offset
-    return Pull(-mean(squared * x.shown), slope * weight, curvature * weight)
+    return Pull(-mean(squared * x.shown), slope * weight, curvature * weight, x.noise())
 
 
 def window_scores(
     fixed: pb.Tensor, warped: pb.Tensor, weight: pb.Tensor, tones: Tones
 ) -> pb.Tensor:
     """The correlation around each pixel, with the sign that is wanted, and less amid noise."""
-    x, noise = _Windows(fixed, warped, weight), tones.noise * NOISE_WEIGHT
+    x, noise = (
+        Windows(fixed, warped, weight, tones.window),
+        tones.noise * NOISE_WEIGHT[fixed.ndim - 2],
+    )
     wanted = pb.where(tones.polarity == 0, x.covariance.abs(), x.covariance * tones.polarity)
     return wanted * ((x.variance + noise) * (x.fixed_variance + noise)).rsqrt() * x.shown
 
@@ -128,7 +152,7 @@ def squares(fixed: pb.Tensor, warped: pb.Tensor, weight: pb.Tensor, tones: Tones
     slopes = differences(target)
     curvature = weight / (mean(dot(slopes, slopes) * share) * 0.25 + VARIANCE_FLOOR)
     slope = curvature * (warped - target)
-    return Pull(mean(slope * (warped - target)) / 2, slope, curvature)
+    return Pull(mean(slope * (warped - target)) / 2, slope, curvature, tones.noise)
 
 
 def information(fixed: pb.Tensor, warped: pb.Tensor, weight: pb.Tensor, tones: Tones) -> Pull:
@@ -148,16 +172,20 @@ def information(fixed: pb.Tensor, warped: pb.Tensor, weight: pb.Tensor, tones: T
     joint = blur(counts / (mean(counts) + TINY), gaussian(1.0, 2, device)) + 0.01
     table = (joint / (joint.mean(2, keepdim=True) * joint.mean(3, keepdim=True))).log()
     pairs = pb.cat([columns, rows], 1).reshape(count, 2, warped.shape[2], -1)
-    looked_up = sample(pb.cat([table, *differences(table)], 1), pairs, "border")
-    value, along_warped, along_fixed = looked_up.reshape(count, 3, *warped.shape[2:]).split(1, 1)
+    across, down = differences(table)
+    tables = pb.cat([table, across, down, differences(across)[0]], 1)
+    looked_up = sample(tables, pairs, "border").reshape(count, 4, *warped.shape[2:])
+    value, along_warped, along_fixed, bend = looked_up.split(1, 1)
     # A pixel may as well move the other way in the fixed image. With half of each pull, an image
     # stays still on itself, though the table's ridge is not quite on its diagonal.
     ours, theirs = differences(warped), differences(fixed)
     alike = dot(ours, theirs) / (dot(ours, ours) + TINY)
     slope = (along_fixed * row_gain * alike.clamp(-2, 2) - along_warped * gain) * 0.25
-    fisher = mean((along_warped * gain).square() * weight) / (mean(weight) + TINY)
-    weight = weight * MI_GAIN
-    return Pull(-mean(value * weight), slope * weight, (fisher * 0.25 + slope.square()) * weight)
+    usual = mean((-bend).relu() * weight) / (mean(weight) + TINY) * gain.square() * 0.25
+    weight = weight * INFORMATION_WEIGHT
+    return Pull(
+        -mean(value * weight), slope * weight, (usual + slope.square()) * weight, tones.noise
+    )
 
 
 def _binned(image: pb.Tensor) -> tuple[pb.Tensor, pb.Tensor]:
@@ -174,11 +202,11 @@ def self_similarity(fixed: pb.Tensor, warped: pb.Tensor, weight: pb.Tensor, tone
     with pb.enable_grad():
         warped = warped.detach().requires_grad_()
         found, contrast = _context(warped)
-        losses = (found - target).square().mean(1, keepdim=True) * weight * MIND_GAIN
+        losses = (found - target).square().mean(1, keepdim=True) * weight * CONTEXT_WEIGHT
         losses.sum().backward()
     assert warped.grad is not None
-    curvature = box(weight / contrast.detach(), 3) * (MIND_GAIN * MIND_CURVE)
-    return Pull(mean(losses.detach()), warped.grad, curvature)
+    curvature = box(weight / contrast.detach(), 3) * (CONTEXT_WEIGHT * CONTEXT_CURVATURE)
+    return Pull(mean(losses.detach()), warped.grad, curvature, tones.noise)
 
 
 def _context(image: pb.Tensor) -> tuple[pb.Tensor, pb.Tensor]:
@@ -221,24 +249,20 @@ class Match(NamedTuple):
     """What a perfect match would score: nothing where the fixed image is flat or hidden."""
     overlap: Array
     """The mean weight."""
-    noise: Array
-    """The harmonic mean of the variance left unexplained, which follows the best windows."""
 
     @property
     def similarity(self) -> Array:
         return np.asarray(np.minimum(self.agreement / (self.possible + TINY), 1))
 
 
-def match(fixed: pb.Tensor, warped: pb.Tensor, weight: pb.Tensor) -> Match:
-    *means, precision = _match(fixed, warped, weight).numpy().astype(np.float64)
-    return Match(means[0], means[1], means[2], means[3], means[2] / (precision + TINY))
+def match(overlay: Overlay, field: Vectors = ()) -> Match:
+    return Match(*_match(overlay, field).numpy().astype(np.float64))
 
 
 @compiled
-def _match(fixed: pb.Tensor, warped: pb.Tensor, weight: pb.Tensor) -> pb.Tensor:
-    x = _Windows(fixed, warped, weight)
-    signed = x.covariance * x.covariance.abs() / (x.variance * x.fixed_variance)
-    possible = (x.fixed_detail.relu() / x.fixed_variance).square() * x.shown
-    unexplained = (x.fixed_variance * (1 - signed.abs())).clamp(min=VARIANCE_FLOOR / 10)
-    maps = signed.abs() * x.shown, signed * x.shown, possible, weight, possible / unexplained
+def _match(overlay: Overlay, field: Vectors) -> pb.Tensor:
+    fixed, warped, weight = overlay(field)
+    x = Windows(fixed, warped, weight)
+    agreement = x.squared * x.shown
+    maps = agreement, agreement * x.covariance.sign(), x.possible(), weight
     return pb.stack([mean(each).flatten() for each in maps])

@@ -7,11 +7,20 @@ import numpy as np
 
 import pullback as pb
 from pullback.align.errors import InputError
-from pullback.align.geometry import Array, Grid, Orientation
+from pullback.align.geometry import Array, Grid, Orientation, Shape
 from pullback.align.images import Image
 from pullback.align.resampling import total, uploaded
-from pullback.align.solver.filters import TINY, box, compiled, mean, on_device, ramps, resized
-from pullback.align.solver.layers import Layer
+from pullback.align.solver.filters import (
+    TINY,
+    box,
+    compiled,
+    extended,
+    mean,
+    on_device,
+    ramps,
+    resized,
+)
+from pullback.align.solver.layers import Layer, padded_shape, whole
 
 SMALLEST_SIDE = 8
 HOT_MARGIN = 0.5
@@ -48,15 +57,20 @@ def prepare(
     weights = _LUMA if image.is_rgb else (1 / colours.shape[1],) * colours.shape[1]
     turn = tuple(upright.axes), upright.flipped
     masks = tuple(uploaded(each.view(np.uint8), device) for each in kept)
-    values, valid, facts = _cleaned(colours, masks, on_device(zero, device), weights, turn)
-    finite, shown, spread = facts.numpy()
-    if frames is None and not finite.all():
-        raise InputError(f"{image.name} has only NaN or infinite pixels")
-    if frames is None and not spread.all():
-        where = "" if shown.min() == 1 else " where it is not masked"
+    shape = upright.grid.shape
+    grey = _grey(colours, masks, weights, turn, padded_shape(shape, device))
+    values, valid, facts = _cleaned(grey, on_device(zero, device))
+    hidden, is_varied = facts.numpy()
+    is_whole = hidden.max() == math.prod(grey.shape[2:]) - math.prod(shape)
+    if frames is None and not is_varied.all():
+        if not np.isfinite(image.colours).all(-1).any():
+            raise InputError(f"{image.name} has only NaN or infinite pixels")
+        where = " where it is not masked" * (not grey[:, :, *map(slice, shape)].isfinite().all())
         raise InputError(f"{image.name} is constant{where}, so there is nothing to align")
-    layer = Layer(values, valid, upright.grid)
-    return layer if shown.min() == 1 else _masked(layer, valid)
+    values = values[:, :, *map(slice, shape)].contiguous()
+    if is_whole:
+        return whole(values, upright.grid)
+    return Layer(*_mended(values, valid[:, :, *map(slice, shape)]), upright.grid)
 
 
 def _narrowed(pixels: Array, device: str) -> tuple[pb.Tensor, float]:
@@ -76,23 +90,25 @@ def _narrowed(pixels: Array, device: str) -> tuple[pb.Tensor, float]:
 
 
 @compiled
-def _cleaned(
+def _grey(
     colours: pb.Tensor,
     masks: tuple[pb.Tensor, ...],
-    zero: pb.Tensor,
     weights: tuple[float, ...],
-    turn: tuple[tuple[int, ...], tuple[int, ...]],
-) -> tuple[pb.Tensor, pb.Tensor, pb.Tensor]:
-    """The values, which of them count, and for each image: any finite, least valid, spread."""
-
-    def upright(x: pb.Tensor) -> pb.Tensor:
-        x = x.permute(0, 1, *turn[0])
-        return (x.flip(turn[1]) if turn[1] else x).contiguous()
-
-    grey = upright(total([x * w for x, w in zip(colours.split(1, 1), weights, strict=False)]))
-    valid = finite = grey.isfinite()
+    turn: tuple[Shape, Shape],
+    shape: Shape,
+) -> pb.Tensor:
+    """Upright and padded to `shape`, with NaN for whatever is hidden."""
+    grey = total([x * w for x, w in zip(colours.split(1, 1), weights, strict=False)])
     for mask in masks:
-        valid = valid & (upright(mask) > 0)
+        grey = pb.where(mask > 0, grey, math.nan)
+    grey = grey.permute(0, 1, *turn[0])
+    return extended(grey.flip(turn[1]) if turn[1] else grey, shape, math.nan).contiguous()
+
+
+@compiled
+def _cleaned(grey: pb.Tensor, zero: pb.Tensor) -> tuple[pb.Tensor, pb.Tensor, pb.Tensor]:
+    """The values, which of them count, and for each image: how many do not, and if they vary."""
+    valid = grey.isfinite()
     grey, valid = _without_hot_pixels(grey, valid)
     low, high = _least(grey, valid), _most(grey, valid)
     # A scanner pads its field of view with one negative value, far below all that it measured.
@@ -102,8 +118,8 @@ def _cleaned(
     spread = high * 0.5 - low * 0.5
     weight = (valid & (spread > 0)).float()
     values = pb.where(weight > 0, (grey * 0.5 - low * 0.5) / spread, 0.0)
-    facts = _most(finite.float(), finite) > 0, _least(valid.float(), None), spread > 0
-    return _standardised(values, weight), weight, pb.stack([x.flatten().float() for x in facts])
+    facts = (weight == 0).flatten(1).sum(1), (spread > 0).flatten()
+    return _standardised(values, weight), weight, pb.stack([x.to(pb.int32) for x in facts])
 
 
 def _most(x: pb.Tensor, valid: pb.Tensor | None) -> pb.Tensor:
@@ -111,7 +127,7 @@ def _most(x: pb.Tensor, valid: pb.Tensor | None) -> pb.Tensor:
     return x.amax(tuple(range(2, x.ndim)), keepdim=True)
 
 
-def _least(x: pb.Tensor, valid: pb.Tensor | None) -> pb.Tensor:
+def _least(x: pb.Tensor, valid: pb.Tensor) -> pb.Tensor:
     return -_most(-x, valid)
 
 
@@ -144,7 +160,7 @@ def _without_hot_pixels(grey: pb.Tensor, valid: pb.Tensor) -> tuple[pb.Tensor, p
 
 
 def _masked(layer: Layer, valid: pb.Tensor) -> Layer:
-    return Layer(*_mended(layer.values, valid), layer.grid, is_whole=False)
+    return Layer(*_mended(layer.values, valid), layer.grid)
 
 
 @compiled

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,39 +11,101 @@ import pullback as pb
 from pullback.align.geometry import Array, Matrix, inverse, zoom_of
 from pullback.align.options import Options
 from pullback.align.solver import dense, folds, linear, search
-from pullback.align.solver.filters import Vectors, on_device, resized
-from pullback.align.solver.layers import Layer, Overlay
-from pullback.align.solver.metrics import METRICS, Match, Tones, match
+from pullback.align.solver.filters import Vectors, extended, on_device, resized
+from pullback.align.solver.layers import Layer, overlay
+from pullback.align.solver.metrics import METRICS, WINDOW, Match, Tones, match
 from pullback.align.solver.transforms import TRANSFORMS
 
-COARSEST_SIDE = 7
+COARSEST_SIDE = {2: 14, 3: 7}
 COARSEST_LINEAR_SIDE = 20
 STEP_SHARES = {2: (0.3, 0.5), 3: (0.4, 0.6)}
 """Of `steps`, at the finest level and the next. They start near the answer, and cost the most."""
+SMALL_SHARE = 0.5
+"""At the first few levels, which soon settle."""
 PRECISION = 0.003
 """In pixels, the step at which a matrix is still."""
+DROWNED = {2: 0.4, 3: 0.15}
+"""A lower similarity is mostly chance, which would draw a matrix to where the noise agrees."""
 ONE_SIGN = 0.9
 """The mean sign of the correlation, past which the images have one contrast."""
+FIRST_NOISE = 1e-3
 TRIAL_SMOOTHNESS = (1.0, 4.0, 16.0, 64.0)
 TRIAL_PIXELS = {2: 96**2, 3: 32**3}
-TRIAL_TOLERANCE = 0.01
-REPAIRS = 0
+TRIAL_TOLERANCE = 0.035
+"""Of a score s, as a share of s (1 - s): what a looser field may fall short of the best by."""
 
 Progress = Callable[[int, int], None]
+
+
+class Pyramid:
+    """Two layers at each level, and the motion between them that has been found so far.
+
+    A level is a copy of the fixed layer, or that itself.
+    """
+
+    def __init__(self, fixed: Layer, moving: Layer, motion: Matrix) -> None:
+        self.fixed, self.moving, self.motion = fixed, moving, motion
+        self.unit = float(fixed.grid.spacing.min())
+        """The length in which fields are measured."""
+        self._finest = fixed.padded(), moving.padded()
+
+    def levels(self, coarsest_side: int) -> list[Layer]:
+        """They double in size. The second longest side sets the first, so a slab has some too."""
+        fixed, moving = (sorted(x.grid.extent)[-2] for x in (self.fixed, self.moving))
+        side, found, rung = min(fixed, moving / zoom_of(self.motion)), [], 1
+        while (level := self.fixed.at(rung)) is not self.fixed:
+            if side / level.cell >= coarsest_side:
+                found.append(level)
+            rung += 2
+        return [*found, self.fixed]
+
+    def pair(self, level: Layer) -> tuple[Layer, Layer]:
+        """The layers to compare, of which the finest may be padded."""
+        return (
+            self._finest if level is self.fixed else (level, self.moving.like(level, self.motion))
+        )
+
+    def zeros(self, level: Layer, count: int = 1) -> Vectors:
+        shape = count, 1, *self.pair(level)[0].grid.shape
+        return tuple(pb.zeros(shape, device=level.device) for _ in level.grid.shape)
+
+    def carried(self, field: Vectors, level: Layer) -> Vectors:
+        """A field, on the level's pair."""
+        shape = self.pair(level)[0].grid.shape
+        if not field or field[0].shape[2:] == shape:
+            return field
+        return tuple(extended(resized(x, level.grid.shape), shape) for x in field)
+
+    def cropped(self, field: Vectors) -> Vectors:
+        """A field of the finest pair, on the fixed layer's own pixels."""
+        return tuple(x[:, :, *map(slice, self.fixed.grid.shape)] for x in field)
+
+    def match(self, level: Layer, field: Vectors = (), motion: Matrix | None = None) -> Match:
+        """Of each of a batch of fields."""
+        fixed, moving = self.pair(level)
+        count = len(field[0]) if field else 1
+        motions = np.array([self.motion if motion is None else motion] * count)
+        return match(overlay(fixed, moving, motions, self.unit), self.carried(field, level))
+
+    def clearest(self, levels: list[Layer]) -> tuple[Layer, Match]:
+        """The finest of them that noise does not drown, or else the best; and its match."""
+        tried = []
+        for level in reversed(levels):
+            tried.append((level, self.match(level)))
+            if tried[-1][1].similarity[0] >= DROWNED[level.grid.rank]:
+                break
+        return max(tried, key=lambda pair: pair[1].similarity[0])
 
 
 @dataclass(frozen=True)
 class Solution:
     """A point p of the fixed layer matches motion · (p + field[p]) in the moving one's world."""
 
-    fixed: Layer
-    moving: Layer
-    """Both as they were compared, with no more detail than the other has."""
-    motion: Matrix
+    pyramid: Pyramid
     field: Vectors
-    """Along the fixed layer's axes, in lengths of `unit`. It is empty for a matrix alone."""
-    unit: float
+    """On the finest pair, along its axes and in the pyramid's unit. A matrix alone has none."""
     metric: str
+    polarity: int
     smoothness: float | None
     losses: Array
     """(levels, steps). A level that takes fewer steps repeats its last."""
@@ -63,165 +126,145 @@ def solve(
         motion = search.find_motion(fixed, moving, model, is_scale_known=is_scale_known)
     moving = moving.like(fixed, motion, sharpness=1.42)  # Sampling blurs it anyway.
     fixed, moving = fixed.softened(moving, motion), moving.softened(fixed, inverse(motion))
-    run = _Run(fixed, moving, options, motion, progress)
+    pyramid = Pyramid(fixed, moving, motion)
+    run, levels = _Run(pyramid, options, progress), pyramid.levels(COARSEST_LINEAR_SIDE)
     searched = search.ROUNDS[fixed.grid.rank][-1][0]
-    levels = run.levels(COARSEST_LINEAR_SIDE)
     rough = [level for level in levels if level.grid.pixels <= searched] or levels[:1]
     if initial is not None:
         run.refine_motion(rough, is_shown=False)
-    run.choose_metric(rough[-1])
-    if not model.has_field:
-        run.refine_motion(levels[len(rough) - 1 :], is_shown=True)
-        return run.solution((), options.smoothness)
-    return run.solution(*run.find_field())
+    clear, found = pyramid.clearest(rough)
+    sign = float(found.signed[0] / (found.agreement[0] + 1e-12))
+    run.polarity = round(sign) if abs(sign) >= ONE_SIGN else 0
+    if model.has_field:
+        field, smoothness = run.find_field()
+        return Solution(pyramid, field, run.metric, run.polarity, smoothness, run.losses())
+    run.refine_motion(levels[levels.index(clear) :], is_shown=True)
+    return Solution(pyramid, (), run.metric, run.polarity, options.smoothness, run.losses())
 
 
 def fields_of(fixed: Layer, frames: Layer, options: Options) -> Vectors:
     """A field for each of a batch of frames, which lie on the fixed grid and have its contrast."""
-    run = _Run(fixed, frames, options, np.eye(fixed.grid.rank + 1), None)
-    run.metric, run.polarity = "correlation" if options.metric == "auto" else options.metric, 1
-    levels, count = run.levels(COARSEST_SIDE), len(frames.values)
-    smoothness = 1.0 if options.smoothness is None else options.smoothness
-    field = run._zeros(levels[0], count)
-    for level in levels:
-        field = run._refined(levels, level, field, np.full(count, smoothness))
-    return field if run.model.may_fold else folds.unfolded(field, fixed.grid.spacing / run.unit)
+    pyramid = Pyramid(fixed, frames, np.eye(fixed.grid.rank + 1))
+    run, levels = _Run(pyramid, options, None), pyramid.levels(COARSEST_SIDE[fixed.grid.rank])
+    run.polarity, count = 1, len(frames.values)
+    smoothness = np.full(count, 1.0 if options.smoothness is None else options.smoothness)
+    field = run.refined(levels, 0, len(levels), pyramid.zeros(levels[0], count), smoothness)
+    return pyramid.cropped(field)
 
 
 class _Run:
-    """What one alignment has found so far."""
+    """One alignment's descents, and its account of them."""
 
-    def __init__(
-        self,
-        fixed: Layer,
-        moving: Layer,
-        options: Options,
-        motion: Matrix,
-        progress: Progress | None,
-    ) -> None:
-        self.fixed, self.moving, self.options, self.motion = fixed, moving, options, motion
-        self.model, self.unit = TRANSFORMS[options.model], float(fixed.grid.spacing.min())
-        self.metric, self.polarity = "correlation", 0
+    def __init__(self, pyramid: Pyramid, options: Options, progress: Progress | None) -> None:
+        self.pyramid, self.options, self.model = pyramid, options, TRANSFORMS[options.model]
+        self.metric = "correlation" if options.metric == "auto" else options.metric
+        self.polarity = 0
         self._progress, self._done, self._total = progress, 0, 0
-        self._losses: list[list[Array | pb.Tensor]] = []
+        self._losses: list[list[Any]] = []
+        self._noise: pb.Tensor
         self._kept = 0
-
-    def levels(self, coarsest_side: int) -> list[Layer]:
-        """Copies of the fixed layer that double in size, and then itself.
-
-        The second longest side sets the coarsest, so that a thin slab has a pyramid too.
-        """
-        fixed, moving = (sorted(x.grid.extent)[-2] for x in (self.fixed, self.moving))
-        side, found, rung = min(fixed, moving / zoom_of(self.motion)), [], 1
-        while (level := self.fixed.at(rung)) is not self.fixed:
-            if side / level.cell >= coarsest_side:
-                found.append(level)
-            rung += 2
-        return [*found, self.fixed]
-
-    def partner(self, level: Layer) -> Layer:
-        return self.moving if level is self.fixed else self.moving.like(level, self.motion)
-
-    def match(self, level: Layer, field: Vectors = ()) -> Match:
-        """Of each of a batch of fields, on any level."""
-        motions = np.array([self.motion] * (len(field[0]) if field else 1))
-        overlay = Overlay(level, self.partner(level), motions, self.unit)
-        return match(level.values, *overlay(tuple(resized(x, level.grid.shape) for x in field)))
-
-    def choose_metric(self, level: Layer) -> None:
-        found = self.match(level)
-        sign = float(found.signed[0] / (found.agreement[0] + 1e-12))
-        self.polarity = round(sign) if abs(sign) >= ONE_SIGN else 0
-        self.metric = "correlation" if self.options.metric == "auto" else self.options.metric
+        """The field, of those that were tried side by side, whose losses count."""
 
     def refine_motion(self, levels: list[Layer], *, is_shown: bool) -> None:
-        steps = self.options.steps
+        steps, pyramid = self.options.steps, self.pyramid
         self._total = is_shown * steps * sum(level.grid.pixels for level in levels)
         for level in levels:
+            if is_shown and level is not levels[0] and self._is_drowned(level, levels):
+                break
             end = self._done + steps * level.grid.pixels
-            (self.motion,) = linear.refine(
-                level,
-                self.partner(level),
-                self.motion[None],
+            (pyramid.motion,) = linear.refine(
+                *pyramid.pair(level),
+                pyramid.motion[None],
                 self.model,
                 METRICS[self.metric],
                 steps=steps,
-                precision=PRECISION if level is self.fixed else 10 * PRECISION,
+                precision=PRECISION if level is pyramid.fixed else 10 * PRECISION,
                 polarity=self.polarity,
                 after_step=self._watcher(level) if is_shown else None,
             )
             if is_shown and self._done < end:
                 self._advance(end - self._done)
+        if is_shown and self._done < self._total:
+            self._advance(self._total - self._done)
+
+    def _is_drowned(self, level: Layer, levels: list[Layer]) -> bool:
+        """Whether it matches poorly, and much less well than the level before it."""
+        similarity = self.pyramid.match(level).similarity[0]
+        if similarity >= DROWNED[level.grid.rank]:
+            return False
+        return bool(
+            similarity < 0.6 * self.pyramid.match(levels[levels.index(level) - 1]).similarity[0]
+        )
 
     def find_field(self) -> tuple[Vectors, float]:
         """The field and its smoothness."""
-        levels, rank = self.levels(COARSEST_SIDE), self.fixed.grid.rank
+        levels = self.pyramid.levels(COARSEST_SIDE[self.pyramid.fixed.grid.rank])
+        smoothness = self.options.smoothness
         self._total = sum(self._steps(levels, level) * level.grid.pixels for level in levels)
-        tried = sum(level.grid.pixels <= TRIAL_PIXELS[rank] for level in levels[:-1])
-        smoothness, field = self.options.smoothness, self._zeros(levels[0], 1)
+        tried = sum(level.grid.pixels <= TRIAL_PIXELS[level.grid.rank] for level in levels[:-1])
         if smoothness is None and tried:
-            smoothness, field = self._trial(levels, tried)
+            field, smoothness = self._trial(levels, tried)
         else:
-            smoothness, tried = 1.0 if smoothness is None else smoothness, 0
-        for level in levels[tried:]:
-            field = self._refined(levels, level, field, np.array([smoothness]))
-        if not self.model.may_fold:
-            field = folds.unfolded(field, self.fixed.grid.spacing / self.unit)
-        return field, smoothness
+            field, tried = self.pyramid.zeros(levels[0]), 0
+            smoothness = 1.0 if smoothness is None else smoothness
+        return self.refined(levels, tried, len(levels), field, np.array([smoothness])), smoothness
 
-    def _trial(self, levels: list[Layer], count: int) -> tuple[float, Vectors]:
+    def _trial(self, levels: list[Layer], count: int) -> tuple[Vectors, float]:
         """Solves the first levels at several smoothnesses, and lets finer detail judge them.
 
         The fields have not seen that detail. So it agrees better under a true deformation, and
         worse under one that only bends one contrast to look like another. The loosest that is about
         the best wins, and no field at all if the matrix alone beats every one.
         """
-        fields = self._zeros(levels[0], len(TRIAL_SMOOTHNESS))
-        for level in levels[:count]:
-            fields = self._refined(levels, level, fields, np.array(TRIAL_SMOOTHNESS))
-        judge = levels[min(count + 1, len(levels) - 1)]
-        candidates = [
-            *zip(*(x.split(1) for x in fields), strict=True),
-            self._zeros(levels[count - 1], 1),
-        ]
-        scores = np.array([self.match(judge, field).similarity[0] for field in candidates])
-        LOG[:] = scores.round(3).tolist()
-        best = int(np.argmax(scores >= (top := scores.max()) - TRIAL_TOLERANCE * top * (1 - top)))
-        self._kept = min(best, len(TRIAL_SMOOTHNESS) - 1)
-        return TRIAL_SMOOTHNESS[self._kept], candidates[best]
-
-    def _zeros(self, level: Layer, count: int) -> Vectors:
-        shape = count, 1, *level.grid.shape
-        return tuple(pb.zeros(shape, device=level.device) for _ in level.grid.shape)
+        pyramid, choices = self.pyramid, np.array(TRIAL_SMOOTHNESS)
+        fields = self.refined(levels, 0, count, pyramid.zeros(levels[0], len(choices)), choices)
+        fields = tuple(pb.pad(x, (0, 0) * (x.ndim - 1) + (0, 1)) for x in fields)
+        scores = pyramid.match(levels[min(count + 1, len(levels) - 1)], fields).similarity
+        top = scores.max()
+        best = int(np.argmax(scores >= top - TRIAL_TOLERANCE * top * (1 - top)))
+        self._kept = min(best, len(choices) - 1)
+        self._noise = self._noise[self._kept, None].clone()
+        return tuple(x[best, None].clone() for x in fields), TRIAL_SMOOTHNESS[self._kept]
 
     def _steps(self, levels: list[Layer], level: Layer) -> int:
         shares, finer = STEP_SHARES[level.grid.rank], len(levels) - 1 - levels.index(level)
-        is_costly = finer < len(shares) and level.grid.pixels > TRIAL_PIXELS[level.grid.rank]
-        return math.ceil(self.options.steps * (shares[finer] if is_costly else 1))
+        is_small = level.grid.pixels <= TRIAL_PIXELS[level.grid.rank]
+        if finer < len(shares):
+            return math.ceil(self.options.steps * (1 if is_small else shares[finer]))
+        return math.ceil(self.options.steps * (SMALL_SHARE if is_small else 1))
 
-    def _refined(
-        self, levels: list[Layer], layer: Layer, field: Vectors, smoothness: Array
+    def refined(
+        self, levels: list[Layer], start: int, end: int, field: Vectors, smoothness: Array
     ) -> Vectors:
-        field = tuple(resized(x, layer.grid.shape) for x in field)
-        moving = self.partner(layer)
-        level = dense.Level(layer, moving, self.motion, self.unit, smoothness)
-        noise = match(layer.values, *level.overlay(field)).noise.reshape(-1, *(1,) * len(field), 1)
-        field = level.refine(
-            field,
-            METRICS[self.metric],
-            Tones(on_device(noise, layer.device), on_device(self.polarity, layer.device)),
-            self._steps(levels, layer),
-            self._watcher(layer),
-            may_fold=self.model.may_fold,
-            may_borrow=layer is not self.fixed and len(moving.values) == 1,
+        """A batch of fields, after those of the levels from `start` to `end`."""
+        pyramid, device = self.pyramid, levels[0].device
+        noise = (
+            self._noise
+            if start
+            else pb.full((len(smoothness), *(1,) * len(field), 1), FIRST_NOISE, device=device)
         )
-        if REPAIRS and layer is levels[-2] and not self.model.may_fold:
-            field = folds.unfolded(field, layer.grid.spacing / self.unit, REPAIRS)
+        window = dense.RECIPES[len(field)].window if self.polarity and start else WINDOW
+        tones = Tones(noise, on_device(self.polarity, device), window)
+        for level in levels[start:end]:
+            (fixed, moving), field = pyramid.pair(level), pyramid.carried(field, level)
+            level.make_room()
+            stage = dense.Level(fixed, moving, pyramid.motion, pyramid.unit, smoothness, self.model)
+            after_step, steps = self._watcher(level), self._steps(levels, level)
+            may_borrow = level is not pyramid.fixed and len(moving.values) == 1
+            for step in range(steps):  # Nothing here waits for a GPU.
+                if may_borrow and step < steps - 2:
+                    field = stage.borrowed(field, tones, step)
+                field, tones, loss = stage.step(field, tones, METRICS[self.metric])
+                after_step(loss)
+        self._noise = tones.noise
+        if end == len(levels) and not self.model.may_fold:
+            pyramid.fixed.make_room()
+            field = folds.unfolded(field, pyramid.fixed.grid.spacing / pyramid.unit)
         return field
 
     def _watcher(self, level: Layer) -> Callable[[Array | pb.Tensor], None]:
         """What to call with the losses after each of a level's steps."""
-        losses: list[Array | pb.Tensor] = []
+        losses: list[Any] = []
         self._losses.append(losses)
 
         def after_step(loss: Array | pb.Tensor) -> None:
@@ -235,16 +278,11 @@ class _Run:
         if self._progress is not None:
             self._progress(self._done, self._total)
 
-    def solution(self, field: Vectors, smoothness: float | None) -> Solution:
+    def losses(self) -> Array:
         rows = []
         for losses in self._losses:
-            values = np.array([x.numpy() if isinstance(x, pb.Tensor) else x for x in losses])
+            on_host = isinstance(losses[0], np.ndarray)
+            values = np.array(losses) if on_host else pb.stack(losses).numpy()
             kept = values[:, min(self._kept, values.shape[1] - 1)]
             rows.append(np.pad(kept, (0, self.options.steps - len(kept)), "edge"))
-        table = np.array(rows, np.float32)
-        return Solution(
-            self.fixed, self.moving, self.motion, field, self.unit, self.metric, smoothness, table
-        )
-
-
-LOG: list[float] = []
+        return np.array(rows, np.float32)

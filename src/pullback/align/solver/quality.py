@@ -1,83 +1,147 @@
-"""Judging an alignment without knowing the truth."""
+"""Judging an alignment without knowing the truth.
+
+How alike two images look says little: stains and noise lower that for a true match, and a field can
+raise it for a false one. But a true match is a peak. In every part of the image, it beats the same
+motion a few pixels off. The field is smoothed far past the scale of that test, so it cannot have
+made the peaks.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 import pullback as pb
-from pullback.align.geometry import zoom_of
+from pullback.align.geometry import Array, inverse, transform, zoom_of
+from pullback.align.options import Options
 from pullback.align.solver import folds
-from pullback.align.solver.filters import resized
-from pullback.align.solver.layers import Layer, Overlay
-from pullback.align.solver.metrics import match
+from pullback.align.solver.filters import Vectors, compiled, resized
+from pullback.align.solver.layers import Layer, Overlay, overlay
+from pullback.align.solver.metrics import Windows
 from pullback.align.solver.pyramid import Solution
+from pullback.align.solver.transforms import TRANSFORMS
 
-JUDGED_PIXELS = {2: 96**2, 3: 48**3}
-POOR_AGREEMENT = 0.4
+TESTS = {2: ((96**2, 0.75, 0.12), (48**2, 0.85, 0.38)), 3: ((48**3, 0.8, 0.13),)}
+"""The pixels of a copy, and the least share of peaks and height there. One pass is enough.
+
+Noise or blur may leave a picture only its larger features, but those also match by chance more.
+"""
+BLOCKS = {2: 6, 3: 3}
+DECOY_PIXELS = 3
+SMOOTHING_RUNGS = 6
+"""The field is shrunk by this many, which is 8 times."""
+PLAIN_MATCH = 0.9
+"""A similarity that needs no peak. Stripes and ramps have none."""
 LEAST_OVERLAP = 0.25
 LEAST_SHARED_PIXELS = 400
+LIKELY_ZOOM = 1.3
 
 
 @dataclass(frozen=True)
 class Quality:
     before: float
     after: float
-    agreement: float
-    overlap: float
-    shared_pixels: int
     folded_share: float
-
-    def warnings(self) -> tuple[str, ...]:
-        found = []
-        if not self.agreement >= POOR_AGREEMENT:
-            found.append(
-                f"the match is poor: the images' large features agree by {self.agreement:.2f}, and "
-                f"a good match has {POOR_AGREEMENT} or more. They may show different things, "
-                "have moved too far, or state wrong pixel sizes."
-            )
-        if self.shared_pixels < LEAST_SHARED_PIXELS:
-            found.append(
-                f"the overlap is poor: its {self.shared_pixels} pixels are too few to tell a true "
-                "match from chance."
-            )
-        elif self.overlap < LEAST_OVERLAP:
-            found.append(
-                f"the overlap is poor: only {self.overlap:.0%} of the smaller image has a match, "
-                "and elsewhere the field is a guess."
-            )
-        if self.folded_share > 0:
-            found.append(
-                f"the field is folded at {self.folded_share * 100:.2g}% of pixels. "
-                "Use the fold-free model, or more smoothness."
-            )
-        return tuple(found)
+    warnings: tuple[str, ...]
 
 
-def judge(solution: Solution, *, may_fold: bool) -> Quality:
-    fixed, moving = solution.fixed, solution.moving
-    motion, field, unit, rank = solution.motion, solution.field, solution.unit, fixed.grid.rank
-    zoom = zoom_of(motion)
-    still = Overlay(fixed, moving, np.eye(rank + 1)[None], unit)
-    before = match(fixed.values, *still(tuple(map(pb.zeros_like, field))))
-    after = match(fixed.values, *Overlay(fixed, moving, motion[None], unit)(field))
-    rung = fixed.rung_for(JUDGED_PIXELS[rank])
-    small, knots = fixed.at(rung), fixed.at(max(rung - 6, 0)).grid.shape
-    smooth = tuple(resized(resized(x, knots), small.grid.shape) for x in field)
-    rough = match(
-        small.values, *Overlay(small, moving.like(small, motion), motion[None], unit)(smooth)
+def judge(solution: Solution, options: Options, *, is_scale_known: bool) -> Quality:
+    pyramid, field, model = solution.pyramid, solution.field, TRANSFORMS[options.model]
+    fixed, warnings = pyramid.fixed, []
+    fixed.make_room()
+    before = pyramid.match(
+        fixed, pyramid.zeros(fixed) if field else (), np.eye(fixed.grid.rank + 1)
     )
-    shared = float(after.overlap[0] * fixed.grid.extent.prod())
-    smaller = min(_area(fixed), _area(moving) / zoom**rank)
-    pixel = max(fixed.grid.spacing.prod(), moving.grid.spacing.prod() / zoom**rank)
-    return Quality(
-        before=float(before.similarity[0]),
-        after=float(after.similarity[0]),
-        agreement=float(rough.similarity[0]),
-        overlap=min(shared / smaller, 1.0),
-        shared_pixels=round(shared / pixel),
-        folded_share=folds.folded_share(field, fixed.grid.spacing / unit) if may_fold else 0.0,
+    after = pyramid.match(fixed, field)
+    if (share := _failed_peaks(solution)) is not None:
+        warnings.append(
+            f"the match is poor: it is no clear peak, and in {1 - share:.0%} of the image a small "
+            f"shift fits better. {_advice(solution, options, is_scale_known=is_scale_known)}"
+        )
+    shared = float(after.overlap[0] * pyramid.pair(fixed)[0].grid.extent.prod())
+    warnings += _of_overlap(fixed, pyramid.moving.moved(inverse(pyramid.motion)), shared)
+    folded = 0.0
+    if model.may_fold:
+        folded = folds.folded_share(pyramid.cropped(field), fixed.grid.spacing / pyramid.unit)
+    if folded:
+        warnings.append(
+            f"the field is folded at {folded * 100:.2g}% of pixels, as where one thing hides "
+            "another. Use --model fold-free if it must have an inverse."
+        )
+    return Quality(float(before.similarity[0]), float(after.similarity[0]), folded, (*warnings,))
+
+
+def _failed_peaks(solution: Solution) -> float | None:
+    """The share of the image at which the match is a peak, if that is not good enough."""
+    shares = []
+    for pixels, least_share, least_height in TESTS[solution.pyramid.fixed.grid.rank]:
+        agreement, possible = _decoyed(solution, pixels)
+        ours, *decoys = agreement.sum(1) / (possible.sum(1) + 1e-9)
+        height = (ours - np.mean(decoys)) / (1 - np.mean(decoys) + 1e-9)
+        blocks = agreement / (possible + 0.02)
+        share = possible[0] @ (blocks[0] > blocks[1:].max(0)) / (possible[0].sum() + 1e-9)
+        if ours >= PLAIN_MATCH or (share >= least_share and height >= least_height):
+            return None
+        shares.append(float(share))
+    return shares[0]
+
+
+def _decoyed(solution: Solution, pixels: int) -> Array:
+    """(2, motions, blocks): the correlation and its most, for the match and then for its decoys."""
+    pyramid, rank = solution.pyramid, solution.pyramid.fixed.grid.rank
+    rung = pyramid.fixed.rung_for(pixels)
+    level, knots = pyramid.fixed.at(rung), pyramid.fixed.shape_at(max(rung - SMOOTHING_RUNGS, 0))
+    field = pyramid.carried(
+        tuple(resized(x, knots) for x in pyramid.cropped(solution.field)), level
     )
+    steps = DECOY_PIXELS * np.vstack([np.zeros(rank), np.eye(rank), -np.eye(rank)])
+    shifts = np.array([transform(np.eye(rank), x) for x in steps @ level.grid.affine[:-1, :-1].T])
+    overlaid = overlay(*pyramid.pair(level), pyramid.motion @ shifts, pyramid.unit)
+    return _blocks(overlaid, field).numpy().astype(np.float64)
 
 
-def _area(layer: Layer) -> float:
-    return float((1 if layer.is_whole else layer.valid.mean().item()) * layer.grid.extent.prod())
+@compiled
+def _blocks(overlaid: Overlay, field: Vectors) -> pb.Tensor:
+    windows, rank = Windows(*overlaid(field)), overlaid.fixed.ndim - 2
+    pool = pb.adaptive_avg_pool2d if rank == 2 else pb.adaptive_avg_pool3d
+    maps = windows.squared * windows.shown, windows.possible()
+    return pb.stack([pool(x, BLOCKS[rank]).flatten(1) for x in maps])
+
+
+def _advice(solution: Solution, options: Options, *, is_scale_known: bool) -> str:
+    """The likeliest cause of a poor match, and what to try."""
+    model, zoom = TRANSFORMS[options.model], zoom_of(solution.pyramid.motion)
+    if options.initial is not None:
+        return "The initial transform may be too far off: try without --initial."
+    if not model.has_field:
+        freer = "fold-free" if model.may_zoom else "affine"
+        return f"The motion may be more than the {options.model} model allows: try --model {freer}."
+    if is_scale_known and not 1 / LIKELY_ZOOM < zoom < LIKELY_ZOOM:
+        return (
+            f"It needs a zoom of {zoom:.2f}, so a file may state a wrong pixel size: mend that, or "
+            "give --initial."
+        )
+    advice = "The images may show different things, be mirrored, or have moved too far: give "
+    advice += "--initial, or --fixed-mask for the part that they share."
+    if solution.polarity == 0 and options.metric == "auto":
+        advice += " If their contrasts differ, try --metric information."
+    return advice
+
+
+def _of_overlap(fixed: Layer, moving: Layer, shared: float) -> list[str]:
+    """Both lie in the fixed world, in which they share so much area."""
+    areas = (
+        x.grid.extent.prod() * (1 if x.is_whole else x.valid.mean().item()) for x in (fixed, moving)
+    )
+    share = shared / min(areas)
+    pixels = round(shared / max(x.grid.spacing.prod() for x in (fixed, moving)))
+    if pixels < LEAST_SHARED_PIXELS:
+        return [
+            f"the overlap is poor: its {pixels} pixels are too few to tell a true match from "
+            "chance. Use larger images or masks."
+        ]
+    if share < LEAST_OVERLAP:
+        return [
+            f"the overlap is poor: only {share:.0%} of the smaller image has a match, and "
+            "elsewhere the result is a guess. If they should share more, give --initial."
+        ]
+    return []

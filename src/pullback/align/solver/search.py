@@ -5,10 +5,12 @@ the other under each shift, and a matrix product of the two sets of samples scor
 combination. The best few are then refined side by side, on ever finer copies.
 """
 
+import math
+
 import numpy as np
 
 import pullback as pb
-from pullback.align.geometry import Array, Grid, Matrix, inverse, transform
+from pullback.align.geometry import Array, Grid, Matrix, Shape, inverse, transform
 from pullback.align.solver import linear, metrics
 from pullback.align.solver.filters import (
     blur,
@@ -19,10 +21,12 @@ from pullback.align.solver.filters import (
     positions_of,
     sample,
 )
-from pullback.align.solver.layers import Layer, Overlay
+from pullback.align.solver.layers import Layer, overlay, regridded
 from pullback.align.solver.transforms import Transform
 
 THUMBNAIL_PIXELS = {2: 36**2, 3: 16**3}
+PROBE_SHARE = {2: 1.0, 3: 0.75}
+"""Of a thumbnail's pixels along each axis, those at which it is compared."""
 MOST_SHIFTS = {2: 4000, 3: 2400}
 REACH = {2: 0.4, 3: 0.3}
 """How far the smaller image may stick out of the larger, as a share of its side."""
@@ -35,6 +39,8 @@ CAUTION = 0.15
 """The share of its score that a far motion forfeits, so that a repeating pattern stays near."""
 INVERSION = 0.1
 """The share that a motion forfeits if it puts dark on bright."""
+FADING = 0.25
+"""A round whose best score is a smaller share of the last round's shows only noise."""
 MOST_STRETCH = 2.5
 
 
@@ -61,6 +67,7 @@ def _best_motion(small: Layer, large: Layer, model: Transform) -> tuple[float, M
     """Staying still enters every round afresh, as thumbnails may show nothing of a fine texture."""
     still, motions = np.eye(small.grid.rank + 1), _search(small, large, model)
     cells = DISTINCT_CELLS * small.at(small.rung_for(THUMBNAIL_PIXELS[small.grid.rank])).cell
+    best = 0.0
     for pixels, count, steps in ROUNDS[small.grid.rank]:
         level = small.at(small.rung_for(pixels))
         motions = np.array([still, *_distinct(motions, small.grid, cells, count)])
@@ -69,8 +76,10 @@ def _best_motion(small: Layer, large: Layer, model: Transform) -> tuple[float, M
             *pair, motions, model, metrics.correlation, steps=steps, precision=0.03
         )
         scores = _scores(*pair, motions)
-        motions = motions[np.argsort(-scores, kind="stable")]
-    return (float(scores.max()), motions[0]) if scores.max() > 0 else (0.0, still)
+        if scores.max() < FADING * best:  # Noise has drowned the detail, so the last winner stays.
+            return FADING * best, motions[1]
+        best, motions = float(scores.max()), motions[np.argsort(-scores, kind="stable")]
+    return best, motions[0] if best > 0 else still
 
 
 def _distinct(motions: Array, grid: Grid, gap: float, count: int) -> list[Matrix]:
@@ -85,7 +94,7 @@ def _distinct(motions: Array, grid: Grid, gap: float, count: int) -> list[Matrix
 
 def _scores(fixed: Layer, moving: Layer, motions: Array) -> Array:
     """How far each motion's correlation beats chance, with more overlap counting for more."""
-    grid, found = fixed.grid, metrics.match(fixed.values, *Overlay(fixed, moving, motions)())
+    grid, found = fixed.grid, metrics.match(overlay(fixed, moving, motions))
     excess = (found.agreement - CHANCE[grid.rank] * found.possible).clip(0)
     inverted = (-found.signed / (found.agreement + 1e-9)).clip(0)
     corners = grid.corners()
@@ -105,11 +114,12 @@ def _search(small: Layer, large: Layer, model: Transform) -> Array:
     turns[:, :-1, :-1] = model.turns(rank)
     turns[:, :-1, -1] = centre - turns[:, :-1, :-1] @ centre
     shifts[:, :-1, -1] = steps @ probe.affine[:-1, :-1].T + large.grid.centre - centre
+    points = regridded(probe, tuple(math.ceil(size * PROBE_SHARE[rank]) for size in probe.shape))
     views = [
-        (_features(x.values, x.valid), on_device(probe.onto(x.grid, motions)[:, :-1], device))
+        (_features(x.values, x.valid), on_device(points.onto(x.grid, motions)[:, :-1], device))
         for x, motions in ((small, turns), (large, shifts))
     ]
-    scores, best = (x.numpy() for x in _best_shifts(*views[0], *views[1]))
+    scores, best = (x.numpy() for x in _best_shifts(points.shape, *views[0], *views[1]))
     order = np.argsort(-scores, kind="stable")
     return np.asarray(shifts[best[order]] @ inverse(turns[order]))
 
@@ -148,11 +158,11 @@ def _features(values: pb.Tensor, valid: pb.Tensor) -> pb.Tensor:
 
 @compiled
 def _best_shifts(
-    small: pb.Tensor, turns: pb.Tensor, large: pb.Tensor, shifts: pb.Tensor
+    shape: Shape, small: pb.Tensor, turns: pb.Tensor, large: pb.Tensor, shifts: pb.Tensor
 ) -> tuple[pb.Tensor, pb.Tensor]:
     """For each turn, the best sum of products in units of what chance would give, and its shift."""
     a, b = (
-        sample(features, positions_of(small.shape[2:], matrices), "zeros").flatten(2).unbind(1)
+        sample(features, positions_of(shape, matrices), "zeros").flatten(2).unbind(1)
         for features, matrices in ((small, turns), (large, shifts))
     )
     chance = pb.matmul(a[0].square() + a[1].square(), (b[0].square() + b[1].square()).t())
