@@ -48,7 +48,9 @@ def open_file(path: Path, how: Reading) -> Stored:
             axes, shape = f"I{axes}", (len(parts), *shape)
         kept = [n for n, letter in enumerate(axes) if shape[n] > 1 or letter in "YX"]
         axes, shape = "".join(axes[n] for n in kept), tuple(shape[n] for n in kept)
-        shrink = [levels[0].sizes[name] / parts[0].sizes[name] for name in ("width", "height")]
+        shrink = [
+            whole / ours for whole, ours in zip(*map(_sides, (levels[0], parts[0])), strict=True)
+        ]
         spacing, facts = dialects.read(file, levels[0].keyframe, index)
         facts |= _colours(file, page, axes)
         if how.axes is None and not set(axes) <= set(LETTERS):
@@ -67,8 +69,14 @@ def open_file(path: Path, how: Reading) -> Stored:
     return Stored(axes, shape, pages.read, affine, facts, advice=advice)
 
 
+def _sides(series: Any) -> tuple[int, int]:
+    """Its width and height, by axis letter: the keys of `sizes` differ between releases."""
+    sizes = dict(zip(series.axes, series.shape, strict=True))
+    return sizes["X"], sizes["Y"]
+
+
 def _listed(levels: list[Any]) -> str:
-    sizes = (f"{x.sizes['width']} × {x.sizes['height']}" for x in levels)
+    sizes = ("{} × {}".format(*_sides(x)) for x in levels)
     return ", ".join(f"{number} ({size})" for number, size in enumerate(sizes))
 
 
