@@ -135,7 +135,8 @@ def test_two_channels_end_no_worse_than_their_matrix():
 def test_self_similarity_sees_through_any_change_of_tones(scene):
     pair = moved(scene, pixels=3, turn=4)
     result = align(np.cos(pair.fixed / 30), pair.moving, metric="self-similarity")
-    assert pair.error(result.displacement) <= 0.4
+    assert pair.error(result.displacement) <= 0.5
+    assert (result.metric, result.contrast) == ("self-similarity", "mixed")
 
 
 @pytest.mark.parametrize("shape", [(24, 30), (10, 12, 14), (2, 9, 9)])

@@ -49,6 +49,8 @@ class Alignment:
     """The metric before each step, as (levels, steps) with the coarsest level first."""
     metric: str = "correlation"
     """The metric that was used."""
+    contrast: str = "mixed"
+    """How the tones were found to relate: "same", "inverted", or "mixed" if that varies."""
     smoothness: float | None = None
     """The smoothness that was used. A matrix alone needs none."""
 
@@ -170,6 +172,7 @@ class Pair:
             warnings=verdict.warnings,
             losses=solution.losses,
             metric=solution.metric,
+            contrast=("inverted", "mixed", "same")[solution.polarity + 1],
             smoothness=solution.smoothness,
         ), warped
 

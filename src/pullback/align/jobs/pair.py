@@ -141,6 +141,7 @@ def align_pair(
         **settings.facts(),
         "seconds": round(time.perf_counter() - start, 3),
         "metric": result.metric,
+        "contrast": result.contrast,
         "smoothness": result.smoothness,
         **verdict_of(result),
         "matrix": result.matrix.tolist(),
