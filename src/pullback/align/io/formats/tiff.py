@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -139,6 +140,10 @@ class _Pages:
         count = math.prod(shape) // self.page.size
         if not self.offset and (len(self.pages) < count or any(x is None for x in self.pages)):
             raise EOFError("some of its pages are missing")
+        for page in self.pages:  # Some releases of tifffile pad a strip that is cut short.
+            ends = map(operator.add, page.dataoffsets, page.databytecounts)
+            if max(ends, default=0) > page.parent.filehandle.size:
+                raise EOFError("its pixels break off")
         outer = next(n for n in range(len(shape) + 1) if math.prod(shape[:n]) == count)
         self.numbers = np.arange(count).reshape(shape[:outer])
         self.whole = all_at_once(lambda: self._gathered(self.numbers, shape))
