@@ -21,7 +21,7 @@ import pullback.torch as pbt
 from benchmarks import stencils
 from benchmarks.running import report, start
 from benchmarks.timing import interleaved, wall_clock
-from pullback.torch.dropins import CorrBlock
+from pullback.torch import dropins
 
 COLUMNS = ("Case", "PyTorch", "Best other", "Its time", "Ours", "Ratio", "Target")
 MEMORY_COLUMNS = ("PyTorch, MB", "Other, MB", "Ours, MB")
@@ -130,7 +130,7 @@ def lookups(shape, count, points="local"):
         return [*map(look_up, steps)]
 
     def ours(first, second, *steps):
-        return [*map(CorrBlock(first, second), steps)]
+        return [*map(dropins.CorrBlock(first, second), steps)]
 
     features = [learnt(torch.randn(shape)) for _ in range(2)]
     return Job([*features, *(draw() for _ in range(count))], ours, definition, {})
@@ -170,11 +170,26 @@ def splat(shape):
             index = (row * image[1] + column).reshape(batch, 1, -1).expand_as(out)
             terms = x * (shares[..., 0] * shares[..., 1])[:, None]
             out = out.scatter_add(2, index, terms.flatten(2))
-        return out.reshape(shape)
+        return out.reshape(x.shape)
 
     inputs = [learnt(torch.randn(shape)), learnt(smooth_flow(batch, image, 8))]
     other = {"softsplat": lambda module, x, flow: module.softsplat(x, flow, None, "sum")}
     return Job(inputs, pbt.splat, definition, other)
+
+
+def softmax_splat(shape):
+    """As frame interpolation has it, with 1e-7 added to the sum of the weights."""
+    plain = splat(shape)
+
+    def definition(x, flow, metric):
+        sums, totals = (plain.definition(y * metric.exp(), flow) for y in (x, 1))
+        return sums / (totals + 1e-7)
+
+    def soft(module, *inputs):
+        return module.softsplat(*inputs, "soft")
+
+    inputs = [*plain.inputs, learnt(torch.randn(shape[0], 1, *shape[2:]))]
+    return Job(inputs, partial(soft, dropins), definition, {"softsplat": soft})
 
 
 def planes(count):
@@ -237,6 +252,7 @@ CASES = {
         ("SSIM, 5×3×1080×1920", partial(ssim, (5, 3, 1080, 1920)), "1,100"),
         ("correlation, 160×192×224", partial(local_correlation, (1, 1, 160, 192, 224)), "360"),
         ("splat, 4×32×540×960", partial(splat, (4, 32, 540, 960)), "1,500"),
+        ("the same, as a softmax", partial(softmax_splat, (4, 32, 540, 960)), ""),
         ("nine planes, 2¹⁹ points", partial(planes, 2**19), "4×"),
         ("hash grid, 2¹⁹ points", partial(hash_grid, 2**19), "4×"),
         ("hash grid, along rays", partial(hash_grid, 2**19, "rays"), ""),
@@ -249,6 +265,7 @@ CASES = {
         ("SSIM, 1×3×1080×1920", partial(ssim, (1, 3, 1080, 1920)), "20×"),
         ("correlation, 80×96×112", partial(local_correlation, (1, 1, 80, 96, 112)), ""),
         ("splat, 1×32×540×960", partial(splat, (1, 32, 540, 960)), ""),
+        ("the same, as a softmax", partial(softmax_splat, (1, 32, 540, 960)), ""),
         ("nine planes, 2¹⁷ points", partial(planes, 2**17), ""),
         ("hash grid, 2¹⁷ points", partial(hash_grid, 2**17), ""),
     ),
