@@ -44,7 +44,7 @@ newest-torch:
 	build/$@/bin/pip install -q --no-compile -e '.[cuda,dev]' $$(build/$@/bin/pip freeze | grep ^torch==)
 	build/$@/bin/pip freeze | grep -E '^(torch|cuda-bindings|nvidia-cuda-nvrtc)=='
 	build/$@/bin/pytest -q tests/torch tests/lang/test_cuda_driver.py
-	build/$@/bin/pytest -q --quick -k 'compile_for or compiles_for'
+	build/$@/bin/pytest -q --quick tests/ops/test_ops.py -k for_cuda
 
 # A sample of all the tests with CUDA 12, and then of those that compile for CUDA with 13.
 lowest:

@@ -131,6 +131,7 @@ MONAI = {
 @on_each_device
 @pytest.mark.parametrize("name", MONAI)
 @pytest.mark.filterwarnings("ignore:monai.networks.blocks.Warp")
+@pytest.mark.skipif(not hasattr(torch.jit, "interface"), reason="MONAI needs TorchScript to import")
 def test_monai(name, place):
     function, shapes = MONAI[name]
     run = functools.partial(function, importlib.import_module("monai"))

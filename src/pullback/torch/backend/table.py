@@ -127,6 +127,9 @@ FUNCTIONS: dict[Any, Translation] = {
     **{getattr(F, name): _convolution(name) for name in _CONVOLUTIONS},
     private.inner_pad: pb.pad,
     torch.relu_: _method("relu_"),
+    # The newest Dynamo records these attributes as ops.
+    torch.ops.aten.numpy_T: operator.attrgetter("T"),
+    torch.ops.aten.mT: operator.attrgetter("mT"),
     F.sigmoid: pb.sigmoid,
     F.tanh: pb.tanh,
     F.grid_sample: _grid_sample,
