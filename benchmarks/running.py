@@ -29,7 +29,8 @@ def machine(on_gpu):
     import pullback as pb
     from pullback.backends import get_device
 
-    processor = f"{pb.get_num_threads()} threads of {get_device('cpu').model}"
+    threads = pb.get_num_threads()
+    processor = f"{threads} thread{'s' * (threads > 1)} of {get_device('cpu').model}"
     hardware = f"{get_device('cuda').model} beside {processor}" if on_gpu else processor
     return f"{hardware}, PyTorch {importlib.metadata.version('torch').partition('+')[0]}"
 

@@ -73,10 +73,10 @@ def test_the_example_meets_its_bound(device, is_software, tmp_path):
     subprocess.run([sys.executable, "-m", "pullback", *arguments], check=True)
     pair, field = motorcycle(), np.load(tmp_path / "displacement.npy")
     assert (field.shape, field.dtype) == (pair.truth.shape, np.float32)
-    assert pair.error(field) <= 2.7
+    assert pair.error(field) <= 2.0
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["similarity_after"] > summary["similarity_before"] + 0.3
-    assert summary["folded_share"] < 0.01
+    assert (summary["folded_share"], summary["warnings"]) == (0, [])
     assert (summary["device"], summary["seconds"] > 0) == (device, True)
     assert sorted(summary["files"]) == sorted(os.listdir(tmp_path))
     assert read_image(tmp_path / summary["warped"]).pixels.shape == pair.fixed.shape

@@ -17,7 +17,7 @@ from pullback.align.solver.layers import Layer, Overlay, overlay
 from pullback.align.solver.metrics import Metric, Tones
 from pullback.align.solver.transforms import Transform, exponential
 
-LONGEST_STEP = 1.5
+LONGEST_STEP = 2.5
 """In pixels of the level, at a corner."""
 MOST_BOOST = 8.0
 """By which a step may be lengthened, where the last one fell short."""

@@ -7,6 +7,7 @@ made the peaks.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,11 +21,26 @@ from pullback.align.solver.metrics import Windows
 from pullback.align.solver.pyramid import Solution
 from pullback.align.solver.transforms import TRANSFORMS
 
-TESTS = {2: ((96**2, 0.75, 0.12), (48**2, 0.85, 0.38)), 3: ((48**3, 0.8, 0.13),)}
-"""The pixels of a copy, and the least share of peaks and height there. One pass is enough.
 
-Noise or blur may leave a picture only its larger features, but those also match by chance more.
-"""
+class _Test(NamedTuple):
+    """The least that a match must show on a copy of so many pixels."""
+
+    pixels: int
+    share: float
+    """Of the image, in which it beats every decoy."""
+    height: float = 0.0
+    """Above the decoys' mean similarity, as a share of the room above that."""
+    ratio: float = 1.0
+    """To that mean."""
+
+
+TESTS = {
+    2: (_Test(96**2, 0.86, 0.1), _Test(48**2, 0.84, ratio=2.1)),
+    3: (_Test(48**3, 0.88, 0.13),),
+}
+"""One pass is enough. Noise or blur may leave a picture only its larger features."""
+CHANCE = 0.05
+"""A block in which no motion has a higher similarity has no say."""
 BLOCKS = {2: 6, 3: 3}
 DECOY_PIXELS = 3
 SMOOTHING_RUNGS = 6
@@ -52,10 +68,10 @@ def judge(solution: Solution, options: Options, *, is_scale_known: bool) -> Qual
         fixed, pyramid.zeros(fixed) if field else (), np.eye(fixed.grid.rank + 1)
     )
     after = pyramid.match(fixed, field)
-    if (share := _failed_peaks(solution)) is not None:
+    if not _is_a_peak(solution):
         warnings.append(
-            f"the match is poor: it is no clear peak, and in {1 - share:.0%} of the image a small "
-            f"shift fits better. {_advice(solution, options, is_scale_known=is_scale_known)}"
+            "the match is poor: the images fit little better than they would a few pixels off. "
+            f"{_advice(solution, options, is_scale_known=is_scale_known)}"
         )
     shared = float(after.overlap[0] * pyramid.pair(fixed)[0].grid.extent.prod())
     warnings += _of_overlap(fixed, pyramid.moving.moved(inverse(pyramid.motion)), shared)
@@ -70,19 +86,17 @@ def judge(solution: Solution, options: Options, *, is_scale_known: bool) -> Qual
     return Quality(float(before.similarity[0]), float(after.similarity[0]), folded, (*warnings,))
 
 
-def _failed_peaks(solution: Solution) -> float | None:
-    """The share of the image at which the match is a peak, if that is not good enough."""
-    shares = []
-    for pixels, least_share, least_height in TESTS[solution.pyramid.fixed.grid.rank]:
-        agreement, possible = _decoyed(solution, pixels)
+def _is_a_peak(solution: Solution) -> bool:
+    for test in TESTS[solution.pyramid.fixed.grid.rank]:
+        agreement, possible = _decoyed(solution, test.pixels)
         ours, *decoys = agreement.sum(1) / (possible.sum(1) + 1e-9)
-        height = (ours - np.mean(decoys)) / (1 - np.mean(decoys) + 1e-9)
-        blocks = agreement / (possible + 0.02)
-        share = possible[0] @ (blocks[0] > blocks[1:].max(0)) / (possible[0].sum() + 1e-9)
-        if ours >= PLAIN_MATCH or (share >= least_share and height >= least_height):
-            return None
-        shares.append(float(share))
-    return shares[0]
+        usual, blocks = np.mean(decoys), agreement / (possible + 0.02)
+        say = possible[0] * (blocks.max(0) - CHANCE).clip(0)
+        share = say @ (blocks[0] > blocks[1:].max(0)) / (say.sum() + 1e-9)
+        least = max(usual + test.height * (1 - usual), test.ratio * usual)
+        if ours >= PLAIN_MATCH or (share >= test.share and ours >= least):
+            return True
+    return False
 
 
 def _decoyed(solution: Solution, pixels: int) -> Array:

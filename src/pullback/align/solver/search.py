@@ -30,8 +30,9 @@ PROBE_SHARE = {2: 1.0, 3: 0.75}
 MOST_SHIFTS = {2: 4000, 3: 2400}
 REACH = {2: 0.4, 3: 0.3}
 """How far the smaller image may stick out of the larger, as a share of its side."""
-DISTINCT_CELLS = 3.0
-ROUNDS = {2: ((36**2, 10, 6), (72**2, 5, 8), (144**2, 2, 8)), 3: ((24**3, 5, 10), (48**3, 1, 8))}
+PLAIN_SHIFTS = 40
+DISTINCT_CELLS = {2: 1.5, 3: 3.0}
+ROUNDS = {2: ((36**2, 10, 6), (72**2, 5, 8), (144**2, 2, 8)), 3: ((24**3, 5, 14), (48**3, 1, 12))}
 """For each rank: the most pixels of each round, the motions that enter it, and its steps."""
 CHANCE = {2: 0.15, 3: 0.05}
 """About the local correlation of unrelated images."""
@@ -66,7 +67,10 @@ def find_motion(fixed: Layer, moving: Layer, model: Transform, *, is_scale_known
 def _best_motion(small: Layer, large: Layer, model: Transform) -> tuple[float, Matrix]:
     """Staying still enters every round afresh, as thumbnails may show nothing of a fine texture."""
     still, motions = np.eye(small.grid.rank + 1), _search(small, large, model)
-    cells = DISTINCT_CELLS * small.at(small.rung_for(THUMBNAIL_PIXELS[small.grid.rank])).cell
+    cells = (
+        DISTINCT_CELLS[small.grid.rank]
+        * small.at(small.rung_for(THUMBNAIL_PIXELS[small.grid.rank])).cell
+    )
     best = 0.0
     for pixels, count, steps in ROUNDS[small.grid.rank]:
         level = small.at(small.rung_for(pixels))
@@ -110,8 +114,9 @@ def _search(small: Layer, large: Layer, model: Transform) -> Array:
     rank, device, centre = small.grid.rank, small.device, small.grid.centre
     small, steps = _lattice(small, large.grid)
     probe, large = small.grid, large.like(small, np.eye(rank + 1))
-    turns, shifts = (np.tile(np.eye(rank + 1), (len(x), 1, 1)) for x in (model.turns(rank), steps))
-    turns[:, :-1, :-1] = model.turns(rank)
+    linears = np.concatenate([np.eye(rank)[None], model.turns(rank)])
+    turns, shifts = (np.tile(np.eye(rank + 1), (len(x), 1, 1)) for x in (linears, steps))
+    turns[:, :-1, :-1] = linears
     turns[:, :-1, -1] = centre - turns[:, :-1, :-1] @ centre
     shifts[:, :-1, -1] = steps @ probe.affine[:-1, :-1].T + large.grid.centre - centre
     points = regridded(probe, tuple(math.ceil(size * PROBE_SHARE[rank]) for size in probe.shape))
@@ -119,9 +124,11 @@ def _search(small: Layer, large: Layer, model: Transform) -> Array:
         (_features(x.values, x.valid), on_device(points.onto(x.grid, motions)[:, :-1], device))
         for x, motions in ((small, turns), (large, shifts))
     ]
-    scores, best = (x.numpy() for x in _best_shifts(points.shape, *views[0], *views[1]))
-    order = np.argsort(-scores, kind="stable")
-    return np.asarray(shifts[best[order]] @ inverse(turns[order]))
+    scores, best, unturned = (x.numpy() for x in _best_shifts(points.shape, *views[0], *views[1]))
+    # A plain shift is the commonest motion, and in a repeating pattern its best may be a false one.
+    more = np.argsort(-unturned, kind="stable")[:PLAIN_SHIFTS]
+    motions = np.concatenate([shifts[best] @ inverse(turns), shifts[more]])
+    return np.asarray(motions[np.argsort(-np.append(scores, unturned[more]), kind="stable")])
 
 
 def _lattice(small: Layer, large: Grid) -> tuple[Layer, Array]:
@@ -159,13 +166,18 @@ def _features(values: pb.Tensor, valid: pb.Tensor) -> pb.Tensor:
 @compiled
 def _best_shifts(
     shape: Shape, small: pb.Tensor, turns: pb.Tensor, large: pb.Tensor, shifts: pb.Tensor
-) -> tuple[pb.Tensor, pb.Tensor]:
-    """For each turn, the best sum of products in units of what chance would give, and its shift."""
+) -> tuple[pb.Tensor, pb.Tensor, pb.Tensor]:
+    """Each turn's best score and its shift, and all the first turn's scores.
+
+    A score is a sum of products, in units of what chance would give.
+    """
     a, b = (
         sample(features, positions_of(shape, matrices), "zeros").flatten(2).unbind(1)
         for features, matrices in ((small, turns), (large, shifts))
     )
-    chance = pb.matmul(a[0].square() + a[1].square(), (b[0].square() + b[1].square()).t())
-    # Tones may be inverted, but edges are edges.
-    scores = (pb.matmul(a[0], b[0].t()).abs() + pb.matmul(a[1], b[1].t())) / (chance + 4).sqrt()
-    return scores.amax(1), scores.argmax(1).to(pb.int32)
+    tones, edges = (
+        pb.matmul(x, y.t()) / (pb.matmul(x.square(), y.square().t()) + 1).sqrt()
+        for x, y in zip(a, b, strict=True)
+    )
+    scores = tones.abs() + edges  # Tones may be inverted, but edges are edges.
+    return scores.amax(1), scores.argmax(1).to(pb.int32), scores[0].clone()
