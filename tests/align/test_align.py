@@ -141,8 +141,9 @@ def test_volumes_meet_in_the_world_whatever_their_spacing(template):
     assert np.linalg.norm(errors, axis=-1).T[fixed > 50].mean() <= 2.0  # mm, with slices of 10.
 
 
-def test_a_thin_stack_is_aligned():
-    slices = [picture("gravel")[40 * z : 40 * z + 70, :90] for z in range(3)]
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_thin_stack_is_aligned(count):
+    slices = [picture("gravel")[40 * z : 40 * z + 70, :90] for z in range(count)]
     stack = np.array(slices)
     result = align(stack[:, 3:67, 5:85], stack[:, 5:69, 1:81], steps=15)
     np.testing.assert_allclose(np.median(result.displacement, (1, 2, 3)), [4, -2, 0], atol=0.1)

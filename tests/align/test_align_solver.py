@@ -10,7 +10,7 @@ from skimage import data, transform
 import pullback as pb
 from benchmarks.align_pairs import moved, picture
 from pullback.align import align, images, registration
-from pullback.align.solver import folds, layers
+from pullback.align.solver import folds, layers, pyramid
 from pullback.backends import get_device
 
 pytestmark = pytest.mark.slow
@@ -130,6 +130,19 @@ def test_two_channels_end_no_worse_than_their_matrix():
     assert pair.error(fine.displacement) <= pair.error(rough.displacement) + 0.1
     assert fine.smoothness > 1
     assert fine.warnings == ()
+
+
+@pytest.mark.parametrize(("tones", "smoothness"), [(np.positive, 1), (np.abs, 4)])
+def test_one_contrast_keeps_the_loosest_field_that_helps(scene, tones, smoothness, monkeypatch):
+    """As for a small brain in a wide view, whose first levels a stiffer field fits a bit better."""
+    match = pyramid.Pyramid.match
+
+    def scored(*arguments):
+        found, trial = match(*arguments), np.array([0.47, 0.5, 0.48, 0.45, 0.44])
+        return found._replace(agreement=trial * found.possible) if found.signed.size == 5 else found
+
+    monkeypatch.setattr(pyramid.Pyramid, "match", scored)
+    assert align(scene, tones(scene - scene.mean())).smoothness == smoothness
 
 
 def test_self_similarity_sees_through_any_change_of_tones(scene):

@@ -33,7 +33,8 @@ def side_of(rung: int) -> int:
 
 def padded_shape(shape: Shape, device: str) -> Shape:
     """On a GPU, one of a few: the added pixels take far less time than tracing for a new shape."""
-    padded = tuple(size + -size % max(1 << (size - 1).bit_length() >> 3, 4) for size in shape)
+    steps = (max(1 << (size - 1).bit_length() >> 3, 4 if size > THINNEST else 1) for size in shape)
+    padded = tuple(size + -size % step for size, step in zip(shape, steps, strict=True))
     return shape if device == "cpu" or math.prod(padded) > MANY_PIXELS else padded
 
 

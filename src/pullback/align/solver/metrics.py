@@ -90,7 +90,8 @@ class Windows:
         self.variance = square * ROUNDING_GUARD - self.mean.square() + VARIANCE_FLOOR
         self.covariance = product - self.fixed_mean * self.mean
         # A window that is mostly hidden has too few pixels to mean much.
-        self.shown = (share - LEAST_SHOWN).relu() * (1 / (1 - LEAST_SHOWN))
+        most = math.prod(min(size / side, 1) for size in fixed.shape[2:])
+        self.shown = (share * (1 / most) - LEAST_SHOWN).relu() * (1 / (1 - LEAST_SHOWN))
         self.squared = self.covariance.square() / (self.variance * self.fixed_variance)
 
     def possible(self) -> pb.Tensor:

@@ -214,14 +214,16 @@ class _Run:
 
         The fields have not seen that detail. So it agrees better under a true deformation, and
         worse under one that only bends one contrast to look like another. The loosest that is about
-        the best wins, and no field at all if the matrix alone beats every one.
+        the best wins, and no field at all if the matrix alone beats every one. With one contrast, it
+        is enough to beat the matrix: finer levels mend what a loose field gets wrong here.
         """
         pyramid, choices = self.pyramid, np.array(TRIAL_SMOOTHNESS)
         fields = self.refined(levels, 0, count, pyramid.zeros(levels[0], len(choices)), choices)
         fields = tuple(pb.pad(x, (0, 0) * (x.ndim - 1) + (0, 1)) for x in fields)
         scores = pyramid.match(levels[min(count + 1, len(levels) - 1)], fields).similarity
         top = scores.max()
-        best = int(np.argmax(scores >= top - TRIAL_TOLERANCE * top * (1 - top)))
+        enough = top - TRIAL_TOLERANCE * top * (1 - top)
+        best = int(np.argmax(scores >= (min(enough, scores[-1]) if self.polarity else enough)))
         self._kept = min(best, len(choices) - 1)
         self._noise = self._noise[self._kept, None].clone()
         return tuple(x[best, None].clone() for x in fields), TRIAL_SMOOTHNESS[self._kept]
