@@ -122,8 +122,8 @@ def positions_of(shape: Shape, matrices: pb.Tensor, field: Vectors = ()) -> pb.T
     """(N, rank, *shape): matrices · (x, y, z, 1, *field) at each pixel."""
     columns = matrices.reshape(*matrices.shape, *(1,) * len(shape)).unbind(2)
     rank = len(shape)
-    terms = [*ramps(shape, matrices.device), *field]
-    return columns[rank] + dot(columns[:rank] + columns[rank + 1 :], terms)
+    positions = total([columns[rank], *map(operator.mul, columns, ramps(shape, matrices.device))])
+    return positions + dot(columns[rank + 1 :], field) if field else positions
 
 
 def sample(image: pb.Tensor, positions: pb.Tensor, padding: str, mode: str = "linear") -> pb.Tensor:

@@ -128,7 +128,7 @@ def solve(
     fixed, moving = fixed.softened(moving, motion), moving.softened(fixed, inverse(motion))
     pyramid = Pyramid(fixed, moving, motion)
     run, levels = _Run(pyramid, options, progress), pyramid.levels(COARSEST_LINEAR_SIDE)
-    searched = search.ROUNDS[fixed.grid.rank][-1][0]
+    searched = search.ROUNDS[fixed.grid.rank][-2][0]
     rough = [level for level in levels if level.grid.pixels <= searched] or levels[:1]
     if initial is not None:
         run.refine_motion(rough, is_shown=False)
@@ -214,8 +214,8 @@ class _Run:
 
         The fields have not seen that detail. So it agrees better under a true deformation, and
         worse under one that only bends one contrast to look like another. The loosest that is about
-        the best wins, and no field at all if the matrix alone beats every one. With one contrast, it
-        is enough to beat the matrix: finer levels mend what a loose field gets wrong here.
+        the best wins, and no field at all if the matrix alone beats every one. With one contrast,
+        it is enough to beat the matrix: finer levels mend what a loose field gets wrong here.
         """
         pyramid, choices = self.pyramid, np.array(TRIAL_SMOOTHNESS)
         fields = self.refined(levels, 0, count, pyramid.zeros(levels[0], len(choices)), choices)

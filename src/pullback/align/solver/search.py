@@ -32,8 +32,15 @@ REACH = {2: 0.4, 3: 0.3}
 """How far the smaller image may stick out of the larger, as a share of its side."""
 PLAIN_SHIFTS = 40
 DISTINCT_CELLS = {2: 1.5, 3: 3.0}
-ROUNDS = {2: ((36**2, 10, 6), (72**2, 5, 8), (144**2, 2, 8)), 3: ((24**3, 5, 14), (48**3, 1, 12))}
-"""For each rank: the most pixels of each round, the motions that enter it, and its steps."""
+ROUNDS = {
+    2: ((36**2, 10, 6), (72**2, 5, 8), (144**2, 2, 8), (400**2, 2, 24)),
+    3: ((24**3, 5, 14), (48**3, 1, 12), (96**3, 1, 24)),
+}
+"""For each rank: the most pixels of each round, the motions that enter it, and its steps.
+
+The last is only for a tie between unlike motions, as in a repeating pattern.
+"""
+TIE = 0.8
 CHANCE = {2: 0.15, 3: 0.05}
 """About the local correlation of unrelated images."""
 CAUTION = 0.15
@@ -66,23 +73,28 @@ def find_motion(fixed: Layer, moving: Layer, model: Transform, *, is_scale_known
 
 def _best_motion(small: Layer, large: Layer, model: Transform) -> tuple[float, Matrix]:
     """Staying still enters every round afresh, as thumbnails may show nothing of a fine texture."""
-    still, motions = np.eye(small.grid.rank + 1), _search(small, large, model)
-    cells = (
-        DISTINCT_CELLS[small.grid.rank]
-        * small.at(small.rung_for(THUMBNAIL_PIXELS[small.grid.rank])).cell
-    )
-    best = 0.0
-    for pixels, count, steps in ROUNDS[small.grid.rank]:
+    rank, motions = small.grid.rank, _search(small, large, model)
+    still, best = np.eye(rank + 1), 0.0
+    gap = DISTINCT_CELLS[rank] * small.at(small.rung_for(THUMBNAIL_PIXELS[rank])).cell
+    for done, (pixels, count, steps) in enumerate(ROUNDS[rank], 1):
         level = small.at(small.rung_for(pixels))
-        motions = np.array([still, *_distinct(motions, small.grid, cells, count)])
-        pair, cells = (level, large.like(level, motions[1])), level.cell
+        motions = np.array([still, *_distinct(motions, small.grid, gap, count)])
+        pair, gap = (level, large.like(level, motions[1])), level.cell
         motions = linear.refine(
             *pair, motions, model, metrics.correlation, steps=steps, precision=0.03
         )
         scores = _scores(*pair, motions)
         if scores.max() < FADING * best:  # Noise has drowned the detail, so the last winner stays.
             return FADING * best, motions[1]
-        best, motions = float(scores.max()), motions[np.argsort(-scores, kind="stable")]
+        order = np.argsort(-scores, kind="stable")
+        best, motions, close = (
+            float(scores.max()),
+            motions[order],
+            motions[scores > TIE * scores.max()],
+        )
+        apart = np.linalg.norm((close - motions[0]) @ small.grid.corners(), axis=1)
+        if done == len(ROUNDS[rank]) - 1 and not (apart > 3 * gap).any():
+            break
     return best, motions[0] if best > 0 else still
 
 
