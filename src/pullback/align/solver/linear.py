@@ -17,8 +17,8 @@ from pullback.align.solver.layers import Layer, Overlay, overlay
 from pullback.align.solver.metrics import Metric, Tones
 from pullback.align.solver.transforms import Transform, exponential
 
-LONGEST_STEP = 2.5
-"""In pixels of the level, at a corner."""
+LONGEST_STEP = {2: 1.5, 3: 2.5}
+"""In pixels of the level, at a corner. A volume's corners lie far outside what it shows."""
 MOST_BOOST = 8.0
 """By which a step may be lengthened, where the last one fell short."""
 DAMPING = 1e-4
@@ -48,6 +48,7 @@ def refine(
         on_device(np.full((len(motions), *(1,) * (fixed.grid.rank + 1)), NOISE), device),
         on_device(polarity, device),
     )
+    longest = LONGEST_STEP[fixed.grid.rank]
     is_moving = np.ones(len(motions), bool)
     last = last_slope = np.zeros((len(motions), len(basis.in_world)))
     for _ in range(steps):
@@ -57,7 +58,7 @@ def refine(
         boost = _secant_boost(curvature, last, slope - last_slope)
         step = -np.linalg.solve(curvature, slope[..., None])[..., 0] * boost[:, None]
         length = basis.length(step)
-        step *= (is_moving * LONGEST_STEP / np.maximum(length, LONGEST_STEP))[:, None]
+        step *= (is_moving * longest / np.maximum(length, longest))[:, None]
         motions = motions @ exponential(np.tensordot(step, basis.in_world, 1))
         last, last_slope = step, slope
         is_moving &= length >= precision

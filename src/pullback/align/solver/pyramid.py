@@ -205,8 +205,11 @@ class _Run:
         if smoothness is None and tried:
             field, smoothness = self._trial(levels, tried)
         else:
-            field, tried = self.pyramid.zeros(levels[0]), 0
-            smoothness = 1.0 if smoothness is None else smoothness
+            smoothness, field = (
+                1.0 if smoothness is None else smoothness,
+                self.pyramid.zeros(levels[0]),
+            )
+            field = self.refined(levels, 0, tried, field, np.array([smoothness]))
         return self.refined(levels, tried, len(levels), field, np.array([smoothness])), smoothness
 
     def _trial(self, levels: list[Layer], count: int) -> tuple[Vectors, float]:
