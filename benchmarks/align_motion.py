@@ -10,8 +10,8 @@ from benchmarks.running import report
 from pullback.align import align
 
 TUNED_ON = ("camera", "astronaut", "brick", "coins", "gravel", "moon", "rocket")
-HELD_OUT = ("cell", "chelsea", "clock", "coffee", "grass", "hubble_deep_field")
-HELD_OUT += ("immunohistochemistry", "microaneurysms", "page", "retina", "text")
+OTHERS = ("cell", "chelsea", "clock", "coffee", "grass", "hubble_deep_field")
+OTHERS += ("immunohistochemistry", "microaneurysms", "page", "retina", "text")
 MOTIONS = {
     "20% shift": {"shift": (0.2, -0.2)},
     "30° turn": {"turn": 30},
@@ -24,7 +24,7 @@ MOTIONS = {
 OUTSIDES = ("constant", "nearest", "mirror")
 GROUPS = {
     f"{len(TUNED_ON)} pictures that it was tuned on": TUNED_ON,
-    f"{len(HELD_OUT)} held-out pictures": HELD_OUT,
+    f"{len(OTHERS)} other pictures": OTHERS,
     "MNI152 at 4 mm": ("MNI152 at 4 mm",),
 }
 SUMMARY_COLUMNS = ("Images", "Pairs", "Within 1 pixel", "Median error", "Worst")
@@ -71,7 +71,7 @@ def summary(rows):
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.align_motion", description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*TUNED_ON, *HELD_OUT, "brain"])
+    parser.add_argument("names", nargs="*", default=[*TUNED_ON, *OTHERS, "brain"])
     rows = [brain_row() if n == "brain" else picture_row(n) for n in parser.parse_args().names]
     report("align motion", "Mean error, in pixels", ("Image", *MOTIONS), rows)
     report("align motion summary", "Summary", SUMMARY_COLUMNS, summary(rows))
