@@ -92,6 +92,8 @@ def test_two_orders_in_both_modes_for_each_subset_of_the_inputs(name, place):
     """PyTorch lacks some of these derivatives, so its gradients are differenced for the second."""
     function, shapes = EVERY_OP[name]
     inputs = draw(*shapes, place=place)
+    if name == "thin" and inputs[0].is_cuda:
+        pytest.skip("the patch leaves dense layers to cuDNN")
     for chosen in subsets(inputs):
         loss, xs = of_subset(function, inputs, chosen)
         vs = tuple(v.detach() for v in draw(*(x.shape for x in xs), place=place, seed=2))

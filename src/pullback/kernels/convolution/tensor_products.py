@@ -20,7 +20,7 @@ from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand, channels_last, size_in_bytes
 from pullback.rounding import ceil_div, round_up
 
-_LEAST_CHANNELS = 8
+LEAST_CHANNELS = 8
 """In and out of each group."""
 _MOST_PHASES = 9
 """In one launch."""
@@ -37,7 +37,7 @@ def _suits(p: PlanBuilder, op: Convolution, x: Operand, out: Operand) -> bool:
     return (
         p.target.has_tensor_cores
         and (may_round or x.dtype in (bfloat16, float16))
-        and min(x.shape[1], out.shape[1]) >= _LEAST_CHANNELS * op.groups
+        and min(x.shape[1], out.shape[1]) >= LEAST_CHANNELS * op.groups
     )
 
 
