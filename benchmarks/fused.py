@@ -188,7 +188,11 @@ def softmax_splat(shape):
     def soft(module, *inputs):
         return module.softsplat(*inputs, "soft")
 
-    inputs = [*plain.inputs, learnt(torch.randn(shape[0], 1, *shape[2:]))]
+    # The others round pixel + flow to float32, which puts their flow's gradient off by a tenth.
+    # These flows make that sum exact, so that all can be checked against one definition.
+    x, flow = plain.inputs
+    flow = learnt((flow.detach().mul(1024).floor() + 0.5) / 1024)
+    inputs = [x, flow, learnt(torch.randn(shape[0], 1, *shape[2:]))]
     return Job(inputs, partial(soft, dropins), definition, {"softsplat": soft})
 
 
