@@ -22,8 +22,11 @@ from pullback.align.registration import kept_by
 from pullback.align.resampling import positions_under, resample
 from pullback.align.tracking import Masks, Tracker, field_of_view
 
-BATCH_PIXELS = {"cpu": 1 << 20, "gpu": 3 << 22}
-"""Enough to keep each kind of device busy. A batch's size never depends on its memory or load."""
+BATCH_PIXELS = {"cpu": 1 << 20, "cuda": 3 << 22, "webgpu": 1 << 21}
+"""Enough to keep each kind of device busy. A batch's size never depends on its memory or load.
+
+WebGPU promises buffers of only 128 MiB, and a volume's step holds 9 floats for each pixel in one.
+"""
 MOST_BATCH_FRAMES = 64
 REFERENCE_FRAMES = 16, 128
 """An eighth of the frames make the reference, but no fewer or more than these."""
@@ -112,7 +115,7 @@ def _corrected(
 ) -> Iterator[Corrected]:
     """One batch is read, and another is written, while a third is on the device."""
     device, to_world = settings.device, reference.grid().to_world
-    most = BATCH_PIXELS["cpu" if device == "cpu" else "gpu"] // reference.grid().pixels
+    most = BATCH_PIXELS[device.partition(":")[0]] // reference.grid().pixels
     batches = -(-count // int(np.clip(most, 1, MOST_BATCH_FRAMES)))
     tracker = Tracker(reference.channel(settings.channel), masks, settings.options, device)
     still = np.eye(reference.rank, reference.rank + 1)[None]
