@@ -79,12 +79,6 @@ def _apart(p: PlanBuilder, results: list[Operand], orders: Sequence[Shape | None
     return found
 
 
-def plan_graph(p: PlanBuilder, graph: Graph, leaves: dict[TensorId, Operand]) -> Sequence[Operand]:
-    """The operands that hold the graph's outputs."""
-    _plan_nodes(p, graph, values := dict(leaves))
-    return [values[out.id] for out in graph.outputs]
-
-
 def _plan_nodes(p: PlanBuilder, graph: Graph, values: dict[TensorId, Operand]) -> list[PlannedNode]:
     """Plans each node in turn, and adds its outputs to `values`."""
     nodes, plan, joins = [], Repeats(p).outputs, Joins(p, graph, values)
