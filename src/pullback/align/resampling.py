@@ -59,11 +59,13 @@ def per_axis(values: Any, like: pb.Tensor) -> pb.Tensor:
                      device=like.device)  # fmt: skip
 
 
-def sampled(values: pb.Tensor, positions: pb.Tensor, mode: str = "linear") -> pb.Tensor:
-    """Values (N, C, *spatial) at the positions. Their edges go on outwards."""
+def sampled(
+    values: pb.Tensor, positions: pb.Tensor, mode: str = "linear", padding: str = "border"
+) -> pb.Tensor:
+    """Values (N, C, *spatial) at the positions. By default their edges go on outwards."""
     if positions.ndim < values.ndim:  # A list of points, as a grid of one row.
-        return sampled(values, positions[:, :, None], mode)[:, :, 0]
-    return pb.grid_sample(values, positions.movedim(1, -1), mode, "border", normalized=False)
+        return sampled(values, positions[:, :, None], mode, padding)[:, :, 0]
+    return pb.grid_sample(values, positions.movedim(1, -1), mode, padding, normalized=False)
 
 
 def inside(positions: pb.Tensor, shape: Sequence[int]) -> pb.Tensor:

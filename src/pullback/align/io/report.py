@@ -14,7 +14,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from pullback.align.geometry import Array, Orientation, inverse
 from pullback.align.registration import Alignment, Pair
-from pullback.align.solver.filters import on_device, sample
+from pullback.align.resampling import sampled
+from pullback.align.solver.filters import on_device
 from pullback.align.solver.layers import Layer
 
 _WIDTH, _MARGIN, _LINE = 1200, 20, 24
@@ -139,8 +140,8 @@ def _seen(layer: Layer, points: Array) -> Array:
     """The layer at homogeneous `points` of the world, with NaN where it is hidden."""
     positions = np.tensordot(inverse(layer.grid.to_world)[:-1], points, 1)
     at = on_device(positions[None], layer.device)
-    values = sample(layer.values, at, "border").numpy()[0, 0]
-    valid = sample(layer.valid, at, "zeros").numpy()[0, 0]
+    values = sampled(layer.values, at).numpy()[0, 0]
+    valid = sampled(layer.valid, at, padding="zeros").numpy()[0, 0]
     return np.where(valid > 0.4, values, np.nan)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pullback as pb
 from pullback.align.geometry import Array, Matrix
 from pullback.align.mapping import determinant
-from pullback.align.resampling import total
+from pullback.align.resampling import sampled, total
 from pullback.align.solver.filters import (
     TINY,
     Vectors,
@@ -27,7 +27,6 @@ from pullback.align.solver.filters import (
     dot,
     on_device,
     positions_of,
-    sample,
 )
 from pullback.align.solver.layers import Layer, Overlay, overlay
 from pullback.align.solver.metrics import Metric, Tones, window_scores
@@ -247,13 +246,11 @@ def _borrowed(overlaid: Overlay, field: Vectors, tones: Tones, shifts: pb.Tensor
     """A batch's fields ride through the sampler as channels."""
     (fixed, valid, moving, _, matrices), shape, count = overlaid, field[0].shape[2:], len(shifts)
     sources = positions_of(shape, shifts)
-    offers = [sample(x.transpose(0, 1), sources, "border", "nearest") for x in field]
+    offers = [sampled(x.transpose(0, 1), sources, "nearest") for x in field]
     flat = tuple(x.reshape(-1, 1, *shape) for x in offers)
     positions = positions_of(shape, matrices.repeat(count, 1, 1), flat)
     noise = tones.noise.repeat(count, *(1,) * (len(shape) + 1))
-    scores = window_scores(
-        fixed, sample(moving, positions, "border"), valid, tones._replace(noise=noise)
-    )
+    scores = window_scores(fixed, sampled(moving, positions), valid, tones._replace(noise=noise))
     own, *others = box(scores, 3).split(len(field[0]))
     best = own + BORROWING_GAIN
     for index, score in enumerate(others, 1):

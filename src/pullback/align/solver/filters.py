@@ -124,8 +124,3 @@ def positions_of(shape: Shape, matrices: pb.Tensor, field: Vectors = ()) -> pb.T
     rank = len(shape)
     positions = total([columns[rank], *map(operator.mul, columns, ramps(shape, matrices.device))])
     return positions + dot(columns[rank + 1 :], field) if field else positions
-
-
-def sample(image: pb.Tensor, positions: pb.Tensor, padding: str, mode: str = "linear") -> pb.Tensor:
-    """The image at `positions` (N, rank, *points), which are in its pixels."""
-    return pb.grid_sample(image, positions.movedim(1, -1), mode, padding, normalized=False)

@@ -12,13 +12,13 @@ import numpy as np
 
 import pullback as pb
 from pullback.align.geometry import THINNEST, Array, Grid, Matrix, Shape, transform, zoom_of
+from pullback.align.resampling import sampled
 from pullback.align.solver.filters import (
     Vectors,
     extended,
     on_device,
     positions_of,
     resized,
-    sample,
 )
 
 ASPECTS_PER_OCTAVE = {2: 2, 3: 1}
@@ -173,9 +173,9 @@ class Overlay(NamedTuple):
         """The fixed values, the moving ones at their pixels, and how much each pair counts."""
         weight, positions = self.weight, positions_of(self.fixed.shape[2:], self.matrices, field)
         mode = "cubic" if weight.ndim == 4 else "linear"  # In a volume it would cost most of all.
-        warped = sample(self.moving, positions, "border", mode)
+        warped = sampled(self.moving, positions, mode)
         if self.valid is not None:
-            return self.fixed, warped, weight * sample(self.valid, positions, "zeros")
+            return self.fixed, warped, weight * sampled(self.valid, positions, padding="zeros")
         for along, size in zip(positions.split(1, 1), self.moving.shape[:1:-1], strict=True):
             weight = weight * ((size + 1) / 2 - (along - (size - 1) / 2).abs()).clamp(0, 1)
         return self.fixed, warped, weight

@@ -12,6 +12,7 @@ import numpy as np
 
 import pullback as pb
 from pullback.align.geometry import Array
+from pullback.align.resampling import sampled
 from pullback.align.solver.filters import (
     TINY,
     Vectors,
@@ -24,7 +25,6 @@ from pullback.align.solver.filters import (
     gaussian,
     mean,
     on_device,
-    sample,
 )
 from pullback.align.solver.layers import Overlay
 
@@ -175,7 +175,7 @@ def information(fixed: pb.Tensor, warped: pb.Tensor, weight: pb.Tensor, tones: T
     pairs = pb.cat([columns, rows], 1).reshape(count, 2, warped.shape[2], -1)
     across, down = differences(table)
     tables = pb.cat([table, across, down, differences(across)[0]], 1)
-    looked_up = sample(tables, pairs, "border").reshape(count, 4, *warped.shape[2:])
+    looked_up = sampled(tables, pairs).reshape(count, 4, *warped.shape[2:])
     value, along_warped, along_fixed, bend = looked_up.split(1, 1)
     # A pixel may as well move the other way in the fixed image. With half of each pull, an image
     # stays still on itself, though the table's ridge is not quite on its diagonal.

@@ -11,6 +11,7 @@ import numpy as np
 
 import pullback as pb
 from pullback.align.geometry import Array, Grid, Matrix, Shape, inverse, transform
+from pullback.align.resampling import sampled
 from pullback.align.solver import linear, metrics
 from pullback.align.solver.filters import (
     blur,
@@ -19,7 +20,6 @@ from pullback.align.solver.filters import (
     mean,
     on_device,
     positions_of,
-    sample,
 )
 from pullback.align.solver.layers import Layer, overlay, regridded
 from pullback.align.solver.transforms import Transform
@@ -184,7 +184,7 @@ def _best_shifts(
     A score is a sum of products, in units of what chance would give.
     """
     a, b = (
-        sample(features, positions_of(shape, matrices), "zeros").flatten(2).unbind(1)
+        sampled(features, positions_of(shape, matrices), padding="zeros").flatten(2).unbind(1)
         for features, matrices in ((small, turns), (large, shifts))
     )
     tones, edges = (
