@@ -85,6 +85,17 @@ def test_drift_is_found_to_a_twentieth_of_a_pixel(command, device, tmp_path, mon
     assert np.corrcoef(inner).min() > 0.99
 
 
+def test_frames_that_lie_far_apart_in_one_batch_all_settle(command, tmp_path, monkeypatch):
+    """A GPU's batches are long, so most frames start many pixels from where they belong."""
+    monkeypatch.setitem(stabilising.BATCH_PIXELS, "cpu", stabilising.BATCH_PIXELS["cuda"])
+    shape, picture = (256, 256), data.camera().reshape(256, 2, 256, 2).mean((1, 3))
+    truth = about_middle(np.random.default_rng(0).permutation(drift(60, 2, 10, 1.5)), shape)
+    frames = np.float32([*filmed(np.pad(picture, 32, "reflect"), shape, truth)])
+    path = movie(tmp_path / "a.tif", frames)
+    assert command("stabilise", path, "--out", tmp_path, "--no-report", "--reference", 0)[0] == 0
+    assert misses(matrices(tmp_path), truth, shape).max() < 0.05
+
+
 def test_jumps_blank_frames_and_strangers_do_not_derail_it(command, tmp_path):
     truth = about_middle(drift(12, 2, 3, 0), SHAPE)
     truth[7:, :2, 2] += 38, -25

@@ -21,6 +21,8 @@ LONGEST_STEP = {2: 1.5, 3: 2.5}
 """In pixels of the level, at a corner. A volume's corners lie far outside what it shows."""
 MOST_BOOST = 8.0
 """By which a step may be lengthened, where the last one fell short."""
+RISE, RETREAT = 0.01, 0.7
+"""A step that raises the loss by more than one share of it is taken back by the other."""
 DAMPING = 1e-4
 NOISE = 2e-3
 """The least that is assumed. A matrix can do without faint texture, whose pull is short."""
@@ -51,16 +53,24 @@ def refine(
     longest = LONGEST_STEP[fixed.grid.rank]
     is_moving = np.ones(len(motions), bool)
     last = last_slope = np.zeros((len(motions), len(basis.in_world)))
-    for _ in range(steps):
+    allowed = np.full(len(motions), np.inf)
+    for left in reversed(range(steps)):
         found, tones = _sums(overlay(fixed, moving, motions), tones, metric)
         sums = found.numpy().astype(np.float64)
         slope, curvature = basis.equations(sums[:, 1:])
         boost = _secant_boost(curvature, last, slope - last_slope)
+        if not left:  # Nothing would check a bold step.
+            boost = np.minimum(boost, 1)
         step = -np.linalg.solve(curvature, slope[..., None])[..., 0] * boost[:, None]
+        is_worse = sums[:, 0] > allowed
+        step[is_worse] = -RETREAT * last[is_worse]
         length = basis.length(step)
         step *= (is_moving * longest / np.maximum(length, longest))[:, None]
         motions = motions @ exponential(np.tensordot(step, basis.in_world, 1))
-        last, last_slope = step, slope
+        # After a retreat, what is left of the step is judged against the same start.
+        last = step + last * is_worse[:, None]
+        last_slope = np.where(is_worse[:, None], last_slope, slope)
+        allowed = np.where(is_worse, allowed, sums[:, 0] + RISE * np.abs(sums[:, 0]))
         is_moving &= length >= precision
         if after_step is not None:
             after_step(sums[:, 0])
