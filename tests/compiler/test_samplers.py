@@ -44,6 +44,8 @@ def program(seed, first, second, field, theta, weight):
         lambda: samples[0] * weight + samples[1].tanh(),
     ])()  # fmt: skip
     loss = (out.cumsum(1) if draw.random() < 0.5 else out).sin().mean()
+    if seed % 3 == 0:  # Then the splat computes its own dout.
+        loss = loss + (draw_sample(draw, first, field, theta) * second.detach()).mean()
     leaves = draw.choice([(first, second), (field, theta), (first, field, weight)])
     return [out.detach(), *pb.grad(loss, leaves, materialize_grads=True)]
 
@@ -97,6 +99,15 @@ def test_a_product_of_planes_stores_no_sample_in_either_pass(device):
     planes = [pb.randn(8, 5, 6, device=device).requires_grad_() for _ in range(2)]
     names = kernels_of(step, pb.rand(10, 9, 3, device=device), *planes)
     assert [name for name in names if "grid_sample" in name] == ["grid_sample_mul"] * 2
+
+
+def test_a_splat_takes_in_the_arithmetic_of_its_dout(device):
+    def step(image, grid, weights):
+        return pb.grad((pb.grid_sample(image, grid) * weights).mean(), [image, grid])
+
+    image, grid = (pb.randn(2, *s, device=device).requires_grad_() for s in [(3, 7, 9), (8, 6, 2)])
+    names = kernels_of(step, image, grid, pb.randn(2, 3, 8, 6, device=device))
+    assert ("mul_splat" in names, "mul" in names) == (True, False)
 
 
 def test_a_weighted_sum_of_warps_is_one_kernel(device):

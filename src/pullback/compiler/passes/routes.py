@@ -19,6 +19,7 @@ VIEWS = (Expand, Permute, Reshape, Slice)
 _STREAMED = (
     ((Reduction, Moments), ("x",)),
     (Projections, ("x", "output_grad")),
+    (GridSampleBackward, ("dout", "grid")),
     (Sampling, ("grid",)),
 )
 """The inputs of which an op reads each element once, or nearly: a prologue can compute them."""
@@ -41,11 +42,14 @@ def is_view(node: Node) -> bool:
 
 
 def prologue_positions(node: Node) -> list[int]:
-    streamed = list(next((names for kind, names in _STREAMED if isinstance(node.op, kind)), ()))
-    if isinstance(node.op, GridSampleBackward) and not node.op.input_grad:
-        streamed.insert(0, "dout")  # A splat reads it again, and out of order.
+    streamed = next((names for kind, names in _STREAMED if isinstance(node.op, kind)), ())
     positions = map(node.op.input_names.index, streamed)
     return [at for at in positions if size_of(node.inputs[at]) > 1]
+
+
+def is_splatted(node: Node, position: int | None) -> bool:
+    """Whether the input is a splat's `dout`, which is read several times and out of order."""
+    return isinstance(node.op, GridSampleBackward) and node.op.input_grad and position == 0
 
 
 class Route(NamedTuple):

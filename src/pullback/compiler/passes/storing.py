@@ -10,7 +10,13 @@ from typing import NamedTuple
 from pullback.compiler.passes import costs
 from pullback.compiler.passes.costs import bytes_of, size_of
 from pullback.compiler.passes.lifetimes import readers_of
-from pullback.compiler.passes.routes import Route, is_mappable, is_view, prologue_positions
+from pullback.compiler.passes.routes import (
+    Route,
+    is_mappable,
+    is_splatted,
+    is_view,
+    prologue_positions,
+)
 from pullback.graph import Graph, Node, TensorIr
 from pullback.lang import Target
 from pullback.ops.arithmetic import Scale
@@ -42,10 +48,15 @@ class _Kernel:
     """A kernel as it grows."""
 
     node: Node
-    is_prologue: bool
+    position: int | None
+    """Of the input that it computes, if it is a prologue."""
     inlined: set[TensorIr]
     loads: set[tuple[TensorIr, Route]] = field(default_factory=set)
     steps: int = 1
+
+    @property
+    def is_prologue(self) -> bool:
+        return self.position is not None
 
     def lacks(self, values: Iterable[TensorIr], like: TensorIr) -> int:
         """The bytes that it would move for these, to compute a value such as `like`."""
@@ -103,7 +114,7 @@ class _Chooser:
     def _store(self, node: Node) -> None:
         def start(position: int | None) -> _Kernel:
             inlined = self.choices[node.outputs[0], position] = set()
-            return _Kernel(node, position is not None, inlined)
+            return _Kernel(node, position, inlined)
 
         if is_mappable(node):
             self._read_inputs(start(None), node, Route())
@@ -174,6 +185,8 @@ class _Chooser:
             fits = costs.fits(self._target, inputs, len(kernel.node.outputs))
             return fits and steps <= costs.MOST_STEPS
         large = sum(8 * size_of(x) >= size_of(node.outputs[0]) for x in inputs if size_of(x) > 1)
+        if is_splatted(kernel.node, kernel.position) and (large > 1 or _work(node) > _LITERAL_WORK):
+            return False  # Each reading would cost more than a load of the stored value.
         is_small = steps <= _PROLOGUE_STEPS and large <= _PROLOGUE_TENSORS
         return is_small and costs.fits(self._target, inputs, 1)
 
