@@ -456,3 +456,21 @@ def test_dicom_is_read_as_a_series_or_a_slice(tmp_path):
         read_image(tmp_path)
     with pytest.raises(pb.PullbackError, match=r"from 2\.5 to 5 mm apart"):
         read_image(tmp_path, Reading(part=1))
+
+
+def test_big_endian_doses_are_refused_and_not_misread(tmp_path):
+    def element(order, group, number, kind, value):
+        size = struct.pack(order + ("2xI" if kind == "OW" else "H"), len(value))
+        return struct.pack(f"{order}2H", group, number) + kind.encode() + size + value
+
+    def dose(order, syntax):
+        sizes = {0x2: 1, 0x10: 8, 0x11: 8, 0x100: 32, 0x101: 32, 0x102: 31, 0x103: 0}
+        parts = [element("<", 2, 0x10, "UI", f"1.2.840.10008.1.2.{syntax}\0".encode())]
+        parts += [element(order, 0x28, x, "US", struct.pack(f"{order}H", sizes[x])) for x in sizes]
+        parts += [element(order, 0x7FE0, 0x10, "OW", struct.pack(f"{order}64I", *range(64)))]
+        (path := tmp_path / "dose.dcm").write_bytes(bytes(128) + b"DICM" + b"".join(parts))
+        return path
+
+    assert read_image(dose("<", 1)).pixels.T.ravel().tolist() == [*range(64)]
+    with pytest.raises(pb.PullbackError, match="big-endian"):
+        read_image(dose(">", 2))

@@ -27,7 +27,7 @@ _KINDS: dict[str, tuple[str, Format]] = {
 }
 _DICOM: tuple[str, Format] = ("GDCMImageIO", "nifti")
 _IMAGE_TYPE, _DESCRIPTION, _FRAME_TIME = "0008|0008", "0008|103e", "0018|1063"
-_COLOURS = "0028|0004"
+_COLOURS, _BITS = "0028|0004", "0028|0100"
 _MOST_UNEVENNESS = 0.1
 """Of a slice's thickness: how far one may lie from where even spacing would put it."""
 
@@ -89,6 +89,8 @@ def _open(reader: Any, format: Format) -> Stored:
         raise ValueError("its slices are tiled in a mosaic; convert it to NIfTI, as dcm2niix does")
     if tags.get(_COLOURS, "").strip() == "RGB" and reader.GetPixelID() != library().sitkVectorUInt8:
         raise ValueError("DICOM colour of more than 8 bits is not read; convert it to TIFF")
+    if tags.get(_BITS, "").strip() == "32" and _is_big_endian(reader.GetFileName()):
+        raise ValueError("big-endian DICOM of 32 bits is not read; convert it, as dcmconv +te does")
     is_film = _FRAME_TIME in tags and reader.GetSize()[-1] > 1
     own = {key: text for key, text in tags.items() if not key.startswith(("ITK", "NRRD"))}
     facts = {
@@ -99,6 +101,12 @@ def _open(reader: Any, format: Format) -> Stored:
     }
     letters = "XYT" if is_film else "XYZTQ"
     return _stored(reader, letters, reader.GetSize(), reader.Execute, affine_of(reader), facts)
+
+
+def _is_big_endian(path: str) -> bool:
+    """ITK swaps the halves of such a file's 32-bit pixels, and does not report its syntax."""
+    with open(path, "rb") as file:
+        return b"1.2.840.10008.1.2.2" in file.read(512)
 
 
 def _stored(
