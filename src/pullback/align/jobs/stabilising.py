@@ -113,17 +113,19 @@ def _corrected(
     settings: Settings,
     fill: float | None = None,
 ) -> Iterator[Corrected]:
-    """One batch is read, and another is written, while a third is on the device."""
+    """Batches are read, tracked, resampled and written side by side, each stage on a thread."""
     device, to_world = settings.device, reference.grid().to_world
     most = BATCH_PIXELS[device.partition(":")[0]] // reference.grid().pixels
     batches = -(-count // int(np.clip(most, 1, MOST_BATCH_FRAMES)))
     tracker = Tracker(reference.channel(settings.channel), masks, settings.options, device)
     still = np.eye(reference.rank, reference.rank + 1)[None]
+    read = _ahead(_batches(frames, -(-count // batches), settings))
+    tracked = _ahead((images, pixels, tracker(leading)) for images, pixels, leading in read)
 
     def moved() -> Iterator[list[Corrected]]:
         values = None
-        for images, pixels, leading in _ahead(_batches(frames, -(-count // batches), settings)):
-            tracks, dense = tracker(leading), [None] * len(pixels)
+        for images, pixels, tracks in tracked:
+            dense = [None] * len(pixels)
             if tracks.displacements is None:
                 positions = positions_under(tracks.matrices[:, :-1], reference.shape, device)
             else:
