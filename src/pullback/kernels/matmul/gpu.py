@@ -22,7 +22,7 @@ from pullback.kernels.matmul.contraction import (
     sizes,
     split_depth,
 )
-from pullback.lang import Buffer, Builder, Target, Value, Variable
+from pullback.lang import Buffer, Builder, Target, Term, Value, Variable
 from pullback.planning.arguments import Scalar, scalars
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
@@ -46,13 +46,20 @@ class Tile(NamedTuple):
     thread_rows: int
     thread_columns: int
     depth: int = 8
+    stages: int = 1
+    """In shared memory. With two, a step needs only one barrier."""
+    resident: int = 1
 
     @property
     def threads(self) -> int:
         return self.rows // self.thread_rows * (self.columns // self.thread_columns)
 
 
-_LARGE_TILES = (Tile(128, 128, 8, 8), Tile(128, 64, 8, 8), Tile(64, 128, 8, 8))
+_LARGE_TILES = (
+    Tile(128, 128, 8, 8, resident=2),
+    Tile(128, 64, 8, 8, resident=3),
+    Tile(64, 128, 8, 8, resident=3),
+)
 _SMALL_TILES = (Tile(64, 64, 4, 4), Tile(128, 16, 4, 4), Tile(16, 128, 4, 4))
 
 
@@ -77,7 +84,9 @@ def _choose_tile(target: Target, dtype: DType, c: Contraction) -> Tile:
     is_large = fills_gpu and dtype.itemsize == 4 and covered(large) < 1.4 * covered(small)
     tile = large if is_large else small
     deep_bytes = 16 * (tile.rows + tile.columns + 2 * _RUN) * dtype.itemsize
-    return tile._replace(depth=16) if deep_bytes <= target.shared_bytes and depth > 8 else tile
+    if deep_bytes > target.shared_bytes or depth <= 8:
+        return tile
+    return tile._replace(depth=16, stages=min(target.shared_bytes // deep_bytes, 2))
 
 
 def _has_runs(data: Operand, shift: int, along: Axis, axes: Axes, field: str) -> bool:
@@ -138,13 +147,14 @@ class _Loader:
         k: Builder,
         c: Contraction,
         access: Access,
-        shape: tuple[int, int],
+        shape: tuple[int, int, int],
         corner: tuple[Value, Value, Value],
     ) -> None:
-        (depth, self.height), (batch, top, first) = shape, corner
+        (stages, depth, self.height), (batch, top, first) = shape, corner
         self.k, self.factor, self.axes, self.access = k, c.a, c.depth, access
         self.pitch, dtype = self.height + _RUN, widened(c.a.data.dtype)
-        self.shared = k.shared(dtype, depth * self.pitch)
+        self.stage_size = depth * self.pitch
+        self.shared = k.shared(dtype, stages * self.stage_size)
         if access.along_depth:
             row, step = divmod(k.thread, depth // access.lanes)
             self.step, spread = step * access.lanes, k.threads * access.lanes // depth
@@ -169,10 +179,10 @@ class _Loader:
             staged.value = buffer.load(offset, self.access.lanes, mask, aligned=True)
         self.odometer.advance()
 
-    def publish(self) -> None:
+    def publish(self, stage: Term) -> None:
         for row, staged in zip(self.rows, self.staged, strict=True):
             mask = row < self.height if self.has_spare_threads else None
-            index, value = self.step * self.pitch + row, staged.value
+            index, value = self.step * self.pitch + row + stage * self.stage_size, staged.value
             if self.access.along_depth:
                 for lane in range(value.lanes):
                     self.shared.store(index + lane * self.pitch, value[lane], mask)
@@ -202,13 +212,16 @@ def _contract(
 
     The next operands travel to registers while those in shared memory are multiplied. A thread's
     rows, like its columns, are runs that lie half a tile apart, so neighbours read neighbours.
+    Each pair of threads has the same columns, which halves what a warp takes from shared memory.
     """
     split, batch, row_tile, column_tile = lang.unravel(k.group, tiles)
     top, left, first = row_tile * tile.rows, column_tile * tile.columns, split * stretch
-    a = _Loader(k, c, accesses[0], (tile.depth, tile.rows), (batch, top, first))
-    b = _Loader(k, c.transposed(), accesses[1], (tile.depth, tile.columns), (batch, left, first))
-    y, x = divmod(k.thread, tile.columns // tile.thread_columns)
-    rows = _own_runs(y, tile.rows, tile.thread_rows)
+    ring = tile.stages, tile.depth
+    a = _Loader(k, c, accesses[0], (*ring, tile.rows), (batch, top, first))
+    b = _Loader(k, c.transposed(), accesses[1], (*ring, tile.columns), (batch, left, first))
+    k.keep_resident(tile.resident if min(x.lanes for x in accesses) == _RUN else 1)
+    y, x = divmod(k.thread // 2, tile.columns // tile.thread_columns)
+    rows = _own_runs(2 * y + k.thread % 2, tile.rows, tile.thread_rows)
     columns = _own_runs(x, tile.columns, tile.thread_columns)
     dtype = a.shared.dtype
     sums = [[k.variable(0.0, dtype, _RUN) for _ in columns] for _ in range(tile.thread_rows)]
@@ -217,15 +230,18 @@ def _contract(
     a.fetch(steps)
     b.fetch(steps)
     for done in k.range(tile.depth, steps + tile.depth, tile.depth):
-        a.publish()
-        b.publish()
+        stage = done // tile.depth % 2 if tile.stages > 1 else 0
+        a.publish(stage)
+        b.publish(stage)
         k.barrier()
         a.fetch(steps - done)
         b.fetch(steps - done)
         for step in range(tile.depth):
-            a_runs = [row + step * a.pitch for row in rows]
-            _multiply(a.shared, a_runs, b.shared, [x + step * b.pitch for x in columns], sums)
-        k.barrier()
+            a_runs = [row + stage * a.stage_size + step * a.pitch for row in rows]
+            b_runs = [column + stage * b.stage_size + step * b.pitch for column in columns]
+            _multiply(a.shared, a_runs, b.shared, b_runs, sums)
+        if tile.stages == 1:
+            k.barrier()
 
     origin = locate_flat(c.batch, batch)
     origin = origin._replace(out=origin.out + split * split_stride)
