@@ -10,6 +10,7 @@ from pullback.kernels.convolution.direct.narrow_groups import (
     weight_gradient_of_narrow_groups,
 )
 from pullback.kernels.convolution.direct.weights import weight_gradient_directly
+from pullback.kernels.convolution.few_outputs import correlate_by_teams, has_few_outputs
 from pullback.kernels.convolution.geometry import Correlation, correlation, layer_phases
 from pullback.kernels.convolution.halo.planners import (
     try_layer_from_halos,
@@ -68,7 +69,9 @@ def plan_layer(
             copy(p, bias, out.move_axis(1, -1))
     if phases and try_layer_on_tensor_cores(p, op, x, weight, bias, out):
         return out
-    if len(phases) == 1 and (side := choose_outputs(p, op, phases[0])):
+    if len(phases) == 1 and has_few_outputs(p, phases[0]):
+        correlate_by_teams(p, phases[0])
+    elif len(phases) == 1 and (side := choose_outputs(p, op, phases[0])):
         correlate_by_points(p, phases[0], side)
     elif phases and all(has_narrow_groups(p, phase) for phase in phases):
         correlate_narrow_groups(p, phases)
