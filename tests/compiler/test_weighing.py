@@ -10,6 +10,7 @@ import torch
 import pullback as pb
 import pullback.torch as pbt
 import table
+from pullback.compiler.passes.splats import join_splats
 
 
 def _kernels(function, *inputs):
@@ -93,3 +94,22 @@ def test_a_wrapped_sum_saves_no_samples():
     assert 0 < max(sizes) < math.prod(ours.shape) * 4
     theirs = attend(torch.nn.functional, *inputs)
     torch.testing.assert_close(*(torch.autograd.grad(x, inputs, theirs) for x in (ours, theirs)))
+
+
+@pytest.mark.parametrize("images", [1, 3])
+def test_the_splats_of_a_loop_over_one_image_are_one(images, device):
+    def step(image, grids):
+        samples = [pb.grid_sample(image, grid[:, : at + 2]) for at, grid in enumerate(grids)]
+        samples += [pb.grid_sample(image, grids[0], padding_mode="border"), image]
+        return pb.grad(sum(x.sin().sum() for x in samples), [image])[0]
+
+    rng = np.random.default_rng(0)
+    image, grids = (
+        pb.tensor(rng.uniform(-1.2, 1.2, shape), dtype=pb.float32, device=device)
+        for shape in ((images, 2, 9, 8), (3, 3, 4, 5, 2))
+    )
+    program = pb.trace(step, image.requires_grad_(), grids)
+    names = [node.op.name for node in join_splats(program).nodes]
+    assert names.count("GridSampleBackward") == 2
+    found, expected = pb.jit(step)(image, grids), step(image, grids)
+    np.testing.assert_allclose(found.numpy(), expected.numpy(), rtol=1e-5, atol=1e-5)

@@ -6,6 +6,7 @@ A fused step rounds as its op would, so elementwise results keep their bits.
 - `simplifying` drops ops that do nothing or repeat, and moves zero padding into its convolution.
 - `picking` finds cross entropy.
 - `weighing` finds weighted sums of samples and their gradients, and runs them as `ops.weighted`.
+- `splats` makes one splat of those that a loop adds up for one image.
 - `channels` takes apart a convolution of a few channels whose results are used one by one.
 - `filters` finds the small filters that a stencil should run, through `descriptions` and `shifts`.
 - `layout` asks for channels last around dense convolutions.

@@ -10,6 +10,7 @@ from pullback.compiler.passes.merging import fuse_epilogues, merge_maps
 from pullback.compiler.passes.picking import fuse_picks
 from pullback.compiler.passes.samples import join_samples
 from pullback.compiler.passes.simplifying import fold_padding, merge_common, simplify
+from pullback.compiler.passes.splats import join_splats
 from pullback.compiler.passes.stencils import fuse_stencils
 from pullback.compiler.passes.weighing import fuse_weighted_sums
 from pullback.graph import Graph
@@ -19,7 +20,7 @@ from pullback.lang import Target
 def optimise(graph: Graph, target: Target) -> Graph:
     """A graph with the same inputs and outputs that runs quicker. Each pass drops dead code."""
     graph = fuse_picks(merge_common(simplify(fold_constants(graph))))
-    graph = find_filters(separate_channels(fuse_weighted_sums(graph), target), target)
+    graph = find_filters(separate_channels(join_splats(fuse_weighted_sums(graph)), target), target)
     graph = choose_layouts(fold_padding(graph))
     graph = merge_maps(fuse_stencils(inline_elementwise(graph, target), target), target)
     return batch_maps(fuse_epilogues(join_samples(graph, target)))
