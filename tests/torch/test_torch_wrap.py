@@ -16,6 +16,8 @@ import pullback as pb
 import pullback.torch as pbt
 from bridged import assert_identical, draw, needs_cuda, on_each_device, with_gradients
 from pullback.errors import AutodiffError, DeviceError, DTypeError
+from pullback.torch import saving
+from pullback.torch.execution import Launcher
 
 
 def layer(x, weight, gain=2.0):
@@ -36,8 +38,10 @@ def saved_by(function, *inputs):
     """The shapes that a call saves, besides its inputs."""
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        function(*inputs)
-    return [tuple(x.shape) for x in saved if not any(x is given for given in inputs)]
+        node = function(*inputs).grad_fn
+    stashed = [x.layout for x in node.stasher.stashed] if node.stasher else []
+    others = [x for x in saved if x.dtype is not torch.uint8 and not any(x is y for y in inputs)]
+    return [tuple(x.shape) for x in (*stashed, *others)]
 
 
 @on_each_device
@@ -160,11 +164,47 @@ def test_a_value_that_is_computed_twice_is_saved_once():
     def function(x, weight):
         return x.sin() @ weight + (x.sin() @ weight.exp())
 
-    inputs, saved = draw(*SHAPES), []
+    inputs = draw(*SHAPES)
+    assert_close(with_gradients(pbt.wrap(function), *inputs), with_gradients(function, *inputs))
+    assert saved_by(pbt.wrap(function), *inputs).count((12, 2)) == 1
+
+
+def layers(x, weight):
+    for _ in range(8):
+        x = (x @ weight).sin()
+    return x
+
+
+@on_each_device
+def test_only_the_last_backward_pass_writes_over_what_was_saved(place):
+    inputs, saved = draw((40, 5), (5, 5), place=place), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        found = with_gradients(pbt.wrap(function), *inputs)
-    assert_close(found, with_gradients(function, *inputs))
-    assert len({x.data_ptr() for x in saved if x.shape == (12, 2)} - {inputs[0].data_ptr()}) == 1
+        out = pbt.wrap(layers)(*inputs)
+    stash, dout = saved[0].clone(), torch.randn_like(out)
+    kept = torch.autograd.grad(out, inputs, dout, retain_graph=True)
+    assert torch.equal(stash, saved[0])
+    assert_identical(torch.autograd.grad(out, inputs, dout), kept)
+    assert not torch.equal(stash, saved[0])
+    assert_close(kept, torch.autograd.grad(layers(*inputs), inputs, dout))
+
+
+def test_a_backward_pass_that_fails_cannot_be_tried_again_on_spoilt_values(monkeypatch):
+    def interrupted(*_):
+        raise MemoryError
+
+    out = pbt.wrap(layers)(*draw((40, 5), (5, 5))).sum()
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(Launcher, "run", interrupted), out.backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.backward()
+
+
+def test_a_large_function_saves_less_than_the_tape_would(monkeypatch):
+    inputs = draw((40, 5), (5, 5))
+    usual, expected = saved_by(pbt.wrap(layers), *inputs), with_gradients(pbt.wrap(layers), *inputs)
+    monkeypatch.setattr(saving, "_MANY_BYTES", 0)
+    assert len(saved_by(pbt.wrap(layers), *inputs)) == len(usual) - 2
+    assert_identical(with_gradients(pbt.wrap(layers), *inputs), expected)
 
 
 def test_a_loss_saves_its_gradient_unless_a_scaler_could_matter():

@@ -11,7 +11,14 @@ from pullback.backends.cache import LOADED_KERNELS
 from pullback.backends.cores import usable_cores
 from pullback.backends.interrupts import delays_interrupts, raise_if_interrupted
 from pullback.compiler.joins import Joins
-from pullback.compiler.program import CompiledProgram, Constant, compile_program, place
+from pullback.compiler.program import (
+    NO_STASH,
+    CompiledProgram,
+    Constant,
+    Stash,
+    compile_program,
+    place,
+)
 from pullback.compiler.reuse import PlannedNode, allow_reuse
 from pullback.graph import Graph, Leaf, Op, Shape, TensorId
 from pullback.lang import Kernel
@@ -44,10 +51,12 @@ def compile_graph(
     layouts: Sequence[Layout],
     replaced: Mapping[int, int] | None = None,
     orders: Sequence[Shape | None] | None = None,
+    stash: Stash = NO_STASH,
 ) -> CompiledProgram:
     """The program that runs `graph` on inputs of these layouts. `reuse` explains `replaced`.
 
     With `orders`, each result fills an allocation of its own, in that order of axes if it has one.
+    Only then can any be in a `stash`.
     """
     given, constants = dict(zip((x.id for x in graph.inputs), layouts, strict=True)), []
     for x in (node.outputs[0] for node in graph.nodes):
@@ -63,7 +72,7 @@ def compile_graph(
     reusable = allow_reuse(p, nodes, results, replaced) if replaced else {}
     drop_repeated_launches(p)
     compile_in_parallel(device, p.launches)
-    return compile_program(place(p, results, reusable=reusable), constants)
+    return compile_program(place(p, results, reusable=reusable, stash=stash), constants)
 
 
 def _apart(p: PlanBuilder, results: list[Operand], orders: Sequence[Shape | None]) -> list[Operand]:

@@ -4,13 +4,20 @@ A run's arrays are those that it is given, then one for each result, and then th
 device's flag comes last, for the kernels that can fault.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import compress
 from math import prod
 from typing import NamedTuple
 
 from pullback.backends import Binding, Call, Command, Device, Layout
-from pullback.compiler.memory import Lifetime, MemoryPlan, plan_arena, plan_buffers
+from pullback.compiler.memory import (
+    NEVER,
+    Lifetime,
+    MemoryPlan,
+    plan_arena,
+    plan_buffers,
+    plan_stash,
+)
 from pullback.dtypes import uint8
 from pullback.planning.builder import PlanBuilder, PlannedLaunch
 from pullback.planning.operand import Operand
@@ -38,6 +45,20 @@ class Reuse(NamedTuple):
     given: int
     launch: int
     """The one that writes it."""
+
+
+class Stash(NamedTuple):
+    """How many of a program's first inputs, or else of its last results, lie as `plan_stash` says.
+
+    A run is given those few allocations in place of the inputs, and writes over them.
+    """
+
+    inputs: int = 0
+    results: int = 0
+    room: int = 0
+
+
+NO_STASH = Stash()
 
 
 class Program(NamedTuple):
@@ -97,6 +118,7 @@ def place(
     results: Sequence[Operand],
     landed: Mapping[int, int] | None = None,
     reusable: Mapping[int, int] | None = None,
+    stash: Stash = NO_STASH,
 ) -> Program:
     """Gives each of the builder's slots a place. Values that never meet share memory.
 
@@ -106,30 +128,38 @@ def place(
     """
     reusable = reusable or {}
     spans = _lifetimes(p)
-    outside = {slot: slot for slot in range(p.given)} | dict(landed or {})
-    kept = dict.fromkeys(x.slot for x in results if x.slot not in outside)
-    temporary = {slot: x for slot, x in spans.items() if slot not in outside and slot not in kept}
+    stashed = _stashed(p, results, stash, spans)
+    pieces = plan_stash([x.nbytes for x in stashed.values()], stash.room)
+    lent = len(pieces.sizes) if stash.inputs else 0
+    given = p.given - stash.inputs + lent
+    outside = dict(zip(range(stash.inputs, p.given), range(lent, given), strict=True))
+    outside |= landed or {}
+    placed = outside.keys() | stashed.keys()
+    kept = dict.fromkeys(x.slot for x in results if x.slot not in placed)
+    temporary = {slot: x for slot, x in spans.items() if slot not in placed and slot not in kept}
     hosts: list[int] = []
     if not temporary:
-        shared = MemoryPlan([], [])
+        shared = MemoryPlan(pieces.sizes, [])
     elif p.target.has_addresses or landed is not None:
         hosts = [slot for slot in kept if slot in spans and spans[slot].nbytes >= _HOST_BYTES]
         hosts = [slot for slot in hosts if slot not in reusable]
-        shared = plan_arena(list(temporary.values()), [spans[slot] for slot in hosts])
+        lenders = [spans[slot] for slot in hosts], [*stashed.values()]
+        shared = plan_arena([*temporary.values()], *lenders, stash.room)
     else:
         shared = plan_buffers(list(temporary.values()))
     apart = [slot for slot in kept if slot not in hosts]
+    sizes = [p.slots[slot].nbytes for slot in apart] + shared.sizes[lent:]
+    arrays = [*range(lent), *range(given + len(apart), given + len(sizes))]
     places = {slot: Binding(at, 0) for slot, at in outside.items()}
-    places |= {slot: Binding(at, 0) for at, slot in enumerate(apart + hosts, p.given)}
-    for slot, (number, offset) in zip(temporary, shared.places, strict=True):
-        places[slot] = Binding(p.given + len(apart) + number, offset)
-    sizes = [p.slots[slot].nbytes for slot in apart] + shared.sizes
-    allocations, found = _allocate(p, sizes, results, places)
+    places |= {slot: Binding(at, 0) for at, slot in enumerate(apart, given)}
+    within = [*pieces.places, *shared.places]
+    within += [Binding(len(pieces.sizes) + number, 0) for number in range(len(hosts))]
+    for slot, (number, offset) in zip([*stashed, *temporary, *hosts], within, strict=True):
+        places[slot] = Binding(arrays[number], offset)
+    allocations, found = _allocate(p, dict(enumerate(sizes, given)), results, places, kept)
     commands = [_command(launch, places) for launch in p.launches]
-    reuses = [
-        Reuse(places[slot].slot, given, spans[slot].first) for slot, given in reusable.items()
-    ]
-    scratch_bytes = sum(sizes[len(kept) :])
+    reuses = [Reuse(places[slot].slot, old, spans[slot].first) for slot, old in reusable.items()]
+    scratch_bytes = sum(shared.sizes[len(pieces.sizes) + len(hosts) :])
     return Program(p.device, p.launches, commands, allocations, found, scratch_bytes, reuses)
 
 
@@ -142,23 +172,41 @@ def _lifetimes(p: PlanBuilder) -> dict[int, Lifetime]:
     return spans
 
 
+def _stashed(
+    p: PlanBuilder, results: Sequence[Operand], stash: Stash, spans: Mapping[int, Lifetime]
+) -> dict[int, Lifetime]:
+    """An input lives from the start, and a result for ever."""
+    found = {}
+    for slot in [*range(stash.inputs), *(x.slot for x in results[len(results) - stash.results :])]:
+        span = spans.get(slot) or Lifetime(p.slots[slot].nbytes, 0, 0)
+        found[slot] = span._replace(first=0) if stash.inputs else span._replace(last=NEVER)
+    return found
+
+
 def _allocate(
-    p: PlanBuilder, sizes: list[int], results: Sequence[Operand], places: Mapping[int, Binding]
+    p: PlanBuilder,
+    sizes: Mapping[int, int],
+    results: Sequence[Operand],
+    places: Mapping[int, Binding],
+    owners: Container[int],
 ) -> tuple[list[Allocation], list[Result]]:
-    """A launch uses only an array's address, so an allocation can be born as its first result."""
+    """A launch uses only an array's address, so an allocation can be born as its first result.
+
+    `owners` are the slots that have an allocation each.
+    """
     born_as: dict[int, Layout] = {}
     found = []
     for x in results:
-        at = places[x.slot].slot
+        at, start = places[x.slot]
         layout = Layout.of(p.device, x.dtype, x.shape, x.strides, x.aligned)
-        if at >= p.given and x.offset == 0 and at not in born_as:
+        if x.slot in owners and x.offset == 0 and at not in born_as:
             born_as[at] = layout
             found.append(Result(at, None, 0))
         else:
-            found.append(Result(at, layout, x.offset * x.dtype.itemsize))
+            found.append(Result(at, layout, start + x.offset * x.dtype.itemsize))
     allocations = [
         Allocation(born_as.get(at) or Layout.of(p.device, uint8, (size,), (1,), True), size)
-        for at, size in enumerate(sizes, p.given)
+        for at, size in sizes.items()
     ]
     return allocations, found
 

@@ -9,18 +9,19 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from pullback.backends.cache import key_of
 from pullback.backends.forking import delaying_forks
+from pullback.compiler.program import NO_STASH, Stash
 from pullback.errors import AutodiffError
 from pullback.ops.rules import Needs
 from pullback.torch import private, shortcuts
 from pullback.torch.autograd import needs_of, recorder, saved_primals
-from pullback.torch.execution import describe, is_plain, is_transformed
+from pullback.torch.execution import Launcher, describe, is_plain, is_transformed
 from pullback.torch.routines import Routine, Split, spread
 from pullback.torch.schemas import LIBRARY
 from pullback.torch.shapes import TORCH_DTYPES
@@ -45,16 +46,20 @@ def call(routine: Routine, inputs: Sequence[Tensor], *, plain: bool = False) -> 
     return _dispatch(routine, inputs)
 
 
+def _launcher(routine: Routine, inputs: Sequence[Tensor], stash: Stash = NO_STASH) -> Launcher:
+    if not (launcher := shortcuts.find((routine, stash), inputs)):
+        launcher = routine.launcher(*map(describe, inputs), stash=stash)
+        shortcuts.remember((routine, stash), inputs, launcher)
+    return cast(Launcher, launcher)
+
+
 def _launch(routine: Routine, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    if not (launcher := shortcuts.find(routine, inputs)):
-        launcher = routine.launcher(*map(describe, inputs))
-        shortcuts.remember(routine, inputs, launcher)
-    return tuple(launcher.run(inputs))
+    return _launcher(routine, inputs).run(inputs)
 
 
 def _run(routine: Routine, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """`call`, where nothing is to be differentiated."""
-    launcher = shortcuts.find(routine, inputs)
+    launcher = shortcuts.find((routine, NO_STASH), inputs)
     return launcher.run(inputs) if launcher else call(routine, inputs)
 
 
@@ -84,9 +89,13 @@ def _forward(ctx: Any, call: _Call, *inputs: Tensor) -> Sequence[Tensor]:
         ctx.save_for_backward(*inputs)
         ctx.save_for_forward(*inputs)
     else:
-        made = run(split.forward, inputs)
-        outputs, stored = made[: len(routine.outputs)], map(made.__getitem__, split.stored)
-        ctx.save_for_backward(*itertools.compress(inputs, split.kept), *stored)
+        ctx.stasher = None
+        if run is _launch and split.extra > 1:
+            ctx.stasher = _launcher(split.forward, inputs, split.stash)
+        made = ctx.stasher.run(inputs) if ctx.stasher else run(split.forward, inputs)
+        outputs, extra = made[: len(routine.outputs)], made[len(routine.outputs) :]
+        stored, ctx.first_kept = map(made.__getitem__, split.stored), len(extra)
+        ctx.save_for_backward(*extra, *itertools.compress(inputs, split.kept), *stored)
     if False in ctx.depends:
         pairs = zip(outputs, ctx.depends, strict=True)
         ctx.mark_non_differentiable(*[x for x, depends in pairs if not depends])
@@ -101,10 +110,36 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     split, saved, given = ctx.split, ctx.saved_tensors, itertools.compress(grads, present)
     if split and not (torch.is_grad_enabled() or private.is_in_forward_mode()):
         routine, found = split.backward(present)
-        return None, *spread(_run(routine, (*saved, *given)) if True in found else (), found)
-    kept = split.kept if split else (True,) * len(saved)
+        run = (
+            functools.partial(_run_on_stash, ctx.stasher, split.stash.room) if ctx.stasher else _run
+        )
+        return None, *spread(run(routine, (*saved, *given)) if True in found else (), found)
+    kept, first = (split.kept, ctx.first_kept) if split else ((True,) * len(saved), 0)
     routine = ctx.routine.vjp(ctx.needs_input_grad[1:], kept, present)
-    return None, *_call_derived(routine, (*saved[: sum(kept)], *given))
+    return None, *_call_derived(routine, (*saved[first : first + sum(kept)], *given))
+
+
+def _run_on_stash(
+    stasher: Launcher, room: int, routine: Routine, inputs: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """The first inputs are the stash that `stasher` made.
+
+    Eager mode frees each saved value as it goes. To need no more memory than that, the last
+    backward pass writes its temporary values over those that it has done with.
+    """
+    stashed, is_last = stasher.stashed, not private.is_graph_kept()
+    pieces, key = stashed[-1].piece + 1, (routine, stasher)
+    launcher = is_last and shortcuts.find(key, inputs)
+    if is_last and not launcher and is_plain(inputs):
+        values = [x.description(inputs[0].device) for x in stashed]
+        launcher = routine.launcher(
+            *values, *map(describe, inputs[pieces:]), stash=Stash(len(stashed), 0, room)
+        )
+        shortcuts.remember(key, inputs, launcher)
+    if not launcher:
+        return _run(routine, (*(x.view(inputs) for x in stashed), *inputs[pieces:]))
+    torch.autograd.graph.increment_version(inputs[:pieces])  # If this pass fails, none can follow.
+    return cast(Launcher, launcher).run(inputs)
 
 
 def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -193,7 +228,7 @@ def _operator(count: int, has_rest: bool, outputs: int) -> Any:
 
 
 def _kernel(routine: Routine, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    return routine.launcher(*map(describe, inputs)).run(inputs)
+    return routine.launcher(*map(describe, inputs), stash=NO_STASH).run(inputs)
 
 
 def _autograd_kernel(routine: Routine, inputs: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -75,6 +75,23 @@ def describe(x: Tensor) -> Description:
     return Description(x.device, x.dtype, x.shape, x.stride(), not x.data_ptr() % ALIGNMENT)
 
 
+class Stashed(NamedTuple):
+    """Where a value lies among the allocations of a stash."""
+
+    piece: int
+    layout: Layout
+    offset_bytes: int
+
+    def description(self, device: torch.device) -> Description:
+        x = self.layout
+        return Description(device, TORCH_DTYPES[x.dtype], x.shape, x.strides, True)
+
+    def view(self, pieces: Sequence[Tensor]) -> Tensor:
+        x = self.layout
+        data = pieces[self.piece].narrow(0, self.offset_bytes, prod(x.shape) * x.dtype.itemsize)
+        return data.view(TORCH_DTYPES[x.dtype]).as_strided(x.shape, x.strides)
+
+
 class _Memory(msgspec.Struct, gc=False):
     """As much of an `Array` as a launch reads. It is quicker to make."""
 
@@ -104,7 +121,10 @@ def _allocator(allocation: Allocation) -> Callable[[], Tensor]:
 
 
 class Launcher:
-    """Runs a program in which each result has an allocation of its own."""
+    """Runs a program in which each result has an allocation of its own, unless it is stashed.
+
+    In place of those that are, a run gives the few allocations that hold them.
+    """
 
     def __init__(self, program: CompiledProgram) -> None:
         device, calls = program.device, program.calls
@@ -114,7 +134,10 @@ class Launcher:
         if self._constants:
             device.synchronize()  # Any stream may read them.
         self._allocators = [*map(_allocator, program.allocations)]
-        self._results = [result.array - len(self._constants) for result in program.results]
+        arrays = dict.fromkeys(result.array for result in program.results)
+        self._results = [array - len(self._constants) for array in arrays]
+        views = [(at, layout, offset) for at, layout, offset in program.results if layout]
+        self.stashed = [Stashed(at - views[0][0], x, offset) for at, x, offset in views]
         self._index = device.index if device.target.is_gpu else None
         flag, can_fault = device.flag, any(call.code.can_fault for call in calls)
         self._flag = flag if can_fault and isinstance(flag, StickyFlag) else None

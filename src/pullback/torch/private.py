@@ -46,6 +46,7 @@ empty_on_cpu = _find("torch._C:_dynamo.guards._empty_strided_cpu")
 empty_on_cuda = _find("torch._C:_dynamo.guards._empty_strided_cuda")
 current_stream = torch.version.cuda and _find("torch._C:_cuda_getCurrentRawStream")
 
+is_graph_kept = _find("torch._C._autograd:_get_current_graph_task_keep_graph")
 suggest_memory_format = _find("torch._prims_common:suggest_memory_format")
 TRACING_TENSORS = (
     _find("torch._subclasses.fake_tensor:FakeTensor"),
@@ -78,6 +79,10 @@ def example_of(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def set_example(node: torch.fx.Node, example: Any) -> None:
+    node.meta["example_value"] = example
+
+
 def hint_of(symbol: Any) -> Any:
     """Its value in the call that is being compiled, which `int` would fix for good; or None."""
     return symbol.node.hint
@@ -102,6 +107,8 @@ def check_patchable() -> None:
         "torch.utils._config_module:_ConfigEntry.env_value_force",
         "torch._dynamo:reset_code_caches",
         "torch._decomp:decompositions",
+        "torch.jit._builtins:_register_builtin",
+        "torch.nn.modules.conv:F",
     ):
         _find(name, "pullback.torch.patch")
 
@@ -127,6 +134,11 @@ def forced_cache_tag() -> tuple[object, str]:
 def reset_code_caches() -> None:
     """Unlike `torch.compiler.reset`, it leaves the back ends and their CUDA graphs alone."""
     torch._dynamo.reset_code_caches()
+
+
+def register_script_builtin(function: Callable[..., Any], operator: str) -> None:
+    """TorchScript then takes a call of it for one of the operator. It must live for ever."""
+    torch.jit._builtins._register_builtin(function, operator)
 
 
 def decompositions() -> Any:

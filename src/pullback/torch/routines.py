@@ -18,6 +18,7 @@ from pullback.compiler.keys import graph_key, program_key
 from pullback.compiler.lowering import compile_graph
 from pullback.compiler.passes.costs import bytes_of, size_of
 from pullback.compiler.passes.pipeline import optimise
+from pullback.compiler.program import NO_STASH, Stash
 from pullback.dtypes import float16
 from pullback.functional.creation import zeros
 from pullback.functional.shaping import stack
@@ -26,7 +27,7 @@ from pullback.ops.creation import Random
 from pullback.ops.rules import Needs
 from pullback.tensors.core import Tensor
 from pullback.torch.execution import Description, Launcher, device_for
-from pullback.torch.saving import choose_saved, first_equals
+from pullback.torch.saving import choose_saved, first_equals, largest_stored, put_off
 from pullback.torch.staging import Form, Function, Trace
 from pullback.tracing.callable_graph import on_device
 
@@ -101,13 +102,13 @@ class Routine:
     def optimised(self) -> Graph:
         return optimise(decompose(self.graph, self.device), self.device.target)
 
-    def _launcher(self, *given: Description) -> Launcher:
+    def _launcher(self, *given: Description, stash: Stash = NO_STASH) -> Launcher:
         device = device_for(given[0].device)
         layouts, key = [x.layout(device) for x in given], graph_key(self.graph, {})
         program = store.fetch(
-            program_key(key and f"{key} {self.orders}", device, layouts),
+            program_key(key and f"{key} {self.orders} {stash}", device, layouts),
             device,
-            lambda: compile_graph(self.optimised, device, layouts, orders=self.orders),
+            lambda: compile_graph(self.optimised, device, layouts, None, self.orders, stash),
         )
         return Launcher(program)
 
@@ -195,7 +196,8 @@ class Routine:
 class Split:
     """A routine as a forward pass that also gives some values to save, and the backward pass.
 
-    The saved tensors are the `kept` inputs, and then the results of `forward` that `stored` names.
+    The backward pass reads the `extra` last results of `forward`, the `kept` inputs, and the
+    outputs that `stored` names.
     """
 
     def __init__(self, routine: Routine, needs: Needs) -> None:
@@ -206,21 +208,19 @@ class Split:
         joint = trace.graph([*trace.inputs, *seeds], [*filter(None, grads)], checks=False)
         self.kept = _read_inputs(joint)[: len(needs)]
         saved = choose_saved(trace.forward, trace.backward_nodes(grads))
-        first = first_equals(trace.forward)
-        extra = [*dict.fromkeys(first[x] for x in saved if x not in trace.outputs)]
+        self.stored = [trace.outputs.index(x) for x in saved if x in trace.outputs]
+        self._same = first_equals(trace.forward, [x for x in saved if x not in trace.outputs])
+        extra = [*dict.fromkeys(self._same.values())]
         self._is_early = self._suits_early_gradients(saved, grads)
         if self._is_early:
             self._whole = _, grads = trace.pull_back(needs, self._depends, from_ones=True)
-            saved = extra = [*filter(None, grads)]
-        made = [*trace.outputs, *extra]
-        self._saved = [*itertools.compress(trace.inputs, self.kept), *saved]
-        self.stored = [*range(len(trace.outputs), len(made))]
-        if not self._is_early:
-            places = {x: at for at, x in enumerate(made)}
-            self.stored = [places[x if x in trace.outputs else first[x]] for x in saved]
-        self.forward = routine
+            extra, self.stored = [*filter(None, grads)], []
+        stored = map(trace.outputs.__getitem__, self.stored)
+        self._saved = [*extra, *itertools.compress(trace.inputs, self.kept), *stored]
+        self.forward, self.extra = routine, len(extra)
+        self.stash = Stash(results=len(extra), room=largest_stored(trace.forward))
         if extra:
-            graph = trace.graph(trace.inputs, made, checks=True)
+            graph = trace.graph(trace.inputs, [*trace.outputs, *extra], checks=True)
             self.forward = routine.as_graph(graph, [*routine.orders, *[None] * len(extra)])
 
     def _suits_early_gradients(self, saved: list[TensorIr], grads: list[TensorIr | None]) -> bool:
@@ -247,11 +247,12 @@ class Split:
         found = tuple(grad is not None for grad in grads)
         orders = [form.order for form in itertools.compress(routine.forms, found)]
         if not self._is_early:
-            graph = trace.graph([*self._saved, *seeds], [*filter(None, grads)], checks=False)
-            return routine.of_graph(graph, orders), found
+            ends = [*self._saved, *seeds], [*filter(None, grads)]
+            graph = trace.graph(*ends, checks=False, same=self._same)
+            return routine.of_graph(put_off(graph, trace.forward), orders), found
 
         def scale(*given: Tensor) -> list[Tensor]:
-            return [x * given[-1].reshape(()) for x in given[sum(self.kept) : -1]]
+            return [x * given[-1].reshape(()) for x in given[: self.extra]]
 
         forms = [*map(_row_major, (*self._saved, *seeds))]
         return Routine(routine.name, scale, forms, routine.device, orders), found

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from pullback.autodiff import dispatch, reverse, views
@@ -172,17 +172,27 @@ class Trace:
         return prune(Graph(tuple(nodes), (), (*filter(None, grads),))).nodes
 
     def graph(
-        self, inputs: Sequence[TensorIr], outputs: Sequence[TensorIr], *, checks: bool
+        self,
+        inputs: Sequence[TensorIr],
+        outputs: Sequence[TensorIr],
+        *,
+        checks: bool,
+        same: Mapping[TensorIr, TensorIr] | None = None,
     ) -> Graph:
-        """The nodes that lead from any of its values to any others, perhaps with its checks."""
+        """The nodes that lead from any of its values to any others, perhaps with its checks.
+
+        `same` has the input that stands for each of some further values.
+        """
         with _lock:
             leaves = {x: self._tracer.new_value(x, self.device) for x in inputs}
-            nodes = [Node(Leaf(x.shape, x.dtype), (), (x,)) for x in leaves.values()]
+            given = tuple(leaves.values())
+            leaves |= {x: leaves[equal] for x, equal in (same or {}).items()}
+            nodes = [Node(Leaf(x.shape, x.dtype), (), (x,)) for x in given]
             nodes += [_reading(leaves, node, node.outputs) for node in self._tracer.nodes]
         if checks:
             checked = prune_to_checks(self.forward).nodes
             nodes += [self._kept(node, leaves) for node in checked if isinstance(node.op, Kept)]
-        ends = tuple(leaves.values()), tuple(leaves.get(x, x) for x in outputs)
+        ends = given, tuple(leaves.get(x, x) for x in outputs)
         graph = prune(Graph(tuple(nodes), *ends))
         numbers = tuple(range(len(outputs)))
         return Graph(graph.nodes, *ends, self._constants(graph), numbers)

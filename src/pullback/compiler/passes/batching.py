@@ -2,12 +2,16 @@
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 
 from pullback.compiler.passes.costs import size_of
+from pullback.compiler.passes.lifetimes import schedule
 from pullback.compiler.passes.routes import VIEWS
 from pullback.graph import Graph, Leaf, Node, TensorIr
 from pullback.ops.fusion import Map, Maps
+
+_MOST_EARLY_ELEMENTS = 1 << 21
+"""A larger result would gain little by sharing a launch, and hold its memory for longer."""
 
 Depths = dict[TensorIr, int]
 """How many maps part a value from one end. Maps of one depth cannot need each other."""
@@ -23,7 +27,8 @@ def batch_maps(graph: Graph) -> Graph:
     groups: dict[Hashable, list[Node]] = collections.defaultdict(list)
     for node in graph.nodes:
         out = node.outputs[0]
-        if (kind := _kind(node)) and (out in early or out in late):
+        is_too_early = out in early and size_of(out) > _MOST_EARLY_ELEMENTS
+        if (kind := _kind(node)) and (out in early or out in late) and not is_too_early:
             groups[kind, early.get(out) or -late[out]].append(node)
     batches = [_batch(nodes) for nodes in groups.values() if len(nodes) > 1]
     batched = {out: batch for batch in batches for out in batch.outputs}
@@ -33,7 +38,7 @@ def batch_maps(graph: Graph) -> Graph:
             waiting.update(node.outputs)
     order = sorted((node.outputs[0] for node in graph.nodes), key=waiting.__contains__)
     producers = {out: node for node in graph.nodes for out in node.outputs} | batched
-    return dataclasses.replace(graph, nodes=_schedule(order, producers))
+    return dataclasses.replace(graph, nodes=schedule(order, producers))
 
 
 def _kind(node: Node) -> Hashable:
@@ -76,20 +81,3 @@ def _from_outputs(nodes: Sequence[Node]) -> Depths:
         else:
             blocked.update(node.inputs)
     return depths
-
-
-def _schedule(order: Iterable[TensorIr], producers: Mapping[TensorIr, Node]) -> tuple[Node, ...]:
-    """The nodes that make these values, in turn, each after whatever it needs."""
-    nodes: list[Node] = []
-    done: set[TensorIr] = set()
-    pending = list(order)[::-1]
-    while pending:
-        node = producers[pending[-1]]
-        if pending[-1] in done:
-            pending.pop()
-        elif missing := [x for x in node.inputs if x not in done]:
-            pending += missing[::-1]
-        else:
-            nodes.append(node)
-            done.update(node.outputs)
-    return tuple(nodes)

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from pullback.graph import Graph, Node, TensorId, TensorIr
 from pullback.ops.checks import Kept
@@ -47,6 +47,23 @@ def readers_of(graph: Graph) -> dict[TensorIr, list[Node | None]]:
         for x in node.inputs if node else graph.outputs:
             readers[x].append(node)
     return readers
+
+
+def schedule(order: Iterable[TensorIr], producers: Mapping[TensorIr, Node]) -> tuple[Node, ...]:
+    """The nodes that make these values, in turn, each after whatever it needs."""
+    nodes: list[Node] = []
+    done: set[TensorIr] = set()
+    pending = list(order)[::-1]
+    while pending:
+        node = producers[pending[-1]]
+        if pending[-1] in done:
+            pending.pop()
+        elif missing := [x for x in node.inputs if x not in done]:
+            pending += missing[::-1]
+        else:
+            nodes.append(node)
+            done.update(node.outputs)
+    return tuple(nodes)
 
 
 def last_uses(graph: Graph) -> list[set[TensorId]]:
