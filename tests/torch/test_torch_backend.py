@@ -501,6 +501,47 @@ def test_distributed_data_parallel_in_two_processes(tmp_path):
             worker.kill()
 
 
+def recurrent(state, context, gates, bias):
+    context = context.relu()
+    for _ in range(3):
+        inputs = torch.cat([context, state.sin()], 1)
+        state = F.conv2d(torch.cat([state, inputs], dim=1), gates, bias, 1, 1, 1, 1).tanh_()
+    return state
+
+
+@on_each_device
+def test_the_fixed_channels_of_a_recurrent_layer_are_convolved_once(place):
+    inputs = draw((2, 2, 4, 5), (2, 3, 4, 5), (2, 7, 3, 3), (2,), place=place)
+    assert_same(recurrent, inputs)
+    assert (parts(), SUMMARIES[0].taken["conv2d"]) == (1, 4)
+
+
+def test_channels_that_are_written_in_the_loop_are_not_fixed():
+    def function(state, context, gates):
+        context = context * 1
+        for _ in range(3):
+            state = F.conv2d(torch.cat([state, context], 1), gates, None, 1, 1, 1, 1)
+            context += 1
+        return state
+
+    assert_same(function, draw((2, 2, 4, 5), (2, 3, 4, 5), (2, 5, 3, 3)))
+    assert SUMMARIES[0].taken["conv2d"] == 3
+
+
+@pytest.mark.parametrize("place", ["meta", pytest.param("cuda", marks=needs_cuda)])
+def test_a_constant_from_the_host_is_copied_once_unless_it_could_change(place):
+    def function(x):
+        steps = torch.stack([torch.linspace(-1, 1, 3), torch.arange(3.0)]).to(x.device)
+        written, returned = torch.ones(3).to(x.device), torch.zeros(3).to(x.device)
+        return x * steps + written.mul_(2), returned
+
+    run, x = compiled(function), torch.rand(3, device=place)
+    for _ in range(2):
+        assert_close(found := run(x), function(x))
+        found[1].add_(1)
+    assert sum(count for (name, _), count in SUMMARIES[0].declined.items() if name == "to") == 2
+
+
 @pytest.mark.slow
 @on_each_device
 @pytest.mark.parametrize("name", ["registration", "planes"])

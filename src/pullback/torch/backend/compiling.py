@@ -14,6 +14,8 @@ from pullback.backends import get_device
 from pullback.errors import OptionError
 from pullback.torch import private
 from pullback.torch.backend import nodes
+from pullback.torch.backend.constants import keep_host_constants
+from pullback.torch.backend.invariants import hoist_fixed_channels
 from pullback.torch.backend.nodes import name_of, storages_of, tensors_of
 from pullback.torch.backend.parts import Part
 from pullback.torch.backend.patterns import fuse_attention
@@ -39,6 +41,8 @@ def compile_graph(module: GraphModule, example_inputs: object = (), **options: A
         summary.declined.update((name_of(node), reason) for node in calls)
         SUMMARIES.append(summary)
         return module.forward
+    keep_host_constants(module)
+    hoist_fixed_channels(module.graph)
     fuse_attention(module.graph)
     device = _main_device(module.graph)
     get_device(str(device))  # If the extra `cuda` is missing, this says so.

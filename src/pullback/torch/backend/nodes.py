@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from pullback.autodiff.trees import leaves
 from pullback.torch.private import example_of
@@ -30,11 +31,24 @@ def is_call(node: Node) -> bool:
     return node.op.startswith("call_")  # type: ignore[no-any-return]
 
 
+def run(node: Node, look_up: Callable[[Node], Any]) -> Any:
+    """Makes its call as it stands."""
+    args, kwargs = map_arg((node.args, node.kwargs), look_up)
+    if node.op == "call_method":
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)
+
+
 def name_of(node: Node) -> str:
     """That of its function, method or attribute."""
     if node.target is getattr:
         return str(node.args[1])
     return str(getattr(node.target, "__name__", node.target))
+
+
+def changes_mode(graph: Graph) -> bool:
+    """Whether a node that moved might meet another state of autocast or of the tape."""
+    return any(name_of(node) in ("_enter_autocast", "_set_grad_enabled") for node in graph.nodes)
 
 
 def tensors_of(node: Node) -> list[Tensor]:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_arg
 
 import pullback as pb
 from pullback.autodiff.trees import leaves
@@ -78,7 +77,7 @@ class Part:
 
         for node in self._members:
             step = self._steps.get(node)
-            values[node] = step(look_up) if step else _pick(node, look_up)
+            values[node] = step(look_up) if step else nodes.run(node, look_up)
         return [*map(look_up, self._outputs)], [*map(look_up, updated)]
 
     def _run_in_pytorch(self, given: Sequence[Any]) -> Any:
@@ -90,14 +89,6 @@ class Part:
             graph.output([copies[x] for x in self._outputs])
             self._in_pytorch = GraphModule({}, graph).forward
         return self._in_pytorch(*given)
-
-
-def _pick(node: Node, look_up: Callable[[Node], Any]) -> Any:
-    """A size, some arithmetic on sizes, or an item of a tuple."""
-    args, kwargs = map_arg((node.args, node.kwargs), look_up)
-    if node.op == "call_method":
-        return getattr(args[0], node.target)(*args[1:], **kwargs)
-    return node.target(*args, **kwargs)
 
 
 def _sizes(given: Sequence[Any]) -> object:

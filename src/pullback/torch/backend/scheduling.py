@@ -45,7 +45,7 @@ class Schedule:
         """The last stage in which PyTorch writes to it."""
         self._device, self._nodes = device, [x for x in graph.nodes if x.op != "output"]
         self._inputs = storages_of(*(x for x in self._nodes if not nodes.is_call(x)))
-        self._writes = _find_writes(self._nodes)
+        self._writes = find_writes(self._nodes)
         self._written = set[Storage]().union(*self._writes.values())
         self._readers: dict[Storage, list[Node]] = collections.defaultdict(list)
         for node in self._nodes:
@@ -146,7 +146,7 @@ class Schedule:
         return not (tensors_of(node) or written or is_harmless)
 
 
-def _find_writes(graph: list[Node]) -> dict[Node, set[Storage]]:
+def find_writes(graph: list[Node]) -> dict[Node, set[Storage]]:
     """The memory that each may change. Where PyTorch counts more writes, any reader may."""
     known = {x: storages_of(written) if (written := nodes.written_by(x)) else set() for x in graph}
     counts = collections.Counter(storage for storages in known.values() for storage in storages)
