@@ -1,6 +1,7 @@
 """`pullback.torch.patch` on unchanged PyTorch code."""
 
 import concurrent.futures
+import itertools
 import threading
 import warnings
 
@@ -131,6 +132,41 @@ def test_torchscript_runs_patched_and_its_traces_stay_plain():
     with pbt.patch():
         assert is_ours(torch.jit.script(model)(*inputs))
         assert "pullback" not in torch.jit.trace(model, inputs, check_trace=False).code
+
+
+@on_each_device
+def test_dense_layers_go_straight_to_pytorch_and_depthwise_ones_still_come(place, monkeypatch):
+    dense = torch.nn.Conv2d(2, 4, 3, 2, 1, 2), torch.nn.Conv2d(4, 4, 1, padding="same")
+    layers = torch.nn.Sequential(*dense, torch.nn.Conv2d(4, 4, 7, 1, 3, groups=4)).to(place)
+    x = torch.rand(2, 2, 9, 9, device=place)
+    expected = layers(x)
+    with pbt.patch() as patch, warnings.catch_warnings(action="ignore"):
+        assert_close(layers(x), expected)
+        assert (patch.taken.total(), patch.declined.total()) == ((1, 2) if x.is_cpu else (0, 3))
+        assert_close(layers(x[0]), expected[0])
+        assert_close(torch.jit.script(layers)(x), expected)
+        assert_close(torch.compile(layers, backend="eager", fullgraph=True)(x), expected)
+        with pytest.raises(RuntimeError, match="to have 2 channels"):
+            layers(x[:, :1])
+        monkeypatch.setattr(F, "conv2d", lambda *_: "replaced")
+        assert dense[0](x) == "replaced"
+    assert torch.nn.modules.conv.F is F
+
+
+@on_each_device
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_it_takes_large_pools_over_whole_blocks(place, layout, monkeypatch):
+    monkeypatch.setattr(routes, "_LEAST_POOLED", 100)
+    others = [(4,), (2, 1), (2, 2, 1), (2, 2, 0, False, True, 3)]
+    for channels, options in itertools.product((1, 3), [(2,), ((3, 2), (3, 2)), *others]):
+        (x,) = draw((2, channels, 6, 10), place=place)
+        x = x.detach().contiguous(memory_format=layout).requires_grad_()
+        expected = with_gradients(lambda x: F.avg_pool2d(x, *options), x)  # noqa: B023
+        with pbt.patch() as patch:
+            found = with_gradients(lambda x: F.avg_pool2d(x, *options), x)  # noqa: B023
+        assert_close(found, expected)
+        assert found[0].stride() == expected[0].stride()
+        assert patch.taken["avg_pool2d"] == (options not in others)
 
 
 def test_exports_stay_plain():

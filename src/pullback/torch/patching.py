@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 import pullback
 from pullback.backends.forking import delaying_forks
 from pullback.errors import MissingExtraError, PullbackError
-from pullback.torch import determinism, private, routes
+from pullback.torch import determinism, layers, private, routes
 from pullback.torch.routes import Route
 from pullback.torch.tracing import opaque, untraced
 
@@ -87,6 +87,11 @@ def patch() -> Patch:
     return Patch()
 
 
+def _decline(name: str, reason: str) -> None:
+    for each in _active:
+        each.declined[name, reason] += 1
+
+
 def _kernel(route: Route, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     name, _, take, screen = route
 
@@ -100,8 +105,7 @@ def _kernel(route: Route, original: Callable[..., Tensor]) -> Callable[..., Tens
         except GuardOnDataDependentSymNode:
             result = "a size depends on a tensor's values"
         if type(result) is str:
-            for each in _active:
-                each.declined[name, result] += 1
+            _decline(name, result)
             return original(*arguments)
         for each in _active:
             each.taken[name] += 1
@@ -129,8 +133,9 @@ def _install(undoing: contextlib.ExitStack) -> None:
     for route in (*routes.composite_routes(), determinism.loss_route()):
         _override(undoing, route, _COMPOSITE, _COMPOSITE_KEYS)
         _override_traced(undoing, route)
+    _replace(undoing, torch.nn.modules.conv, "F", layers.stand_in(_decline))
     vision = routes.torchvision_routes()
-    for route in (*vision, *determinism.pool_routes()):
+    for route in (routes.BLOCKS, *vision, *determinism.pool_routes()):
         _override(undoing, route, DispatchKey.Autograd, _AUTOGRAD_KEYS)
     for detour in routes.detours(vision):
         _close_detour(undoing, *detour)
@@ -158,8 +163,7 @@ def _watch(undoing: contextlib.ExitStack, name: str, operator: Any) -> None:
 
     def kernel(*arguments: Any, **keywords: Any) -> Any:
         if determinism.may_differ(arguments):
-            for each in _active:
-                each.declined[name, "may differ between runs"] += 1
+            _decline(name, "may differ between runs")
         return original(*arguments, **keywords)
 
     _register(undoing, operator, untraced(kernel), [determinism.WATCHED_KEY])

@@ -9,6 +9,7 @@ allows, so that a model's errors stay PyTorch's.
 import functools
 import importlib
 import math
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from pullback.torch.autograd import call
 
 Taker = Callable[..., Any]
 _cudnn = torch.backends.cudnn
+_LEAST_POOLED = 1 << 22
 
 
 class Route(NamedTuple):
@@ -104,6 +106,26 @@ def _average(rank: int, input: Tensor, size: Sequence[int]) -> Tensor | str:
     return out.clone(memory_format=torch.contiguous_format)  # A view forbids some in-place ops.
 
 
+def _screen_blocks(
+    input: Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (),
+    *others: Any,
+) -> str | None:
+    """A large pool over whole blocks is an area resize, whose gradient we find much sooner."""
+    is_large = input.ndim == 4 and type(count := input.numel()) is int and count >= _LEAST_POOLED
+    is_plain = is_large and not any(padding) and others[2:] in ((), (None,))
+    are_blocks = is_plain and stride in ((), [], kernel) and len(kernel) == 2 and min(kernel) > 0
+    fits = are_blocks and not any(map(operator.mod, input.shape[2:], kernel))
+    return None if fits and input.is_floating_point() else "it is already reproducible"
+
+
+def _average_blocks(input: Tensor, kernel: Sequence[int], *_: Any) -> Tensor:
+    size = [*map(operator.floordiv, input.shape[2:], kernel)]
+    return call(_read_interpolate, (input,), "area", False, size, None)
+
+
 def _read_pad(inputs: Sequence[Tensor], pad: Sequence[int], *options: Any) -> Op:
     (input,) = inputs
     _require(len(pad) in (2, 4, 6) and input.ndim - len(pad) // 2 in (1, 2))
@@ -127,7 +149,7 @@ def _left_to_pytorch(input: Tensor) -> str:
     return "pullback is not ahead in this class"
 
 
-def _screen_conv(input: Tensor, weight: Tensor, *_: Any) -> str | None:
+def screen_conv(input: Tensor, weight: Tensor, *_: Any) -> str | None:
     """A dense layer, of which a model has hundreds."""
     shape = weight.shape
     is_dense = len(shape) > 2 and shape[1] != 1 and (len(shape) < 5 or input.is_cuda)
@@ -175,6 +197,7 @@ def _resizing(operator: str, mode: str, antialias: bool = False) -> Route:
 
 
 _PAD = Route("pad", torch.ops.aten.pad.default, _pad, _screen_pad)
+BLOCKS = Route("avg_pool2d", torch.ops.aten.avg_pool2d.default, _average_blocks, _screen_blocks)
 
 
 def composite_routes() -> Iterator[Route]:
@@ -193,7 +216,7 @@ def composite_routes() -> Iterator[Route]:
         yield Route(name, getattr(aten, name).default, functools.partial(_average, rank))
         name = f"conv{rank}d"
         for overload in (getattr(aten, name).default, getattr(aten, name).padding):
-            yield Route(name, overload, functools.partial(_conv, name, rank), _screen_conv)
+            yield Route(name, overload, functools.partial(_conv, name, rank), screen_conv)
 
 
 def torchvision_routes() -> list[Route]:
