@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from pullback.torch.dropins import TorchvisionCorrBlock
+
 
 class Job(NamedTuple):
     model: nn.Module
@@ -104,11 +106,13 @@ class Flow(nn.Module):
         return self.raft(first, second, self.updates)
 
 
-def raft(small, shape=(6, 3, 368, 496)):
+def raft(small, shape=(6, 3, 368, 496), **parts):
     from torchvision.models.optical_flow import raft_large
 
     images = [torch.rand((1, 3, 128, 128) if small else shape) for _ in range(2)]
-    return Job(Flow(raft_large(), 2 if small else 12), images, lambda flows: mean_square(*flows))
+    return Job(
+        Flow(raft_large(**parts), 2 if small else 12), images, lambda flows: mean_square(*flows)
+    )
 
 
 def deeplab(small):
@@ -117,9 +121,13 @@ def deeplab(small):
     build = deeplabv3_mobilenet_v3_large if small else deeplabv3_resnet50
     batch, side = (4, 96) if small else (8, 520)
     classes, images = torch.randint(21, (batch, side, side)), torch.rand(batch, 3, side, side)
-    return Job(
-        build(weights_backbone=None), (images,), lambda x: F.cross_entropy(x["out"], classes)
-    )
+    model = build(weights_backbone=None)
+    # With full residual branches, or images that are all alike, rounding would swamp the gradient.
+    images *= torch.linspace(0.5, 1.5, batch).view(-1, 1, 1, 1)
+    for key, x in model.named_parameters():
+        if key.endswith("bn3.weight"):
+            nn.init.constant_(x, 0.1)
+    return Job(model, (images,), lambda x: F.cross_entropy(x["out"], classes))
 
 
 def convnext(small):
@@ -198,6 +206,9 @@ JOBS = {
     "Deformable DETR": deformable_detr,
     "RAFT": raft,
     "RAFT at 1080p": lambda small: raft(small, (1, 3, 1088, 1920)),
+    "RAFT at 1080p, with our CorrBlock": lambda small: raft(
+        small, (1, 3, 1088, 1920), corr_block=TorchvisionCorrBlock()
+    ),
     "Mask2Former": mask2former,
     "RT-DETR": rt_detr,
     "DeepLabV3": deeplab,
