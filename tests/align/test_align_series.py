@@ -96,6 +96,33 @@ def test_frames_that_lie_far_apart_in_one_batch_all_settle(command, tmp_path, mo
     assert misses(matrices(tmp_path), truth, shape).max() < 0.05
 
 
+def spots(shape, count, sigma, random):
+    places = np.zeros(shape)
+    places[tuple(random.integers(shape, size=(count, len(shape))).T)] = sigma ** len(shape)
+    return ndimage.gaussian_filter(places, sigma)
+
+
+@pytest.mark.parametrize(
+    ("shape", "count", "sigma"), [(SHAPE, 20, 1.5), (SHAPE, 900, 9), ((30, 36, 32), 600, 1.2)]
+)
+def test_small_shifts_of_sparse_or_soft_scenes_have_no_bias(command, tmp_path, shape, count, sigma):
+    truth = about_middle(drift(8, len(shape), 1, 0.1), shape)
+    beads = spots(np.add(shape, 16), count, sigma, np.random.default_rng(0))
+    frames = np.float32([*filmed(beads, shape, truth)])
+    path = movie(tmp_path / "a.tif", frames, "TZYX" if len(shape) == 3 else "TYX")
+    assert command("stabilise", path, "--out", tmp_path, "--no-report")[0] == 0
+    assert misses(matrices(tmp_path), truth, shape).max() < 0.05
+
+
+def test_a_dim_soft_movie_is_not_aligned_by_its_noise(command, tmp_path):
+    shape, random = (200, 264), np.random.default_rng(0)
+    truth, cells = about_middle(drift(40, 2, 6, 0), shape), spots((230, 300), 150, 4, random)
+    frames = random.poisson(np.array([*filmed(cells * 12 + 1, shape, truth)]))
+    path = movie(tmp_path / "a.tif", np.uint16(frames))
+    assert command("stabilise", path, "--out", tmp_path, "--no-report")[0] == 0
+    assert misses(matrices(tmp_path), truth, shape).max() < 0.6
+
+
 def test_jumps_blank_frames_and_strangers_do_not_derail_it(command, tmp_path):
     truth = about_middle(drift(12, 2, 3, 0), SHAPE)
     truth[7:, :2, 2] += 38, -25

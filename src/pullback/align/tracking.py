@@ -30,6 +30,9 @@ DOUBTFUL, HOPELESS = 0.6, 0.25
 """Shares of the usual match. Below one a frame is searched for, and below the other left be."""
 CHANCE = 0.03
 """Unrelated images match by less than this."""
+CLEAR = 0.5
+"""A level with this much signal for its noise is always worth refining on."""
+SOFTNESS = 0.3
 _REMEMBERED = 100
 BLANK = "it is blank, so it takes the motion of the frame before"
 LOST = "it does not match the reference, so it takes the motion of the frame before"
@@ -94,6 +97,7 @@ class Tracker:
         self.fixed = prepare(reference, self.grid, np.all(given, 0) if given else None, device)
         self.rough = [*dict.fromkeys(map(self.fixed.at, ROUGH_RUNGS[reference.rank]))]
         self.last: Array | None = None
+        self.finest: Layer | None = None
         self.roughly, self.closely = _Usual(), _Usual()
 
     def __call__(self, frames: Array) -> Tracks:
@@ -107,6 +111,8 @@ class Tracker:
         if is_lost.any():  # They would keep the batch from stopping.
             kept = on_device(~is_lost, self.device).reshape(-1, 1, *(1,) * self.grid.rank)
             moving = Layer(moving.values, moving.valid * kept, self.grid)
+        if self.finest is None and not is_lost.all():
+            self.finest = self._finest_clear(moving, motions, ~is_lost)
         motions = self._refined(self._fine_levels(), moving, motions, PRECISION)
         for index in range(len(frames)):
             if not is_lost[index]:
@@ -135,12 +141,33 @@ class Tracker:
         self.roughly.add(matches[~is_blank])
         return motions, matches
 
+    def _finest_clear(self, moving: Layer, motions: Array, is_found: Array) -> Layer:
+        """The last level that shows more of the scene. Past it a dim, soft movie has only noise."""
+
+        def clarity(level: Layer) -> float:
+            """Signal over noise, in a window."""
+            match = np.median(_signed(self._match(moving, motions, level=level))[is_found])
+            return float(match / max(1 - match, TINY))
+
+        level, rung = self.rough[-1], ROUGH_RUNGS[self.grid.rank][-1]
+        if clarity(self.fixed) >= CLEAR:
+            return self.fixed
+        while level is not self.fixed:
+            finer = self.fixed.at(rung := rung + 2)
+            # Smaller pixels are noisier. A scene with no finer detail fades faster than that.
+            fading = (finer.cell / level.cell) ** (self.grid.rank + SOFTNESS)
+            if clarity(finer) < min(fading * clarity(level), CLEAR):
+                break
+            level = finer
+        return level
+
     def _fine_levels(self) -> list[Layer]:
         """A level ends within a tenth of its pixel, so the next may be up to 8 times as fine."""
         levels, rung = [self.rough[-1]], ROUGH_RUNGS[self.grid.rank][-1]
-        while levels[-1].cell > 8 * self.fixed.cell:
+        finest = self.finest or self.fixed
+        while levels[-1].cell > 8 * finest.cell:
             levels.append(self.fixed.at(rung := rung + 4))
-        return [*levels[1:], self.fixed]
+        return [*levels[1:], finest]
 
     def _refined(
         self, levels: list[Layer], moving: Layer, motions: Array, precision: float
@@ -155,14 +182,17 @@ class Tracker:
                 steps=self.options.steps if precision == PRECISION else ROUGH_STEPS,
                 precision=precision,
                 polarity=1,
+                is_last=level is levels[-1] and precision == PRECISION,
             )
         return motions
 
     def _partner(self, level: Layer, moving: Layer) -> Layer:
         return moving if level is self.fixed else moving.like(level, np.eye(self.grid.rank + 1))
 
-    def _match(self, moving: Layer, motions: Array, field: Vectors = ()) -> metrics.Match:
-        level = self.rough[-1]
+    def _match(
+        self, moving: Layer, motions: Array, field: Vectors = (), level: Layer | None = None
+    ) -> metrics.Match:
+        level = level or self.rough[-1]
         overlaid = overlay(level, self._partner(level, moving), motions, self.unit)
         return metrics.match(overlaid, tuple(resized(x, level.grid.shape) for x in field))
 

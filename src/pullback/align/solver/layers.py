@@ -169,11 +169,13 @@ class Overlay(NamedTuple):
     matrices: pb.Tensor
     """For `positions_of`."""
 
-    def __call__(self, field: Vectors = ()) -> tuple[pb.Tensor, pb.Tensor, pb.Tensor]:
+    def __call__(
+        self, field: Vectors = (), mode: str = ""
+    ) -> tuple[pb.Tensor, pb.Tensor, pb.Tensor]:
         """The fixed values, the moving ones at their pixels, and how much each pair counts."""
         weight, positions = self.weight, positions_of(self.fixed.shape[2:], self.matrices, field)
-        mode = "cubic" if weight.ndim == 4 else "linear"  # In a volume it would cost most of all.
-        warped = sampled(self.moving, positions, mode)
+        usual = "cubic" if weight.ndim == 4 else "linear"  # In a volume it would cost most of all.
+        warped = sampled(self.moving, positions, mode or usual)
         if self.valid is not None:
             return self.fixed, warped, weight * sampled(self.valid, positions, padding="zeros")
         for along, size in zip(positions.split(1, 1), self.moving.shape[:1:-1], strict=True):

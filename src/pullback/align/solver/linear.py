@@ -11,15 +11,15 @@ from collections.abc import Callable
 import numpy as np
 
 import pullback as pb
-from pullback.align.geometry import Array, Grid, inverse, transform
-from pullback.align.solver.filters import compiled, differences, on_device
+from pullback.align.geometry import THINNEST, Array, Grid, inverse, transform
+from pullback.align.solver.filters import as_taps, blur, compiled, convolve, differences, on_device
 from pullback.align.solver.layers import Layer, Overlay, overlay
 from pullback.align.solver.metrics import Metric, Tones
 from pullback.align.solver.transforms import Transform, exponential
 
 LONGEST_STEP = {2: 1.5, 3: 2.5}
 """In pixels of the level, at a corner. A volume's corners lie far outside what it shows."""
-MOST_BOOST = 8.0
+MOST_BOOST = 64.0
 """By which a step may be lengthened, where the last one fell short."""
 RISE, RETREAT = 0.01, 0.7
 """A step that raises the loss by more than one share of it is taken back by the other."""
@@ -38,11 +38,13 @@ def refine(
     steps: int,
     precision: float,
     polarity: int = 0,
+    is_last: bool = False,
     after_step: Callable[[Array], None] | None = None,
 ) -> Array:
     """Improves motions (N, rank + 1, rank + 1) of the world. `moving` has one image, or N.
 
-    Each stops once a step moves no corner by `precision` pixels, whatever the others do.
+    Each stops once a step moves no corner by `precision` pixels, whatever the others do. If nothing
+    will refine them further, it samples with more care, and is slower to believe a short step.
     `after_step` is given the losses, (N,).
     """
     basis, device = _Basis(fixed.grid, model), fixed.device
@@ -55,7 +57,7 @@ def refine(
     last = last_slope = np.zeros((len(motions), len(basis.in_world)))
     allowed = np.full(len(motions), np.inf)
     for left in reversed(range(steps)):
-        found, tones = _sums(overlay(fixed, moving, motions), tones, metric)
+        found, tones = _sums(overlay(fixed, moving, motions), tones, metric, is_last)
         sums = found.numpy().astype(np.float64)
         slope, curvature = basis.equations(sums[:, 1:])
         boost = _secant_boost(curvature, last, slope - last_slope)
@@ -71,7 +73,9 @@ def refine(
         last = step + last * is_worse[:, None]
         last_slope = np.where(is_worse[:, None], last_slope, slope)
         allowed = np.where(is_worse, allowed, sums[:, 0] + RISE * np.abs(sums[:, 0]))
-        is_moving &= length >= precision
+        # On smooth or sparse images a step is far too short, until the boost has been learnt.
+        is_unsure = is_last & ((left == steps - 1) | (boost > 0.99 * MOST_BOOST))
+        is_moving &= length >= np.where(is_unsure, precision / 20, precision)
         if after_step is not None:
             after_step(sums[:, 0])
         if not is_moving.any():
@@ -128,10 +132,29 @@ def _places(rank: int) -> tuple[Array, Array]:
     return np.array([i * 3**rank + p for i, p in entries]), np.array(of_curvature)
 
 
+def _unbiased(overlaid: Overlay) -> tuple[pb.Tensor, pb.Tensor, pb.Tensor]:
+    """The moving image under a B-spline, and the fixed one blurred as much.
+
+    The usual interpolations favour some places between pixels, by about 0.05 of one. Under a shift
+    that is alike for every pixel, and does not average out.
+    """
+    fixed, warped, weight = overlaid(mode="bspline")
+    rank = fixed.ndim - 2
+    fixed = pb.pad(fixed, (1, 1) * rank, "replicate")
+    passes = as_taps(on_device([(1 / 6, 4 / 6, 1 / 6)] * rank, fixed.device))
+    for taps in passes:
+        fixed = convolve(fixed, taps)
+    # Beside an edge the two blurs take in different things. A thin slab is all edge, and keeps it.
+    across = [taps for taps, size in zip(passes, warped.shape[2:], strict=True) if size > THINNEST]
+    return fixed, warped, (blur(weight, across) * 6 - 5).relu()
+
+
 @compiled
-def _sums(overlaid: Overlay, tones: Tones, metric: Metric) -> tuple[pb.Tensor, Tones]:
+def _sums(
+    overlaid: Overlay, tones: Tones, metric: Metric, is_last: bool
+) -> tuple[pb.Tensor, Tones]:
     """The loss; then each pixel's slope and curvature, summed against powers of z, y and x."""
-    fixed, warped, weight = overlaid()
+    fixed, warped, weight = _unbiased(overlaid) if is_last else overlaid()
     loss, slope, curvature, noise = metric(fixed, warped, weight, tones)
     gradient = [x * 0.5 for x in differences(warped)]
     pairs = itertools.combinations_with_replacement(gradient, 2)

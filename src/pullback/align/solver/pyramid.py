@@ -180,6 +180,7 @@ class _Run:
                 steps=steps,
                 precision=PRECISION if level is pyramid.fixed else 10 * PRECISION,
                 polarity=self.polarity,
+                is_last=is_shown and level is pyramid.fixed,
                 after_step=self._watcher(level) if is_shown else None,
             )
             if is_shown and self._done < end:
