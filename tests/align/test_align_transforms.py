@@ -45,7 +45,7 @@ def scattered(shape):
 
 
 @pytest.mark.parametrize("shape", [(50, 60), (20, 24, 28)])
-def test_the_inverse_undoes_the_field(device, shape):
+def test_the_inverse_undoes_the_field(device, shape, tmp_path):
     field, points = bent(shape), scattered(shape)
     inverse = field.inverse(device=device)
     pixels = np.indices(shape)[::-1].reshape(len(shape), -1).T
@@ -53,6 +53,9 @@ def test_the_inverse_undoes_the_field(device, shape):
     np.testing.assert_allclose(field.map_points(there), pixels, atol=2e-3)
     np.testing.assert_allclose(inverse.map_points(field.map_points(points)), points, atol=0.02)
     assert inverse.inverse() is field
+    inverse.save(tmp_path / "inverse.npz")
+    saved = load_field(tmp_path / "inverse.npz")
+    np.testing.assert_array_equal(saved.map_points(points), inverse.map_points(points))
     assert np.abs(inverse.then(field, device=device).displacement).max() < 0.05
 
 

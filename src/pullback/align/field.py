@@ -186,13 +186,14 @@ def entries_of(field: Field) -> dict[str, Any]:
         "fixed_header": field._fixed_header and np.frombuffer(field._fixed_header, np.uint8),
         "moving_header": field._moving_header and np.frombuffer(field._moving_header, np.uint8),
         "is_placed": field._is_placed,
+        "inverse_of": field._inverse_of and field._inverse_of.displacement,
     }
     return {name: value for name, value in entries.items() if value is not None}
 
 
 def from_entries(entries: Entries[str, Any]) -> Field:
     try:
-        return Field(
+        field = Field(
             entries["displacement"],
             entries["moving_shape"],
             fixed_affine=entries.get("fixed_affine"),
@@ -201,6 +202,13 @@ def from_entries(entries: Entries[str, Any]) -> Field:
             _moving_header=bytes(entries.get("moving_header", b"")) or None,
             _is_placed=bool(entries.get("is_placed", "fixed_header" in entries)),
         )
+        if "inverse_of" not in entries:
+            return field
+        fixed, moving = sides_of(field)
+        original = between(moving, fixed, entries["inverse_of"])
+        if original.displacement.shape[1:] != moving.shape:
+            raise InputError("its entry inverse_of does not have the moving image's shape")
+        return replace(field, _inverse_of=original)
     except InputError as error:
         raise ValueError(error) from None  # So that `reading` names the file.
 
