@@ -47,7 +47,10 @@ def test_mathematics_needs_no_symbol_that_the_system_lacks(system, dtype):
 def test_the_thread_pool_needs_only_its_locks(system):
     machine = (MACHINES | SYSTEMS)[system]
     binary = machine.compile(pool_source(machine))
-    assert undefined_symbols(binary.data) == {"acquire_lock", "release_lock"}
+    others = {
+        name for name in undefined_symbols(binary.data) if not hasattr(ctypes.pythonapi, name)
+    }
+    assert others == {"acquire_lock", "release_lock"}
 
 
 def test_kernels_link_and_run_as_they_would_on_windows():

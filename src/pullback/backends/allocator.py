@@ -20,6 +20,7 @@ _SPARE_BYTES = 64 << 20
 """What the cache may hold beyond its bound, so that a small program never trims it."""
 _SHARED_SCRATCH = 16 << 20
 """From this size on, programs share their scratch."""
+_new = object.__new__
 
 
 def size_class(nbytes: int) -> int:
@@ -73,7 +74,9 @@ class Allocator:
                 block = None
             if block is None:
                 block = self._grow(size, nbytes)
-            array = PooledArray(layout, block, block.address, None)
+            array = _new(PooledArray)  # A third of the time would go on calling `__init__`.
+            array.layout, array.block, array.owner = layout, block, None
+            array.address = block.address
             array.__del__ = MethodType(give_back, block)
             return array
 

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import itertools
-import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,20 +64,7 @@ class CpuDevice(Device):
         _load(_compile(self.machine, kernel).binary)
 
     def launcher(self, call: Call) -> Launch:
-        code, groups, parameters, bindings = call
-        library = _load(code.binary)
-        function = ctypes.c_void_p(library["kernel"])
-        pack = struct.Struct(f"<{len(bindings)}q{len(parameters)}s").pack
-        run, pool, tasks = self.pool.launch, self.pool.address, ctypes.c_int64(groups)
-        if groups > 1:
-            self.pool.start()
-
-        # The default argument keeps the code loaded for as long as this launch exists.
-        def launch(arrays: Sequence[Array], stream: int, _: object = library) -> None:
-            addresses = [arrays[slot].address + offset for slot, offset in bindings]
-            run(pool, function, pack(*addresses, parameters), tasks)
-
-        return launch
+        return self.pool.bind(call, _load(call.code.binary))
 
     def record(self, calls: Sequence[Call]) -> Replay:
         self.pool.start()

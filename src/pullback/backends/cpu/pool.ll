@@ -248,3 +248,79 @@ next:
 return:
   ret void
 }
+
+; The built-in function `launch(arrays, stream)` of one bound kernel. Through ctypes, a call would
+; cost more than all the rest of a small op. `self` holds the name "address", a %Bound and None.
+; The words are the slot of each buffer, and then the arguments, with offsets in place of addresses.
+%Bound = type { ptr, ptr, i64, i64, [0 x i64] }
+;               pool, kernel, tasks, buffers, words
+declare ptr @PyTuple_GetItem(ptr, i64)
+declare ptr @PySequence_GetItem(ptr, i64)
+declare ptr @PyObject_GetAttr(ptr, ptr)
+declare i64 @PyLong_AsLongLong(ptr)
+declare ptr @PyBytes_FromStringAndSize(ptr, i64)
+declare ptr @PyBytes_AsString(ptr)
+declare i64 @PyBytes_Size(ptr)
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+declare void @Py_IncRef(ptr)
+declare void @Py_DecRef(ptr)
+
+define ptr @launch_bound(ptr %self, ptr %given, i64 %count) {
+entry:
+  %name = call ptr @PyTuple_GetItem(ptr %self, i64 0)
+  %template = call ptr @PyTuple_GetItem(ptr %self, i64 1)
+  %arrays = load ptr, ptr %given
+  %start = call ptr @PyBytes_AsString(ptr %template)
+  %size = call i64 @PyBytes_Size(ptr %template)
+  %copy = call ptr @PyBytes_FromStringAndSize(ptr %start, i64 %size)
+  %no.copy = icmp eq ptr %copy, null
+  br i1 %no.copy, label %fail, label %read
+read:
+  %bound = call ptr @PyBytes_AsString(ptr %copy)
+  %kernel.p = getelementptr %Bound, ptr %bound, i64 0, i32 1
+  %tasks.p = getelementptr %Bound, ptr %bound, i64 0, i32 2
+  %buffers.p = getelementptr %Bound, ptr %bound, i64 0, i32 3
+  %slots = getelementptr %Bound, ptr %bound, i64 0, i32 4
+  %buffers = load i64, ptr %buffers.p
+  %arguments = getelementptr i64, ptr %slots, i64 %buffers
+  br label %next
+next:
+  %index = phi i64 [0, %read], [%index.next, %add]
+  %more = icmp ult i64 %index, %buffers
+  br i1 %more, label %find, label %run
+find:
+  %slot.p = getelementptr i64, ptr %slots, i64 %index
+  %slot = load i64, ptr %slot.p
+  %array = call ptr @PySequence_GetItem(ptr %arrays, i64 %slot)
+  %no.array = icmp eq ptr %array, null
+  br i1 %no.array, label %fail, label %ask
+ask:
+  %number = call ptr @PyObject_GetAttr(ptr %array, ptr %name)
+  call void @Py_DecRef(ptr %array)
+  %no.number = icmp eq ptr %number, null
+  br i1 %no.number, label %fail, label %add
+add:
+  %address = call i64 @PyLong_AsLongLong(ptr %number)
+  call void @Py_DecRef(ptr %number)
+  %word.p = getelementptr i64, ptr %arguments, i64 %index
+  %offset = load i64, ptr %word.p
+  %word = add i64 %address, %offset
+  store i64 %word, ptr %word.p
+  %index.next = add i64 %index, 1
+  br label %next
+run:
+  %pool = load ptr, ptr %bound
+  %kernel = load ptr, ptr %kernel.p
+  %tasks = load i64, ptr %tasks.p
+  %thread = call ptr @PyEval_SaveThread()
+  call void @launch(ptr %pool, ptr %kernel, ptr %arguments, i64 %tasks)
+  call void @PyEval_RestoreThread(ptr %thread)
+  call void @Py_DecRef(ptr %copy)
+  %none = call ptr @PyTuple_GetItem(ptr %self, i64 2)
+  call void @Py_IncRef(ptr %none)
+  ret ptr %none
+fail:
+  call void @Py_DecRef(ptr %copy)
+  ret ptr null
+}

@@ -5,6 +5,8 @@ lock functions, so nothing here is specific to an operating system.
 """
 
 import ctypes
+import re
+import struct
 import threading
 from importlib import resources
 from typing import Any
@@ -13,6 +15,7 @@ import numpy as np
 
 from pullback.backends.cores import default_threads
 from pullback.backends.cpu.machine import Machine, keep_forever, link
+from pullback.backends.device import Call, Launch
 from pullback.backends.forking import after_fork
 
 MOST_THREADS = 256
@@ -28,6 +31,21 @@ _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _pointer, ctypes.c_int)(
 _start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, _pointer, _pointer)(
     ("PyThread_start_new_thread", ctypes.pythonapi)
 )
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, _pointer, ctypes.py_object, _pointer)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+_METH_FASTCALL = 0x80
+
+
+class _MethodDef(ctypes.Structure):
+    """CPython's PyMethodDef."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", _pointer),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
 
 
 class ThreadPool:
@@ -38,8 +56,11 @@ class ThreadPool:
             "acquire_lock": _address(ctypes.pythonapi.PyThread_acquire_lock),
             "release_lock": _address(ctypes.pythonapi.PyThread_release_lock),
         }
-        exports = ["launch", "launch_all", "worker"]
-        library = keep_forever(link(machine.compile(_source(machine)).data, exports, imports))
+        source, exports = _source(machine), ["launch", "launch_all", "launch_bound", "worker"]
+        for name in re.findall(r"declare \w+ @(Py\w+)", source):
+            imports[name] = _address(ctypes.pythonapi[name])
+        library = keep_forever(link(machine.compile(source).data, exports, imports))
+        self._method = keep_forever(_MethodDef(b"launch", library["launch_bound"], _METH_FASTCALL))
         self._worker = library["worker"]
         # With no declared arguments, ctypes passes its own objects on without converting them.
         self.launch: Any = ctypes.CFUNCTYPE(None)(library["launch"])
@@ -52,6 +73,16 @@ class ThreadPool:
         self._seats = 0
         self._lock = threading.Lock()
         after_fork(self._restart)
+
+    def bind(self, call: Call, library: Any) -> Launch:
+        """A built-in function, which keeps the kernel's `library` loaded."""
+        if call.groups > 1:
+            self.start()
+        slots, offsets = ([binding[part] for binding in call.bindings] for part in range(2))
+        words = self.address.value, library["kernel"], call.groups, len(slots), *slots, *offsets
+        held = "address", struct.pack(f"{len(words)}q", *words) + call.parameters, None, library
+        launch: Launch = _new_function(ctypes.byref(self._method), held, None)
+        return launch
 
     def resize(self, threads: int) -> None:
         self.threads = min(threads, MOST_THREADS)
