@@ -10,7 +10,7 @@ import numpy as np
 
 from pullback.autodiff import views
 from pullback.autodiff.mode import GradMode, Observer, is_staging, mode, observed_by, restores_mode
-from pullback.autodiff.record import Record
+from pullback.autodiff.record import new_record
 from pullback.autodiff.varying import Varying, fixed, today
 from pullback.backends import Array, Device, Layout, get_device
 from pullback.compiler.lowering import has_planner
@@ -24,16 +24,37 @@ from pullback.ops.creation import Full
 from pullback.ops.elementwise import Elementwise, result_dtype
 from pullback.ops.logic import Cast
 from pullback.ops.movement import Detach, Transfer
-from pullback.ops.rules import Composite, with_rules
+from pullback.ops.rules import Composite
 from pullback.tensors import host
 from pullback.tensors.core import Tensor, wrap
 
 _CACHED_PLANS = 8192
+_NO_INPUT = object()
 
 
-def apply(op: Op, *inputs: Tensor) -> Tensor:
-    """The one output of `op`."""
-    return apply_all(op, inputs)[0]
+def apply(op: Op, a: Tensor, b: Any = _NO_INPUT, *more: Tensor) -> Tensor:
+    """The one output of `op`.
+
+    Most calls have one or two tensors with no links, and no one watches. For those this is
+    `apply_all` without its loops, which would take a third of a small op's time.
+    """
+    if not isinstance(a, Tensor) or a._link is not None or mode.observers or mode.executor:
+        return apply_all(op, (a,) if b is _NO_INPUT else (a, b, *more))[0]
+    x = a._array
+    layouts: tuple[Layout, ...]
+    if b is _NO_INPUT:
+        arrays, layouts, edges = [x], (x.layout,), [a._edge]
+    elif isinstance(b, Tensor) and b._link is None and not more:
+        if (y := b._array).layout.device is not x.layout.device:
+            return apply_all(op, (a, b))[0]
+        arrays, layouts, edges = [x, y], (x.layout, y.layout), [a._edge, b._edge]
+    else:
+        return apply_all(op, (a, b, *more))[0]
+    results = _runner(op, layouts)(arrays)
+    is_tracked = (edges[0] or edges[-1]) and mode.grad_enabled and type(op) is not Detach
+    if is_tracked and results[0].layout.dtype.is_floating_point:
+        return wrap(results[0], (new_record(op, edges, layouts, arrays, results), 0))
+    return wrap(results[0])
 
 
 def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -58,7 +79,7 @@ def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
             with observed_by(observers[: first_seen - 1]):
                 results = observers[first_seen - 1].run(op, inputs)
         elif executor is None:
-            results = _runner(op, *layouts)(arrays)
+            results = _runner(op, tuple(layouts))(arrays)
         else:
             results = executor.run(op, arrays, _common_device(op, layouts))
     except DeviceError:
@@ -66,11 +87,11 @@ def apply_all(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
             raise
         return apply_all(op, moved)
     outputs = [wrap(results[0])] if len(results) == 1 else list(map(wrap, results))
-    if mode.grad_enabled and any(edges) and type(op) is not Detach:
+    if any(edges) and mode.grad_enabled and type(op) is not Detach:
         record = None
         for i, output in enumerate(outputs):
             if output._array.layout.dtype.is_floating_point:
-                record = record or Record(with_rules(op), edges, layouts, arrays, results)
+                record = record or new_record(op, edges, layouts, arrays, results)
                 output._edge = (record, i)
     if observers:
         _notify(op, inputs, outputs, first_seen)
@@ -123,7 +144,7 @@ def _common_device(op: Op, layouts: Sequence[Layout]) -> Device:
 
 
 @functools.lru_cache(_CACHED_PLANS)
-def _runner(op: Op, *layouts: Layout) -> Runner:
+def _runner(op: Op, layouts: tuple[Layout, ...]) -> Runner:
     return new_runner(op, _common_device(op, layouts), layouts)
 
 
@@ -227,16 +248,15 @@ def _cached_scalar(number: Number, dtype: DType, device: Device) -> Tensor:
 
 def apply_elementwise(op: Op, *terms: Any) -> Tensor:
     """`apply` that also takes Python numbers. As in PyTorch, they never widen a tensor's kind."""
+    if len(terms) == 2 and isinstance(a := terms[0], Tensor):
+        if isinstance(b := terms[1], Tensor):
+            return apply(op, a, b)
+        if type(b) is float and (layout := a._array.layout).dtype is float32:
+            return apply(op, a, scalar(b, float32, layout.device))  # Nothing is promoted.
     for term in terms:
         if not isinstance(term, Tensor):
-            break
-    else:
-        return apply_all(op, terms)[0]
-    if len(terms) == 2 and type(terms[0]) is Tensor and type(terms[1]) is float:
-        layout = terms[0]._array.layout
-        if layout.dtype is float32:  # By far the commonest case, in which nothing is promoted.
-            return apply_all(op, (terms[0], scalar(terms[1], float32, layout.device)))[0]
-    return _apply_with_numbers(op, terms)
+            return _apply_with_numbers(op, terms)
+    return apply(op, *terms)
 
 
 def _apply_with_numbers(op: Op, terms: Sequence[Any]) -> Tensor:

@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from pullback.backends import Array, Layout
 from pullback.errors import AutodiffError
 from pullback.graph import Op, Typed
-from pullback.ops.rules import Differentiable, Emitter, Linear, Needs, Term
+from pullback.ops.rules import Differentiable, Emitter, Linear, Needs, Term, with_rules
 
 if TYPE_CHECKING:
     from pullback.tensors.core import Tensor
 
 next_sequence = itertools.count().__next__
+_new = object.__new__
 
 
 class Origin:
@@ -70,30 +71,17 @@ class Record(Origin):
 
     __slots__ = ("needs", "op", "output_count", "saved", "types")
 
-    def __init__(
-        self,
-        op: Differentiable,
-        edges: Sequence[Edge | None],
-        types: Sequence[Layout],
-        inputs: list[Array],
-        outputs: list[Array],
-    ) -> None:
-        self.op = op
-        self.edges = edges
-        self.types = types
-        self.needs = needs = tuple(map(bool, edges))
-        self.output_count = len(outputs)
-        self.sequence = next_sequence()
-        self.saved: Iterable[Saved] | None = ()
-        """None once freed."""
-        if positions := _saved_positions(op, needs):
-            arrays = inputs + outputs
-            self.saved = [(name, at, arrays[at]) for name, at in positions]
+    op: Differentiable
+    types: Sequence[Layout]
+    needs: Needs
+    output_count: int
+    saved: Iterable[Saved] | None
+    """None once freed."""
 
     @staticmethod
     def of_rule(rule: Any, inputs: Sequence[Tensor], outputs: int, saved: list[Saved]) -> Record:
         """That of a whole call. Of an op, `rule` has only `name` and `vjp`."""
-        record = object.__new__(Record)
+        record = _new(Record)
         record.op, record.sequence, record.saved = rule, next_sequence(), saved
         record.edges, record.types = [x._edge for x in inputs], [x._array.layout for x in inputs]
         record.needs, record.output_count = tuple(map(bool, record.edges)), outputs
@@ -104,6 +92,25 @@ class Record(Origin):
         return self.edges[position] if position < count else (self, position - count)
 
 
+def new_record(
+    op: Op,
+    edges: Sequence[Edge | None],
+    types: Sequence[Layout],
+    inputs: list[Array],
+    outputs: list[Array],
+) -> Record:
+    """A function, which Python calls in half the time of a class."""
+    record, needs = _new(Record), tuple(map(bool, edges)) if None in edges else len(edges)
+    record.op, record.needs, positions = _reading(op, needs)
+    record.edges, record.types, record.sequence = edges, types, next_sequence()
+    record.output_count, record.saved = len(outputs), ()
+    if positions:
+        arrays, record.saved = inputs + outputs, (saved := [])
+        for name, at in positions:
+            saved.append((name, at, arrays[at]))
+    return record
+
+
 class _Junction(Linear, frozen=True):
     def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
         return grad
@@ -111,7 +118,7 @@ class _Junction(Linear, frozen=True):
 
 def junction(array: Array, edge: Edge | None) -> Edge:
     """A new origin for a value, where gradients meet before they go on to `edge`. No op runs."""
-    return Record(_Junction(), [edge], [array.layout], [array], [array]), 0
+    return new_record(_Junction(), [edge], [array.layout], [array], [array]), 0
 
 
 def value_names(op: Op, input_count: int) -> dict[str, int]:
@@ -121,6 +128,8 @@ def value_names(op: Op, input_count: int) -> dict[str, int]:
 
 
 @functools.lru_cache(4096)
-def _saved_positions(op: Differentiable, needs: Needs) -> tuple[tuple[str, int], ...]:
-    positions = value_names(op, len(needs))
-    return tuple((name, positions[name]) for name in op.reads(needs))
+def _reading(op: Op, wanted: Needs | int) -> tuple[Differentiable, Needs, list[tuple[str, int]]]:
+    """Its rules, and what they read for these needs, or for those of all of so many inputs."""
+    rules, needs = with_rules(op), (True,) * wanted if isinstance(wanted, int) else wanted
+    positions = value_names(rules, len(needs))
+    return rules, needs, [(name, positions[name]) for name in rules.reads(needs)]

@@ -21,6 +21,7 @@ Restore = Callable[[Record], dict[str, Tensor]]
 """Gives the values that a record saved, by name."""
 
 _ADD = Add()
+_SEQUENCE = operator.attrgetter("sequence")
 
 
 def grad(
@@ -41,16 +42,17 @@ def grad(
     edges = _edges("grad", "input", wanted)
     retain = create_graph if retain_graph is None else retain_graph
     found = propagate(_seeds("grad", outputs, grad_outputs), set(edges), retain, create_graph)
-    grads = [found.get(edge) for edge in edges]
-    for position, x in enumerate(wanted):
-        if grads[position] is None and materialize_grads:
-            grads[position] = x.new_zeros(x.shape)
-        elif grads[position] is None and not allow_unused:
+    grads: list[Tensor | None] = []
+    for position, edge in enumerate(edges):
+        if (g := found.get(edge)) is None and materialize_grads:
+            g = wanted[position].new_zeros(wanted[position].shape)
+        elif g is None and not allow_unused:
             raise AutodiffError(
                 f"grad: the outputs do not depend on input {position}; "
                 "pass allow_unused=True to get None for it"
             )
-    return tuple(None if g is None else views.arranged(wrap(g._array, g._edge)) for g in grads)
+        grads.append(None if g is None else views.arranged(wrap(g._array, g._edge)))
+    return tuple(grads)
 
 
 def backward(
@@ -112,20 +114,24 @@ def _alias(x: Tensor) -> Tensor:
 
 
 def _listed(items: Any) -> list[Any]:
+    if type(items) is list:
+        return items
     is_many = hasattr(items, "__iter__") and not hasattr(items, "shape")  # Nor another's array.
     return list(items) if is_many else [items]
 
 
 def _edges(where: str, role: str, tensors: Sequence[Tensor]) -> list[Edge]:
-    dispatch.check_tensor(where, *tensors)
-    tensors = [views.current(x) for x in tensors]
-    for position, x in enumerate(tensors):
-        if x._edge is None:
+    edges: list[Edge] = []
+    for x in tensors:
+        if not isinstance(x, Tensor):
+            raise dispatch.not_a_tensor(where, x)
+        if (edge := views.current(x)._edge) is None:
             raise AutodiffError(
-                f"{where}: {role} {position} does not require a gradient. Make its inputs with "
+                f"{where}: {role} {len(edges)} does not require a gradient. Make its inputs with "
                 "requires_grad=True, and compute it outside no_grad"
             )
-    return [cast(Edge, x._edge) for x in tensors]
+        edges.append(edge)
+    return edges
 
 
 def _seeds(where: str, outputs: Any, grads: Any) -> Seeds:
@@ -133,8 +139,8 @@ def _seeds(where: str, outputs: Any, grads: Any) -> Seeds:
     given = [None] * len(roots) if grads is None else _listed(grads)
     if len(given) != len(roots):
         raise ShapeError(f"{where}: got {len(roots)} outputs but {len(given)} gradients for them")
-    edges = _edges(where, "output", roots)
-    return [(edge, _seed(where, y, g)) for edge, y, g in zip(edges, roots, given, strict=True)]
+    edges = enumerate(_edges(where, "output", roots))
+    return [(edge, _seed(where, roots[at], given[at])) for at, edge in edges]
 
 
 def _seed(where: str, output: Tensor, given: Tensor | None) -> Tensor:
@@ -145,9 +151,10 @@ def _seed(where: str, output: Tensor, given: Tensor | None) -> Tensor:
                 "pass one, or reduce the output to one element"
             )
         return dispatch.create(Full(output.shape, 1.0, output.dtype), output._array.layout.device)
-    dispatch.check_tensor(where, given)
-    given = given.to(output.dtype)
-    dispatch.check_type(f"{where}: an output's gradient", given, dispatch.type_of(output))
+    if not isinstance(given, Tensor) or given._array.layout is not output._array.layout:
+        dispatch.check_tensor(where, given)
+        given = given.to(output.dtype)
+        dispatch.check_type(f"{where}: an output's gradient", given, dispatch.type_of(output))
     return views.current(given)
 
 
@@ -191,7 +198,7 @@ def propagate(
 
 
 def _accumulate(pending: dict[Edge, Tensor], edge: Edge, g: Tensor) -> None:
-    pending[edge] = dispatch.apply_all(_ADD, (pending[edge], g))[0] if edge in pending else g
+    pending[edge] = dispatch.apply(_ADD, pending[edge], g) if edge in pending else g
 
 
 def _pull_back(
@@ -212,14 +219,15 @@ def _pull_back(
 
 def _schedule(roots: list[Origin], wanted: Collection[Edge] | None) -> list[tuple[Record, Needs]]:
     """The records to run, newest first, each with the inputs whose gradients lead somewhere."""
-    oldest = -1 if wanted is None else min((edge[0].sequence for edge in wanted), default=-1)
-    records = sorted(reachable(roots, oldest), key=operator.attrgetter("sequence"))
+    oldest = min([edge[0].sequence for edge in wanted]) if wanted else -1
+    records = sorted(reachable(roots, oldest), key=_SEQUENCE)
     if wanted is None:
         schedule = [(record, record.needs) for record in records]
     else:
-        schedule, useful = [], set[Origin]()
+        schedule = []
+        useful: set[Origin] = set()
         for record in records:
-            needs = tuple(e is not None and (e in wanted or e[0] in useful) for e in record.edges)
+            needs = tuple([e is not None and (e in wanted or e[0] in useful) for e in record.edges])
             if any(needs):
                 useful.add(record)
                 schedule.append((record, needs))
@@ -234,7 +242,8 @@ def _schedule(roots: list[Origin], wanted: Collection[Edge] | None) -> list[tupl
 
 def reachable(roots: list[Origin], oldest: int) -> list[Record]:
     """The records behind `roots` that are newer than `oldest`."""
-    seen, stack, records = set(roots), list(set(roots)), []
+    seen, records = set(roots), []
+    stack = list(seen)
     while stack:
         origin = stack.pop()
         if origin.sequence > oldest and isinstance(origin, Record):

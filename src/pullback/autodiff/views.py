@@ -5,6 +5,7 @@ A view is not told of a write to its source. It notices when it is next used, an
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from pullback.autodiff import dispatch, fusing
@@ -109,8 +110,8 @@ def take(op: Op, x: Tensor, always: bool = False) -> Tensor:
     if type(x) is not Tensor or x._link is not None or mode.executor is not None:
         dispatch.check_tensor(op.name, x)
         x = current(x)
-        return tie(dispatch.apply_all(op, (_bare(x),))[0], op, x, always)
-    return tie(dispatch.apply_all(op, (x,))[0], op, x, always)
+        return tie(dispatch.apply(op, _bare(x)), op, x, always)
+    return tie(dispatch.apply(op, x), op, x, always)
 
 
 def tie(view: Tensor, op: Op, x: Tensor, always: bool = False) -> Tensor:
@@ -148,15 +149,19 @@ def copy_of(x: Tensor) -> Tensor:
 
 def follow(op: Op, inputs: Sequence[Tensor], outputs: list[Tensor]) -> None:
     """Gives an op's outputs the form of its inputs, and memory that no other library can write."""
-    forms = [form_of(x).view for x in inputs]
+    forms = tuple(map(form_of, inputs))
     for at, out in enumerate(outputs):
-        order = None
-        if isinstance(op, (*_KEEP_ANY_ORDER, fusing.FusedCall)):
-            order = shared_order(forms, out.shape)
-        elif isinstance(op, _KEEP_CHANNELS_LAST) and out.ndim > 3:
-            last = channels_last(out.ndim)
-            order = last if any(x.order == last for x in forms[:2]) else None
-        outputs[at] = arranged(out, order)
+        outputs[at] = arranged(out, _followed_order(type(op), forms, out._array.layout.shape))
+
+
+@functools.lru_cache(4096)
+def _followed_order(kind: type[Op], forms: tuple[Form, ...], shape: Shape) -> Shape | None:
+    if issubclass(kind, (*_KEEP_ANY_ORDER, fusing.FusedCall)):
+        return shared_order([form.view for form in forms], shape)
+    if issubclass(kind, _KEEP_CHANNELS_LAST) and len(shape) > 3:
+        last = channels_last(len(shape))
+        return last if any(form.order == last for form in forms[:2]) else None
+    return None
 
 
 def detach(x: Tensor) -> Tensor:

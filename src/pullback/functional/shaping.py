@@ -8,6 +8,7 @@ from math import prod
 from typing import Any
 
 from pullback.autodiff import dispatch, views
+from pullback.autodiff.mode import is_watched
 from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.arguments import (
     Ints,
@@ -33,8 +34,9 @@ _reshape_to = functools.lru_cache(1024)(Reshape)
 
 
 def rank_of(where: str, x: Tensor) -> int:
-    dispatch.check_tensor(where, x)
-    return x.ndim
+    if not isinstance(x, Tensor):
+        raise dispatch.not_a_tensor(where, x)
+    return len(x._array.layout.shape)
 
 
 def _fill_in(where: str, shape: Shape, count: int) -> Shape:
@@ -90,7 +92,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     if start >= end:
         raise OptionError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
     shape = input.shape
-    return reshape(input, (*shape[:start], prod(shape[start:end]), *shape[end:]))
+    return views.take(_reshape_to((*shape[:start], prod(shape[start:end]), *shape[end:])), input)
 
 
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
@@ -99,13 +101,14 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     parts = _fill_in("unflatten", read_ints("unflatten", "sizes", sizes), shape[axis])
     if prod(parts) != shape[axis]:
         raise ShapeError(f"unflatten: sizes {parts} do not make up axis {axis} of shape {shape}")
-    return reshape(input, (*shape[:axis], *parts, *shape[axis + 1 :]))
+    return views.take(_reshape_to((*shape[:axis], *parts, *shape[axis + 1 :])), input)
 
 
 def squeeze(input: Tensor, dim: Ints | None = None) -> Tensor:
     """Drops the axes of size 1, or those among `dim`."""
     axes = read_axes("squeeze", dim, rank_of("squeeze", input))
-    return reshape(input, [n for axis, n in enumerate(input.shape) if n != 1 or axis not in axes])
+    shape = tuple([n for axis, n in enumerate(input.shape) if n != 1 or axis not in axes])
+    return views.take(_reshape_to(shape), input)
 
 
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
@@ -150,17 +153,19 @@ def swap_last_axes(input: Tensor) -> Tensor:
 
 def movedim(input: Tensor, source: Ints, destination: Ints) -> Tensor:
     """Moves axes to new places; the others keep their order."""
-    rank = rank_of("movedim", input)
-    olds, news = (
-        [read_axis("movedim", dim, rank) for dim in read_ints("movedim", "dims", dims)]
-        for dims in (source, destination)
-    )
+    olds, news = read_ints("movedim", "dims", source), read_ints("movedim", "dims", destination)
+    return views.take(_moving(rank_of("movedim", input), olds, news), input)
+
+
+@functools.lru_cache(1024)
+def _moving(rank: int, source: Shape, destination: Shape) -> Permute:
+    olds, news = ([read_axis("movedim", dim, rank) for dim in x] for x in (source, destination))
     if not len(olds) == len(news) == len(set(olds)) == len(set(news)):
         raise OptionError(f"movedim: {source} and {destination} must pair up distinct axes")
     order = [axis for axis in range(rank) if axis not in olds]
     for new, old in sorted(zip(news, olds, strict=True)):
         order.insert(new, old)
-    return permute(input, order if rank else ())
+    return Permute(tuple(order) if rank else ())
 
 
 def broadcast_to(input: Tensor, size: Ints) -> Tensor:
@@ -256,7 +261,8 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if len({x.shape for x in tensors}) > 1:
         raise ShapeError(f"stack: shapes must be equal; got {[x.shape for x in tensors]}")
     axis, shape = read_axis("stack", dim, tensors[0].ndim + 1), tensors[0].shape
-    if axis == len(shape) or len(tensors) < _MANY_PARTS:
+    is_plain = axis == 0 and not is_watched() and all(x._link is None for x in tensors)
+    if axis == len(shape) or (len(tensors) < _MANY_PARTS and not is_plain):
         return cat([unsqueeze(x, axis) for x in tensors], axis)
     joined = dispatch.apply_all(Cat(axis), tensors)[0]  # It spares a view of each.
     return dispatch.apply(Reshape((*shape[:axis], len(tensors), *shape[axis:])), joined)

@@ -1,5 +1,6 @@
 """Ops that rearrange elements and compute nothing. Most are views."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from math import prod
 
@@ -136,10 +137,15 @@ class Permute(Linear, frozen=True):
         return TensorType(tuple(x.shape[axis] for axis in self.axes), x.dtype)
 
     def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
-        return e(Permute(tuple(map(self.axes.index, range(len(self.axes))))), grad)
+        return e(_undoing(self.axes), grad)
 
     def batched(self, b: Batch) -> Results:
         return b.apply(Permute((0, *shifted(self.axes))), *b.inputs)
+
+
+@functools.lru_cache(256)
+def _undoing(axes: Shape) -> Permute:
+    return Permute(tuple(map(axes.index, range(len(axes)))))
 
 
 class Expand(Linear, frozen=True):

@@ -28,6 +28,7 @@ class Form:
     """
 
     view: Operand
+    order: Shape
     is_permuted: bool
     is_broadcast: bool
     """Whether it was taken through a broadcast, in which elements share a place."""
@@ -35,7 +36,8 @@ class Form:
     @staticmethod
     @functools.lru_cache(4096)  # Equal forms are then mostly one object, and share what follows.
     def of(view: Operand, is_broadcast: bool = False) -> Form:
-        return Form(view, view.order != tuple(range(view.rank)), is_broadcast or view.is_broadcast)
+        order, is_broadcast = view.order, is_broadcast or view.is_broadcast
+        return Form(view, order, order != tuple(range(view.rank)), is_broadcast)
 
 
 @functools.lru_cache(4096)
@@ -120,7 +122,7 @@ def own_link(x: Tensor, form: Form) -> Link | None:
     """The link of a tensor that has no source. Most need none."""
     if not (form.is_permuted or x._array.block.is_shared):
         return None
-    link = new_link(NONE, x, None, dense_form(form.view.shape, form.view.order), holds=False)
+    link = new_link(NONE, x, None, dense_form(form.view.shape, form.order), holds=False)
     link.seen = None
     return link
 
