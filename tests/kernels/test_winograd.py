@@ -67,6 +67,21 @@ def test_drawn_layers_match_pytorch(seed, device, is_software):
 
 
 @pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize("shape", [(1, 16, 13, 9, 10), (5, 9, 2, 5, 6)])
+def test_a_volume_is_tiled_plane_by_plane(shape, device, is_software):
+    if is_software:
+        pytest.skip("a software adapter compiles it too slowly")
+
+    def function(m, x, weight):
+        return m.conv3d(
+            x, weight, padding=(2, 1, 0), **(STRICT if m is pb and device != "cpu" else {})
+        )
+
+    row = case("volume", function, channels_last(*shape), In((10, shape[1], 3, 3, 3), -0.1, 0.1))
+    table.check(row, pb.float32, device, higher=False)
+
+
+@pytest.mark.usefixtures("forced")
 def test_it_compiles_for_cuda():
     pytest.importorskip("cuda.bindings")
     device = compiling_device("sm_90")
@@ -75,13 +90,20 @@ def test_it_compiles_for_cuda():
 
 @pytest.mark.usefixtures("forced")
 @pytest.mark.parametrize("value", [np.inf, np.nan, 3e38])
-def test_results_are_finite_just_where_the_direct_sums_are(value, device):
+@pytest.mark.parametrize("planes", [(), (4,)])
+def test_results_are_finite_just_where_the_direct_sums_are(planes, value, device, is_software):
+    if planes and is_software:
+        pytest.skip("a software adapter compiles it too slowly")
     rng, strict = np.random.default_rng(0), {} if device == "cpu" else STRICT
-    x, weight = rng.normal(size=(1, 16, 12, 13)), rng.uniform(0.1, 0.2, (16, 16, 3, 3))
-    x[0, 3, 5, 6] = value
-    expected = pb.conv2d(pb.tensor(x), pb.tensor(weight), padding=1).numpy()
+    x, weight = (
+        rng.normal(size=(2, 16, *planes, 12, 13)),
+        rng.uniform(0.1, 0.2, (16, 16, 3, 3, 3)[: 4 + len(planes)]),
+    )
+    x[(1, 3, 2)[: 2 + len(planes)]][5, 6] = value
+    convolve = pb.conv3d if planes else pb.conv2d
+    expected = convolve(pb.tensor(x), pb.tensor(weight), padding=1).numpy()
     given = [pb.tensor(y, dtype=pb.float32, device=device) for y in (x, weight)]
-    found = pb.conv2d(*given, padding=1, **strict).numpy()
+    found = convolve(*given, padding=1, **strict).numpy()
     table.assert_close(found, expected, 1e-5)
 
 

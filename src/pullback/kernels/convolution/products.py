@@ -70,11 +70,7 @@ def _contraction(c: Correlation, bounded: Sequence[int]) -> Contraction:
 
 def weight_contraction(c: Correlation) -> Contraction:
     """The same axes, but summed over positions, with the weight as the result."""
-    (forward,) = contractions([c])
-    batch, positions, columns, taps = (
-        tuple(axis._replace(b=axis.out, out=axis.b) for axis in axes) for axes in forward.axes
-    )
-    return Contraction(forward.a, Factor(c.out), c.weight, None, batch, taps, columns, positions)
+    return contractions([c])[0].for_second_factor()
 
 
 def try_correlate(p: PlanBuilder, phases: Phases) -> bool:

@@ -20,7 +20,7 @@ from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand, channels_last, size_in_bytes
 from pullback.rounding import ceil_div, round_up
 
-LEAST_CHANNELS = 8
+_LEAST_CHANNELS = 8
 """In and out of each group."""
 _MOST_PHASES = 9
 """In one launch."""
@@ -32,12 +32,12 @@ _NARROW_GRADIENT = 64
 """With no more channels than this, loading the input bounds a weight's gradient."""
 
 
-def _suits(p: PlanBuilder, op: Convolution, x: Operand, out: Operand) -> bool:
+def suits_tensor_cores(p: PlanBuilder, op: Convolution, x: Operand, out: Operand) -> bool:
     may_round = x.dtype is float32 and op.precision == "default"
     return (
         p.target.has_tensor_cores
         and (may_round or x.dtype in (bfloat16, float16))
-        and min(x.shape[1], out.shape[1]) >= LEAST_CHANNELS * op.groups
+        and min(x.shape[1], out.shape[1]) >= _LEAST_CHANNELS * op.groups
     )
 
 
@@ -56,7 +56,7 @@ def try_layer_on_tensor_cores(
     p: PlanBuilder, op: Layer, x: Operand, weight: Operand, bias: Operand | None, out: Operand
 ) -> bool:
     """Plans the outputs that some tap reaches, if the layer suits and its copies fit."""
-    if not _suits(p, op, x, out):
+    if not suits_tensor_cores(p, op, x, out):
         return False
     room, phases = size_in_bytes(x, weight, out), layer_phases(op, x, weight, bias, out)
     work = sum(prod(c.taps) * c.out.size for c in phases) * phases[0].in_channels
@@ -85,7 +85,7 @@ def weight_gradient_on_tensor_cores(
     p: PlanBuilder, op: ConvWeightBackward, x: Operand, grad: Operand
 ) -> Operand | None:
     """Plans it, if it suits and its copies fit. Its channels are adjacent if those of `x` are."""
-    if not _suits(p, op, x, grad):
+    if not suits_tensor_cores(p, op, x, grad):
         return None
     shape, order = op.infer(x, grad).shape, channels_last(x.rank)
     unplaced = Operand(-1, x.dtype, shape, dense_strides(shape, order))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from pullback.dtypes import float32
 from pullback.graph import Shape
-from pullback.kernels.convolution.tensor_products import LEAST_CHANNELS
+from pullback.kernels.convolution.tensor_products import suits_tensor_cores
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.pointwise.movement import copy
 from pullback.ops.convolution import Conv, Convolution, ConvTranspose, ConvWeightBackward, Layer
@@ -31,10 +31,14 @@ def has_whole_patches(p: PlanBuilder, op: Convolution, kernel: Shape, image: Ope
     return is_plain and fits and is_worthwhile and gains and image.size > 0
 
 
-def _pointwise(op: Convolution, image: Operand, **more: Shape) -> Convolution:
-    ones = (1,) * len(op.stride)
-    # A layer of few channels never rounds to TF32, though its patches have many.
-    is_exact = image.dtype == float32 and image.shape[1] < LEAST_CHANNELS
+def _pointwise(
+    p: PlanBuilder, op: Convolution, x: Operand, out: Operand, **more: Shape
+) -> Convolution:
+    """It rounds to TF32 only if the layer itself would, though its patches have more channels."""
+    ones, is_exact = (
+        (1,) * len(op.stride),
+        x.dtype is float32 and not suits_tensor_cores(p, op, x, out),
+    )
     precision = "highest" if is_exact else op.precision
     return replace(op, stride=ones, padding=((0, 0),) * len(ones), precision=precision, **more)
 
@@ -66,12 +70,14 @@ def layer_of_patches(
     kernel, flat = weight.shape[2:], _flat(p, weight)
     if isinstance(op, Conv):
         pixels = _as_pixels(p, x, out.shape[2:], kernel)
-        copy(p, p.apply(_pointwise(op, x), pixels, flat, *bias), out)
+        copy(p, p.apply(_pointwise(p, op, x, out), pixels, flat, *bias), out)
         return
     places = _patches(out, x.shape[2:], kernel)
     if places.size < out.size:
         fill(p, out, 0)
-    pixels = p.apply(_pointwise(op, out), p.packed(x, channels_last(x.rank)), flat).move_axis(1, -1)
+    pixels = p.apply(_pointwise(p, op, x, out), p.packed(x, channels_last(x.rank)), flat).move_axis(
+        1, -1
+    )
     copy(p, p.reshape(pixels, places.shape), places)
 
 
@@ -79,5 +85,5 @@ def weight_gradient_of_patches(
     p: PlanBuilder, op: ConvWeightBackward, x: Operand, output_grad: Operand
 ) -> Operand:
     pixels = _as_pixels(p, x, output_grad.shape[2:], op.kernel_size)
-    pointwise = _pointwise(op, x, kernel_size=(1,) * len(op.stride))
+    pointwise = _pointwise(p, op, x, output_grad, kernel_size=(1,) * len(op.stride))
     return p.reshape(p.apply(pointwise, pixels, output_grad), op.infer(x, output_grad).shape)

@@ -83,6 +83,13 @@ class Contraction(NamedTuple):
         )
         return Contraction(self.b, self.a, self.out, self.bias, batch, columns, rows, depth)
 
+    def for_second_factor(self) -> "Contraction":
+        """The gradient of `b`, written to `b`, from one of the result, which is read from `out`."""
+        batch, rows, columns, depth = (
+            tuple(axis._replace(b=axis.out, out=axis.b) for axis in axes) for axes in self.axes
+        )
+        return Contraction(self.a, Factor(self.out), self.b.data, None, batch, depth, columns, rows)
+
     def simplified(self) -> "Contraction":
         """With as few axes as can be, at least one of each kind, and the fastest last."""
         more_rows = [axis for axis in self.batch if axis.b == 0]

@@ -50,9 +50,10 @@ def choose_outputs(p: PlanBuilder, op: Convolution, c: Correlation) -> int | Non
 
     def cost(side: int) -> float:
         layer = _Layer(c, side)
-        each = inputs * outputs + costs.image * (inputs + outputs)
-        total = layer.points * (layer.tiles * each + costs.weight * inputs * outputs)
-        fits = layer.points <= _MOST_POINTS and layer.points * inputs * outputs <= _MOST_FACTORS
+        factors = layer.summed * inputs * outputs
+        moved = layer.source_count * inputs + layer.tiles * outputs
+        total = layer.points * ((layer.tiles + costs.weight) * factors + costs.image * moved)
+        fits = layer.points <= _MOST_POINTS and layer.points * factors <= _MOST_FACTORS
         return total if fits else math.inf
 
     best = min((4, 2), key=cost)
@@ -60,26 +61,59 @@ def choose_outputs(p: PlanBuilder, op: Convolution, c: Correlation) -> int | Non
 
 
 class _Layer:
-    """A correlation, cut into tiles with `side` outputs on each axis that has several taps."""
+    """A correlation, cut into tiles with `side` outputs on each axis that has several taps.
+
+    A volume is tiled plane by plane, and its products sum the taps across the planes. Tiles on all
+    three axes would have to be small, and so would have over three times the points.
+    """
 
     def __init__(self, c: Correlation, side: int) -> None:
         self.c, self.side = c, side
+        self.summed = c.taps[0] if c.taps.count(3) > 2 and c.windows[0].dilation == 1 else 1
+        self._taps = (c.taps[0] // self.summed, *c.taps[1:])
         self.axes = [
             _tiling(size, side if taps > 1 else 1, window.dilation if taps > 1 else 1)
-            for size, taps, window in zip(c.out.shape[SPATIAL:], c.taps, c.windows, strict=True)
+            for size, taps, window in zip(c.out.shape[SPATIAL:], self._taps, c.windows, strict=True)
         ]
-        each = [matrices(x.outputs, taps) for x, taps in zip(self.axes, c.taps, strict=True)]
+        each = [matrices(x.outputs, taps) for x, taps in zip(self.axes, self._taps, strict=True)]
         self.of_source, self.of_weight, self.of_output = zip(*each, strict=True)
         self.points = math.prod(map(len, self.of_source))
-        self.tiles: int = c.out.shape[0] * math.prod(x.count for x in self.axes)
+        self._plane: int = math.prod(x.count for x in self.axes[1:])
+        self.tiles: int = c.out.shape[0] * self.axes[0].count * self._plane
+        self.source_count = self.tiles + c.out.shape[0] * (self.summed - 1) * self._plane
 
-    def source_tiles(self, image: Operand) -> Tiles:
+    def source_tiles(self, image: Operand, *, with_halo: bool = True) -> Tiles:
+        """With the further planes that the summed taps reach, or else one for each output tile."""
         pairs = zip(self.axes, self.c.windows, strict=True)
-        return Tiles(image, [axis._replace(start=window.start) for axis, window in pairs])
+        first, *rest = (axis._replace(start=window.start) for axis, window in pairs)
+        return Tiles(
+            image, [first._replace(count=first.count + (self.summed - 1) * with_halo), *rest]
+        )
 
     def weight_tiles(self, weight: Operand) -> Tiles:
-        """Each input channel's taps are an image of one tile."""
-        return Tiles(weight, [Tiling(taps, 1, 1) for taps in self.c.taps])
+        """Each input channel's taps are an image with a tile for each summed tap."""
+        first, *rest = (Tiling(taps, 1, 1) for taps in self._taps)
+        return Tiles(weight, [first._replace(count=self.summed), *rest])
+
+    def empty_factors(self, p: PlanBuilder) -> Operand:
+        return _empty_points(p, self.points, self.summed * self.c.in_channels, self.c.out_channels)
+
+    def product(self, source: Operand, factors: Operand, out: Operand) -> Contraction:
+        """At each point, the source's tiles times the factors."""
+        samples, inputs, outputs = self.c.out.shape[0], self.c.in_channels, self.c.out_channels
+        tiles = self.tiles // samples
+        sample = Axis(samples, a=self.source_count // samples * inputs, out=tiles * outputs)
+        taps = Axis(self.summed, a=self._plane * inputs, b=outputs)
+        return Contraction(
+            Factor(source),
+            Factor(factors),
+            out,
+            None,
+            batch=(Axis(self.points, source.strides[0], factors.strides[0], out.strides[0]),),
+            rows=(sample, Axis(tiles, a=inputs, out=outputs)),
+            columns=(Axis(outputs, b=1, out=1),),
+            depth=(taps, Axis(inputs, a=1, b=self.summed * outputs)),
+        )
 
     def slabs(self, p: PlanBuilder) -> list["_Layer"]:
         """Whole samples, or bands of one. Each reads all the weights, so it must not be small."""
@@ -143,16 +177,14 @@ def _empty_points(p: PlanBuilder, points: int, rows: int, columns: int) -> Opera
 class _Side:
     """The scratch for one tensor's slabs: their points, and a copy with channels last."""
 
-    def __init__(self, p: PlanBuilder, slabs: Sequence[_Layer], images: Sequence[Operand]) -> None:
+    def __init__(self, p: PlanBuilder, points: int, tiles: int, images: Sequence[Operand]) -> None:
         self._p, like = p, images[0]
-        self._points = _empty_points(
-            p, slabs[0].points, max(x.tiles for x in slabs), like.shape[-1]
-        )
+        self._points = _empty_points(p, points, tiles, like.shape[-1])
         largest = max(x.size for x in images)
         self._turned = None if like.strides[-1] == 1 else p.empty((largest,), like.dtype)
 
-    def points(self, slab: _Layer) -> Operand:
-        return self._points.narrow(1, 0, slab.tiles)
+    def points(self, tiles: int) -> Operand:
+        return self._points.narrow(1, 0, tiles)
 
     def with_channels_last(self, image: Operand) -> Operand:
         return image if self._turned is None else _dense(self._turned, image.shape)
@@ -168,22 +200,24 @@ class _Side:
 
 
 def _sides(p: PlanBuilder, slabs: Sequence[_Layer]) -> Iterator[_Side]:
-    yield _Side(p, slabs, [_image(x.c.source) for x in slabs])
-    yield _Side(p, slabs, [_image(x.c.out) for x in slabs])
+    points = slabs[0].points
+    yield _Side(p, points, max(x.source_count for x in slabs), [_image(x.c.source) for x in slabs])
+    yield _Side(p, points, max(x.tiles for x in slabs), [_image(x.c.out) for x in slabs])
 
 
 def correlate_by_points(p: PlanBuilder, c: Correlation, side: int) -> None:
     layer, weight = _Layer(c, side), p.packed(_taps(c.weight))
-    factors = _empty_points(p, layer.points, c.in_channels, c.out_channels)
-    spread(p, layer.weight_tiles(weight), layer.of_weight, factors)
+    spread(p, layer.weight_tiles(weight), layer.of_weight, factors := layer.empty_factors(p))
     bias = c.bias and c.bias.with_axes(c.bias.axes()[1:])
     inputs, outputs = _sides(p, slabs := layer.slabs(p))
     for slab in slabs:
-        source, out = slab.source_tiles(inputs.read(_image(slab.c.source))), _image(slab.c.out)
-        spread(p, source, slab.of_source, inputs.points(slab))
-        _multiply(p, inputs.points(slab), factors, None, outputs.points(slab))
+        source, out = inputs.read(_image(slab.c.source)), _image(slab.c.out)
+        given, sums = inputs.points(slab.source_count), outputs.points(slab.tiles)
+        spread(p, slab.source_tiles(source), slab.of_source, given)
+        _multiply(p, slab.product(given, factors, sums))
+        direct = Direct(slab.source_tiles(source, with_halo=False), weight, c.taps)
         tiles = Tiles(outputs.with_channels_last(out), slab.axes)
-        collect(p, outputs.points(slab), slab.of_output, tiles, bias, Direct(source, weight))
+        collect(p, sums, slab.of_output, tiles, bias, direct)
         outputs.write(out)
 
 
@@ -193,28 +227,20 @@ def weight_gradient_by_points(p: PlanBuilder, c: Correlation, side: int) -> None
     inputs, outputs = _sides(p, slabs := layer.slabs(p))
     for slab in slabs:
         source, grad = inputs.read(_image(slab.c.source)), outputs.read(_image(slab.c.out))
-        spread(p, slab.source_tiles(source), slab.of_source, inputs.points(slab))
-        spread(p, Tiles(grad, slab.axes), slab.of_output, outputs.points(slab))
-        sums = _empty_points(p, layer.points, c.in_channels, c.out_channels)
-        _multiply(p, inputs.points(slab).permute((0, 2, 1)), outputs.points(slab), before, sums)
+        given, grads = inputs.points(slab.source_count), outputs.points(slab.tiles)
+        spread(p, slab.source_tiles(source), slab.of_source, given)
+        spread(p, Tiles(grad, slab.axes), slab.of_output, grads)
+        sums = layer.empty_factors(p)
+        _multiply(p, slab.product(given, sums, grads).for_second_factor(), before)
         before = sums
     weight = p.empty(_taps(c.weight).shape, c.weight.dtype)
     collect(p, sums, layer.of_weight, layer.weight_tiles(weight))
     copy(p, weight, _taps(c.weight))
 
 
-def _multiply(p: PlanBuilder, a: Operand, b: Operand, added: Operand | None, out: Operand) -> None:
-    """out = a @ b + added, at each point. `added` lies as `out` does."""
-    (points, rows, depth), step = a.shape, int(added is not None)
-    point, row, column = out.strides
-    product = Contraction(
-        Factor(a),
-        Factor(b),
-        out,
-        added,
-        batch=(Axis(points, a.strides[0], b.strides[0], point, point * step),),
-        rows=(Axis(rows, a=a.strides[1], out=row, bias=row * step),),
-        columns=(Axis(b.shape[2], b=b.strides[2], out=column, bias=column * step),),
-        depth=(Axis(depth, a=a.strides[2], b=b.strides[1]),),
-    )
-    contract(p, product, a.nbytes if p.target.is_gpu else 0)
+def _multiply(p: PlanBuilder, c: Contraction, added: Operand | None = None) -> None:
+    """`added` lies as the result does."""
+    if added is not None:
+        axes = (tuple(x._replace(bias=x.out) for x in kind) for kind in c.axes)
+        c = Contraction(c.a, c.b, c.out, added, *axes)
+    contract(p, c, c.a.data.nbytes if p.target.is_gpu else 0)

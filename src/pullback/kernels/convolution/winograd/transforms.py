@@ -64,6 +64,7 @@ class Direct(NamedTuple):
 
     source: Tiles
     weight: Any
+    taps: Sequence[int]
 
 
 def spread(p: PlanBuilder, tiles: Tiles, matrices: Sequence[Matrix], points: Operand) -> None:
@@ -138,11 +139,13 @@ def _sum_directly(
     matrices: Sequence[Matrix],
     sums: Mapping[tuple[int, ...], lang.Variable],
 ) -> None:
-    (tile, column), (source, weight) = at.coordinates, direct
-    taps = list(itertools.product(*(range(len(x[0]) - len(x) + 1) for x in matrices)))
+    (tile, column), (source, weight, counts) = at.coordinates, direct
+    taps = list(itertools.product(*map(range, counts)))
     for total in sums.values():
         total.value = lang.constant(0, float32).splat(at.lanes)
-    places = list(source.places(tile, [len(x[0]) for x in matrices]))
+    places = list(
+        source.places(tile, [len(x) + n - 1 for x, n in zip(matrices, counts, strict=True)])
+    )
     for channel in k.range(weight.shape[0]):
         step = channel * source.image.strides[-1]
         patch = {n: source.image.buffer.load(at + step, mask=inside) for n, at, inside in places}
