@@ -66,6 +66,13 @@ def random_row():
     return case("random", draw, reference=lambda: [*map(in_float64, draw(pb))])
 
 
+def order_row():
+    def draw(m):
+        return apply(pb.ir.Random((2, 9), "order", pb.int64), pb.tensor(1))
+
+    return case("order", draw, reference=lambda: in_float64(draw(pb)))
+
+
 def other_rows():
     boxes = In((6, 4), values=lambda rng, _: rng.random((6, 4)) + np.arange(4) // 2, constant=True)
 
@@ -98,6 +105,9 @@ def other_rows():
     def backwards(x):
         return apply(pb.ir.CumulativeProduct(0, reverse=True), x)
 
+    def places(x):
+        return apply(pb.ir.TruePlaces(2), x > x.median())
+
     def spoil(rng, shape):
         return np.where(rng.random(shape) < 0.3, np.nan, rng.uniform(-1, 1, shape))
 
@@ -121,6 +131,8 @@ def other_rows():
         optimiser_row("Adam", weight_decay=0.1),
         optimiser_row("AdamW", amsgrad=True, maximize=True),
         random_row(),
+        order_row(),
+        through("true places", places, lambda x: (x > x.median()).nonzero()[:2, 0].int(), (7,)),
         case("certain draw", certain_draw),
         case("constants", constants, reference=lambda: [*map(in_float64, constants(pb))]),
         case("ranges", lambda m: [m.arange(2, 11, 3), m.linspace(-1, 2, 5)]),

@@ -1,5 +1,6 @@
 """Which tensors count as channels-last, and that every family of ops agrees."""
 
+import numpy as np
 import pytest
 
 import pullback as pb
@@ -56,3 +57,20 @@ def test_copies_between_a_few_planes_and_their_pixels(channels, dtype):
     assert woven.stride(1) == 1
     assert woven.tolist() == woven.contiguous().tolist() == x.tolist()
     assert woven.flip(1).tolist() == x.numpy()[:, ::-1].tolist()
+
+
+@pytest.mark.parametrize("rows", [4096, 4099, 5005])
+@pytest.mark.parametrize("width", [2, 3, 8])
+def test_a_row_that_many_short_rows_share(rows, width):
+    rng = np.random.default_rng(0)
+    x, scale, shift = (rng.random(s, np.float32) for s in ((2, rows, width), (2, 1, width), width))
+    given = [pb.tensor(y) for y in (x, scale, shift)]
+    for run in (pb.lerp, pb.jit(pb.lerp)):
+        np.testing.assert_allclose(run(*given).numpy(), x + (scale - x) * shift, atol=1e-6)
+
+
+@pytest.mark.parametrize("features", [11, 64])
+def test_a_linear_layer_reads_a_bias_with_gaps(features, device):
+    x, weight = (pb.ones(n, 8, dtype=pb.bfloat16, device=device) for n in (9, features))
+    bias = pb.arange(2 * features, device=device).bfloat16()[::2]
+    assert pb.linear(x, weight, bias).tolist() == [[*range(8, 8 + 2 * features, 2)]] * 9

@@ -72,6 +72,28 @@ def test_long_sums_are_accurate_and_repeat(pattern, size, width, device, threads
         np.testing.assert_array_equal(runs[0], expected.astype(np.float32))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64"])
+@pytest.mark.parametrize(
+    ("shape", "count"),
+    [((37, 50, 1), 70), ((2, 300, 77), 90), ((3, 4500, 5), 9000), ((1, 90_001, 1), 140_000)],
+)
+def test_each_term_with_an_index_of_its_own(shape, count, dtype, device):
+    """A GPU sums the first two in shared memory as they are, and first sorts the others."""
+    if getattr(pb, dtype) not in get_device(device).dtypes:
+        pytest.skip(f"{device} has no {dtype}")
+    rng, picked = np.random.default_rng(0), (shape[0], count, shape[2])
+    x, source = (rng.integers(-1000, 1000, size).astype(dtype) for size in (shape, picked))
+    index = rng.integers(0, shape[1], picked) * (rng.random(picked) < 0.9)
+    if x.dtype.kind == "f":
+        source[0, :3, 0] = INF, NAN, -INF
+    expected = torch.tensor(x).scatter_add(1, torch.tensor(index), torch.tensor(source))
+    x, good, source = (pb.tensor(a, device=device) for a in (x, index, source))
+    np.testing.assert_array_equal(x.scatter_add(1, good, source).numpy(), expected.numpy())
+    index[-1, -1, -1] = shape[1]
+    with pytest.raises(pb.PullbackError, match="scatter_add"):
+        x.scatter_add(1, pb.tensor(index, device=device), source).numpy()
+
+
 def test_values_that_are_not_finite_reach_only_their_own_elements(device):
     pairs = [(0, INF), (0, 1), (1, -INF), (2, INF), (3, NAN), (4, 2), (2, -INF), (4, 1e-3), (3, 1)]
     pairs += [(5, 3e38), (5, 3e38), (5, -3e38), (0, INF)]
@@ -221,3 +243,15 @@ def test_fold_adds_up_any_windows(device):
         options = size, kernel, dilation, padding, stride
         found = pb.fold(pb.tensor(columns.numpy(), device=device), *options)
         np.testing.assert_allclose(found.numpy(), torch.nn.functional.fold(columns, *options), 1e-5)
+
+
+def test_many_short_lines_with_one_index(device):
+    torch.manual_seed(0)
+    x, source = torch.randn(3000, 7), torch.randn(3000, 9)
+    index = torch.tensor([6, 0, 0, 3, 6, 1, 2, 6, 5])
+    found = pb.index_add(
+        pb.tensor(x.numpy(), device=device),
+        1,
+        *(pb.tensor(y.numpy(), device=device) for y in (index, source)),
+    )
+    np.testing.assert_allclose(found.numpy(), x.index_add(1, index, source).numpy(), atol=1e-5)

@@ -54,6 +54,19 @@ def test_median_and_quantile_give_nan_where_a_line_has_one(device):
             same(*(x.quantile(q, dim, keepdim, interpolation=how) for x in (ours, theirs)))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64"])
+@pytest.mark.parametrize("shape", [(5, 700), (2, 40_001)])
+def test_select_finds_what_a_stable_sort_puts_at_a_rank(shape, dtype, device):
+    if getattr(pb, dtype) not in get_device(device).dtypes:
+        pytest.skip(f"{device} has no {dtype}")
+    rng = np.random.default_rng(6)
+    values, ranks = awkward(rng, shape, dtype), rng.integers(0, shape[1], (shape[0], 4))
+    values[0], ranks[-1, :3] = rng.permutation(shape[1]), (0, shape[1] - 1, shape[1])
+    order = np.pad(values.argsort(kind="stable"), ((0, 0), (0, 1)))
+    found = dispatch.apply(pb.ir.Select(), *(pb.tensor(x, device=device) for x in (values, ranks)))
+    assert found.tolist() == np.take_along_axis(order, ranks, 1).tolist()
+
+
 def test_searchsorted(device):
     rng = np.random.default_rng(2)
     for size in (0, 1, 2, 7, 8, 1000):
@@ -67,7 +80,7 @@ def test_searchsorted(device):
 
 def test_nonzero_and_masked_select(device):
     rng = np.random.default_rng(3)
-    for shape in ((), (7,), (3, 0), (4, 5, 3)):
+    for shape in ((), (7,), (3, 0), (4, 5, 3), (32, 32), (301, 77)):
         values = np.asarray(rng.integers(-1, 2, shape), np.float32)
         ours, theirs = pb.tensor(values, device=device), torch.tensor(values)
         same(ours.nonzero(), theirs.nonzero())
@@ -78,12 +91,38 @@ def test_nonzero_and_masked_select(device):
         pb.jit(pb.nonzero)(ours)
 
 
-def test_randperm_is_the_same_permutation_on_every_device_and_under_jit(device):
+def test_true_places_stop_at_their_count_or_end_in_minus_ones(device):
+    mask = pb.arange(70, device=device) % 3 == 1
+    for count in (5, 60):
+        expected = [*range(1, 70, 3), *[-1] * 70][:count]
+        assert dispatch.apply(pb.ir.TruePlaces(count), mask).tolist() == expected
+
+
+@pytest.mark.parametrize("size", [3000, 4097, 70_001])
+def test_randperm_is_the_same_permutation_on_every_device_and_under_jit(size, device):
     pb.manual_seed(4)
-    expected = pb.randperm(3000).tolist()
+    expected = pb.randperm(size).tolist()
     pb.manual_seed(4)
-    assert pb.jit(lambda: pb.randperm(3000, device=device))().tolist() == expected
-    assert sorted(expected) == list(range(3000)) != expected
+    assert pb.jit(lambda: pb.randperm(size, device=device))().tolist() == expected
+    assert sorted(expected) == list(range(size)) != expected
+
+
+def test_long_permutations_have_the_statistics_of_uniform_ones():
+    """Its network has 65 rows of 64, so positions 1 and 64 apart are the likeliest to be tied."""
+    pb.manual_seed(7)
+    size, draws = 4097, 2000
+    found = np.stack([pb.randperm(size).numpy() for _ in range(draws)])
+
+    def is_uniform(values, bins):
+        counts = np.bincount(values.ravel(), minlength=size)[-bins:]
+        chi_square = ((counts - counts.mean()) ** 2).sum() / counts.mean()
+        return abs(chi_square - bins) < 4 * (2 * bins) ** 0.5
+
+    assert is_uniform((found - np.arange(size)) % size, size)
+    for apart in (1, 64):
+        assert is_uniform((found[:, apart:] - found[:, :-apart]) % size, size - 1)
+    rises = (np.diff(found) > 0).sum(1)
+    assert rises.var() == pytest.approx((size + 1) / 12, rel=0.12)
 
 
 @pytest.mark.parametrize("replacement", [False, True])

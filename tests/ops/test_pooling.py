@@ -66,6 +66,16 @@ def test_deeply_overlapping_averages_match_pytorch(device):
     compare("avg_pool2d", x, device, (10, 12), 1, (2, 6), last=True)
 
 
+@pytest.mark.parametrize("last", [False, True])
+def test_long_windows_match_pytorch(last, device):
+    rng = np.random.default_rng(0)
+    for shape, size in (((2, 3, 2, 9001), (1, 3)), ((1, 9, 700, 5), (2, 5))):
+        x = rng.integers(-9, 9, shape).astype(np.float32)
+        compare("adaptive_avg_pool2d", x, device, size, last=last)
+        x[0, 1, :, 2:4], x[0, 2] = NAN, -INF
+        compare("adaptive_max_pool2d", x, device, size, last=last, return_indices=True)
+
+
 def test_a_long_moving_average_needs_no_weight_for_each_tap():
     p = new_builder(get_device("cpu"))
     p.apply(AvgPool((1000,), (1,), (0,), False, True, None), p.empty((1, 1, 10**6), pb.float32))

@@ -92,22 +92,28 @@ def div(input: Tensor, other: Tensor | Number, *, rounding_mode: str | None = No
 
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
     """input + value · tensor1 · tensor2."""
-    return _add_combined("addcmul", mul, input, tensor1, tensor2, value)
+    return _add_combined("addcmul", input, tensor1, tensor2, value)
 
 
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
     """input + value · tensor1 / tensor2."""
-    return _add_combined("addcdiv", div, input, tensor1, tensor2, value)
+    return _add_combined("addcdiv", input, tensor1, tensor2, value)
 
 
-def _add_combined(
-    where: str, combine: Operator, input: Tensor, a: Tensor, b: Tensor, value: Number
-) -> Tensor:
+def _add_combined(where: str, input: Tensor, a: Tensor, b: Tensor, value: Number) -> Tensor:
     """Half types are rounded once, at the end."""
     dispatch.check_tensor(where, input, a, b)
     dtype = result_dtype((input, a, b))
-    total = add(input, combine(mul(a.to(widened(dtype)), value), b))
-    return total.to(dtype) if dtype.is_floating_point else total
+    if not (type(value) is int and value == 1 and dtype.is_floating_point):
+        a = mul(a.to(widened(dtype)), value)  # Apart, or each new value would compile.
+    return _combined(where, input, a, b, dtype)
+
+
+@fused
+def _combined(where: str, input: Tensor, a: Tensor, b: Tensor, dtype: DType) -> Tensor:
+    if not dtype.is_floating_point:
+        return add(input, mul(a, b) if where == "addcmul" else div(a, b))
+    return add(input, (mul if where == "addcmul" else div)(a.to(widened(dtype)), b)).to(dtype)
 
 
 def floor_divide(input: Tensor, other: Tensor | Number) -> Tensor:

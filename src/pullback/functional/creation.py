@@ -35,7 +35,7 @@ from pullback.functional.arguments import (
 from pullback.graph import Op
 from pullback.graph.tensor_ir import check_shape
 from pullback.ops.creation import Full, Ramp
-from pullback.ops.movement import Reshape, Unslice
+from pullback.ops.movement import Expand, Reshape, Unslice
 from pullback.planning.operand import Operand
 from pullback.tensors import dlpack, host
 from pullback.tensors.core import Tensor, wrap
@@ -258,7 +258,9 @@ def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     dtype, device, requires_grad = read_options("eye", options, float32)
     rows, columns = read_int("eye", "n", n), read_int("eye", "m", n if m is None else m)
     size, count = math.prod(check_shape((rows, columns))), min(rows, columns)
-    ones = _create(Full((count,), read_element("eye", 1, dtype), dtype), device, False)
+    ones = dispatch.apply(
+        Expand((count,)), dispatch.scalar(read_element("eye", 1, dtype), dtype, get_device(device))
+    )
     flat = dispatch.apply(Unslice((0,), (columns + 1 if count > 1 else 1,), (size,)), ones)
     return dispatch.apply(Reshape((rows, columns)), flat).requires_grad_(requires_grad)
 

@@ -1,9 +1,12 @@
 """Dropout. It draws from the seeded stream, so its masks repeat, on any device."""
 
+import functools
 from collections.abc import Callable
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.fusing import fused
+from pullback.autodiff.mode import is_watched
+from pullback.backends import Layout
 from pullback.dtypes import float32, widened
 from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional.arguments import named, read_flag
@@ -11,6 +14,8 @@ from pullback.functional.inplace import result
 from pullback.functional.random import next_key
 from pullback.graph import Shape
 from pullback.ops.creation import Random
+from pullback.ops.movement import Copy
+from pullback.planning.operand import Operand
 from pullback.tensors.core import Tensor
 
 __all__ = ["dropout", "dropout1d", "dropout2d", "dropout3d"]
@@ -31,7 +36,14 @@ def _drop(where: str, input: Tensor, p: float, training: bool, whole_axes: int) 
     shape = input.shape[: input.ndim - whole_axes] + (1,) * whole_axes
     device, factor = input._array.layout.device, 1 / (1 - p) if p < 1 else 0.0
     kept = _draw_mask(shape, next_key(device), dispatch.scalar(float(p), float32, device))
+    if not (whole_axes or is_watched()):  # Then both passes read all their tensors in one order.
+        kept = dispatch.apply(_laid_out_as(input._array.layout), kept)
     return _masked(input, kept, dispatch.scalar(factor, widened(input.dtype), device))
+
+
+@functools.lru_cache(1024)
+def _laid_out_as(layout: Layout) -> Copy:
+    return Copy(Operand.of(layout).order)
 
 
 @fused

@@ -19,7 +19,7 @@ from pullback.functional import creation
 from pullback.functional.arguments import read_axis, read_flag, read_int, read_ints
 from pullback.functional.shaping import cat, rank_of, stack
 from pullback.graph import Op, Shape
-from pullback.ops.assignment import LastMention
+from pullback.ops.assignment import TruePlaces
 from pullback.ops.checks import WrapIndex
 from pullback.ops.elementwise import broadcast_shapes
 from pullback.ops.gathering import Gather
@@ -170,9 +170,7 @@ def _count(where: str, mask: Tensor) -> int:
 
 
 def _places(mask: Tensor, count: int) -> Tensor:
-    """Each element where it holds puts its flat position at its own rank among those."""
-    flat = mask.flatten()
-    return dispatch.apply(LastMention(count), flat.cumsum(0) * flat - 1)
+    return dispatch.apply(TruePlaces(count), mask.flatten())
 
 
 @fused
@@ -376,6 +374,11 @@ def diff(
     if n and (prepend is not None or append is not None):
         input = cat([x for x in (prepend, input, append) if x is not None], axis)
     for _ in range(count := min(n, input.shape[axis])):
-        later, earlier = (narrow(input, axis, start, input.shape[axis] - 1) for start in (1, 0))
-        input = later ^ earlier if input.dtype is bool_ else later - earlier
+        input = _differences(input, axis)
     return input if count else views.copy_of(input)
+
+
+@fused
+def _differences(x: Tensor, axis: int) -> Tensor:
+    later, earlier = (narrow(x, axis, start, x.shape[axis] - 1) for start in (1, 0))
+    return later ^ earlier if x.dtype is bool_ else later - earlier

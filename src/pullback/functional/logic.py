@@ -102,6 +102,7 @@ def isfinite(input: Tensor) -> Tensor:
     return dispatch.apply(ops.IsFinite(), input)
 
 
+@fused
 def isinf(input: Tensor) -> Tensor:
     """Whether each element is infinite."""
     return eq(isfinite(input), isnan(input))  # Both are false only for an infinity.

@@ -1,6 +1,9 @@
 """Seeded random numbers. Each call takes the next key of one stream, whatever the device."""
 
+import functools
 import math
+import struct
+from collections.abc import Callable
 from typing import Literal, Unpack
 
 import numpy as np
@@ -8,7 +11,7 @@ import numpy as np
 from pullback.autodiff import dispatch, live
 from pullback.autodiff.fusing import fused
 from pullback.autodiff.mode import is_staging, is_watched
-from pullback.backends import Device, get_device
+from pullback.backends import Array, Device, Layout, get_device
 from pullback.dtypes import DType, float32, int64, integer_range, widened
 from pullback.errors import AutodiffError, DTypeError, OptionError, ShapeError
 from pullback.functional import stream
@@ -18,9 +21,9 @@ from pullback.functional.creation import Options, read_options, tensor
 from pullback.functional.logic import where
 from pullback.functional.ordering import argsort, searchsorted
 from pullback.graph import Shape
+from pullback.ops.arithmetic import Remainder
 from pullback.ops.creation import Random
 from pullback.ops.ordering import Argsort
-from pullback.tensors import host
 from pullback.tensors.core import Tensor, wrap
 
 __all__ = [
@@ -28,7 +31,9 @@ __all__ = [
     "randn_like", "randperm", "set_rng_state",
 ]  # fmt: skip
 
-Distribution = Literal["uniform", "normal", "bits"]
+Distribution = Literal["uniform", "normal", "bits", "order"]
+_SORTED_DRAWS = 4096
+"""Up to this many, a permutation is the order of as many draws. A cipher makes a longer one."""
 
 
 def manual_seed(seed: int) -> None:
@@ -60,9 +65,16 @@ def set_rng_state(new_state: Tensor) -> None:
 
 def next_key(device: Device) -> Tensor:
     """The stream's next key, as the input of a `Random`."""
-    if device.name == "cpu" and not is_watched():  # As a constant, each key would be planned anew.
-        return wrap(host.upload(np.array(stream.next_key(), np.int64), device))
-    return live.number(stream.next_key, int64, device)
+    if is_watched():
+        return live.number(stream.next_key, int64, device)
+    key = _key_memory(device)()  # As a constant, each key would be planned anew.
+    device.write(key, np.frombuffer(struct.pack("q", stream.next_key()), np.uint8))
+    return wrap(key)
+
+
+@functools.cache
+def _key_memory(device: Device) -> Callable[[], Array]:
+    return device.memory.source(Layout.of(device, int64, (), (), True), int64.itemsize)
 
 
 def _draw(shape: Shape, distribution: Distribution, dtype: DType, device: str | None) -> Tensor:
@@ -119,8 +131,15 @@ def randint(
         raise OptionError(
             f"randint: needs fewer than 2⁶³ values, all of {dtype}; got low {first} and high {end}"
         )
-    bits = _draw(read_ints("randint", "size", size), "bits", int64, device)
-    return (bits % (end - first) + first).to(dtype).requires_grad_(requires_grad)
+    shape, place = read_ints("randint", "size", size), get_device(device)
+    start, count = (dispatch.scalar(number, int64, place) for number in (first, end - first))
+    return _integers(shape, next_key(place), start, count, dtype).requires_grad_(requires_grad)
+
+
+@fused
+def _integers(shape: Shape, key: Tensor, first: Tensor, count: Tensor, dtype: DType) -> Tensor:
+    bits = dispatch.apply(Random(shape, "bits", int64), key)
+    return (dispatch.apply(Remainder(), bits, count) + first).to(dtype)
 
 
 def randperm(n: int, **options: Unpack[Options]) -> Tensor:
@@ -129,7 +148,10 @@ def randperm(n: int, **options: Unpack[Options]) -> Tensor:
     size = read_int("randperm", "n", n)
     if size < 0 or (not dtype.is_floating_point and size - 1 > integer_range(dtype)[1]):
         raise OptionError(f"randperm: n must be a count of values of {dtype}; got {n}")
-    return argsort(_draw((size,), "bits", int64, device)).to(dtype).requires_grad_(requires_grad)
+    drawn = _draw((size,), "bits" if size <= _SORTED_DRAWS else "order", int64, device)
+    return (
+        (argsort(drawn) if size <= _SORTED_DRAWS else drawn).to(dtype).requires_grad_(requires_grad)
+    )
 
 
 def multinomial(input: Tensor, num_samples: int, replacement: bool = False) -> Tensor:

@@ -137,7 +137,7 @@ def _first_extreme(op: type[Reduction], input: Tensor, dim: int | None, keepdim:
     rank, keepdim = shaping.rank_of(where, input), read_flag(where, "keepdim", keepdim)
     axis = None if dim is None else read_axis(where, dim, rank)
     if axis is None or rank == 0:
-        found = dispatch.apply(ArgExtreme(0, op is Max), shaping.flatten(input))
+        found = dispatch.apply(ArgExtreme(0, op is Max), _reshaped(input, (input.numel(),)))
         return _reshaped(found, (1,) * rank * keepdim)
     found = dispatch.apply(ArgExtreme(axis, op is Max), input)
     return found if keepdim else _without(found, axis)
@@ -188,18 +188,29 @@ def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -
     return _extreme(Min, input, dim, keepdim)
 
 
-@fused
 def any(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
     """Whether some element is not zero."""
-    axes, truths = read_axes("any", dim, shaping.rank_of("any", input)), input.to(bool_)
-    return sum(truths, axes, keepdim).to(bool_) if axes else truths
+    return _truths("any", input, dim, keepdim)
+
+
+def all(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
+    """Whether no element is zero."""
+    return _truths("all", input, dim, keepdim)
+
+
+def _truths(where: str, input: Tensor, dim: Ints | None, keepdim: bool) -> Tensor:
+    axes = read_axes(where, dim, shaping.rank_of(where, input))
+    keepdim = read_flag(where, "keepdim", keepdim)
+    if input.dtype is bool_ and axes and 0 not in input.shape:
+        return dispatch.apply((Max if where == "any" else Min)(axes, keepdim), input)
+    return _counted_truths(input, axes, keepdim, where == "all")
 
 
 @fused
-def all(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
-    """Whether no element is zero."""
-    axes, zeros = read_axes("all", dim, shaping.rank_of("all", input)), logic.logical_not(input)
-    return logic.logical_not(sum(zeros, axes, keepdim) if axes else zeros)
+def _counted_truths(input: Tensor, axes: Shape, keepdim: bool, is_all: bool) -> Tensor:
+    found = logic.logical_not(input) if is_all else input.to(bool_)
+    found = sum(found, axes, keepdim).to(bool_) if axes else found
+    return logic.logical_not(found) if is_all else found
 
 
 def _widened_floats(where: str, input: Tensor) -> Tensor:

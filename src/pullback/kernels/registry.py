@@ -3,7 +3,7 @@
 from pullback.kernels.convolution import planners as convolution
 from pullback.kernels.fusion import batches, maps
 from pullback.kernels.fusion import planners as fusion
-from pullback.kernels.gathering import gather, mentions, scatter
+from pullback.kernels.gathering import compaction, gather, mentions, scatter
 from pullback.kernels.linalg import cross, elimination, exponential
 from pullback.kernels.matmul import planners as matmul
 from pullback.kernels.ordering import searching, selecting, sorting
@@ -19,7 +19,7 @@ from pullback.kernels.scan import planners as scan
 from pullback.kernels.stencil import planners as stencil
 from pullback.kernels.weighted import planners as weighted
 from pullback.ops.arithmetic import Scale
-from pullback.ops.assignment import LastMention, ScatterExtreme
+from pullback.ops.assignment import LastMention, ScatterExtreme, TruePlaces
 from pullback.ops.checks import Check, Checked, Kept
 from pullback.ops.convolution import BiasBackward, Conv, ConvTranspose, ConvWeightBackward
 from pullback.ops.creation import Full, Ramp, Random
@@ -102,6 +102,7 @@ PLANNERS: Planners = {
     LastMention: mentions.plan_last_mention,
     ScatterAdd: scatter.plan_scatter,
     ScatterExtreme: mentions.plan_scatter_extreme,
+    TruePlaces: compaction.plan_true_places,
     Argsort: sorting.plan_argsort,
     Select: selecting.plan_select,
     SearchSorted: searching.plan_search,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from pullback.dtypes import int32, int64
+from pullback.dtypes import bool_, int32, int64
 from pullback.graph import Op, TensorIr, TensorType, Typed
 from pullback.lang.faults import fault_error
 from pullback.ops.batching import (
@@ -15,7 +15,7 @@ from pullback.ops.logic import Cast, Equal, IsNan, Where
 from pullback.ops.movement import check_axes, resized
 from pullback.ops.rules import Call, Differentiable, Emitter, MaybeTerms, Needs, Term, only, total
 
-__all__ = ["LastMention", "ScatterExtreme"]
+__all__ = ["LastMention", "ScatterExtreme", "TruePlaces"]
 
 
 class LastMention(Op, frozen=True):
@@ -47,6 +47,23 @@ class LastMention(Op, frozen=True):
 
     def check_of(self, *inputs: TensorIr) -> tuple[Op, tuple[TensorIr, ...]] | None:
         return None if self.caller is None else (CheckIndex(self.size, self.caller), inputs)
+
+
+class TruePlaces(Op, frozen=True):
+    """The int32 positions of the first `count` elements of a row that hold; -1 past the last."""
+
+    count: int
+
+    input_names = ("mask",)
+
+    def infer(self, mask: Typed) -> TensorType:
+        self.require_dtype(mask.dtype is bool_, f"takes bool; got {mask.dtype}")
+        self.require_shape(
+            len(mask.shape) == 1 and mask.shape[0] < 2**31,
+            f"takes one row of fewer than 2**31 elements; got shape {mask.shape}",
+        )
+        self.require_option(0 <= self.count <= mask.shape[0], f"cannot list {self.count} places")
+        return TensorType((self.count,), int32)
 
 
 class ScatterExtreme(Differentiable, frozen=True):

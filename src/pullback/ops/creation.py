@@ -52,17 +52,21 @@ class Random(Op, frozen=True):
     """Numbers that depend only on the int64 `key` and on each one's row-major position.
 
     "uniform" is in [0, 1), "normal" is standard, and "bits" gives integers from 0 below 2**63.
+    "order" makes each row a permutation of its positions, which is good only for long rows.
     """
 
     shape: Shape
-    distribution: Literal["uniform", "normal", "bits"]
+    distribution: Literal["uniform", "normal", "bits", "order"]
     dtype: DType
 
     input_names = ("key",)
 
     def infer(self, key: Typed) -> TensorType:
         self.require_dtype((key.shape, key.dtype) == ((), int64), "the key must be one int64")
-        if self.distribution == "bits":
+        if self.distribution == "order":
+            fits = bool(self.shape) and self.shape[-1] < 2**31
+            self.require_shape(fits, f"orders rows of fewer than 2**31 elements; got {self.shape}")
+        if self.distribution in ("bits", "order"):
             self.require_dtype(self.dtype is int64, f"random bits are int64; got {self.dtype}")
         else:
             is_float = self.dtype.is_floating_point

@@ -6,6 +6,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from pullback import lang
+from pullback.backends.array import CACHE_LINE
 from pullback.dtypes import DType, int32
 from pullback.graph import Shape
 from pullback.lang import Builder, Target, Value
@@ -20,6 +21,7 @@ TASK_ELEMENTS = 1 << 14
 GROUP_THREADS = 256
 """In an ordinary workgroup: the most that every GPU allows."""
 _AHEAD_BYTES = 1024
+_LIGHT_TURNS, _MANY_ELEMENTS = 4, 1 << 20
 SHORT_ROW = 4
 """A last axis shorter than this leaves a vector nearly empty."""
 
@@ -45,11 +47,15 @@ class Position:
         self.fetch_ahead(x)
         return x.load(self.coordinates, self.lanes, self.mask, aligned=aligned)
 
-    def fetch_ahead(self, x: TensorRef) -> None:
+    def fetch_ahead(self, x: TensorRef, *, always: bool = False) -> None:
         """Some CPUs foresee no masked access, and in short rows most accesses are masked."""
-        is_cpu = not lang.current_builder.get().target.is_gpu
-        if is_cpu and self.mask is not None and x.strides and x.strides[-1].constant == 1:
-            x.buffer.prefetch(x.offset(self.coordinates) + _AHEAD_BYTES // x.dtype.itemsize)
+        is_wanted = (
+            always or self.mask is not None
+        ) and not lang.current_builder.get().target.is_gpu
+        if is_wanted and x.strides and x.strides[-1].constant == 1:
+            itemsize = x.dtype.itemsize
+            for ahead in range(0, self.lanes * itemsize if always else 1, CACHE_LINE):
+                x.buffer.prefetch(x.offset(self.coordinates) + (_AHEAD_BYTES + ahead) // itemsize)
 
     def store(self, x: TensorRef, value: Value, *, aligned: bool = False) -> None:
         self.fetch_ahead(x)
@@ -149,10 +155,12 @@ def launch_map(
     lanes: int,
     cost: int = 1,
     name: str = "",
+    is_light: bool = False,
 ) -> None:
     """Runs `body(k, at, *args)` for each `Position` in `shape`, which has at least one axis.
 
-    `cost` is roughly how many loads an element takes; it sizes the CPU's tasks.
+    `cost` is roughly how many loads an element takes; it sizes the CPU's tasks. A body `is_light`
+    if a GPU thread needs several elements to keep the memory busy, unless it has them as lanes.
     """
     name = name or body.__name__.strip("_")
     rows, width = prod(shape[:-1]), shape[-1]
@@ -161,8 +169,9 @@ def launch_map(
     if p.target.is_gpu:
         runs = ceil_div(width, lanes)
         sizes = (scalars((*shape[:-1], runs)), Scalar(width), Scalar(rows * runs))
-        groups = ceil_div(rows * runs, GROUP_THREADS)
-        p.launch(_map_threads, groups, body, lanes, *sizes, *args, threads=GROUP_THREADS, name=name)
+        turns = _LIGHT_TURNS if is_light and lanes == 1 and rows * runs >= _MANY_ELEMENTS else 1
+        groups, how = ceil_div(rows * runs, GROUP_THREADS * turns), (body, lanes, turns)
+        p.launch(_map_threads, groups, *how, *sizes, *args, threads=GROUP_THREADS, name=name)
         return
     elements = round_up(ceil_div(TASK_ELEMENTS, cost), lanes)
     pieces = ceil_div(width, max(elements // min(rows, 4), lanes))
@@ -179,13 +188,25 @@ def _map_threads(
     k: Builder,
     body: Body,
     lanes: int,
+    turns: int,
     runs: tuple[Value, ...],
     width: Value,
     count: Value,
     *args: object,
 ) -> None:
-    """A GPU thread takes one run, and neighbouring threads take neighbouring runs."""
-    flat = k.group * k.threads + k.thread
+    """A GPU thread takes one run, and neighbouring threads take neighbouring runs.
+
+    With several `turns` it takes single elements, in straight code whose loads can all go first.
+    """
+    flat = k.group * (k.threads * turns) + k.thread
+    if turns > 1:
+        with k.when(flat + (turns - 1) * k.threads < count):
+            for turn in range(turns):
+                body(k, Position(lang.unravel(flat + turn * k.threads, runs), 1, None), *args)
+        with k.otherwise():
+            for own in k.range(flat, count, k.threads):
+                body(k, Position(lang.unravel(own, runs), 1, None), *args)
+        return
     with k.when(flat < count):
         *outer, run = lang.unravel(flat, runs)
         coordinates = (*outer, run * lanes)

@@ -32,7 +32,10 @@ def _digit_of(key: Value, digit: _Digit[Value]) -> Value:
 
 
 def sort_keys(p: PlanBuilder, keys: Operand, largest: int) -> Operand:
-    """From int32 (lists, length, 1), the (lists, length, 2) of each key and its first position."""
+    """From int32 (lists, length, 1), the (lists, length, 2) of each key and its first position.
+
+    Given such pairs, it sorts those. With a `largest` of 32 bits the keys count as unsigned.
+    """
     lists, length, _ = keys.shape
     # A workgroup has a thread for each digit, and its chunk must fit in shared memory.
     threads, most_steps = (256, 16) if p.target.shared_bytes >= 48 << 10 else (128, 8)
@@ -48,7 +51,9 @@ def sort_keys(p: PlanBuilder, keys: Operand, largest: int) -> Operand:
         arguments, rows = (keys, digit, steps, counts), p.reshape(counts, (lists << bits, chunks))
         p.launch(_count_digits, lists * chunks, *arguments, threads=threads)
         p.launch(_add_counts, ceil_div(rows.shape[0] * team, threads), rows, team, threads=threads)
-        p.launch(_place_keys, lists * chunks, *arguments, pairs, number == 0, threads=threads)
+        p.launch(
+            _place_keys, lists * chunks, *arguments, pairs, keys.shape[2] == 1, threads=threads
+        )
         keys = pairs
     return keys
 
@@ -75,7 +80,7 @@ def _count_digits(
         counts.store((line, k.thread, chunk), tally[k.thread])
 
 
-def _sums_before(team: Team, totals: Sequence[Value]) -> list[Value]:
+def sums_before(team: Team, totals: Sequence[Value]) -> list[Value]:
     """For each of a member's numbers, the sum of those of the members before it."""
     before = [lang.constant(0, int32)] * len(totals)
     for distance in team.distances():
@@ -94,7 +99,7 @@ def _add_counts(k: Builder, counts: TensorRef, size: int) -> None:
     total = k.variable(0, int32)
     for chunk in k.range(first, end, unroll=4):
         total.value += counts.load((row, chunk))
-    (total.value,) = _sums_before(team, [total.value])
+    (total.value,) = sums_before(team, [total.value])
     for chunk in k.range(first, end):
         total.value += counts.load((row, chunk))
         counts.store((row, chunk), total.value)
@@ -119,7 +124,7 @@ def _place_keys(
         counts.load((line, k.thread, at), mask=(k.thread <= digit.top) & (at >= 0))
         for at in (chunk - 1, chunk, counts.shape[2] - 1)
     )
-    in_chunk, in_list = _sums_before(Team(k, k.threads), [through - earlier, total])
+    in_chunk, in_list = sums_before(Team(k, k.threads), [through - earlier, total])
     nexts, moves = k.shared(int32, k.threads), k.shared(int32, k.threads)
     nexts[k.thread], moves[k.thread] = in_chunk, in_list + earlier - in_chunk
     staged, ranks = k.shared(int32, 2 * steps * k.threads), _Ranks(k, nexts)

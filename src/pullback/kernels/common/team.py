@@ -1,9 +1,25 @@
 """Threads of a GPU workgroup that work on one row, and trade values in a butterfly."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from pullback.dtypes import DType
-from pullback.lang import Buffer, Builder, Value
+from pullback.lang import Buffer, Builder, Term, Value
+
+_LOADS_IN_FLIGHT = 4
+_T = TypeVar("_T")
+
+
+def in_flight(
+    k: Builder, first: Term, end: Value, load: Callable[[Value, Value], _T]
+) -> Iterator[_T]:
+    """Loops over a thread's share of a range, and gives `load(number, exists)` for each.
+
+    It starts several loads before it gives the first.
+    """
+    for start in k.range(first + k.thread, end, _LOADS_IN_FLIGHT * k.threads):
+        numbers = [start + step * k.threads for step in range(_LOADS_IN_FLIGHT)]
+        yield from [load(number, number < end) for number in numbers]
 
 
 class Team:

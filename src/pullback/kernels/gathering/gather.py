@@ -40,7 +40,8 @@ def plan_gather(p: PlanBuilder, op: Gather, x: Operand, index: Operand) -> Opera
     views = with_long_rows(p, views)
     low, high = reach(x.shape, x.strides)
     arguments = (*views, Scalar(size), Scalar(stride), Scalar(high - low), reads_nan, op.caller)
-    launch_map(p, _gather, views[0].shape, *arguments, lanes=_lanes(p, stride, *views), cost=2)
+    lanes = _lanes(p, stride, *views)
+    launch_map(p, _gather, views[0].shape, *arguments, lanes=lanes, cost=2, is_light=True)
     return out
 
 

@@ -5,6 +5,7 @@ from math import prod
 from pullback import lang
 from pullback.dtypes import arithmetic_dtype, int32, int64
 from pullback.graph import Shape
+from pullback.kernels.common.mapping import TASK_ELEMENTS
 from pullback.kernels.gathering.indices import named_part, spread
 from pullback.kernels.gathering.scatter_cpu import scatter_in_tiles
 from pullback.kernels.gathering.scatter_gpu import scatter_in_fixed_point
@@ -17,6 +18,8 @@ from pullback.ops.gathering import ScatterAdd
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand, shared_order
 
+_SHORT_LINES = 32
+
 
 def plan_scatter(
     p: PlanBuilder, op: ScatterAdd, x: Operand, index: Operand, source: Operand
@@ -28,6 +31,9 @@ def plan_scatter(
     order = shared_order([source, index], source.shape) if x.is_broadcast else x.order
     if source.shape[op.axis] == 1 and part.shape == x.shape and x.size:
         return _add_one_to_each_line(p, op, x, index, source, order)
+    if _has_short_lines(p, op, x, index, order) and part.shape == x.shape:
+        rows = (op.axis, *(axis for axis in order if axis != op.axis))
+        return p.packed(p.apply(op, p.packed(x, rows), index, p.packed(source, rows)), order)
     place = order.index(op.axis)
 
     def folded(view: Operand) -> Operand:
@@ -43,6 +49,15 @@ def plan_scatter(
     out = fresh_copy(p, x, order)
     copy(p, sums, named_part(out, op.axis, source.shape))
     return out
+
+
+def _has_short_lines(
+    p: PlanBuilder, op: ScatterAdd, x: Operand, index: Operand, order: Shape
+) -> bool:
+    """Whether a CPU had better turn many short lines with one index into a few long rows."""
+    is_shared = all(stride == 0 for axis, stride in enumerate(index.strides) if axis != op.axis)
+    is_short = order[-1] == op.axis and x.shape[op.axis] + index.shape[op.axis] <= _SHORT_LINES
+    return is_shared and is_short and not p.target.is_gpu and x.size >= TASK_ELEMENTS
 
 
 def _add_one_to_each_line(

@@ -12,11 +12,13 @@ from pullback.kernels.common.mapping import Body, Position, cpu_lanes, launch_ma
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.pointwise.movement import copy
 from pullback.lang import Builder, Value
-from pullback.ops.linalg import SMALL, Cofactors, Det, Solve
+from pullback.ops.linalg import Cofactors, Det, Solve
 from pullback.planning.arguments import Scalar, TensorRef
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
 from pullback.rounding import next_power_of_two
+
+_IN_REGISTERS = 6
 
 Matrix = list[list[Value]]
 Matrices = tuple[Shape, TensorRef]
@@ -39,7 +41,7 @@ def plan_det(p: PlanBuilder, op: Det, a: Operand) -> Operand:
     out = p.empty(a.shape[:-2], a.dtype)
     if a.size == 0:
         fill(p, out, 1)
-    elif a.shape[-1] <= SMALL:
+    elif a.shape[-1] <= _IN_REGISTERS:
         _launch_small(p, _small_det, a, p.reshape(out, (*out.shape, 1, 1)))
     else:
         copy(p, _eliminate(p, stacked(p, a), None)[1], p.reshape(out, (out.size,)))
@@ -54,7 +56,7 @@ def plan_cofactors(p: PlanBuilder, op: Cofactors, a: Operand) -> Operand:
 
 def plan_solve(p: PlanBuilder, op: Solve, a: Operand, b: Operand) -> Operand:
     out = p.empty(b.shape, b.dtype)
-    if max(b.shape[-2:]) <= SMALL:
+    if max(b.shape[-2:]) <= _IN_REGISTERS:
         _launch_small(p, _small_solve, a, b, out)
     else:
         copy(p, _eliminate(p, stacked(p, a), stacked(p, b))[0], stacked(p, out))

@@ -183,7 +183,8 @@ def _contract(
             ahead = following if dense[0] else None
             block.multiply(kept, column, steps, first > start, stores_vectors, ahead)
             with k.when(is_last & ~is_whole if dense[1] else is_last):
-                block.store_elements(kept, column, lang.minimum(tile.columns, right - column))
+                store = block.store_masked if dense[1] else block.store_elements
+                store(kept, column, lang.minimum(tile.columns, right - column))
 
 
 def _walk(k: Builder, axes: Axes, first: Value, length: Value) -> Iterator[tuple[Value, Axis]]:
@@ -321,6 +322,16 @@ class _Block:
                     total.value = lang.fma(element, vector, total.value)
         return [total for line in sums for total in line]
 
+    def store_masked(self, kept: Buffer, left: Value, width: Value) -> None:
+        """Writes the totals of a last, narrow panel, whose columns are consecutive."""
+        tile = self.tile
+        for row in self.k.range(self.rows):
+            for column in range(0, tile.columns, tile.lanes):
+                totals = kept.load(row * tile.columns + column, tile.lanes)
+                self._store(
+                    row, left + column, totals, 1, lang.first_lanes(tile.lanes, width - column)
+                )
+
     def store_elements(self, kept: Buffer, left: Value, width: Value) -> None:
         """Writes a panel's totals one at a time, down each column."""
         for column in self.k.range(width):
@@ -329,10 +340,14 @@ class _Block:
                 total = totals[row * self.tile.columns]
                 self._store(row, left + column, total, self.c.columns[0].out)
 
-    def _store(self, row: Value, column: Value, total: Value, stride: Term) -> None:
+    def _store(
+        self, row: Value, column: Value, total: Value, stride: Term, mask: Value | None = None
+    ) -> None:
         c, (axis,) = self.c, self.c.columns
         if c.bias is not None:
             lanes = 1 if isinstance(axis.bias, int) else total.lanes
             offset = self.origin.bias + column * axis.bias + self.bias_rows[row]
-            total += lang.where(self.adds_bias, c.bias.buffer.load(offset, lanes), 0.0)
-        c.out.buffer.store(self.origin.out + column * stride + self.out_rows[row], total)
+            total += lang.where(
+                self.adds_bias, c.bias.buffer.load(offset, lanes, mask if lanes > 1 else None), 0.0
+            )
+        c.out.buffer.store(self.origin.out + column * stride + self.out_rows[row], total, mask)

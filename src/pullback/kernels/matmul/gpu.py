@@ -26,7 +26,7 @@ from pullback.lang import Buffer, Builder, Target, Term, Value, Variable
 from pullback.planning.arguments import Scalar, scalars
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
-from pullback.rounding import ceil_div
+from pullback.rounding import ceil_div, round_up
 
 _RUN = 4
 """Consecutive elements that a thread reads or writes at once."""
@@ -55,11 +55,12 @@ class Tile(NamedTuple):
         return self.rows // self.thread_rows * (self.columns // self.thread_columns)
 
 
-_LARGE_TILES = (
-    Tile(128, 128, 8, 8, resident=2),
-    Tile(128, 64, 8, 8, resident=3),
-    Tile(64, 128, 8, 8, resident=3),
-)
+_LARGE_TILES = {
+    Tile(128, 128, 8, 8, resident=2): 1.0,
+    Tile(128, 64, 8, 8, resident=3): 1.06,
+    Tile(64, 128, 8, 8, resident=3): 1.06,
+}
+"""With the time of a product in each."""
 _SMALL_TILES = (Tile(64, 64, 4, 4), Tile(128, 16, 4, 4), Tile(16, 128, 4, 4))
 
 
@@ -70,14 +71,20 @@ class Access(NamedTuple):
     lanes: int
 
 
-def _choose_tile(target: Target, dtype: DType, c: Contraction) -> Tile:
+def _choose_tile(target: Target, dtype: DType, c: Contraction, room: int) -> Tile:
     batch, rows, columns, depth = map(count, c.axes)
 
     def covered(tile: Tile) -> int:
         tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
         return int(tiles * tile.rows * tile.columns)
 
-    large = min(_LARGE_TILES, key=covered)
+    def time(tile: Tile) -> float:
+        """Unless splits can even them out, all wait for the multiprocessor with the most tiles."""
+        wave = 1 if can_split else tile.rows * tile.columns * target.multiprocessors
+        return round_up(batch * covered(tile), wave) * _LARGE_TILES[tile]
+
+    can_split = min(room // c.out.nbytes, depth // _SHORTEST_STRETCH) >= 4
+    large = min(_LARGE_TILES, key=time)
     small = min(_SMALL_TILES, key=lambda tile: covered(tile) * (1 if tile.threads > 128 else 1.5))
     work = batch * covered(large) * max(depth // 512, 1)
     fills_gpu = work >= 128 * 128 * target.multiprocessors
@@ -108,7 +115,7 @@ def _choose_access(c: Contraction) -> Access:
 def contract_on_gpu(p: PlanBuilder, c: Contraction, room: int) -> None:
     if c.rows[-1].out == 1:
         c = c.transposed()
-    tile = _choose_tile(p.target, widened(c.out.dtype), c)
+    tile = _choose_tile(p.target, widened(c.out.dtype), c, room)
     batch, rows, columns, depth = map(count, c.axes)
     tiles = (batch, ceil_div(rows, tile.rows), ceil_div(columns, tile.columns))
     accesses = (_choose_access(c), _choose_access(c.transposed()))
@@ -219,7 +226,7 @@ def _contract(
     ring = tile.stages, tile.depth
     a = _Loader(k, c, accesses[0], (*ring, tile.rows), (batch, top, first))
     b = _Loader(k, c.transposed(), accesses[1], (*ring, tile.columns), (batch, left, first))
-    k.keep_resident(tile.resident if min(x.lanes for x in accesses) == _RUN else 1)
+    k.keep_resident(tile.resident)
     y, x = divmod(k.thread // 2, tile.columns // tile.thread_columns)
     rows = _own_runs(2 * y + k.thread % 2, tile.rows, tile.thread_rows)
     columns = _own_runs(x, tile.columns, tile.thread_columns)

@@ -26,7 +26,10 @@ _LARGEST_TILE = max(max(tile.rows, tile.columns) for tile in COSTS)
 
 
 def contract(p: PlanBuilder, c: Contraction, room: int) -> None:
-    """Plans `c`, no axis of which is empty, with at most about `room` bytes of workspace."""
+    """Plans `c`, no axis of which is empty, with at most about `room` bytes of workspace.
+
+    A bias must have no gaps along the result's fastest axis.
+    """
     (contract_on_gpu if p.target.is_gpu else contract_on_cpu)(p, c.simplified(), room)
 
 
@@ -42,13 +45,13 @@ def plan_matmul(
         return result
     a, b, out = map(p.reshape, (a, b, result), op.matrix_shapes(a.shape, b.shape))
     rows, columns = out.shape[-2:]
-    if bias is None and a.shape[-1] == 1 and columns >= _LONG_RUN:
+    if bias is None and a.shape[-1] == 1 and (columns >= _LONG_RUN or columns == 1):
         launch_elementwise(p, Mul(), widened(out.dtype), [a, b], [out])
         return result
     if bias is None and are_tiny(a, b, out):
         multiply_tiny(p, a, b, out)
         return result
-    if bias is None and not p.target.is_gpu and _is_by_a_vector(a, b, out):
+    if bias is None and _is_by_a_vector(a, b, out):
         factors = [a.unsqueeze(a.rank), b.unsqueeze(b.rank - 2)][:: 1 if columns == 1 else -1]
         shape = (*out.shape[:-1], a.shape[-1], columns)
         sum_products(p, [x.expand(shape) for x in factors], out.unsqueeze(out.rank - 1))
@@ -65,7 +68,7 @@ def plan_matmul(
         b, room = p.packed(b), room - size_in_bytes(b) // 2
     if not p.target.is_gpu and columns >= ROWS_WORTH_PACKING and a.strides[-1] != 1:
         a, room = p.packed(a), room - size_in_bytes(a) // 2
-    contract(p, _contraction(Factor(a), Factor(b), out, bias), room)
+    contract(p, _contraction(Factor(a), Factor(b), out, bias and p.packed(bias)), room)
     return result
 
 

@@ -1,4 +1,4 @@
-"""Finding the element of one rank. A CPU narrows its key down digit by digit, and sorts nothing."""
+"""Finding the element of one rank. Its key is narrowed down digit by digit, with no sort."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ from pullback import lang
 from pullback.dtypes import int32, int64, integer_range
 from pullback.kernels.common.keys import key_dtype, key_of
 from pullback.kernels.common.mapping import Position, launch_map
+from pullback.kernels.ordering.selecting_gpu import select_on_gpu
 from pullback.lang import Builder, Value
 from pullback.ops.gathering import Gather
 from pullback.ops.ordering import Argsort, Select
@@ -22,12 +23,15 @@ _WIDE_DIGIT, _NARROW_DIGIT = 11, 8
 
 def plan_select(p: PlanBuilder, op: Select, x: Operand, ranks: Operand) -> Operand:
     size, count = x.shape[-1], ranks.shape[-1]
-    if p.target.is_gpu or size < _LEAST_SIZE or count > _MOST_RANKS:
+    if size < _LEAST_SIZE or count > _MOST_RANKS:
         order = p.apply(Argsort(x.rank - 1, size), x)
         return p.apply(Gather(x.rank - 1), order, ranks)
     out, rows = p.empty(ranks.shape, int64), x.size // size
     lines = p.packed(p.reshape(x, (rows, size)))
     views = [p.reshape(y, (rows, count)) for y in (ranks, out)]
+    if p.target.is_gpu:
+        select_on_gpu(p, lines, *views)
+        return out
     digit = Scalar(_WIDE_DIGIT if size >= _LONG_LINE else _NARROW_DIGIT)
     launch_map(p, _select, (rows, count), lines, *views, digit, lanes=1, cost=size)
     return out

@@ -2,7 +2,7 @@
 
 An entry is an element's key followed by its position, so no two are equal, and any way of sorting
 them gives the stable order. It is one int64 word, or two if the key itself has 64 bits. A run keeps
-only as many entries as the result can need.
+only as many entries as the result can need. On a GPU, long lines take a radix sort instead.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,8 @@ from pullback import lang
 from pullback.dtypes import int32, int64, integer_range
 from pullback.kernels.common.keys import key_dtype, key_of
 from pullback.kernels.common.mapping import GROUP_THREADS, Position, launch_map
+from pullback.kernels.common.radix_sort import sort_keys
+from pullback.kernels.pointwise.movement import copy
 from pullback.kernels.reduction.sweep import assign
 from pullback.lang import Buffer, Builder, Value
 from pullback.ops.ordering import Argsort
@@ -28,6 +30,8 @@ _GPU_TILE_WORDS = 2048
 _CPU_TASK_ENTRIES = 4096
 _GPU_STRETCH, _CPU_STRETCH = 8, 2048
 """Entries that a thread merges."""
+_RADIX_COUNT = 4096
+"""With more of a line to keep, merging takes a GPU too many passes. Long keys take 4 times it."""
 _LAST = integer_range(int64)[1]
 """Each word of an entry that is only padding."""
 
@@ -49,6 +53,40 @@ def plan_argsort(p: PlanBuilder, op: Argsort, x: Operand) -> Operand:
     size, words = moved.shape[-1], key_dtype(x.dtype).itemsize // 4
     lines = p.reshape(moved, (x.size // size, size))
     out = p.empty((lines.shape[0], op.count), int64)
+    is_long = p.target.is_gpu and op.count > _RADIX_COUNT * words**2
+    (_sort_by_digits if is_long else _sort_and_merge)(p, op, lines, out, words)
+    return p.reshape(out, (*moved.shape[:-1], op.count)).move_axis(-1, op.axis)
+
+
+def _sort_by_digits(p: PlanBuilder, op: Argsort, lines: Operand, out: Operand, words: int) -> None:
+    pairs = None
+    for word in range(words):
+        keys = p.empty((*lines.shape, 1 + word), int32)
+        arguments = (lines, pairs, keys, op.descending)
+        launch_map(p, _word_of_key, lines.shape, *arguments, lanes=1, is_light=True)
+        pairs = sort_keys(p, keys, 2**32 - 1)
+    assert pairs is not None
+    copy(p, pairs.narrow(1, 0, op.count).narrow(2, 1, 1), out.unsqueeze(2))
+
+
+def _word_of_key(
+    k: Builder,
+    at: Position,
+    lines: TensorRef,
+    pairs: TensorRef | None,
+    keys: TensorRef,
+    descending: bool,
+) -> None:
+    """The lowest, as unsigned; or, in the order that this gave the `pairs`, the one above it."""
+    line, position = at.coordinates
+    position = position if pairs is None else pairs.load((line, position, 1))
+    key = key_of(lines.load((line, position)))
+    key = (~key if descending else key) ^ integer_range(key.dtype)[0]
+    words = [key] if pairs is None else [key >> 32, position]
+    keys.store((*at.coordinates, 0), lang.pack([word.to(int32) for word in words]), aligned=True)
+
+
+def _sort_and_merge(p: PlanBuilder, op: Argsort, lines: Operand, out: Operand, words: int) -> None:
     runs, length = _cut(p, lines, op.count, words)
     width = min(length, op.count)
 
@@ -66,7 +104,6 @@ def plan_argsort(p: PlanBuilder, op: Argsort, x: Operand) -> Operand:
         arguments = (sorted_runs, merged, scalars((width, wider, stretch)), runs == 1)
         launch_map(p, _merge, shape, *arguments, lanes=1, cost=4 * min(stretch, wider))
         sorted_runs, width = merged, wider
-    return p.reshape(out, (*moved.shape[:-1], op.count)).move_axis(-1, op.axis)
 
 
 def _cut(p: PlanBuilder, lines: Operand, count: int, words: int) -> tuple[int, int]:

@@ -1,9 +1,20 @@
 """Constants, ramps and random numbers."""
 
 import math
+from collections.abc import Sequence
 
 from pullback import lang
-from pullback.dtypes import DType, bfloat16, float16, float32, float64, int64, uint32, widened
+from pullback.dtypes import (
+    DType,
+    bfloat16,
+    float16,
+    float32,
+    float64,
+    int32,
+    int64,
+    uint32,
+    widened,
+)
 from pullback.kernels.common.mapping import Position, cpu_lanes, launch_map
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.lang import Builder, Value
@@ -11,8 +22,10 @@ from pullback.ops.creation import Full, Ramp, Random
 from pullback.planning.arguments import Scalar, TensorRef
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
+from pullback.rounding import ceil_div
 
 _SIGNIFICANT_BITS = {bfloat16: 8, float16: 11, float32: 24, float64: 53}
+_FEISTEL_ROUNDS = 12
 
 
 def plan_full(p: PlanBuilder, op: Full) -> Operand:
@@ -29,7 +42,9 @@ def plan_ramp(p: PlanBuilder, op: Ramp) -> Operand:
     else:
         dtype, step = int64, span // gaps
     numbers = [Scalar(number, dtype) for number in (op.first, op.last, step)]
-    launch_map(p, _ramp, out.shape, out, *numbers, lanes=cpu_lanes(p.target, float32))
+    launch_map(
+        p, _ramp, out.shape, out, *numbers, lanes=cpu_lanes(p.target, float32), is_light=True
+    )
     return out
 
 
@@ -41,17 +56,16 @@ def _ramp(k: Builder, at: Position, out: TensorRef, first: Value, last: Value, s
 
 
 def plan_random(p: PlanBuilder, op: Random, key: Operand) -> Operand:
-    out = p.empty((math.prod(op.shape),), op.dtype)
-    launch_map(
-        p,
-        _random,
-        out.shape,
-        key,
-        out,
-        op.distribution,
-        lanes=cpu_lanes(p.target, float32),
-        cost=16,
-    )
+    out, lanes = p.empty((math.prod(op.shape),), op.dtype), cpu_lanes(p.target, float32)
+    if op.distribution == "order":
+        size = op.shape[-1]
+        rows, side = p.reshape(out, (out.size // size, size)), math.isqrt(size - 1) + 1
+        sides = [Scalar(n, uint32) for n in (side, ceil_div(size, side))]
+        lanes *= 1 if p.target.is_gpu else 4  # Each round waits for the last.
+        launch_map(p, _order, rows.shape, key, rows, sides, lanes=lanes, cost=32)
+    else:
+        arguments = (key, out, op.distribution)
+        launch_map(p, _random, out.shape, *arguments, lanes=lanes, cost=16, is_light=True)
     return p.reshape(out, op.shape)
 
 
@@ -100,3 +114,36 @@ def _random(k: Builder, at: Position, key: TensorRef, out: TensorRef, distributi
         more = threefry(secret, (low, high | 1 << 31)) if dtype is float64 else words[::-1]
         radius = lang.sqrt(-2.0 * lang.log(1.0 - _uniform(words, dtype)))  # Box and Muller.
         at.store(out, radius * lang.cos(2 * math.pi * _uniform(more, dtype)))
+
+
+def _order(
+    k: Builder, at: Position, key: TensorRef, out: TensorRef, sides: Sequence[Value]
+) -> None:
+    """A Feistel network permutes the cells of a rectangle that just holds the row's positions.
+
+    A position that lands in a spare cell goes through it again.
+    """
+    size, secret = (
+        out.shape[1].to(uint32),
+        threefry(_words(key.load(())), _words(at.coordinates[0])),
+    )
+    first = lang.minimum(at.last, out.shape[1] - 1).to(int32)
+    halves = [k.variable(x.to(uint32)) for x in divmod(first, sides[1].to(int32))]
+    found = k.variable(size, lanes=at.lanes)
+    with k.loop():
+        pair = [half.value for half in halves]
+        for number in range(_FEISTEL_ROUNDS):
+            own, side = number % 2, sides[number % 2]
+            moved = pair[own] + lang.mul_high(_mixed(pair[1 - own], secret, number), side)
+            pair[own] = lang.minimum(moved, moved - side)
+        halves[0].value, halves[1].value = pair
+        found.value = lang.where(found.value < size, found.value, pair[0] * sides[1] + pair[1])
+        k.break_if(lang.all_lanes(found.value < size))
+    at.store(out, found.value.to(int64))
+
+
+def _mixed(x: Value, secret: Words, number: int) -> Value:
+    """A hash for each round, whose high bits are good. Its factors are MurmurHash3's."""
+    x = (x + (secret[0] + number * 0x9E3779B9 % 2**32)) * 0x85EBCA6B
+    x = (x ^ (x >> 16) ^ secret[1]) * 0xC2B2AE35
+    return (x ^ (x >> 15)) * 0x85EBCA6B

@@ -20,6 +20,8 @@ from pullback.planning.arguments import Scalar, TensorRef, launch_dtype
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand, collapse, shared_order
 
+_NARROW_ROW, _WIDE_ROW, _MANY_ROWS = 8, 512, 4096
+
 Test = Callable[[Builder, Position, Sequence[Value]], object]
 """Is shown each run of the inputs, so that it can report a bad value."""
 
@@ -85,15 +87,36 @@ def launch_formula(
     shape, order = outputs[0].shape, outputs[0].order
     tensors = [*outputs, *(x for x in inputs if isinstance(x, Operand))]
     views = collapse([x.expand(shape).permute(order) for x in tensors])
+    if not p.target.is_gpu:
+        views = _with_rows_side_by_side(p, views)
     if any(x.strides[-1] not in (0, 1) for x in views):  # Else a masked vector takes a whole row.
         views = with_long_rows(p, views)
     # With one axis, a scalar is seen to be one as the kernel is built, so WebGPU can bind it apart.
     remaining = (x if any(x.strides) else x.with_axes([(1, 0)]) for x in views[len(outputs) :])
     sources = [next(remaining) if isinstance(x, Operand) else x for x in inputs]
     arguments = (formula, sources, views[: len(outputs)], test)
-    launch_map(
-        p, _elementwise, views[0].shape, *arguments, lanes=_lanes(p, dtype, views), name=name
-    )
+    lanes = _lanes(p, dtype, views)
+    launch_map(p, _elementwise, views[0].shape, *arguments, lanes=lanes, name=name, is_light=True)
+
+
+def _with_rows_side_by_side(p: PlanBuilder, views: list[Operand]) -> list[Operand]:
+    """Joins short rows, as of RGB pixels, into long ones. A row that all share is repeated."""
+    *_, rows, width = (1, *views[0].shape)
+    if width > _NARROW_ROW or rows < _MANY_ROWS:
+        return views
+    count = next((n for n in range(_WIDE_ROW // width, 3, -1) if rows % n == 0), 1)
+    if count == 1 or any(x.strides[-2] not in (0, width * x.strides[-1]) for x in views):
+        return views
+    joined = []
+    for view in views:
+        x = view.split(view.rank - 2, rows // count)
+        if x.strides[-1] and not x.strides[-2]:
+            own = x.with_axes(
+                [(n if s or a >= x.rank - 2 else 1, s) for a, (n, s) in enumerate(x.axes())]
+            )
+            x = p.packed(own).expand(x.shape)
+        joined.append(x.with_axes([*x.axes()[:-2], (count * width, x.strides[-1])]))
+    return joined
 
 
 def _lanes(p: PlanBuilder, dtype: DType, views: Sequence[Operand]) -> int:
@@ -118,6 +141,9 @@ def _elementwise(
     """Loads a run of each input, and stores a run of each result. A broadcast input is one load."""
     wide = k.target.is_gpu  # A GPU is given several lanes only where they are aligned.
     loaded = [at.load(x, aligned=wide) if isinstance(x, TensorRef) else x for x in inputs]
+    for x in inputs if len(inputs) > 1 and at.mask is None else ():
+        if isinstance(x, TensorRef):  # A compiler merges a load and a choice into a masked load.
+            at.fetch_ahead(x, always=True)
     if test is not None:
         test(k, at, loaded)
     for out, value in zip(outputs, formula(*loaded), strict=True):

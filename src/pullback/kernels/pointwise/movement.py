@@ -99,6 +99,7 @@ def _mirror(k: Builder, at: Position, x: TensorRef, out: TensorRef) -> None:
         return lang.shuffle(run, run, reversed(range(at.lanes)))
 
     *row, column = at.coordinates
+    at.fetch_ahead(x)
     mask = None if at.mask is None else turned(at.mask)
     at.store(out, turned(x.load((*row, x.shape[-1] - column - at.lanes), at.lanes, mask)))
 
@@ -138,7 +139,7 @@ def plan_unslice(p: PlanBuilder, op: Unslice, x: Operand) -> Operand:
     source, view = x.permute(x.order), out.permute(x.order)
     starts = scalars(op.starts[axis] for axis in x.order)
     lanes = cpu_lanes(p.target, float32)
-    launch_map(p, _unslice, view.shape, source, starts, view, lanes=lanes)
+    launch_map(p, _unslice, view.shape, source, starts, view, lanes=lanes, is_light=True)
     return out
 
 

@@ -185,9 +185,13 @@ def _transpose_vectors(
         for i, line in enumerate(transposed(loaded)):
             out.store((*batch, row + i, column), line, mask(row + i < bottom, right - column))
 
+    # A last square overlaps the one before it, since masked accesses are several times slower.
+    has_room = (top + side <= bottom) & (left + side <= right)
     for row in k.range(top, bottom, side):
         for column in k.range(left, right, side):
-            with k.when((row + side <= bottom) & (column + side <= right)):
-                square(row, column, whole=True)
+            with k.when(has_room):
+                square(
+                    lang.minimum(row, bottom - side), lang.minimum(column, right - side), whole=True
+                )
             with k.otherwise():
                 square(row, column, whole=False)

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from pullback import lang
 from pullback.dtypes import DType, Number, int32, integer_range, widened
 from pullback.graph import Shape
-from pullback.kernels.common.mapping import Body, Position, launch_map
+from pullback.kernels.common.mapping import GROUP_THREADS, Body, Position, launch_map
+from pullback.kernels.common.team import Team
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.pooling.windows import Axis, Slide, plan_axes, visit
 from pullback.lang import Builder, Term, Value
@@ -32,6 +33,10 @@ _GPU_LANES = (8, 4)
 _ROW_STRIDE = 4
 _ROW_EXTENT = 16
 """Rows are read in vectors, with their taps unrolled, up to this stride and extent."""
+_TEAM_TAPS, _SMALL_TEAM = 128, 32
+"""With this many inputs for each window, a GPU gives it a team of threads."""
+_MANY_WINDOWS = 1 << 18
+"""So many fill a GPU as they are, if their channels lie side by side."""
 
 
 class _Pooling(NamedTuple):
@@ -105,6 +110,14 @@ def _launch(
     inputs, outputs = ([x.permute(order) for x in group] for group in (inputs, outputs))
     body, lanes = _schedule(p, pooling, [*inputs, *outputs], backward=isinstance(op, Routing))
     shape, cost = outputs[0].shape, ceil_div(prod(read), prod(written))
+    is_parallel = lanes > 1 and outputs[0].size >= _MANY_WINDOWS
+    if p.target.is_gpu and isinstance(op, Maximising) and cost >= _TEAM_TAPS and not is_parallel:
+        team = GROUP_THREADS if cost >= _TEAM_TAPS * 16 else _SMALL_TEAM
+        groups = ceil_div(outputs[0].size * team, GROUP_THREADS)
+        p.launch(
+            _max_pool_in_teams, groups, team, pooling, *inputs, *outputs, threads=GROUP_THREADS
+        )
+        return
     name = "max_pool_backward" if isinstance(op, Routing) else "max_pool"
     launch_map(p, body, shape, pooling, *inputs, *outputs, lanes=lanes, cost=cost, name=name)
 
@@ -149,6 +162,18 @@ class _Best:
         self._largest.value = lang.where(wins, value, self._largest.value)
         if self._position is not None:
             self._position.value = lang.where(wins, position, self._position.value)
+
+    def settle(self, team: Team) -> None:
+        """Each member ends with the best of all: the first maximum, or else the last NaN."""
+        held = [self._largest] if self._position is None else [self._largest, self._position]
+        for distance in team.distances():
+            own = [variable.value for variable in held]
+            other = team.trade(own, distance)
+            is_earlier, is_nan = other[-1] < own[-1], lang.isnan(other[0])
+            wins = (other[0] > own[0]) | ((other[0] == own[0]) & is_earlier)
+            wins |= is_nan & ~(lang.isnan(own[0]) & is_earlier)
+            for variable, a, b in zip(held, other, own, strict=True):
+                variable.value = lang.where(wins, a, b)
 
     def store(self, at: Position, *, aligned: bool = False) -> None:
         at.store(self._outputs[0], self._largest.value, aligned=aligned)
@@ -209,6 +234,26 @@ def _max_pool_large(
             value = x.load(pooling.moved(at.coordinates, (*row, start)), lanes, mask)
             best.offer(value, pooling.flat((*row, start), x) + lang.iota(lanes), mask)
     best.store_of_all_lanes(k, at)
+
+
+def _max_pool_in_teams(
+    k: Builder, size: int, pooling: _Pooling, x: TensorRef, *outputs: TensorRef
+) -> None:
+    """A team of GPU threads strides through one window, and then settles among its members."""
+    team, count = Team(k, size), prod(outputs[0].shape)
+    number = k.group * team.count + team.number
+    at = Position(lang.unravel(lang.minimum(number, count - 1), outputs[0].shape), 1, None)
+    pairs = zip(pooling.axes, pooling.spatial(at.coordinates), strict=True)
+    spans = [(*axis.span(position), axis.step) for axis, position in pairs]
+    taps = [lang.ceil_div(lang.maximum(end - first, 0), step) for first, end, step in spans]
+    best = _Best(k, outputs, pooling.flat([span[0] for span in spans], x), 1)
+    for tap in k.range(team.member, prod(taps), size, unroll=4):
+        moves = zip(spans, lang.unravel(tap, taps), strict=True)
+        source = [first + move * step for (first, _, step), move in moves]
+        best.offer(x.load(pooling.moved(at.coordinates, source)), pooling.flat(source, x), None)
+    best.settle(team)
+    with k.when((team.member == 0) & (number < count)):
+        best.store(at)
 
 
 def _route(

@@ -18,7 +18,6 @@ from pullback.kernels.reduction.gpu import GpuPass
 from pullback.kernels.reduction.reducers import Reducer
 from pullback.kernels.reduction.sweep import Axes, Sink
 from pullback.ops.arithmetic import Maximum, Minimum
-from pullback.ops.creation import Ramp
 from pullback.ops.normalization import Moments
 from pullback.ops.reduction import ArgExtreme, Max, Mean, Reduction, Sum
 from pullback.ops.scans import Prod
@@ -111,11 +110,7 @@ def sum_products(p: PlanBuilder, factors: Sequence[Operand], out: Operand) -> No
 def plan_arg_extreme(p: PlanBuilder, op: ArgExtreme, x: Operand) -> Operand:
     out, size = p.empty(*op.infer(x), x.order), x.shape[op.axis]
     dtype = key_dtype(x.dtype) if size < 2**31 else int64
-    axes = [(size, 1) if axis == op.axis else (1, 0) for axis in range(x.rank)]
-    positions = p.apply(Ramp(size, 0, size - 1, dtype)).with_axes(axes)
-    reduce_into(
-        p, reducers.FirstExtreme(dtype, op.largest), [x, positions], [out], [], "arg_extreme"
-    )
+    reduce_into(p, reducers.FirstExtreme(dtype, op.largest), [x], [out], [], "arg_extreme")
     return out
 
 
@@ -152,7 +147,8 @@ def reduce_into(
     views = collapse([x.expand(shape).permute(order) for x in (*inputs, *outputs)])
     inputs = views[: len(inputs)]
     outputs = [x.with_axes([(n if s else 1, s) for n, s in x.axes()]) for x in views[len(inputs) :]]
-    if (side_by_side := _rows_side_by_side(p, inputs, outputs[0])) > 1:
+    side_by_side = 1 if reducer.takes_positions else _rows_side_by_side(p, inputs, outputs[0])
+    if side_by_side > 1:
         # As wide rows they fill vectors, and a second pass adds up the few that are left.
         (x,), axis = inputs, inputs[0].rank - 2
         inputs = [x.split(axis, x.shape[axis] // side_by_side)]

@@ -48,6 +48,8 @@ class Reducer:
 
     is_shifted: ClassVar[bool] = False
     """Whether `terms` and `close` are also given the first element of the run."""
+    takes_positions: ClassVar[bool] = False
+    """Whether `terms` is also given each element's position on the one axis that is reduced."""
 
     @property
     def empty_totals(self) -> tuple[Number, ...]:
@@ -260,6 +262,8 @@ class FirstExtreme(Reducer):
     """Of values and their positions. Its state is the best key, and where that first stands."""
 
     largest: bool
+
+    takes_positions = True
 
     @property
     def empty_totals(self) -> tuple[Number, ...]:

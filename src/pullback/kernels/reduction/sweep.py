@@ -90,6 +90,8 @@ class Run:
     def add(self, at: Position) -> None:
         pairs = zip(self._sources, self._fixed, strict=True)
         values = [_load(at, x) if fixed is None else fixed for x, fixed in pairs]
+        if self._reducer.takes_positions:
+            values.append(at.last if self._axes.along_rows else at.coordinates[0].splat(at.lanes))
         terms = self._reducer.terms(*values, *self._first)
         if self._axes.along_rows and at.mask is not None:
             empty = self._reducer.empty_totals

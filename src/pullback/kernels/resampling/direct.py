@@ -6,11 +6,19 @@ from math import prod
 
 from pullback import lang
 from pullback.dtypes import widened
-from pullback.kernels.common.mapping import Position, gpu_lanes, launch_map
+from pullback.kernels.common.mapping import (
+    GROUP_THREADS,
+    TASK_ELEMENTS,
+    Position,
+    gpu_lanes,
+    launch_map,
+)
+from pullback.kernels.common.team import Team
 from pullback.kernels.resampling.axes import Row, Views
+from pullback.kernels.resampling.maps import LONG_BOX
 from pullback.kernels.resampling.tables import Table, taps
-from pullback.lang import Builder
-from pullback.planning.arguments import TensorRef
+from pullback.lang import Builder, Value
+from pullback.planning.arguments import Scalar, TensorRef
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import has_wide_access
 from pullback.rounding import ceil_div, round_up
@@ -21,6 +29,8 @@ _GPU_PLANES = 4
 """That share them in a GPU thread, where channels are not adjacent."""
 _UNROLLED_TAPS = 16
 """Of one result: as many as bicubic interpolation has."""
+_MANY_RESULTS, _SMALL_TEAM = 1 << 17, 32
+"""Enough to fill a GPU with a thread for each. With fewer, threads share a long box."""
 
 Tables = Sequence[Table | None]
 
@@ -54,6 +64,9 @@ def launch_direct(p: PlanBuilder, views: Views[Table]) -> None:
     """Shares the weights of a position among many channels, however those lie in memory."""
     x, out, tables = views
     cost = prod(table.taps for table in tables if table)
+    if _has_long_boxes(p, views):
+        _launch_boxes(p, views.move_axis(next(i for i, table in enumerate(tables) if table), -1))
+        return
     launch = functools.partial(launch_map, p, cost=cost, name="resample")
     if p.target.is_gpu:
         tables = _unroll(tables)
@@ -69,6 +82,43 @@ def launch_direct(p: PlanBuilder, views: Views[Table]) -> None:
     else:
         shape = (ceil_div(out.shape[0], planes), *out.shape[1:])
         launch(_blend_planes, shape, x, out, tables, planes, lanes=1)
+
+
+def _has_long_boxes(p: PlanBuilder, views: Views[Table]) -> bool:
+    """Whether it only sums boxes on one axis, and the others offer little to do side by side."""
+    (table, *others), last = [table for table in views.maps if table], views.maps[-1]
+    if others or table.box is None or table.box.transposed or table.taps <= LONG_BOX:
+        return False
+    return last is not None or (p.target.is_gpu and views.out.size < _MANY_RESULTS)
+
+
+def _launch_boxes(p: PlanBuilder, views: Views[Table]) -> None:
+    (x, out, tables), threads = views, GROUP_THREADS if p.target.is_gpu else 1
+    team = min(threads, _SMALL_TEAM) if out.size >= _MANY_RESULTS // _SMALL_TEAM else threads
+    share = threads // team if p.target.is_gpu else ceil_div(TASK_ELEMENTS, x.size // out.size + 1)
+    lanes = 4 if p.target.is_gpu else 4 * p.target.lanes(widened(x.dtype))
+    arguments = (x, out, tables[-1], Scalar(share), team, lanes)
+    p.launch(_sum_boxes, ceil_div(out.size, share), *arguments, threads=threads)
+
+
+def _sum_boxes(
+    k: Builder, x: TensorRef, out: TensorRef, table: Table, share: Value, size: int, lanes: int
+) -> None:
+    """A group takes a `share` of the results. A team strides through each one's box in vectors."""
+    team, count = Team(k, size), prod(out.shape)
+    for turn in k.range(0, share, team.count):
+        number = k.group * share + turn + team.number
+        *outer, column = at = lang.unravel(lang.minimum(number, count - 1), out.shape)
+        first, length, weight = table.first(column), table.length(column), table.weight(column, 0)
+        totals = k.variable(0, table.dtype, lanes)
+        for tap in k.range(team.member * lanes, length, size * lanes):
+            run = x.load((*outer, first + tap), lanes, lang.first_lanes(lanes, length - tap))
+            totals.value = lang.fma(weight, run, totals.value)
+        total = lang.fold_lanes(totals.value)
+        for distance in team.distances():
+            total += team.trade([total], distance)[0]
+        with k.when((team.member == 0) & (number < count)):
+            out.store(at, total)
 
 
 def _unroll(tables: Tables) -> tuple[Table | None, ...]:

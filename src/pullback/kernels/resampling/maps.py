@@ -26,6 +26,8 @@ _ONE = 1 << 64
 _HALF = Fraction(1, 2)
 _DEEP_OVERLAP = 8
 """Boxes over one input, past which a table holds one weight for each box."""
+LONG_BOX = 256
+"""Inputs in a box, past which it does so too."""
 
 
 def _box(distance: Value) -> Value:
@@ -102,9 +104,9 @@ class AxisMap:
 
     @property
     def is_deep_box(self) -> bool:
-        """Whether so many boxes overlap that a weight for each tap would dwarf the axis."""
-        width = self.right - self.left
-        return self.filter is _box and width > _DEEP_OVERLAP * max(self.step, Fraction(1))
+        """Whether boxes are so long, or so many overlap, that each should have just one weight."""
+        most = min(_DEEP_OVERLAP * max(self.step, Fraction(1)), Fraction(LONG_BOX))
+        return self.filter is _box and self.right - self.left > most
 
     def reach(self, count: int, *, transposed: bool) -> int:
         """The most elements that `count` neighbouring results read between them."""

@@ -29,7 +29,8 @@ Results = Operand | Sequence[Operand]
 
 _SHORT_ROW = 4
 """On a CPU, shorter rows take a lane each."""
-_FEW_CHANNELS = 8
+_FEW_CHANNELS, _FEW_CLASSES = 8, 56
+"""See `_in_planes`. A row of cross entropy waits longer for its own logarithm."""
 _FEW_TERMS = 128
 """A lane of a CPU that adds no more than these does so in float32, as a GPU's thread would."""
 
@@ -56,8 +57,8 @@ def plan_softmax_gradient(p: PlanBuilder, op: SoftmaxGradient, *inputs: Operand)
     return out
 
 
-def _are_few_channels(p: PlanBuilder, axes: Shape, x: Operand) -> bool:
-    is_short = axes == x.order[-1:] and 1 < x.shape[axes[0]] < _FEW_CHANNELS
+def _are_few_channels(p: PlanBuilder, axes: Shape, x: Operand, few: int = _FEW_CHANNELS) -> bool:
+    is_short = axes == x.order[-1:] and 1 < x.shape[axes[0]] < few
     return is_short and not p.target.is_gpu and x.size >= TASK_ELEMENTS and x.is_dense(x.order)
 
 
@@ -71,6 +72,8 @@ def _in_planes(p: PlanBuilder, op: Op, *inputs: Operand) -> Operand:
 def plan_pick(p: PlanBuilder, op: PickLogShare, x: Operand, index: Operand) -> Operand:
     if not _fits(p, (op.axis,), [x, index]):
         return p.apply(Gather(op.axis, False, op.caller), _log_shares(p, op.axis, x), index)
+    if _are_few_channels(p, (op.axis,), x, _FEW_CLASSES):
+        return _in_planes(p, op, x, index)
     out = p.empty(*op.infer(x, index), x.order)
     rows, count = _schedule(p, (op.axis,), [x, index, out]), Scalar(x.shape[op.axis])
     rows.launch(programs.pick, _sums(p, rows), count, op.caller, name="cross_entropy")
@@ -84,6 +87,8 @@ def plan_pick_gradient(p: PlanBuilder, op: PickLogShareGradient, *inputs: Operan
         spread = p.apply(ScatterAdd(op.axis, op.caller), zeros, index, grad)
         out = p.apply(SoftmaxGradient((op.axis,), log=True), _log_shares(p, op.axis, x), spread)
         return out if out.dtype is op.dtype else p.apply(Cast(op.dtype), out)
+    if _are_few_channels(p, (op.axis,), x, _FEW_CLASSES):
+        return _in_planes(p, op, *inputs)
     out = p.empty(*op.infer(*inputs), x.order)
     rows, count = _schedule(p, (op.axis,), [*inputs, out]), Scalar(x.shape[op.axis])
     options = _sums(p, rows), count, op.caller

@@ -33,7 +33,7 @@ def ramp(w: Writer, op: ir.Ramp) -> Ref:
 @writes(ir.Random)
 def random(w: Writer, op: ir.Random, key: Tensor) -> Ref:
     """The runtime draws numbers of its own."""
-    if op.distribution == "bits":
+    if op.distribution in ("bits", "order"):
         return NotImplemented  # type: ignore[no-any-return]
     like = w.node("Expand", scalar(0, pb.float32), op.shape)
     return w.node("Cast", w.node(f"Random{op.distribution.title()}Like", like), to=CODES[op.dtype])
@@ -117,6 +117,11 @@ def last_mention(w: Writer, op: ir.LastMention, positions: Tensor) -> Ref:
     safe, is_good = _guarded(op, none, positions)
     sent = pb.where(is_good, numbers, -1)
     return w.node("ScatterElements", none, safe, sent, axis=op.axis, reduction="max")
+
+
+@writes(ir.TruePlaces)
+def true_places(w: Writer, op: ir.TruePlaces, mask: Tensor) -> Ref:
+    return last_mention(w, ir.LastMention(op.count), mask.cumsum(0) * mask - 1)
 
 
 @writes(ir.ScatterExtreme)
