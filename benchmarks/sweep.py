@@ -6,7 +6,6 @@ A ratio is PyTorch's time over ours. Results are compared before they are timed.
 """
 
 import argparse
-import concurrent.futures
 import contextlib
 import functools
 import inspect
@@ -18,6 +17,7 @@ import re
 import statistics
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor, wait
 from typing import NamedTuple
 
 import torch
@@ -34,6 +34,7 @@ CHOICES = {"size": tuple(ELEMENTS), "layout": ("first", "last"), "through": ("ea
 ROUNDS, SECONDS_PER_TURN = 3, 0.002
 RANDOM = re.compile("rand|dropout|multinomial")
 UNTRACEABLE = re.compile("nonzero|masked_select|allclose|equal")
+FAILED = "failed"
 COLUMNS = ("Case", "Shape", "PyTorch, µs", "Ours, µs", "Forward", "Ratio")
 SUMMARY_COLUMNS = ("Calls", "Cases", "Under 0.8×", "Worst", "Geometric mean")
 
@@ -70,7 +71,7 @@ def read_options():
         parser.add_argument(f"--{name}", choices=choices, help="by default, both")
     parser.add_argument("--sample", type=int, default=300, help="the most cases to time; 0 for all")
     parser.add_argument("--worst", type=int, default=40, help="how many cases to print")
-    parser.add_argument("--workers", type=int, default=0, help="processes that compile beforehand")
+    parser.add_argument("--workers", type=int, default=1, help="processes that compile at once")
     parser.add_argument(
         "--process-time", action="store_true", help="on one thread, for a machine that is busy"
     )
@@ -114,7 +115,7 @@ def step(m, function, args, keywords):
 
 
 def contenders(case, options):
-    """PyTorch's `step` and ours, and the shape of the first input. None if it cannot be ours."""
+    """PyTorch's `step` and ours, and the shape of the first input. None if either cannot run."""
     name, device = case.name.split()[0], options.device
     elements = ELEMENTS[case.size] * (GPU_FACTOR if device != "cpu" and case.size == "large" else 1)
     draw = Draw(f"{options.seed} {case.name} {case.size}", elements, case.layout == "last")
@@ -124,6 +125,12 @@ def contenders(case, options):
     if not (tensors := [x for x in leaves(args) if isinstance(x, torch.Tensor)]):
         keywords |= {"device": device}
     theirs, ours = (operator.attrgetter(name)(m) for m in (PyTorch(), pb))
+    try:
+        reference = step(torch, theirs, args, keywords)
+        reference[1]()
+    except RuntimeError as error:
+        print(f"{case} is left out, as PyTorch fails: {error}"[:200], flush=True)
+        return None
     if case.through == "bridge":
         if not tensors or UNTRACEABLE.match(name):
             return None
@@ -133,7 +140,7 @@ def contenders(case, options):
             lambda x: to_pullback(x, device).clone().requires_grad_(x.requires_grad), args
         )
         ours = step(pb, ours, own, keywords)
-    return step(torch, theirs, args, keywords), ours, tuple(tensors[0].shape if tensors else ())
+    return reference, ours, tuple(tensors[0].shape if tensors else ())
 
 
 def check(case, theirs, ours):
@@ -150,14 +157,14 @@ def check(case, theirs, ours):
 def seconds(works, options):
     """The least for one call of each, which take turns. On a GPU the calls queue up."""
     clock = time.process_time if options.process_time else time.perf_counter
-    wait = torch.cuda.synchronize if options.device == "cuda" else lambda: None
+    finish = torch.cuda.synchronize if options.device == "cuda" else lambda: None
 
     def turn(work, repeats):
-        wait()
+        finish()
         start = clock()
         for _ in range(repeats):
             work()
-        wait()
+        finish()
         return (clock() - start) / repeats
 
     repeats = [max(int(SECONDS_PER_TURN / turn(work, 1)), 1) for work in works]
@@ -172,7 +179,10 @@ def run(case, options, is_timed=True):
     if (found := contenders(case, options)) is None:
         return None
     theirs, ours, shape = found
-    check(case, theirs[1](), ours[1]())
+    try:
+        check(case, theirs[1](), ours[1]())
+    except AssertionError:  # On CUDA, PyTorch's padded `avg_pool` is wrong with channels last.
+        check(case, contenders(case._replace(layout="first"), options)[0][1](), ours[1]())
     if not is_timed:
         return None
     forward = seconds([theirs[0], ours[0]], options)
@@ -186,7 +196,7 @@ def attempt(case, options):
         return run(case, options)
     except Exception as error:
         print(f"{case} failed: {error!r}"[:300], flush=True)
-        return error
+        return FAILED
 
 
 def cells(x):
@@ -214,34 +224,51 @@ def untimed():
     return [x for x in pb.__all__ if inspect.isfunction(getattr(pb, x)) and x not in covered]
 
 
-def main():
-    options = read_options()
-    keep_freed_memory()
+def set_up(options):
     if options.process_time:
         pb.set_num_threads(1)
     torch.set_num_threads(pb.get_num_threads())
     torch.backends.cudnn.benchmark = True
     warnings.filterwarnings("ignore", "torch.searchsorted")  # That it copies is part of its time.
-    cases = chosen_cases(options)
-    if options.workers:  # They leave the kernels on disk.
-        context = multiprocessing.get_context("spawn")
-        with concurrent.futures.ProcessPoolExecutor(
-            options.workers, context, torch.set_num_threads, (1,)
-        ) as pool:
-            [*pool.map(functools.partial(compile_case, options), cases, chunksize=4)]
-    outcomes = [attempt(case, options) for case in cases]
+
+
+def warm_up(cases, options):
+    """cuDNN's choices under this load go unused, since it keeps its deterministic ones apart."""
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        for case in cases:
+            with contextlib.suppress(Exception):  # It is reported when its turn comes.
+                run(case, options, is_timed=False)
+            pb.empty_cache()
+            torch.cuda.empty_cache()
+
+
+def attempt_all(cases, options):
+    return [attempt(case, options) for case in cases]
+
+
+def in_workers(cases, options):
+    """All compile their shares at once. Then each times its own, while the others wait."""
+    context, count = multiprocessing.get_context("spawn"), options.workers
+    shares = {
+        ProcessPoolExecutor(1, context, set_up, (options,)): cases[i::count] for i in range(count)
+    }
+    wait([pool.submit(warm_up, share, options) for pool, share in shares.items()])
+    found = [pool.submit(attempt_all, share, options).result() for pool, share in shares.items()]
+    return [*itertools.chain(*found)]
+
+
+def main():
+    options = read_options()
+    keep_freed_memory()
+    set_up(options)
+    outcomes = (in_workers if options.workers > 1 else attempt_all)(chosen_cases(options), options)
     results = sorted((x for x in outcomes if isinstance(x, Timed)), key=lambda x: x.ratio)
     name = f"sweep {options.device}"
     report(f"{name} worst", "The worst cases", COLUMNS, map(cells, results[: options.worst]))
     report(name, f"All cases, from seed {options.seed}", SUMMARY_COLUMNS, summary(results))
     if not options.only:
         print(f"\nNot timed here: {', '.join(untimed())}")
-    raise SystemExit(any(isinstance(x, Exception) for x in outcomes))
-
-
-def compile_case(options, case):
-    with contextlib.suppress(Exception):  # It is reported when its turn comes.
-        run(case, options, is_timed=False)
+    raise SystemExit(FAILED in outcomes)
 
 
 if __name__ == "__main__":

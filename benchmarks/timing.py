@@ -62,15 +62,19 @@ def interleaved(clock, contenders, warm_up=True):
 
 @functools.cache
 def ceilings(device, dtype, tf32):
-    """Bytes per second of a large copy, and operations per second of a large matrix product."""
+    """Bytes per second of a large copy, and operations per second of a large matrix product.
+
+    On a CPU that is the quicker library's, since PyTorch's leaves half of an AMD core idle.
+    """
     on_gpu = device != "cpu"
     source = torch.randn(2**28 if on_gpu else 2**25, device=device)
     copy, side = torch.empty_like(source), 8192 if on_gpu else 1536
     matrix = torch.randn(side, side, device=device, dtype=dtype)
     torch.backends.cuda.matmul.allow_tf32 = tf32
-    seconds = interleaved(
-        cuda_clock if on_gpu else wall_clock,
-        {"copy": lambda: copy.copy_(source), "product": lambda: matrix @ matrix},
-    )
+    works = {"copy": lambda: copy.copy_(source), "product": lambda: matrix @ matrix}
+    if not on_gpu:
+        own = pb.from_dlpack(matrix)
+        works["ours"] = lambda: own @ own
+    seconds = interleaved(cuda_clock if on_gpu else wall_clock, works)
     torch.backends.cuda.matmul.allow_tf32 = False
-    return 2 * source.nbytes / seconds["copy"], 2 * side**3 / seconds["product"]
+    return 2 * source.nbytes / seconds.pop("copy"), 2 * side**3 / min(seconds.values())
