@@ -84,8 +84,15 @@ def speed(row, device, dtype, layout="first"):
     return row.name, *times, f"{ratio:.2f}×", target, "yes" if patch.taken else "no"
 
 
+DENSE = torch.nn.Conv2d(8, 8, 3)
+
+
 def sample(m, x, grid):
     return m.grid_sample(x, grid, align_corners=False)
+
+
+def dense(m, x, weight):
+    return DENSE._conv_forward(x, weight, None) if m is F else m.conv2d(x, weight)
 
 
 HOST_CALLS = {
@@ -94,6 +101,7 @@ HOST_CALLS = {
     "interpolate": (lambda m, x: m.interpolate(x, scale_factor=2, mode="bilinear"), [(1, 3, 8, 8)]),
     "pad": (lambda m, x: m.pad(x, (1, 1, 1, 1), "reflect"), [(1, 3, 8, 8)]),
     "conv2d": (lambda m, x, w: m.conv2d(x, w, padding=3, groups=2), [(1, 2, 8, 8), (2, 1, 7, 7)]),
+    "nn.Conv2d, dense": (dense, [(1, 8, 8, 8), (8, 8, 3, 3)]),
 }
 
 
