@@ -61,6 +61,8 @@ _LARGE_TILES = {
     Tile(64, 128, 8, 8, resident=3): 1.06,
 }
 """With the time of a product in each."""
+_PLAIN_TILES = dict.fromkeys((*list(_LARGE_TILES)[1:], Tile(128, 96, 8, 12, resident=2)), 1.0)
+"""Where loads test no bounds, these are as quick as the largest. The last needs a depth of 16."""
 _SMALL_TILES = (Tile(64, 64, 4, 4), Tile(128, 16, 4, 4), Tile(16, 128, 4, 4))
 
 
@@ -81,10 +83,12 @@ def _choose_tile(target: Target, dtype: DType, c: Contraction, room: int) -> Til
     def time(tile: Tile) -> float:
         """Unless splits can even them out, all wait for the multiprocessor with the most tiles."""
         wave = 1 if can_split else tile.rows * tile.columns * target.multiprocessors
-        return round_up(batch * covered(tile), wave) * _LARGE_TILES[tile]
+        return round_up(batch * covered(tile), wave) * tiles[tile]
 
     can_split = min(room // c.out.nbytes, depth // _SHORTEST_STRETCH) >= 4
-    large = min(_LARGE_TILES, key=time)
+    is_plain = target.backend == "cuda" and depth > 8 and not (c.a.bounds or c.b.bounds)
+    tiles = _PLAIN_TILES if is_plain else _LARGE_TILES
+    large = min(tiles, key=time)
     small = min(_SMALL_TILES, key=lambda tile: covered(tile) * (1 if tile.threads > 128 else 1.5))
     work = batch * covered(large) * max(depth // 512, 1)
     fills_gpu = work >= 128 * 128 * target.multiprocessors

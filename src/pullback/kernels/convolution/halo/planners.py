@@ -7,7 +7,7 @@ from pullback.kernels.convolution.halo.planes import in_planes
 from pullback.kernels.convolution.halo.problem import Problem, has_channels_last, problem
 from pullback.kernels.convolution.halo.tiles import is_cramped
 from pullback.lang import Target
-from pullback.ops.convolution import Convolution, ConvTranspose, ConvWeightBackward, Layer
+from pullback.ops.convolution import Conv, Convolution, ConvTranspose, ConvWeightBackward, Layer
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
 
@@ -51,6 +51,9 @@ def _is_worth_staging(target: Target, op: Convolution, c: Problem) -> bool:
     if is_cramped(target):  # Many weights leave no room for the halo.
         is_small = outputs <= 8 and c.stencils[-2].taps * c.stencils[-1].taps <= 81
         return uses > 9 and is_small and (is_planar or inputs > 1)
+    is_wide_stem = isinstance(op, Conv) and min(outputs, uses) >= 64 and not is_planar
+    if is_wide_stem and c.out.dtype is float32:  # It fills a product's tiles.
+        return False
     # Short rows are mostly halo and padding, which a few taps do not pay for.
     return uses > 9 or not is_planar or c.out.shape[-1] >= _LEAST_COLUMNS
 
