@@ -20,6 +20,7 @@ import pullback.torch as pbt
 from benchmarks import torch_zoo
 from bridged import assert_identical, draw, needs_cuda, on_each_device, with_gradients
 from pullback.torch import dropins
+from pullback.torch.backend import scheduling
 from pullback.torch.backend.compiling import compile_graph
 from pullback.torch.backend.reporting import SUMMARIES
 
@@ -499,6 +500,29 @@ def test_distributed_data_parallel_in_two_processes(tmp_path):
     finally:
         for worker in workers:
             worker.kill()
+
+
+@on_each_device
+def test_a_resize_under_cuda_autocast_gives_float32(place, monkeypatch):
+    def function(x, widen=lambda x: x):
+        with torch.autocast(place, torch.bfloat16):
+            wide = F.interpolate(widen(x), size=(3, 5), mode="bilinear")
+            with torch.autocast(place, enabled=False):
+                narrow = F.interpolate(x, scale_factor=2)
+            area = F.interpolate(x, size=(2, 2), mode="area")
+            return (
+                wide.mT.contiguous().sigmoid() < 0.5,
+                wide.clone() * 2,
+                wide @ wide.mT,
+                narrow,
+                area,
+            )
+
+    monkeypatch.setattr(scheduling, "_WIDENS_RESIZES", place)  # So that a CPU can test it.
+    x = torch.randn(2, 3, 4, 6, device=place).bfloat16() / 100
+    expected = function(x, torch.Tensor.float) if place == "cpu" else function(x)
+    assert_close(compiled(function)(x), expected)
+    assert "interpolate" not in declined()
 
 
 def recurrent(state, context, gates, bias):

@@ -28,6 +28,7 @@ _HARMLESS = ("assert", "check", "item", "log_api_usage", "stride", "storage_offs
 """Parts of the names of calls that give no tensor, and yet change no mode."""
 _HAS_SETTINGS = ("_norm", "dropout", "elu", "hardtanh", "interpolate", "softplus")
 """Parts of the names of layers whose numbers are settings, which seldom change."""
+_WIDENS_RESIZES = "cuda"
 
 
 class Schedule:
@@ -53,6 +54,7 @@ class Schedule:
                 self._readers[storage].append(node)
         self._varying = _varying_numbers(self._nodes)
         self._untracked = _untracked_views(self._nodes)
+        self._widened = _widened_resizes(self._nodes)
         self._born: dict[Storage, int] = {}
         self._touched: dict[Storage, int] = {}
         self._latest, self._floor = [0, 0], 0
@@ -98,7 +100,7 @@ class Schedule:
             readers = (each for storage in storages_of(x) for each in self._readers[storage])
             if nodes.is_call(x) or not all(x in nodes.statistics_of(each) for each in readers):
                 return "something else uses its running statistics"
-        step = judge(node, self._device)
+        step = judge(node, self._device, node in self._widened)
         is_loose = isinstance(step, Step) and nodes.is_view(node) and not step.keeps_alias
         if is_loose and storages_of(node) & self._written:
             return "it shares memory that is written, but has a history of its own"
@@ -173,6 +175,22 @@ def _untracked_views(graph: list[Node]) -> set[Node]:
             found, is_on = found | pending, node.args[0]
         elif not is_on and nodes.is_view(node) and any(x.requires_grad for x in tensors_of(node)):
             pending.add(node)
+    return found
+
+
+def _widened_resizes(graph: list[Node]) -> set[Node]:
+    """Those to which autocast gives float32, as Dynamo's examples fail to show."""
+    found, states = set[Node](), [torch.is_autocast_enabled(_WIDENS_RESIZES)]
+    for node in filter(nodes.is_call, graph):
+        if name_of(node) == "_enter_autocast":
+            device_type, _, is_on = (*node.args, True, True)[:3]
+            states.append(is_on if device_type == _WIDENS_RESIZES else states[-1])
+        elif name_of(node) == "_exit_autocast" and len(states) > 1:
+            states.pop()
+        elif node.target is torch.nn.functional.interpolate and states[-1]:
+            x, mode = example_of(node), (nodes.named_arguments(node) or {}).get("mode")
+            if x.device.type == _WIDENS_RESIZES and x.dtype.itemsize == 2 and mode != "area":
+                found.add(node)
     return found
 
 

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 import pullback as pb
 from pullback.autodiff import dispatch
+from pullback.dtypes import promote
 from pullback.errors import OptionError
 from pullback.functional import sampling
 from pullback.ops.sampling import GridSample
@@ -85,7 +86,8 @@ def _grid_sample(
 ) -> pb.Tensor:
     """As under the patch, a coordinate that is NaN gives a finite sample."""
     op = sampling.read_op("grid_sample", GridSample, mode, padding_mode, align_corners, 0.0, True)
-    return dispatch.apply(msgspec.structs.replace(op, propagate_nan=False), input, grid)
+    pair = (x.to(promote(input.dtype, grid.dtype)) for x in (input, grid))  # As under autocast.
+    return dispatch.apply(msgspec.structs.replace(op, propagate_nan=False), *pair)
 
 
 def _interpolate(input: pb.Tensor, *, mode: str = "nearest", **options: Any) -> pb.Tensor:
@@ -143,7 +145,9 @@ def translation_of(node: Node) -> Translation | None:
     if node.target is getattr:
         return getattr if name in ("T", "mT") else None
     if node.target is torch.clone or (node.op == "call_method" and name in CONVERSIONS):
-        return functools.partial(_convert, tensors_of(node)[0].dtype)
+        return functools.partial(
+            _convert, None if _keeps_dtype(node) else tensors_of(node)[0].dtype
+        )
     if node.op == "call_function":
         if node.target in OWN_FUNCTIONS:
             return OWN_FUNCTIONS[node.target]
@@ -157,5 +161,11 @@ def translation_of(node: Node) -> Translation | None:
     return _method(name) if node.op == "call_method" and is_known else None
 
 
-def _convert(dtype: torch.dtype, x: pb.Tensor, *_: Any, **__: Any) -> pb.Tensor:
-    return x.to(DTYPES[dtype])
+def _keeps_dtype(conversion: Node) -> bool:
+    options = (*conversion.args[1:], *conversion.kwargs.values())
+    is_move = name_of(conversion) in ("clone", "contiguous", "cpu", "cuda", "to")
+    return is_move and not any(isinstance(x, torch.dtype | Node) for x in options)
+
+
+def _convert(dtype: torch.dtype | None, x: pb.Tensor, *_: Any, **__: Any) -> pb.Tensor:
+    return x.to(DTYPES[dtype]) if dtype else x

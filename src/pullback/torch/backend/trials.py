@@ -55,8 +55,11 @@ def _form(x: Tensor) -> Form:
     return Form(tuple(map(hinted, x.shape)), DTYPES[x.dtype], order_of(x))
 
 
-def judge(node: Node, device: torch.device) -> Step | str:
-    """How pullback runs the node on `device`, or why it does not."""
+def judge(node: Node, device: torch.device, is_widened: bool = False) -> Step | str:
+    """How pullback runs the node on `device`, or why it does not.
+
+    If it `is_widened`, it gives float32 whatever its example has. Later nodes then promote.
+    """
     if name_of(node) == "scaled_dot_product_attention":
         return "its flash kernels are quicker"
     if not (tensors_of(node) or nodes.written_by(node)):
@@ -66,7 +69,7 @@ def judge(node: Node, device: torch.device) -> Step | str:
     if reason := _objection(node, device):
         return reason
     results = tensors_of(nodes.written_by(node) or node)
-    reasons = []
+    results, reasons = [x.float() for x in results] if is_widened else results, []
     for compute, dtype in _casts(node, results):
         run = functools.partial(_run, node, _call_of(node, translation), compute, dtype)
         try:
