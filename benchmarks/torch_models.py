@@ -85,8 +85,9 @@ class Trainer:
         return loss.detach()
 
     def outcome(self):
-        loss, grads = self.step(), (x.grad for x in self.model.parameters())
-        found = loss.cpu(), torch.cat([x.flatten() for x in grads if x is not None]).cpu()
+        loss = self.step()
+        grads = [x.detach() * 0 if x.grad is None else x.grad for x in self.model.parameters()]
+        found = loss.cpu(), torch.cat([x.flatten() for x in grads]).cpu()
         self.optimizer.zero_grad()
         return found
 

@@ -200,7 +200,7 @@ def mask2former(small):
     # A mask that hides everything is dropped, so rounding would decide about one that nearly does.
     # With features whose mean is 0, each hides about half.
     with torch.no_grad():
-        pixels = model.model.pixel_level_module.eval()
+        pixels = model.model.pixel_level_module.to(images.device).eval()
         features = pixels(images[:1, :, :256, :256]).decoder_last_hidden_state
         pixels.decoder.mask_projection.bias -= features.mean((0, 2, 3))
     return Job(model, (images,), loss, torch.bfloat16)
