@@ -11,7 +11,6 @@ import contextlib
 import faulthandler
 import functools
 import math
-import resource
 import signal
 import subprocess
 import sys
@@ -145,6 +144,8 @@ def exercise(path, number, device):
 def work(folder, first, end, devices):
     """Prints a line for each mutant."""
     if all(device == "cpu" or device.startswith("dry") for device in devices):
+        import resource  # Windows has none, and other tests import this module.
+
         resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     faulthandler.enable()
     faulthandler.register(signal.SIGPROF, chain=True)
