@@ -122,11 +122,11 @@ def deeplab(small):
     batch, side = (4, 96) if small else (8, 520)
     classes, images = torch.randint(21, (batch, side, side)), torch.rand(batch, 3, side, side)
     model = build(weights_backbone=None)
-    # With full residual branches, or images that are all alike, rounding would swamp the gradient.
-    images *= torch.linspace(0.5, 1.5, batch).view(-1, 1, 1, 1)
-    for key, x in model.named_parameters():
-        if key.endswith("bn3.weight"):
-            nn.init.constant_(x, 0.1)
+    if not small:  # With full residual branches, or like images, TF32 would swamp the gradient.
+        images *= torch.linspace(0.5, 1.5, batch).view(-1, 1, 1, 1)
+        for key, x in model.named_parameters():
+            if key.endswith("bn3.weight"):
+                nn.init.constant_(x, 0.1)
     return Job(model, (images,), lambda x: F.cross_entropy(x["out"], classes))
 
 
