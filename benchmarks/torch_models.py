@@ -37,7 +37,7 @@ COLUMNS = (
 SHARE_FOR_STEPS = 0.78
 """Of a GPU's memory. The rest is for the weights and contexts of all the processes."""
 STEP_GIGABYTES = {
-    "registration": 8, "planes": 2, "Deformable DETR": 10, "RAFT": 10, "RAFT at 1080p": 28,
+    "registration": 8, "planes": 2, "Deformable DETR": 10, "RAFT": 10, "RAFT at 1080p": 36,
     "RAFT at 1080p, with our CorrBlock": 18, "Mask2Former": 14, "RT-DETR": 14, "DeepLabV3": 11,
     "ConvNeXt": 8,
 }  # fmt: skip
