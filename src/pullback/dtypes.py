@@ -136,6 +136,7 @@ def to_numpy(dtype: DType) -> np.dtype[Any]:
     return np.dtype(str(dtype))
 
 
+@functools.cache  # NumPy is slow to name a dtype.
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     for candidate in TENSOR_DTYPES:
         if candidate.value == dtype.name:

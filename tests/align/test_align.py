@@ -58,7 +58,7 @@ def test_the_mni152_template_is_recovered_with_no_folds(template):
     volume, affine = template
     pair = moved_brain(volume, pixels=12)
     result = align(pair.fixed, pair.moving, fixed_affine=affine, moving_affine=affine)
-    assert pair.error(result.displacement) <= 0.6
+    assert pair.error(result.displacement) <= 0.14
     assert (result.folded_share, result.warnings) == (0, ())
     assert jacobians(result.displacement).min() > 0
 

@@ -8,9 +8,9 @@ from scipy import ndimage
 from skimage import data, transform
 
 import pullback as pb
-from benchmarks.align_pairs import moved, picture
-from pullback.align import align, images, registration
-from pullback.align.solver import folds, layers, pyramid
+from benchmarks.align_pairs import Known, moved, picture
+from pullback.align import Field, align, images, load_field, registration
+from pullback.align.solver import folds, layers, metrics, pyramid
 from pullback.backends import get_device
 
 pytestmark = pytest.mark.slow
@@ -74,6 +74,52 @@ def test_the_command_reads_each_kind_of_initial_transform(scene, command, tmp_pa
         assert message in command("align", *paths, "--out", out, "--initial", tmp_path / name)[0]
 
 
+def rippled(image, pixels, period):
+    """Bent so far and so often that no matrix, and no coarse copy, leads to the answer."""
+    here = np.indices(image.shape, np.float32)
+    truth = pixels * np.sin(np.roll(here, 1, 0)[::-1] * (2 * np.pi / period))
+    fixed = ndimage.map_coordinates(image, here + truth[::-1], mode="nearest")
+    return Known(fixed, image, truth, ndimage.binary_erosion(np.ones(image.shape), iterations=8))
+
+
+def test_an_initial_field_is_kept_and_refined(command, tmp_path):
+    pair = rippled(picture("gravel")[:SIDE, :SIDE], 6, 40)
+    assert pair.error(align(pair.fixed, pair.moving).displacement) > 2
+    rough = Field(pair.truth * 0.9 + 0.5, pair.moving.shape)
+    result = align(pair.fixed, pair.moving, initial=rough)
+    assert pair.error(result.displacement) <= 0.3 < 0.7 < pair.error(rough.displacement)
+    paths = tmp_path / "fixed.npy", tmp_path / "moving.npy"
+    for path, image in zip(paths, pair, strict=False):
+        np.save(path, image)
+    rough.save(tmp_path / "field.npz")
+    options = "--no-report", "--export", "itk"
+    for name, start in ("a", "field.npz"), ("b", "a"), ("c", "a/field_itk.nii"):
+        out = tmp_path / name
+        assert not command("align", *paths, *options, "--out", out, "--initial", tmp_path / start)[
+            0
+        ]
+        assert pair.error(load_field(out).displacement) <= 0.3
+    assert np.shape(json.loads((out / "summary.json").read_text())["initial"]) == (3, 3)
+    for wrong, message in (pair.truth[:, 1:], "does not lie on"), (pair.truth * np.nan, "NaN"):
+        with pytest.raises(pb.PullbackError, match=message):
+            align(pair.fixed, pair.moving, initial=Field(wrong, pair.moving.shape))
+
+
+def test_an_initial_field_may_lie_on_another_grid_of_the_world():
+    """Both volumes are then stored another way round, and the fixed one is cropped."""
+    volume = ndimage.gaussian_filter(np.random.default_rng(0).random((26, 24, 24)), 1.5)
+    pair, affine = rippled(volume, 3, 24), np.diag([2.0, 3, 2.5, 1])
+    earlier = Field(pair.truth, volume.shape, fixed_affine=affine, moving_affine=affine)
+    turn = np.array([[0, 0, -1, 23], [0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 0, 1]])
+    fixed, moving = pair.fixed[23::-1].T, pair.moving[23::-1].T
+    places = {"fixed_affine": affine @ turn, "moving_affine": affine @ turn}
+    result = align(fixed, moving, initial=earlier, smoothness=1e6, **places)
+    points = np.random.default_rng(0).uniform(6, 18, (20, 3)) * (2, 3, 2.5)
+    np.testing.assert_allclose(
+        result.field.map_points(points), earlier.map_points(points), atol=0.1
+    )
+
+
 @pytest.mark.parametrize("metric", ["auto", "squares", "information", "self-similarity"])
 def test_an_image_stays_still_on_itself(scene, metric):
     assert np.abs(align(scene, scene, metric=metric).displacement).max() <= 2e-3
@@ -85,7 +131,8 @@ def test_a_volume_stays_still_on_itself():
 
 
 @pytest.mark.parametrize(
-    ("square", "shift"), [(8, (2, 0)), (8, (2, 2)), (5, (0, -2)), (12, (3, 1))]
+    ("square", "shift"),
+    [(8, (2, 0)), (8, (2, 2)), (5, (0, -2)), (12, (3, 1)), (4, (2, 0)), (4, (1, -2)), (3, (2, 0))],
 )
 def test_a_checkerboard_keeps_black_on_black(square, shift):
     y, x = np.indices((192, 192))
@@ -145,6 +192,31 @@ def test_one_contrast_keeps_the_loosest_field_that_helps(scene, tones, smoothnes
     assert align(scene, tones(scene - scene.mean())).smoothness == smoothness
 
 
+def test_tones_that_no_window_can_follow_are_matched_by_information():
+    pair, shares = moved(picture("chelsea", 192)[:, :192], pixels=5, turn=6, noise=2), []
+    tones = np.cos(pair.fixed / 7)
+    result = align(tones, pair.moving, progress=lambda done, total: shares.append(done / total))
+    assert (result.metric, result.contrast, max(shares)) == ("information", "mixed", 1)
+    other = align(tones, pair.moving, metric="correlation")
+    assert pair.error(result.displacement) <= 0.4 < pair.error(other.displacement)
+    assert result.losses.shape == other.losses.shape
+
+
+@pytest.mark.parametrize("shape", [(14, 15), (13, 12, 14)])
+def test_the_slope_of_self_similarity_is_that_of_its_loss(shape):
+    """But for the edges, and the image's mean contrast, which it holds still."""
+    rng = np.random.default_rng(0)
+    fixed, warped = (pb.tensor(rng.random((1, 1, *shape))) for _ in range(2))
+    weight, tones = pb.tensor(rng.random(fixed.shape)), metrics.Tones(pb.zeros(()), pb.zeros(()))
+    found = metrics.self_similarity(fixed, warped.requires_grad_(), weight, tones)
+    found.loss.sum().backward()
+    inner = (0, 0, *(slice(5, -5),) * len(shape))
+    expected = warped.grad.numpy()[inner] * fixed.numel()
+    np.testing.assert_allclose(
+        found.slope.detach().numpy()[inner], expected, atol=0.02 * np.ptp(expected)
+    )
+
+
 def test_self_similarity_sees_through_any_change_of_tones(scene):
     pair = moved(scene, pixels=3, turn=4)
     result = align(np.cos(pair.fixed / 30), pair.moving, metric="self-similarity")
@@ -202,21 +274,23 @@ def test_a_new_size_traces_only_its_finest_level(monkeypatch):
 def test_a_pair_that_cannot_fit_is_refused_at_once(monkeypatch):
     monkeypatch.setattr(pb, "available_memory", lambda device: 2 * 10**9)
     volume = np.broadcast_to(np.uint8(0), (400, 400, 400))
-    with pytest.raises(pb.PullbackError, match=r"needs about 9\.\d GB on cpu, which has 2.0 GB"):
+    with pytest.raises(pb.PullbackError, match=r"needs about 10\.\d GB on cpu, which has 2.0 GB"):
         align(volume, volume)
 
 
-def test_a_large_volume_takes_no_more_memory_than_was_reckoned(monkeypatch):
+@pytest.mark.parametrize("metric", ["auto", "self-similarity"])
+def test_a_large_volume_takes_no_more_memory_than_was_reckoned(monkeypatch, metric):
     memory, held = get_device("cpu").memory, []
     monkeypatch.setattr(layers, "MANY_PIXELS", 0)
     monkeypatch.setattr("pullback.backends.allocator._SHARED_SCRATCH", 1 << 20)
-    volume = ndimage.gaussian_filter(np.random.default_rng(0).random((72, 72, 72), np.float32), 2)
+    volume = ndimage.gaussian_filter(np.random.default_rng(0).random((80, 80, 80), np.float32), 2)
     pb.empty_cache()
     before = memory.reserved_bytes
     align(
         volume,
         np.roll(volume, 1, 0),
-        steps=3,
+        metric=metric,
+        steps=6,
         initial="identity",
         progress=lambda *_: held.append(memory.reserved_bytes - before),
     )

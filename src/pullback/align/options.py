@@ -1,10 +1,11 @@
 """The choices that a user has."""
 
 import numbers
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args
 
 from pullback.align.errors import InputError
+from pullback.align.field import Field
 
 Model = Literal["translation", "rigid", "affine", "fold-free", "dense"]
 MetricName = Literal["auto", "correlation", "squares", "information", "self-similarity"]
@@ -23,6 +24,12 @@ class Options:
     steps: int = 20
     initial: Start | None = None
     """It replaces the search."""
+    initial_field: Field | None = field(default=None, repr=False)
+    """An earlier result that is more than a matrix. `initial` is then the matrix nearest to it."""
+
+    def facts(self) -> dict[str, Any]:
+        """For a summary."""
+        return {x.name: getattr(self, x.name) for x in fields(self) if x.repr}
 
     def __post_init__(self) -> None:
         for name, choices in ("model", get_args(Model)), ("metric", get_args(MetricName)):

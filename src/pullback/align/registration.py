@@ -9,22 +9,36 @@ from numpy.typing import ArrayLike, NDArray
 import pullback as pb
 from pullback.align.errors import InputError
 from pullback.align.field import Field, between, kept_on, sides_of, warp_image
-from pullback.align.geometry import Array, Grid, Matrix, Orientation, Shape, check_affine, inverse
+from pullback.align.geometry import (
+    Array,
+    Grid,
+    Matrix,
+    Orientation,
+    Shape,
+    check_affine,
+    inverse,
+    transform,
+)
 from pullback.align.images import Image, from_array
-from pullback.align.mapping import affine_part
-from pullback.align.options import MetricName, Model, Options, Start
+from pullback.align.mapping import Mapping, affine_part
+from pullback.align.options import MetricName, Model, Options
+from pullback.align.resampling import moved, positions_under
 from pullback.align.solver import pyramid, quality
 from pullback.align.solver.filters import Vectors, compiled, on_device, positions_of
 from pullback.align.solver.layers import Layer
 from pullback.align.solver.preparing import prepare, without_shared_border
 from pullback.align.solver.pyramid import Progress
+from pullback.align.solver.transforms import TRANSFORMS
 
-SOLVING_BYTES = {2: 95, 3: 135}
+SOLVING_BYTES = {2: 110, 3: 150}
 """For each pixel of the fixed image, by rank."""
-SELF_SIMILARITY_BYTES = {2: 175, 3: 325}
+STARTING_BYTES = {2: 135, 3: 185}
+"""The same, from an initial field."""
 PREPARING_BYTES = 48
 """For each pixel of the larger image."""
 _ANY_ROOM = 100e6
+_MOST_MATRIX_MISS = 0.01
+"""In pixels, for a field that is only a matrix."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -91,7 +105,8 @@ def align(
     the pyramid. `progress(done, total)` is called after each, weighed by their pixels.
 
     `initial` replaces the search for the rough position. It is "identity", a matrix from the fixed
-    world to the moving one, or an earlier `Alignment` or `Field`, of which the matrix counts.
+    world to the moving one, or an earlier `Alignment` or `Field`. A model that is only a matrix
+    starts from the one nearest to that.
     """
     options = Options(model, metric, smoothness, steps)
     if not (progress is None or callable(progress)):
@@ -105,25 +120,33 @@ def align(
         for image, mask in zip(images, (fixed_mask, moving_mask), strict=True)
     ]
     if initial is not None:
-        options = replace(options, initial=start_of(initial, images[0].rank))
+        options = starting_from(initial, options, images[0].rank)
     device = pb.zeros((), device=device).device
     with pb.autocast(device, enabled=False):  # Positions need all of float32.
         return Pair(*images, *masks, device=device).align(options, progress)[0]
 
 
-def start_of(initial: Initial, rank: int) -> Start:
-    """What `align` was given as `initial`, checked."""
+def starting_from(initial: Initial, options: Options, rank: int) -> Options:
+    """The options, with what `align` was given as `initial`, checked."""
     if isinstance(initial, str):
         if initial != "identity":
             raise InputError(
                 f"align: initial must be 'identity', a matrix or a result; got {initial!r}"
             )
-        return "identity"
+        return replace(options, initial="identity")
+    if isinstance(initial, Alignment):
+        initial = initial.field
     if isinstance(initial, Field):
-        fixed, moving = (side.grid().to_world for side in sides_of(initial))
-        initial = moving @ affine_part(initial.displacement)[0] @ inverse(fixed)
-    matrix = initial.matrix if isinstance(initial, Alignment) else initial
-    return tuple(map(tuple, check_affine(matrix, rank, "the initial transform").tolist()))
+        field = initial
+        if not np.isfinite(field.displacement).all():
+            raise InputError("the initial field has NaN or infinite values")
+        fixed, moving = (side.grid().to_world for side in sides_of(field))
+        nearest, miss = affine_part(field.displacement)
+        initial = moving @ nearest @ inverse(fixed)
+        if miss > _MOST_MATRIX_MISS and TRANSFORMS[options.model].has_field:
+            options = replace(options, initial_field=field)
+    rows = check_affine(initial, rank, "the initial transform").tolist()
+    return replace(options, initial=tuple(map(tuple, rows)))
 
 
 class Pair:
@@ -153,10 +176,10 @@ class Pair:
 
     def align(self, options: Options, progress: Progress | None = None) -> tuple[Alignment, Image]:
         """The result, and the warped image with all that its file should say."""
-        if options.metric == "self-similarity":
-            _check_room(self.fixed, self.moving, self.layers[0].device, SELF_SIMILARITY_BYTES)
         placed = [image.affine is not None for image in (self.fixed, self.moving)]
-        solution = pyramid.solve(*self.layers, options, progress, is_scale_known=all(placed))
+        solution = pyramid.solve(
+            *self.layers, options, progress, is_scale_known=all(placed), start=self._start(options)
+        )
         verdict = quality.judge(solution, options, is_scale_known=all(placed))
         field = between(self.fixed, self.moving, self._displacement(solution))
         solution = replace(solution, field=())
@@ -175,6 +198,27 @@ class Pair:
             contrast=("inverted", "mixed", "same")[solution.polarity + 1],
             smoothness=solution.smoothness,
         ), warped
+
+    def _start(self, options: Options) -> Vectors:
+        """What the initial field adds to the initial matrix, as the solver holds a field."""
+        if (field := options.initial_field) is None:
+            return ()
+        layer, (fixed, moving) = self.layers[0], (side.grid() for side in sides_of(field))
+        has_world = self.fixed.affine is not None or self.moving.affine is not None
+        if has_world != (field.fixed_affine is not None) or (
+            not has_world and fixed.shape != self.fixed.shape
+        ):
+            raise InputError(
+                f"the initial field does not lie on {self.fixed.name}: they must both have a "
+                f"geometry, or else one shape; got {fixed.shape} and {self.fixed.shape}"
+            )
+        grid, device = layer.grid, layer.device
+        _check_room(self.fixed, self.moving, device, STARTING_BYTES)
+        here = positions_under(grid.onto(fixed)[None, :-1], grid.shape, device)
+        there = Mapping(field.displacement, device)(here)
+        lengths = transform(np.diag(grid.spacing[::-1] / grid.spacing.min()))
+        back = moved(lengths @ moving.onto(grid, inverse(np.array(options.initial))), there)
+        return (back - positions_under(lengths[None, :-1], grid.shape, device)).split(1, 1)
 
     def _displacement(self, solution: pyramid.Solution) -> NDArray[np.float32]:
         """Both stages as one field, between the arrays as they are stored."""

@@ -19,7 +19,8 @@ from pullback.align.jobs import cohort, stabilising, workers
 from pullback.align.jobs.pair import Settings, align_pair
 from pullback.align.jobs.series import align_series
 from pullback.align.jobs.template import ROUNDS, build_template
-from pullback.align.options import MOST_SMOOTHNESS, MetricName, Model, Options, Start
+from pullback.align.options import MOST_SMOOTHNESS, MetricName, Model, Options
+from pullback.align.registration import starting_from
 from pullback.cli.options import (
     Axes,
     Channel,
@@ -85,11 +86,10 @@ def _exports(text: str | None) -> frozenset[str] | None:
     return kinds
 
 
-def _start(initial: str | None, fixed: Path | None, how: Reading) -> Start | None:
-    if initial is None or initial == "identity":
-        return None if initial is None else "identity"
+def _starting(initial: str, options: Options, fixed: Path | None, how: Reading) -> Options:
     image = example_pair()[0] if fixed is None else formats.open_series(fixed, how).outline
-    return read_initial(Path(initial), image)
+    start = initial if initial == "identity" else read_initial(Path(initial), image)
+    return starting_from(start, options, image.rank)
 
 
 def align(
@@ -123,7 +123,9 @@ def align(
         raise typer.BadParameter("give two images, FIXED and MOVING, or else --example")
     how = Reading(max_megapixels, axes, level=level, part=part)
     fixed_how = dataclasses.replace(how, axes=fixed_axes or axes, is_hint=not fixed_axes)
-    options = Options(model, metric, smoothness, steps, _start(initial, fixed, fixed_how))
+    options = Options(model, metric, smoothness, steps)
+    if initial is not None:
+        options = _starting(initial, options, fixed, fixed_how)
     settings = Settings(
         options, device, how, channel, fixed_mask, moving_mask, _exports(export), report, force
     )

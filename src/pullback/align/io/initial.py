@@ -8,17 +8,11 @@ import numpy as np
 from pullback.align.errors import reading
 from pullback.align.images import Image
 from pullback.align.io import transforms
-from pullback.align.io.staging import SUMMARY
-from pullback.align.options import Start
-from pullback.align.registration import Initial, start_of
+from pullback.align.registration import Initial
 
 
-def read_initial(path: Path, fixed: Image) -> Start:
-    """A matrix of numbers, an ITK transform, or an earlier result's folder, summary or field."""
-    return start_of(_read(path / SUMMARY if path.is_dir() else path, fixed), fixed.rank)
-
-
-def _read(path: Path, fixed: Image) -> Initial:
+def read_initial(path: Path, fixed: Image) -> Initial:
+    """A matrix of numbers, an ITK transform, or an earlier result's folder, field or summary."""
     suffix = path.suffix.lower()
     with reading(path):
         if suffix == ".json":
@@ -31,5 +25,7 @@ def _read(path: Path, fixed: Image) -> Initial:
         if suffix in (".txt", ".csv") and "Transform:" not in path.read_text():
             return np.loadtxt(path, delimiter="," if suffix == ".csv" else None)
     if path.name.lower().endswith(transforms.SUFFIXES):
-        return transforms.read_matrix(path, is_anatomical=fixed.header is not None)
+        matrix = transforms.read_matrix(path, is_anatomical=fixed.header is not None)
+        if matrix is not None:
+            return matrix
     return transforms.read_transform(path, fixed)

@@ -133,15 +133,15 @@ def _read(path: Path) -> Any:
     )
 
 
-def read_matrix(path: Path, *, is_anatomical: bool) -> Matrix:
-    """A linear transform, from the fixed image's world to the moving one's.
+def read_matrix(path: Path, *, is_anatomical: bool) -> Matrix | None:
+    """A transform from the fixed image's world to the moving one's, if it is linear.
 
     For anatomical images, those with a `header`, that world is RAS. For others it is ITK's own.
     """
     with reading(path):
         stored = _read(path)
-        if not stored.IsLinear():
-            raise ValueError(f"it holds a {stored.GetName()}, which is not a matrix")
+    if not stored.IsLinear():
+        return None
     rank = stored.GetDimension()
     origin, *ends = map(stored.TransformPoint, np.eye(rank + 1, rank, -1).tolist())
     matrix = transform(np.subtract(ends, origin).T, origin)

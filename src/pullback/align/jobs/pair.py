@@ -67,7 +67,7 @@ class Settings:
         masks = {"fixed_mask": self.fixed_mask, "moving_mask": self.moving_mask}
         return {
             **{role: path and str(path) for role, path in masks.items()},
-            **dataclasses.asdict(self.options),
+            **self.options.facts(),
             "channel": self.channel,
             "device": self.device,
         }

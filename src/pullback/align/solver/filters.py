@@ -1,6 +1,7 @@
 """The few operations on (N, C, *spatial) tensors that all stages share, in any rank."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -41,8 +42,23 @@ def on_device(values: ArrayLike, device: str) -> pb.Tensor:
     return pb.tensor(np.asarray(values, np.float32, order="C"), device=device)
 
 
+@functools.cache
+def number(value: float, device: str) -> pb.Tensor:
+    """One of the few that are asked for again and again, as a tensor that is never written."""
+    return on_device(value, device)
+
+
 def dot(first: Sequence[pb.Tensor], second: Sequence[pb.Tensor]) -> pb.Tensor:
     return total(map(operator.mul, first, second))
+
+
+def plus(first: Vectors, second: Vectors) -> Vectors:
+    """An empty one counts as 0."""
+    return tuple(map(operator.add, first, second)) or first or second
+
+
+def less(first: Sequence[pb.Tensor], second: Sequence[pb.Tensor]) -> Vectors:
+    return tuple(a - b for a, b in zip(first, second, strict=True))
 
 
 def mean(x: pb.Tensor) -> pb.Tensor:
@@ -64,6 +80,12 @@ def blur(x: pb.Tensor, taps: Sequence[pb.Tensor]) -> pb.Tensor:
     for weights in taps:
         x = convolve(x, weights, padding=tuple(size // 2 for size in weights.shape[2:]))
     return x
+
+
+def filtered(x: pb.Tensor, taps: Sequence[pb.Tensor]) -> pb.Tensor:
+    """As `blur`, but with the edge going on outside."""
+    margins = (taps[0].numel() // 2,) * 2 * len(taps)
+    return functools.reduce(convolve, taps, pb.pad(x, margins, mode="replicate"))
 
 
 def as_taps(rows: pb.Tensor) -> Vectors:
@@ -118,9 +140,20 @@ def ramps(shape: Shape, device: str) -> Vectors:
     )
 
 
-def positions_of(shape: Shape, matrices: pb.Tensor, field: Vectors = ()) -> pb.Tensor:
-    """(N, rank, *shape): matrices · (x, y, z, 1, *field) at each pixel."""
-    columns = matrices.reshape(*matrices.shape, *(1,) * len(shape)).unbind(2)
-    rank = len(shape)
-    positions = total([columns[rank], *map(operator.mul, columns, ramps(shape, matrices.device))])
-    return positions + dot(columns[rank + 1 :], field) if field else positions
+def positions_of(
+    shape: Shape, matrices: pb.Tensor, field: Vectors = (), rows: slice = slice(None)
+) -> pb.Tensor:
+    """(N, rank, *shape), or some `rows` of that: matrices · (x, y, z, 1, *field) at each pixel.
+
+    One small table holds the terms along every axis, so that their sum fuses with what reads it.
+    """
+    rank, sizes, columns = len(shape), shape[::-1], matrices[..., None].unbind(2)
+    axes, counts = np.repeat(np.arange(rank), sizes), np.concatenate([*map(np.arange, sizes)])
+    steps = [*(counts * (axes == axis) for axis in range(rank)), axes == 0]
+    lines = dot(columns[: rank + 1], on_device(steps, matrices.device).unbind())[:, rows]
+
+    def along(axis: int, x: pb.Tensor) -> pb.Tensor:
+        return x.reshape(*x.shape[:2], *(1,) * (rank - 1 - axis), -1, *(1,) * axis)
+
+    moves = (along(0, x[:, rows]) * y for x, y in zip(columns[rank + 1 :], field, strict=False))
+    return total([*moves, *itertools.starmap(along, enumerate(lines.split(sizes, 2)))])

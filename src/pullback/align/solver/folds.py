@@ -10,14 +10,13 @@ from pullback.align.solver.filters import Vectors, as_taps, blur, compiled, gaus
 
 LEAST_RATIO = 0.005
 """What `unfolded` leaves of a pixel's volume, so that rounding cannot fold it again."""
-MARKED_RATIO = 0.02
+MARKED_RATIO = 0.01
 """Pixels that are nearly folded are smoothed too, or mending one would fold the next."""
-FIRST_SIGMA, GROWTH, LAST_SIGMA, RADIUS = 0.6, 1.4, 4.0, 4
+FIRST_SIGMA, GROWTH, LAST_SIGMA, RADIUS = 0.45, 1.4, 4.0, 4
 """Of the blur in each round, in pixels."""
-MARK_WEIGHT = 0.35
+MARK_WEIGHT = 0.2
 """How fully a lone mark's neighbours are smoothed."""
 MEMORY = 0.8
-PASSES = 2
 _LOCAL_REPAIRS = 100
 
 
@@ -91,6 +90,4 @@ def _smoothed(
     near = blur(marks * gain + near * MEMORY, taps).clamp(max=1.0)
     weight = blur(near, taps)
     around = blur(weight, taps)
-    for _ in range(PASSES):
-        field = tuple(x + weight * (blur(weight * x, taps) - around * x) for x in field)
-    return field, near
+    return tuple(x + weight * (blur(weight * x, taps) - around * x) for x in field), near

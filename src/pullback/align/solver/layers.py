@@ -4,6 +4,7 @@ The copies have a few standard shapes, whatever the image's, and their pixels ar
 Geometry reaches the compiled programs as data. So only the finest level is traced for a new size.
 """
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from pullback.align.resampling import sampled
 from pullback.align.solver.filters import (
     Vectors,
     extended,
+    number,
     on_device,
     positions_of,
     resized,
@@ -29,6 +31,14 @@ MANY_PIXELS = 12_000_000
 def side_of(rung: int) -> int:
     """The pixels along a copy's longest side: 8, 12, 16, 24, 32 and so on."""
     return (8, 12)[rung % 2] << rung // 2
+
+
+@functools.lru_cache(256)
+def _shape_at(shape: Shape, extent: tuple[float, ...], rung: int) -> Shape:
+    classes = ASPECTS_PER_OCTAVE[len(shape)]
+    aspects = 2 ** (np.round(classes * np.log2(np.divide(extent, max(extent)))) / classes)
+    wanted = np.maximum(4 * np.round(side_of(rung) * aspects / 4), THINNEST)
+    return tuple(np.minimum(wanted, shape).astype(int).tolist())
 
 
 def padded_shape(shape: Shape, device: str) -> Shape:
@@ -60,10 +70,7 @@ class Layer:
         return self.values.device
 
     def shape_at(self, rung: int) -> Shape:
-        grid, classes = self.grid, ASPECTS_PER_OCTAVE[self.grid.rank]
-        aspects = 2 ** (np.round(classes * np.log2(grid.extent / grid.extent.max())) / classes)
-        wanted = np.maximum(4 * np.round(side_of(rung) * aspects / 4), THINNEST)
-        return tuple(np.minimum(wanted, grid.shape).astype(int).tolist())
+        return _shape_at(self.grid.shape, tuple(self.grid.extent.tolist()), rung)
 
     def at(self, rung: int) -> "Layer":
         """The copy on a rung of the ladder of sizes. Above some rung that is the layer itself."""
@@ -96,7 +103,7 @@ class Layer:
             return self
         return self.at(max(round(2 * math.log2(side / 8.24)), 0))
 
-    @property
+    @functools.cached_property
     def cell(self) -> float:
         """The size of a pixel: that along the longest side, unless the image's own are finer."""
         grid = self.grid
@@ -141,21 +148,18 @@ class Layer:
             box.append(
                 slice(max(int(shown[0]) - margin, 0), min(int(shown[-1]) + margin + 1, size))
             )
-        values, valid = self.values[:, :, *box], self.valid[:, :, *box]
-        if 2 * valid.numel() > self.valid.numel():  # Too little is gained for another shape.
-            return self
-        corner = transform(np.eye(len(box)), [part.start for part in box])
-        grid = Grid(tuple(values.shape[2:]), self.grid.affine @ corner)
-        return Layer(
-            values.contiguous(),
-            valid.contiguous(),
-            grid,
-        )
+        is_worth_a_shape = 2 * math.prod(x.stop - x.start for x in box) <= self.grid.pixels
+        return self.part(box) if is_worth_a_shape else self
+
+    def part(self, box: list[slice]) -> "Layer":
+        values, valid = (x[:, :, *box].contiguous() for x in (self.values, self.valid))
+        corner = transform(np.eye(len(box)), [x.start for x in box])
+        return Layer(values, valid, Grid(tuple(values.shape[2:]), self.grid.affine @ corner))
 
 
 def whole(values: pb.Tensor, grid: Grid) -> Layer:
     """A layer in which all counts. That takes no memory to say."""
-    return Layer(values, on_device(1, values.device).expand(values.shape), grid, is_whole=True)
+    return Layer(values, number(1, values.device).expand(values.shape), grid, is_whole=True)
 
 
 class Overlay(NamedTuple):
@@ -174,11 +178,13 @@ class Overlay(NamedTuple):
     ) -> tuple[pb.Tensor, pb.Tensor, pb.Tensor]:
         """The fixed values, the moving ones at their pixels, and how much each pair counts."""
         weight, positions = self.weight, positions_of(self.fixed.shape[2:], self.matrices, field)
-        usual = "cubic" if weight.ndim == 4 else "linear"  # In a volume it would cost most of all.
+        # Linear samples blur most at half pixels. Only a volume's matrix has enough to bear that.
+        usual = "cubic" if field or weight.ndim == 4 else "linear"
         warped = sampled(self.moving, positions, mode or usual)
         if self.valid is not None:
             return self.fixed, warped, weight * sampled(self.valid, positions, padding="zeros")
-        for along, size in zip(positions.split(1, 1), self.moving.shape[:1:-1], strict=True):
+        for row, size in enumerate(self.moving.shape[:1:-1]):  # Shared, they would be stored.
+            along = positions_of(self.fixed.shape[2:], self.matrices, field, slice(row, row + 1))
             weight = weight * ((size + 1) / 2 - (along - (size - 1) / 2).abs()).clamp(0, 1)
         return self.fixed, warped, weight
 

@@ -12,7 +12,15 @@ import numpy as np
 
 import pullback as pb
 from pullback.align.geometry import THINNEST, Array, Grid, inverse, transform
-from pullback.align.solver.filters import as_taps, blur, compiled, convolve, differences, on_device
+from pullback.align.solver.filters import (
+    as_taps,
+    blur,
+    compiled,
+    differences,
+    filtered,
+    number,
+    on_device,
+)
 from pullback.align.solver.layers import Layer, Overlay, overlay
 from pullback.align.solver.metrics import Metric, Tones
 from pullback.align.solver.transforms import Transform, exponential
@@ -50,7 +58,7 @@ def refine(
     basis, device = _Basis(fixed.grid, model), fixed.device
     tones = Tones(
         on_device(np.full((len(motions), *(1,) * (fixed.grid.rank + 1)), NOISE), device),
-        on_device(polarity, device),
+        number(polarity, device),
     )
     longest = LONGEST_STEP[fixed.grid.rank]
     is_moving = np.ones(len(motions), bool)
@@ -140,13 +148,10 @@ def _unbiased(overlaid: Overlay) -> tuple[pb.Tensor, pb.Tensor, pb.Tensor]:
     """
     fixed, warped, weight = overlaid(mode="bspline")
     rank = fixed.ndim - 2
-    fixed = pb.pad(fixed, (1, 1) * rank, "replicate")
     passes = as_taps(on_device([(1 / 6, 4 / 6, 1 / 6)] * rank, fixed.device))
-    for taps in passes:
-        fixed = convolve(fixed, taps)
     # Beside an edge the two blurs take in different things. A thin slab is all edge, and keeps it.
     across = [taps for taps, size in zip(passes, warped.shape[2:], strict=True) if size > THINNEST]
-    return fixed, warped, (blur(weight, across) * 6 - 5).relu()
+    return filtered(fixed, passes), warped, (blur(weight, across) * 6 - 5).relu()
 
 
 @compiled

@@ -5,26 +5,25 @@ Images are (N, 1, *spatial), and the fixed one may be shared by the batch.
 
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 import pullback as pb
-from pullback.align.geometry import Array
-from pullback.align.resampling import sampled
+from pullback.align.geometry import Array, Shape
+from pullback.align.resampling import sampled, total
 from pullback.align.solver.filters import (
     TINY,
     Vectors,
     blur,
     box,
     compiled,
-    convolve,
     differences,
     dot,
     gaussian,
     mean,
-    on_device,
 )
 from pullback.align.solver.layers import Overlay
 
@@ -34,12 +33,12 @@ VARIANCE_FLOOR = 1e-6
 ROUNDING_GUARD = 1 + 2e-6
 """Raises a mean square past its rounding error, so that a bright, flat window keeps a variance."""
 LEAST_SHOWN = 0.5
-NOISE_WEIGHT = {2: 1.1, 3: 3.6}
+NOISE_WEIGHT = {2: 1.1, 3: 8.0}
 """For each rank: a window with so many times the noise's variance counts half."""
 OUTLIER = {2: 0.05, 3: 1.15}
 """The unexplained share of a window's variance, past which it begins to count as an outlier."""
-INFORMATION_WEIGHT, CONTEXT_WEIGHT = 1.0, 10.0
-"""They make one smoothness suit every metric."""
+SQUARES_WEIGHT, INFORMATION_WEIGHT, CONTEXT_WEIGHT = {2: 1, 3: 0.4}, {2: 1, 3: 0.2}, {2: 10, 3: 4}
+"""For each rank, they make one smoothness suit every metric."""
 CONTEXT_CURVATURE = 0.4
 """Self-similarity's, in units of one over the local contrast."""
 BINS = 48
@@ -124,7 +123,7 @@ def correlation(fixed: pb.Tensor, warped: pb.Tensor, weight: pb.Tensor, tones: T
     terms = stiffness, stiffness * gain, stiffness * (x.mean - gain * x.fixed_mean)
     curvature, scale, offset = (box(term, tones.window) for term in terms)
     slope = curvature * warped - scale * fixed - offset
-    return Pull(-mean(squared * x.shown), slope * weight, curvature * weight, x.noise())
+    return Pull(mean(-squared * x.shown), slope * weight, curvature * weight, x.noise())
 
 
 def window_scores(
@@ -151,6 +150,7 @@ def squares(fixed: pb.Tensor, warped: pb.Tensor, weight: pb.Tensor, tones: Tones
         * ((mean(warped.square() * share) + TINY) / (mean(fixed.square() * share) + TINY)).sqrt()
     )
     slopes = differences(target)
+    weight = weight * SQUARES_WEIGHT[fixed.ndim - 2]
     curvature = weight / (mean(dot(slopes, slopes) * share) * 0.25 + VARIANCE_FLOOR)
     slope = curvature * (warped - target)
     return Pull(mean(slope * (warped - target)) / 2, slope, curvature, tones.noise)
@@ -183,7 +183,7 @@ def information(fixed: pb.Tensor, warped: pb.Tensor, weight: pb.Tensor, tones: T
     alike = dot(ours, theirs) / (dot(ours, ours) + TINY)
     slope = (along_fixed * row_gain * alike.clamp(-2, 2) - along_warped * gain) * 0.25
     usual = mean((-bend).relu() * weight) / (mean(weight) + TINY) * gain.square() * 0.25
-    weight = weight * INFORMATION_WEIGHT
+    weight = weight * INFORMATION_WEIGHT[rank]
     return Pull(
         -mean(value * weight), slope * weight, (usual + slope.square()) * weight, tones.noise
     )
@@ -198,37 +198,73 @@ def _binned(image: pb.Tensor) -> tuple[pb.Tensor, pb.Tensor]:
 
 
 def self_similarity(fixed: pb.Tensor, warped: pb.Tensor, weight: pb.Tensor, tones: Tones) -> Pull:
-    """MIND-SSC (Heinrich and others, 2013): whether the same neighbours look alike in both."""
-    target, _ = _context(fixed)
-    with pb.enable_grad():
-        warped = warped.detach().requires_grad_()
-        found, contrast = _context(warped)
-        losses = (found - target).square().mean(1, keepdim=True) * weight * CONTEXT_WEIGHT
-        losses.sum().backward()
-    assert warped.grad is not None
-    curvature = box(weight / contrast.detach(), 3) * (CONTEXT_WEIGHT * CONTEXT_CURVATURE)
-    return Pull(mean(losses.detach()), warped.grad, curvature, tones.noise)
+    """MIND-SSC (Heinrich and others, 2013): whether the same neighbours look alike in both.
+
+    The slope is written out, one step at a time. Autodiff would keep some 40 images for it.
+    """
+    pairs, still = _neighbour_pairs(fixed.ndim - 2), (0,) * (fixed.ndim - 2)
+    (patches, scale), theirs = _context(warped, pairs), _context(fixed, pairs)
+
+    def compared(step: Shape, patch_at: Shape, scale_at: Shape) -> tuple[pb.Tensor, pb.Tensor]:
+        """By how much two patches' likeness misses its target; and that times the likeness."""
+        found, target = (
+            (-_shifted(distances[step], patch_at) * _shifted(per_contrast, scale_at)).exp()
+            for distances, per_contrast in ((patches, scale), theirs)
+        )
+        return found - target, (found - target) * found
+
+    # Each distance is also a part of the contrast, by which all are divided.
+    shared = total(compared(step, at, still)[1] * _shifted(patches[step], at) for step, at in pairs)
+    shared, loss, slope = shared * _shifted(scale, still) * (1 / len(pairs)), [], []
+    for step in patches:
+        squares, pulls = [], []
+        for back in (_back(at) for each, at in pairs if each == step):
+            (miss, pull), share = compared(step, still, back), _shifted(weight, back)
+            squares.append(miss.square() * share)
+            pulls.append((_shifted(shared, back) - pull) * _shifted(scale, back) * share)
+        loss.append(mean(total(squares)))
+        flow = box(total(pulls), 3) * _gaps(warped, step)
+        slope.append(_shifted(flow, _back(step)) - _shifted(flow, still))
+    gain = CONTEXT_WEIGHT[len(still)] / len(pairs)
+    curvature = box(_shifted(weight, still) * _shifted(scale, still), 3)
+    curvature = curvature * (gain * len(pairs) * CONTEXT_CURVATURE)
+    return Pull(total(loss) * gain, total(slope) * (4 * gain), curvature, tones.noise)
 
 
-def _context(image: pb.Tensor) -> tuple[pb.Tensor, pb.Tensor]:
-    """For each pair of a pixel's neighbours, how alike their patches are; and the contrast."""
-    rank = image.ndim - 2
-    padded = pb.pad(image, (1, 1) * rank, mode="replicate")
-    gaps = convolve(padded, on_device(_neighbour_pairs(rank), image.device))
-    distances = box(gaps.square().reshape(-1, 1, *image.shape[2:]), 3).reshape(gaps.shape)
-    contrast = distances.mean(1, keepdim=True)
-    contrast = contrast + mean(contrast.detach()) * 0.03 + VARIANCE_FLOOR
-    return (-distances / contrast).exp(), contrast
+def _neighbour_pairs(rank: int) -> list[tuple[Shape, Shape]]:
+    """Pairs of a pixel's neighbours, as the step between them and the first one's place.
+
+    They are the 12 that touch in a volume, or all 6. Those with one step share their distances.
+    """
+    faces = sorted(tuple(x) for x in np.vstack([np.eye(rank), -np.eye(rank)]).astype(int).tolist())
+    pairs = [(a, b) for a, b in itertools.combinations(faces, 2) if rank == 2 or a != _back(b)]
+    return [(tuple(map(operator.sub, b, a)), a) for a, b in pairs]
 
 
-def _neighbour_pairs(rank: int) -> Array:
-    """Filters that subtract two face neighbours: the 12 that touch in a volume, or all 6."""
-    faces = [1 + sign * axis for axis in np.eye(rank, dtype=int) for sign in (1, -1)]
-    pairs = [(a, b) for a, b in itertools.combinations(faces, 2) if rank == 2 or (a + b != 2).any()]
-    filters = np.zeros((len(pairs), 1, *(3,) * rank))
-    for index, (a, b) in enumerate(pairs):
-        filters[index, 0, *a], filters[index, 0, *b] = 1, -1
-    return filters
+def _context(
+    image: pb.Tensor, pairs: list[tuple[Shape, Shape]]
+) -> tuple[dict[Shape, pb.Tensor], pb.Tensor]:
+    """For each step, how far each patch is from the one there; and one over the local contrast."""
+    patches = {step: box(_gaps(image, step).square(), 3) for step in dict(pairs)}
+    contrast = total(_shifted(patches[step], place) for step, place in pairs) * (1 / len(pairs))
+    return patches, 1 / (contrast + mean(contrast) * 0.03 + VARIANCE_FLOOR)
+
+
+def _gaps(image: pb.Tensor, step: Shape) -> pb.Tensor:
+    return _shifted(image, step) - _shifted(image, (0,) * len(step))
+
+
+def _shifted(x: pb.Tensor, step: Shape) -> pb.Tensor:
+    """What lies a step on from each pixel. Compiled, all steps are views of one padded copy."""
+    longest = 2 if len(step) == 2 else 1
+    x = pb.pad(x, (longest, longest) * len(step), mode="replicate")
+    for axis, along in enumerate(step, 2):
+        x = x.narrow(axis, longest + along, x.shape[axis] - 2 * longest)
+    return x
+
+
+def _back(step: Shape) -> Shape:
+    return tuple(-along for along in step)
 
 
 METRICS: dict[str, Metric] = {

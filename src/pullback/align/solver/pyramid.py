@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ import pullback as pb
 from pullback.align.geometry import Array, Matrix, inverse, zoom_of
 from pullback.align.options import Options
 from pullback.align.solver import dense, folds, linear, search
-from pullback.align.solver.filters import Vectors, extended, on_device, resized
+from pullback.align.solver.filters import Vectors, extended, number, plus, resized
 from pullback.align.solver.layers import Layer, overlay
 from pullback.align.solver.metrics import METRICS, WINDOW, Match, Tones, match
 from pullback.align.solver.transforms import TRANSFORMS
@@ -32,7 +32,10 @@ FIRST_NOISE = 1e-3
 TRIAL_SMOOTHNESS = (1.0, 4.0, 16.0, 64.0)
 TRIAL_PIXELS = {2: 96**2, 3: 32**3}
 TRIAL_TOLERANCE = 0.035
-"""Of a score s, as a share of s (1 - s): what a looser field may fall short of the best by."""
+"""Of a score s, as a share of s (1 - s): what a looser field may fall short of the best by, and
+what one metric may fall short of the next by."""
+MIXED_METRICS = "correlation", "information"
+"""Those that are tried on two contrasts."""
 
 Progress = Callable[[int, int], None]
 
@@ -43,11 +46,13 @@ class Pyramid:
     A level is a copy of the fixed layer, or that itself.
     """
 
-    def __init__(self, fixed: Layer, moving: Layer, motion: Matrix) -> None:
+    def __init__(self, fixed: Layer, moving: Layer, motion: Matrix, start: Vectors = ()) -> None:
         self.fixed, self.moving, self.motion = fixed, moving, motion
         self.unit = float(fixed.grid.spacing.min())
         """The length in which fields are measured."""
         self._finest = fixed.padded(), moving.padded()
+        self.start = start
+        """A field that was given to begin with, on the fixed layer's own pixels."""
 
     def levels(self, coarsest_side: int) -> list[Layer]:
         """They double in size. The second longest side sets the first, so a slab has some too."""
@@ -76,6 +81,10 @@ class Pyramid:
             return field
         return tuple(extended(resized(x, level.grid.shape), shape) for x in field)
 
+    def started(self, change: Vectors, level: Layer) -> Vectors:
+        """The start plus a change to it, on the level's pair."""
+        return plus(self.carried(self.start, level), self.carried(change, level))
+
     def cropped(self, field: Vectors) -> Vectors:
         """A field of the finest pair, on the fixed layer's own pixels."""
         return tuple(x[:, :, *map(slice, self.fixed.grid.shape)] for x in field)
@@ -91,7 +100,7 @@ class Pyramid:
         """The finest of them that noise does not drown, or else the best; and its match."""
         tried = []
         for level in reversed(levels):
-            tried.append((level, self.match(level)))
+            tried.append((level, self.match(level, self.start)))
             if tried[-1][1].similarity[0] >= DROWNED[level.grid.rank]:
                 break
         return max(tried, key=lambda pair: pair[1].similarity[0])
@@ -118,7 +127,9 @@ def solve(
     progress: Progress | None = None,
     *,
     is_scale_known: bool = False,
+    start: Vectors = (),
 ) -> Solution:
+    """`start` is a field that acts before the initial matrix, as the result's does."""
     model, initial = TRANSFORMS[options.model], options.initial
     if initial is not None:
         motion = np.eye(fixed.grid.rank + 1) if initial == "identity" else np.array(initial)
@@ -126,11 +137,11 @@ def solve(
         motion = search.find_motion(fixed, moving, model, is_scale_known=is_scale_known)
     moving = moving.like(fixed, motion, sharpness=1.42)  # Sampling blurs it anyway.
     fixed, moving = fixed.softened(moving, motion), moving.softened(fixed, inverse(motion))
-    pyramid = Pyramid(fixed, moving, motion)
+    pyramid = Pyramid(fixed, moving, motion, start)
     run, levels = _Run(pyramid, options, progress), pyramid.levels(COARSEST_LINEAR_SIDE)
     searched = search.ROUNDS[fixed.grid.rank][-2][0]
     rough = [level for level in levels if level.grid.pixels <= searched] or levels[:1]
-    if initial is not None:
+    if initial is not None and not start:
         run.refine_motion(rough, is_shown=False)
     clear, found = pyramid.clearest(rough)
     sign = float(found.signed[0] / (found.agreement[0] + 1e-12))
@@ -148,8 +159,24 @@ def fields_of(fixed: Layer, frames: Layer, options: Options) -> Vectors:
     run, levels = _Run(pyramid, options, None), pyramid.levels(COARSEST_SIDE[fixed.grid.rank])
     run.polarity, count = 1, len(frames.values)
     smoothness = np.full(count, 1.0 if options.smoothness is None else options.smoothness)
-    field = run.refined(levels, 0, len(levels), pyramid.zeros(levels[0], count), smoothness)
-    return pyramid.cropped(field)
+    change = run.refined(levels, 0, len(levels), pyramid.zeros(levels[0], count), smoothness)
+    return pyramid.cropped(run.finished(change))
+
+
+class _Outcome(NamedTuple):
+    """How the first levels went under one metric, at the smoothness that suited it."""
+
+    score: float
+    metric: str
+    smoothness: float
+    change: Vectors
+    noise: pb.Tensor
+    losses: list[list[Any]]
+    kept: int
+
+
+def _nearly(score: float) -> float:
+    return score - TRIAL_TOLERANCE * score * (1 - score)
 
 
 class _Run:
@@ -157,7 +184,7 @@ class _Run:
 
     def __init__(self, pyramid: Pyramid, options: Options, progress: Progress | None) -> None:
         self.pyramid, self.options, self.model = pyramid, options, TRANSFORMS[options.model]
-        self.metric = "correlation" if options.metric == "auto" else options.metric
+        self.metric: str = "correlation" if options.metric == "auto" else options.metric
         self.polarity = 0
         self._progress, self._done, self._total = progress, 0, 0
         self._losses: list[list[Any]] = []
@@ -199,21 +226,23 @@ class _Run:
 
     def find_field(self) -> tuple[Vectors, float]:
         """The field and its smoothness."""
-        levels = self.pyramid.levels(COARSEST_SIDE[self.pyramid.fixed.grid.rank])
-        smoothness = self.options.smoothness
-        self._total = sum(self._steps(levels, level) * level.grid.pixels for level in levels)
+        pyramid, given = self.pyramid, self.options.smoothness
+        levels = pyramid.levels(COARSEST_SIDE[pyramid.fixed.grid.rank])
         tried = sum(level.grid.pixels <= TRIAL_PIXELS[level.grid.rank] for level in levels[:-1])
-        if smoothness is None and tried:
-            field, smoothness = self._trial(levels, tried)
-        else:
-            smoothness, field = (
-                1.0 if smoothness is None else smoothness,
-                self.pyramid.zeros(levels[0]),
-            )
-            field = self.refined(levels, 0, tried, field, np.array([smoothness]))
-        return self.refined(levels, tried, len(levels), field, np.array([smoothness])), smoothness
+        is_open = self.options.metric == "auto" and not self.polarity
+        metrics = MIXED_METRICS if is_open else (self.metric,)
+        work = [self._steps(levels, level) * level.grid.pixels for level in levels]
+        self._total = sum(work[:tried]) * len(metrics) + sum(work[tried:])
+        change, smoothness = pyramid.zeros(levels[0]), 1.0 if given is None else given
+        if tried:
+            outcomes = [self._trial(levels, tried, metric) for metric in metrics]
+            enough = _nearly(max(x.score for x in outcomes))
+            best = next(x for x in outcomes if not x.score < enough)
+            _, self.metric, smoothness, change, self._noise, self._losses, self._kept = best
+        change = self.refined(levels, tried, len(levels), change, np.array([smoothness]))
+        return self.finished(change), smoothness
 
-    def _trial(self, levels: list[Layer], count: int) -> tuple[Vectors, float]:
+    def _trial(self, levels: list[Layer], count: int, metric: str) -> _Outcome:
         """Solves the first levels at several smoothnesses, and lets finer detail judge them.
 
         The fields have not seen that detail. So it agrees better under a true deformation, and
@@ -221,16 +250,28 @@ class _Run:
         the best wins, and no field at all if the matrix alone beats every one. With one contrast,
         it is enough to beat the matrix: finer levels mend what a loose field gets wrong here.
         """
-        pyramid, choices = self.pyramid, np.array(TRIAL_SMOOTHNESS)
-        fields = self.refined(levels, 0, count, pyramid.zeros(levels[0], len(choices)), choices)
-        fields = tuple(pb.pad(x, (0, 0) * (x.ndim - 1) + (0, 1)) for x in fields)
-        scores = pyramid.match(levels[min(count + 1, len(levels) - 1)], fields).similarity
-        top = scores.max()
-        enough = top - TRIAL_TOLERANCE * top * (1 - top)
+        pyramid, given, self.metric, self._losses = (
+            self.pyramid,
+            self.options.smoothness,
+            metric,
+            [],
+        )
+        choices = np.array(TRIAL_SMOOTHNESS if given is None else [given])
+        changes = self.refined(levels, 0, count, pyramid.zeros(levels[0], len(choices)), choices)
+        if given is None:
+            changes = tuple(pb.pad(x, (0, 0) * (x.ndim - 1) + (0, 1)) for x in changes)
+        judge = levels[min(count + 1, len(levels) - 1)]
+        scores = pyramid.match(judge, pyramid.started(changes, judge)).similarity
+        enough = _nearly(scores.max())
         best = int(np.argmax(scores >= (min(enough, scores[-1]) if self.polarity else enough)))
-        self._kept = min(best, len(choices) - 1)
-        self._noise = self._noise[self._kept, None].clone()
-        return tuple(x[best, None].clone() for x in fields), TRIAL_SMOOTHNESS[self._kept]
+        kept = min(best, len(choices) - 1)
+        change, noise = (
+            tuple(x[best, None].clone() for x in changes),
+            self._noise[kept, None].clone(),
+        )
+        return _Outcome(
+            scores.max(), metric, float(choices[kept]), change, noise, self._losses, kept
+        )
 
     def _steps(self, levels: list[Layer], level: Layer) -> int:
         shares, finer = STEP_SHARES[level.grid.rank], len(levels) - 1 - levels.index(level)
@@ -240,33 +281,37 @@ class _Run:
         return math.ceil(self.options.steps * (SMALL_SHARE if is_small else 1))
 
     def refined(
-        self, levels: list[Layer], start: int, end: int, field: Vectors, smoothness: Array
+        self, levels: list[Layer], first: int, end: int, change: Vectors, smoothness: Array
     ) -> Vectors:
-        """A batch of fields, after those of the levels from `start` to `end`."""
+        """A batch of changes to the start, after the levels from `first` to `end`."""
         pyramid, device = self.pyramid, levels[0].device
         noise = (
             self._noise
-            if start
-            else pb.full((len(smoothness), *(1,) * len(field), 1), FIRST_NOISE, device=device)
+            if first
+            else pb.full((len(smoothness), *(1,) * len(change), 1), FIRST_NOISE, device=device)
         )
-        window = dense.RECIPES[len(field)].window if self.polarity and start else WINDOW
-        tones = Tones(noise, on_device(self.polarity, device), window)
-        for level in levels[start:end]:
-            (fixed, moving), field = pyramid.pair(level), pyramid.carried(field, level)
+        window = dense.RECIPES[len(change)].window if self.polarity and first else WINDOW
+        tones = Tones(noise, number(self.polarity, device), window)
+        for level in levels[first:end]:
+            change, start = pyramid.carried(change, level), pyramid.carried(pyramid.start, level)
             level.make_room()
-            stage = dense.Level(fixed, moving, pyramid.motion, pyramid.unit, smoothness, self.model)
+            place = *pyramid.pair(level), pyramid.motion, pyramid.unit, start
+            stage = dense.Level(*place, smoothness, self.model, is_finest=level is pyramid.fixed)
             after_step, steps = self._watcher(level), self._steps(levels, level)
-            may_borrow = level is not pyramid.fixed and len(moving.values) == 1
-            for step in range(steps):  # Nothing here waits for a GPU.
-                if may_borrow and step < steps - 2:
-                    field = stage.borrowed(field, tones, step)
-                field, tones, loss = stage.step(field, tones, METRICS[self.metric])
+            for found in stage.descent(change, tones, METRICS[self.metric], steps):
+                change, tones, loss = found
                 after_step(loss)
+            del found  # The next level needs its memory.
         self._noise = tones.noise
-        if end == len(levels) and not self.model.may_fold:
-            pyramid.fixed.make_room()
-            field = folds.unfolded(field, pyramid.fixed.grid.spacing / pyramid.unit)
-        return field
+        return change
+
+    def finished(self, change: Vectors) -> Vectors:
+        pyramid, fixed = self.pyramid, self.pyramid.fixed
+        field = pyramid.started(change, fixed)
+        if self.model.may_fold:
+            return field
+        fixed.make_room()
+        return folds.unfolded(field, fixed.grid.spacing / pyramid.unit)
 
     def _watcher(self, level: Layer) -> Callable[[Array | pb.Tensor], None]:
         """What to call with the losses after each of a level's steps."""

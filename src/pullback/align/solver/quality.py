@@ -137,7 +137,7 @@ def _advice(solution: Solution, options: Options, *, is_scale_known: bool) -> st
     advice = "The images may show different things, be mirrored, or have moved too far: give "
     advice += "--initial, or --fixed-mask for the part that they share."
     if solution.polarity == 0 and options.metric == "auto":
-        advice += " If their contrasts differ, try --metric information."
+        advice += " If their contrasts differ, try --metric self-similarity."
     return advice
 
 

@@ -41,6 +41,7 @@ ROUNDS = {
 The last is only for a tie between unlike motions, as in a repeating pattern.
 """
 TIE = 0.8
+NUDGE_PIXELS, NUDGE_SIDE = 4, {2: 32, 3: 12}
 CHANCE = {2: 0.15, 3: 0.05}
 """About the local correlation of unrelated images."""
 CAUTION = 0.15
@@ -80,6 +81,8 @@ def _best_motion(small: Layer, large: Layer, model: Transform) -> tuple[float, M
         level = small.at(small.rung_for(pixels))
         motions = np.array([still, *_distinct(motions, small.grid, gap, count)])
         pair, gap = (level, large.like(level, motions[1])), level.cell
+        if done == len(ROUNDS[rank]):
+            motions = np.array([*motions, _nudge(*pair)])
         motions = linear.refine(
             *pair, motions, model, metrics.correlation, steps=steps, precision=0.03
         )
@@ -96,6 +99,25 @@ def _best_motion(small: Layer, large: Layer, model: Transform) -> tuple[float, M
         if done == len(ROUNDS[rank]) - 1 and not (apart > 3 * gap).any():
             break
     return best, motions[0] if best > 0 else still
+
+
+def _nudge(fixed: Layer, moving: Layer) -> Matrix:
+    """The best shift of a few whole pixels, for a patch in the middle.
+
+    Thumbnails cannot show a fine pattern, and from half a stripe off no descent finds its way.
+    """
+    rank, side = fixed.grid.rank, NUDGE_SIDE[fixed.grid.rank]
+    corner = (max(size - side, 0) // 2 for size in fixed.grid.shape)
+    steps = np.indices((2 * NUDGE_PIXELS + 1,) * rank).reshape(rank, -1).T - NUDGE_PIXELS
+    shifts = _shifts(steps @ fixed.grid.affine[:-1, :-1].T)
+    scores = _scores(fixed.part([slice(x, x + side) for x in corner]), moving, shifts)
+    return np.asarray(shifts[scores.argmax()])
+
+
+def _shifts(vectors: Array) -> Array:
+    motions = np.tile(np.eye(vectors.shape[1] + 1), (len(vectors), 1, 1))
+    motions[:, :-1, -1] = vectors
+    return motions
 
 
 def _distinct(motions: Array, grid: Grid, gap: float, count: int) -> list[Matrix]:
@@ -127,10 +149,9 @@ def _search(small: Layer, large: Layer, model: Transform) -> Array:
     small, steps = _lattice(small, large.grid)
     probe, large = small.grid, large.like(small, np.eye(rank + 1))
     linears = np.concatenate([np.eye(rank)[None], model.turns(rank)])
-    turns, shifts = (np.tile(np.eye(rank + 1), (len(x), 1, 1)) for x in (linears, steps))
+    turns = _shifts(centre - linears @ centre)
     turns[:, :-1, :-1] = linears
-    turns[:, :-1, -1] = centre - turns[:, :-1, :-1] @ centre
-    shifts[:, :-1, -1] = steps @ probe.affine[:-1, :-1].T + large.grid.centre - centre
+    shifts = _shifts(steps @ probe.affine[:-1, :-1].T + large.grid.centre - centre)
     points = regridded(probe, tuple(math.ceil(size * PROBE_SHARE[rank]) for size in probe.shape))
     views = [
         (_features(x.values, x.valid), on_device(points.onto(x.grid, motions)[:, :-1], device))
