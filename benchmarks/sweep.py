@@ -129,6 +129,8 @@ def contenders(case, options):
         reference = step(torch, theirs, args, keywords)
         reference[1]()
     except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
         print(f"{case} is left out, as PyTorch fails: {error}"[:200], flush=True)
         return None
     if case.through == "bridge":
@@ -238,12 +240,19 @@ def warm_up(cases, options):
         for case in cases:
             with contextlib.suppress(Exception):  # It is reported when its turn comes.
                 run(case, options, is_timed=False)
-            pb.empty_cache()
-            torch.cuda.empty_cache()
+            free_memory()
 
 
 def attempt_all(cases, options):
-    return [attempt(case, options) for case in cases]
+    outcomes = [attempt(case, options) for case in cases]
+    free_memory()
+    return outcomes
+
+
+def free_memory():
+    """The workers share one GPU."""
+    pb.empty_cache()
+    torch.cuda.empty_cache()
 
 
 def in_workers(cases, options):

@@ -74,3 +74,12 @@ def test_a_linear_layer_reads_a_bias_with_gaps(features, device):
     x, weight = (pb.ones(n, 8, dtype=pb.bfloat16, device=device) for n in (9, features))
     bias = pb.arange(2 * features, device=device).bfloat16()[::2]
     assert pb.linear(x, weight, bias).tolist() == [[*range(8, 8 + 2 * features, 2)]] * 9
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8", "bool", "int64"])
+def test_parts_that_interleave_are_joined(dtype, device):
+    """At over a million elements, a GPU's thread also takes several."""
+    rng = np.random.default_rng(0)
+    parts = [rng.integers(0, 3, (431, 410, width)).astype(dtype) for width in (3, 1, 2)]
+    joined = pb.cat([pb.tensor(x, device=device) for x in parts], -1)
+    np.testing.assert_array_equal(joined.numpy(), np.concatenate(parts, -1), strict=True)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import pullback as pb
 import table
@@ -182,3 +183,21 @@ def random_row(seed):
 def test_random_rows_and_scans_match_pytorch_eagerly_and_compiled(seed, device):
     for wrap in (lambda fn: fn, pb.jit):
         table.check(random_row(seed), pb.float32, device, higher=False, wrap=wrap)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((700, 3, 9), 1), ((90, 100, 2), 1), ((3000, 3, 2), 1), ((900, 21), 1)]
+)
+def test_short_axes_give_what_pytorch_does(shape, axis):
+    """A CPU copies some of these to planes."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=shape).astype(np.float32)
+    classes = rng.integers(0, shape[axis], (shape[0], *shape[2:]))
+    found = []
+    for m, functions in ((pb, pb), (torch, torch.nn.functional)):
+        own = m.tensor(x, requires_grad=True)
+        loss = functions.cross_entropy(own, m.tensor(classes), reduction="sum")
+        loss = loss + own.softmax(axis).square().sum()
+        found.append([y.detach().numpy() for y in (loss, *m.autograd.grad(loss, own))])
+    for ours, theirs in zip(*found, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)

@@ -152,7 +152,7 @@ def logical_not(input: Tensor) -> Tensor:
 
 def _truth(x: Tensor) -> Tensor:
     dispatch.check_tensor("a logical function", x)
-    return x.to(bool_)
+    return x if x.dtype is bool_ else x.to(bool_)
 
 
 @overload

@@ -52,7 +52,9 @@ def _lanes(p: PlanBuilder, stride: int, lines: Operand, index: Operand, out: Ope
         is_wide = copies_rows and stride % lanes == 0 and has_wide_access(lanes, lines, out)
         return lanes if is_wide else 1
     lanes = p.target.register_lanes(out.dtype)
-    return fitting_lanes(lanes * _CPU_VECTORS, out.shape) if copies_rows else p.target.lanes(int64)
+    if copies_rows:
+        return fitting_lanes(lanes * _CPU_VECTORS, out.shape)
+    return 1 if stride == 1 else p.target.lanes(int64)  # A vector gains only where loads miss.
 
 
 def _gather(

@@ -58,6 +58,7 @@ def _sum_rows(
     (line, row, column), zero = at.coordinates, lang.constant(0, k.index)
     dtype = float64 if x.dtype.is_floating_point else int64
     total = k.variable(at.load(x).to(dtype), lanes=at.lanes)
+    at.fetch_ahead(source)
     for place in k.range(*span(ends, (line, zero), row)):
         origin = origins.load((line, place))
         total.value += source.load((line, origin, column), at.lanes, at.mask).to(dtype)

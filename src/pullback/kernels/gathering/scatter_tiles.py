@@ -32,8 +32,6 @@ _FEW_TERMS = 1 << 13
 """One workgroup adds so many in the time of a few launches."""
 _SORTED_TERMS, _LEAST_TILE = 1 << 17, 512
 """The fewest terms, and cells in a tile, that are worth a sort."""
-_FEW_TILES = 128
-"""In a box. With more, the sort writes short runs, so larger tiles are better."""
 _STEPS = 8
 """Terms for each thread that sorts."""
 
@@ -124,7 +122,7 @@ def try_scatter_in_shared(
             return launch(size, boxes, cut)
     if not may_sort or source.size < _SORTED_TERMS or 8 * x.size < _LEAST_TILE * groups:
         return False
-    size = sizes[0] if rows * least <= _FEW_TILES * sizes[0].cells else sizes[-1]
+    size = sizes[-1]  # Few run at once, so their terms stay in cache for the second pass.
     boxes, cut = planned(size, 0, min(groups, x.size // _LEAST_TILE))
     fits = cut.tiles <= _STEPS * _sorting_threads(p.target, x.dtype) and source.size < 2**30
     return fits and launch(size, boxes, cut)
@@ -223,8 +221,12 @@ def _place_terms(
     ends: TensorRef,
     caller: str | None,
 ) -> None:
-    """A workgroup sorts a chunk of terms in shared memory, and so writes each tile's as a run."""
+    """A workgroup sorts a chunk of terms in shared memory, and so writes each tile's as a run.
+
+    The last chunks go first, since counting has left their indices in cache.
+    """
     (number, box), cut, chunk = divmod(k.group, boxes), given.cut, _STEPS * k.threads
+    number = (given.box_terms - 1) // chunk - number
     numbers = [number * chunk + step * k.threads + k.thread for step in range(_STEPS)]
     terms = [_Term.load(given, box, n, n < given.box_terms) for n in numbers]
     tally, ranks = _cleared_tally(k, cut), [k.variable(-1, int32) for _ in terms]

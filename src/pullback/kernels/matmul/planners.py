@@ -44,14 +44,14 @@ def plan_matmul(
             launch_elementwise(p, Cast(bias.dtype), widened(bias.dtype), [bias], [result])
         return result
     a, b, out = map(p.reshape, (a, b, result), op.matrix_shapes(a.shape, b.shape))
-    rows, columns = out.shape[-2:]
-    if bias is None and a.shape[-1] == 1 and (columns >= _LONG_RUN or columns == 1):
+    (rows, columns), is_gpu = out.shape[-2:], p.target.is_gpu
+    if bias is None and a.shape[-1] == 1 and (columns >= _LONG_RUN or columns == 1 or is_gpu):
         launch_elementwise(p, Mul(), widened(out.dtype), [a, b], [out])
         return result
     if bias is None and are_tiny(a, b, out):
         multiply_tiny(p, a, b, out)
         return result
-    if bias is None and _is_by_a_vector(a, b, out):
+    if bias is None and _is_by_a_vector(a, b, out, 1 if is_gpu else _LONG_RUN):
         factors = [a.unsqueeze(a.rank), b.unsqueeze(b.rank - 2)][:: 1 if columns == 1 else -1]
         shape = (*out.shape[:-1], a.shape[-1], columns)
         sum_products(p, [x.expand(shape) for x in factors], out.unsqueeze(out.rank - 1))
@@ -64,21 +64,21 @@ def plan_matmul(
         return result
     room = size_in_bytes(a, b, out) // 2
     is_reread = out.size // columns >= ROWS_WORTH_PACKING * (b.size // (b.shape[-2] * columns))
-    if not p.target.is_gpu and is_reread and columns > 1 and b.strides[-1] != 1:
+    if not is_gpu and is_reread and columns > 1 and b.strides[-1] != 1:
         b, room = p.packed(b), room - size_in_bytes(b) // 2
-    if not p.target.is_gpu and columns >= ROWS_WORTH_PACKING and a.strides[-1] != 1:
+    if not is_gpu and columns >= ROWS_WORTH_PACKING and a.strides[-1] != 1:
         a, room = p.packed(a), room - size_in_bytes(a) // 2
     contract(p, _contraction(Factor(a), Factor(b), out, bias and p.packed(bias)), room)
     return result
 
 
-def _is_by_a_vector(a: Operand, b: Operand, out: Operand) -> bool:
-    """Whether a matrix is read once, in long runs. Packing it would only cost time."""
+def _is_by_a_vector(a: Operand, b: Operand, out: Operand, run: int) -> bool:
+    """Whether a matrix is read once, in such runs. Packing it would only cost time."""
     if 1 not in out.shape[-2:]:
         return False
     matrix = a if out.shape[-1] == 1 else b
     runs = [size for size, stride in matrix.axes()[-2:] if stride == 1]
-    return matrix.size == out.size * a.shape[-1] and max(runs, default=0) >= _LONG_RUN
+    return matrix.size == out.size * a.shape[-1] and max(runs, default=0) >= run
 
 
 def _contraction(left: Factor, right: Factor, out: Operand, bias: Operand | None) -> Contraction:

@@ -37,6 +37,8 @@ from pullback.planning.arguments import TensorRef, scalars
 from pullback.planning.builder import Places, PlanBuilder, nowhere
 from pullback.planning.operand import Operand, collapse, commonest_order
 
+_JOINED_PARTS, _JOINED_ELEMENTS, _LINE_BYTES = 4, 1 << 18, 128
+
 
 def copy(p: PlanBuilder, source: Operand, out: Operand) -> None:
     """Writes `source` to `out`, broadcasting and casting as needed."""
@@ -178,7 +180,31 @@ def plan_cat(p: PlanBuilder, op: Cat, *parts: Operand, places: Places = nowhere)
     order = commonest_order(parts)
     out = places(0, order) or p.empty(*op.infer(*parts), order)
     views = plan_split(p, Split(op.axis, tuple(part.shape[op.axis] for part in parts)), out)
-    for part, view in zip(parts, views, strict=True):
-        if not part.is_same_memory(view):
-            copy(p, part, view)
+    moved = [pair for pair in zip(parts, views, strict=True) if not pair[0].is_same_memory(pair[1])]
+    if len(moved) == len(parts) and _are_interleaved(p, op, parts, out):
+        sources, view = [part.permute(order) for part in parts], out.permute(order)
+        launch_map(
+            p, _join, view.shape, sources, order.index(op.axis), view, lanes=1, is_light=True
+        )
+        return out
+    for part, view in moved:
+        copy(p, part, view)
     return out
+
+
+def _are_interleaved(p: PlanBuilder, op: Cat, parts: Sequence[Operand], out: Operand) -> bool:
+    """Whether a GPU's copy of each part would write only some of each line of its cache."""
+    is_few = p.target.is_gpu and 1 < len(parts) <= _JOINED_PARTS and out.size >= _JOINED_ELEMENTS
+    is_short = out.shape[op.axis] * out.strides[op.axis] * out.dtype.itemsize <= _LINE_BYTES
+    are_alike = all(x.size and x.dtype is out.dtype and x.is_dense(out.order) for x in parts)
+    return is_few and is_short and are_alike
+
+
+def _join(k: Builder, at: Position, parts: Sequence[TensorRef], axis: int, out: TensorRef) -> None:
+    """A thread writes one element, from whichever part holds it."""
+    place, found = list(at.coordinates), lang.constant(0, widened(out.dtype))
+    for part in parts:
+        is_own = lang.is_inside(place[axis], part.shape[axis])
+        found = lang.where(is_own, part.load(place, 1, is_own), found)
+        place[axis] -= part.shape[axis]
+    at.store(out, found)

@@ -35,6 +35,8 @@ _ROW_EXTENT = 16
 """Rows are read in vectors, with their taps unrolled, up to this stride and extent."""
 _TEAM_TAPS, _SMALL_TEAM = 128, 32
 """With this many inputs for each window, a GPU gives it a team of threads."""
+_FEW_CHANNELS = 8
+"""A CPU scans such windows in planes, if fewer channels than this would be its lanes."""
 _MANY_WINDOWS = 1 << 18
 """So many fill a GPU as they are, if their channels lie side by side."""
 
@@ -66,7 +68,9 @@ def _order(x: Operand) -> Shape:
 
 
 def plan_maximum(p: PlanBuilder, op: Maximising, x: Operand) -> list[Operand]:
-    order = _order(x)
+    order, is_large = _order(x), x.size >= _TEAM_TAPS * prod(op.infer(x)[0].shape)
+    if is_large and is_channels_last(x) and x.shape[1] < _FEW_CHANNELS and not p.target.is_gpu:
+        return [p.packed(y, order) for y in p.outputs(op, p.packed(x))]
     outputs = [p.empty(*output, order) for output in op.infer(x)]
     _launch(p, op, order, [x], outputs)
     return outputs

@@ -58,8 +58,13 @@ def plan_softmax_gradient(p: PlanBuilder, op: SoftmaxGradient, *inputs: Operand)
 
 
 def _are_few_channels(p: PlanBuilder, axes: Shape, x: Operand, few: int = _FEW_CHANNELS) -> bool:
-    is_short = axes == x.order[-1:] and 1 < x.shape[axes[0]] < few
-    return is_short and not p.target.is_gpu and x.size >= TASK_ELEMENTS and x.is_dense(x.order)
+    """Whether the fastest axis is short, and is either a row or lies across long ones."""
+    if p.target.is_gpu or x.size < TASK_ELEMENTS or x.rank < 2 or not x.is_dense(x.order):
+        return False
+    before, last = x.order[-2:]
+    if axes == (before,) and x.shape[before] >= _FEW_CLASSES:
+        return 1 < x.shape[last] < _SHORT_ROW
+    return axes == (last,) and 1 < x.shape[last] < few
 
 
 def _in_planes(p: PlanBuilder, op: Op, *inputs: Operand) -> Operand:
