@@ -285,7 +285,11 @@ def _load_across_rows(x: TensorRef, flat: Value, lanes: int, mask: Value | None)
     """One load if the run turns out to lie within a row of `x`, and else one for each lane."""
     k, coordinates = lang.current_builder.get(), _unravel(flat, x)
     loaded = k.variable(0, widened(x.dtype), lanes)
-    with k.when((flat >= 0) & (coordinates[-1] + lanes <= x.shape[-1])):
+    left = x.shape[-1] - coordinates[-1]
+    fits = lanes <= left
+    if mask is not None and not k.target.is_gpu:  # At the end of a row, only spare lanes leave it.
+        fits = ~lang.any_lane(mask & ~lang.first_lanes(lanes, lang.minimum(left, lanes)))
+    with k.when((flat >= 0) & fits):
         loaded.value = x.load(coordinates, lanes, mask)
     with k.otherwise():
         loaded.value = x.buffer.gather(*_locate(x, flat, lang.iota(lanes, flat.dtype)), mask)
