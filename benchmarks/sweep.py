@@ -35,7 +35,7 @@ ROUNDS, SECONDS_PER_TURN = 3, 0.002
 RANDOM = re.compile("rand|dropout|multinomial")
 UNTRACEABLE = re.compile("nonzero|masked_select|allclose|equal")
 FAILED = "failed"
-COLUMNS = ("Case", "Shape", "PyTorch, µs", "Ours, µs", "Forward", "Ratio")
+COLUMNS = ("Rank", "Case", "Shape", "PyTorch, µs", "Ours, µs", "Forward", "Ratio")
 SUMMARY_COLUMNS = ("Calls", "Cases", "Under 0.8×", "Worst", "Geometric mean")
 
 
@@ -70,7 +70,7 @@ def read_options():
     for name, choices in CHOICES.items():
         parser.add_argument(f"--{name}", choices=choices, help="by default, both")
     parser.add_argument("--sample", type=int, default=300, help="the most cases to time; 0 for all")
-    parser.add_argument("--worst", type=int, default=40, help="how many cases to print")
+    parser.add_argument("--worst", type=int, default=12, help="how many cases to print")
     parser.add_argument("--workers", type=int, default=1, help="processes that compile at once")
     parser.add_argument(
         "--process-time", action="store_true", help="on one thread, for a machine that is busy"
@@ -273,7 +273,8 @@ def main():
     outcomes = (in_workers if options.workers > 1 else attempt_all)(chosen_cases(options), options)
     results = sorted((x for x in outcomes if isinstance(x, Timed)), key=lambda x: x.ratio)
     name = f"sweep {options.device}"
-    report(f"{name} worst", "The worst cases", COLUMNS, map(cells, results[: options.worst]))
+    worst = ((str(rank), *cells(x)) for rank, x in enumerate(results[: options.worst], 1))
+    report(f"{name} worst", "The worst cases", COLUMNS, worst)
     report(name, f"All cases, from seed {options.seed}", SUMMARY_COLUMNS, summary(results))
     if not options.only:
         print(f"\nNot timed here: {', '.join(untimed())}")

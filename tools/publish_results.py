@@ -27,6 +27,9 @@ def columns(part, results):
 
 
 def table(parts, results):
+    """Nothing, until it has been measured."""
+    if parts[0].partition(":")[0] not in results:
+        return ""
     sources = [results[part.partition(":")[0]] for part in parts]
     cells = {key: value for part in parts for key, value in columns(part, results).items()}
     cases = [case_of(row) for row in sources[0]["rows"]]

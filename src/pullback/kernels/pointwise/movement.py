@@ -195,7 +195,8 @@ def plan_cat(p: PlanBuilder, op: Cat, *parts: Operand, places: Places = nowhere)
 def _are_interleaved(p: PlanBuilder, op: Cat, parts: Sequence[Operand], out: Operand) -> bool:
     """Whether a GPU's copy of each part would write only some of each line of its cache."""
     is_few = p.target.is_gpu and 1 < len(parts) <= _JOINED_PARTS and out.size >= _JOINED_ELEMENTS
-    is_short = out.shape[op.axis] * out.strides[op.axis] * out.dtype.itemsize <= _LINE_BYTES
+    run = out.shape[op.axis] * out.strides[op.axis] // len(parts)
+    is_short = run * out.dtype.itemsize < _LINE_BYTES
     are_alike = all(x.size and x.dtype is out.dtype and x.is_dense(out.order) for x in parts)
     return is_few and is_short and are_alike
 
