@@ -61,8 +61,8 @@ _LARGE_TILES = {
     Tile(64, 128, 8, 8, resident=3): 1.06,
 }
 """With the time of a product in each."""
-_PLAIN_TILES = dict.fromkeys((*list(_LARGE_TILES)[1:], Tile(128, 96, 8, 12, resident=2)), 1.0)
-"""Where loads test no bounds, these are as quick as the largest. The last needs a depth of 16."""
+_PLAIN_TILES = _LARGE_TILES | {Tile(128, 96, 8, 12, resident=2): 1.0}
+"""For loads that test no bounds. The last needs a depth of 16."""
 _SMALL_TILES = (Tile(64, 64, 4, 4), Tile(128, 16, 4, 4), Tile(16, 128, 4, 4))
 
 
