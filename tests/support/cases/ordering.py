@@ -1,6 +1,7 @@
 import numpy as np
 
 import pullback as pb
+from pullback.autodiff.dispatch import apply
 from table import In, case, channels_last
 
 
@@ -17,7 +18,14 @@ def rising(*shape):
 SMALL = In((3, 7), values=lambda rng, shape: rng.integers(0, 9, shape), constant=True)
 SORTED = (pb.float32, pb.float64, pb.bfloat16, pb.int64, pb.uint8, pb.bool)
 
+
+def first_places(m, x):
+    """Unlike `nonzero`, the op itself can be traced."""
+    return apply(pb.ir.TruePlaces(5), x > 0) if m is pb else (x > 0).nonzero()[:5, 0].int()
+
+
 CASES = [
+    case("true-places", first_places, In((70,), constant=True)),
     case("sort", lambda m, x: m.sort(x, stable=True), (11, 37), dtypes=SORTED),
     case(
         "sort-descending",
