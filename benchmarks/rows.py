@@ -255,12 +255,12 @@ ROWS = [
         16,
         has_source=True,
     ),
-    convolution("3×3", (16, 64), (64, 64), (56, 56), 3, (1.5, 0.8)),
-    convolution("3×3 wide", (4, 64), (256, 256), (28, 28), 3, (1.5, 0.7)),
-    convolution("1×1", (16, 64), (256, 64), (56, 56), 1, (0.9, 0.9)),
+    convolution("3×3", (16, 64), (64, 64), (56, 56), 3, (1.5, 1)),
+    convolution("3×3 wide", (4, 64), (256, 256), (28, 28), 3, (1.5, 1)),
+    convolution("1×1", (16, 64), (256, 64), (56, 56), 1, (0.9, 1)),
     convolution("3×3, 32 groups", (16, 64), (256, 256), (28, 28), 3, (0.9, 0.8), groups=32),
     convolution(
-        "transposed 4×4", (16, 64), (128, 64), (32, 32), 4, (0.9, 0.7), stride=2, transposed=True
+        "transposed 4×4", (16, 64), (128, 64), (32, 32), 4, (0.9, 1), stride=2, transposed=True
     ),
     convolution("stem 7×7", (16, 64), (3, 64), (224, 224), 7, (1.5, 3), stride=2),
     convolution("depthwise 3×3", (16, 64), (128, 128), (56, 56), 3, (1.2, 1.3), groups=128),
@@ -282,7 +282,7 @@ ROWS = [
         "matmul",
         lambda m, a, b: a @ b,
         lambda on_gpu: tuple(torch.randn(2, *[4096 if on_gpu else 1024] * 2).unbind()),
-        (0.9, 0.8),
+        (0.9, 0.95),
         images=0,
         gpu_dtype=torch.bfloat16,
         multiply_adds=lambda inputs, out: out.numel() * inputs[0].shape[1],

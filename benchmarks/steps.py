@@ -50,7 +50,8 @@ def tiny_op(device):
     }
     seconds = timing.interleaved(timing.wall_clock, contenders)
     times = (f"{seconds[name] / _TINY_CALLS * 1e6:.1f} µs" for name in contenders)
-    return "tiny op", *times, f"{seconds['torch'] / seconds['ours']:.2f}×", "under 25 µs"
+    target = "0.77×" if device == "cpu" else "under 25 µs"
+    return "tiny op", *times, f"{seconds['torch'] / seconds['ours']:.2f}×", target
 
 
 @mock.patch.object(store, "is_open", False)
