@@ -83,3 +83,8 @@ def test_parts_that_interleave_are_joined(dtype, device):
     parts = [rng.integers(0, 3, (431, 410, width)).astype(dtype) for width in (3, 1, 2)]
     joined = pb.cat([pb.tensor(x, device=device) for x in parts], -1)
     np.testing.assert_array_equal(joined.numpy(), np.concatenate(parts, -1), strict=True)
+
+
+def test_many_rows_may_have_an_empty_part():
+    x = pb.ones(4096, 1, requires_grad=True)
+    assert pb.grad(x.diff().sum() + x.sum(), x)[0].sum().item() == 4096

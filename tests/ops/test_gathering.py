@@ -245,10 +245,11 @@ def test_fold_adds_up_any_windows(device):
         np.testing.assert_allclose(found.numpy(), torch.nn.functional.fold(columns, *options), 1e-5)
 
 
-def test_many_short_lines_with_one_index(device):
+@pytest.mark.parametrize("width", [1, 7])
+def test_many_short_lines_with_one_index(width, device):
     torch.manual_seed(0)
-    x, source = torch.randn(3000, 7), torch.randn(3000, 9)
-    index = torch.tensor([6, 0, 0, 3, 6, 1, 2, 6, 5])
+    x, source = torch.randn(17_000, width), torch.randn(17_000, 9)
+    index = torch.tensor([6, 0, 0, 3, 6, 1, 2, 6, 5]) % width
     found = pb.index_add(
         pb.tensor(x.numpy(), device=device),
         1,

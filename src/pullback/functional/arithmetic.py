@@ -111,9 +111,10 @@ def _add_combined(where: str, input: Tensor, a: Tensor, b: Tensor, value: Number
 
 @fused
 def _combined(where: str, input: Tensor, a: Tensor, b: Tensor, dtype: DType) -> Tensor:
+    combine = mul if where == "addcmul" else div
     if not dtype.is_floating_point:
-        return add(input, mul(a, b) if where == "addcmul" else div(a, b))
-    return add(input, (mul if where == "addcmul" else div)(a.to(widened(dtype)), b)).to(dtype)
+        return add(input, combine(a, b))
+    return add(input, combine(a.to(widened(dtype)), b)).to(dtype)
 
 
 def floor_divide(input: Tensor, other: Tensor | Number) -> Tensor:

@@ -258,9 +258,8 @@ def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     dtype, device, requires_grad = read_options("eye", options, float32)
     rows, columns = read_int("eye", "n", n), read_int("eye", "m", n if m is None else m)
     size, count = math.prod(check_shape((rows, columns))), min(rows, columns)
-    ones = dispatch.apply(
-        Expand((count,)), dispatch.scalar(read_element("eye", 1, dtype), dtype, get_device(device))
-    )
+    one = dispatch.scalar(read_element("eye", 1, dtype), dtype, get_device(device))
+    ones = dispatch.apply(Expand((count,)), one)
     flat = dispatch.apply(Unslice((0,), (columns + 1 if count > 1 else 1,), (size,)), ones)
     return dispatch.apply(Reshape((rows, columns)), flat).requires_grad_(requires_grad)
 

@@ -49,10 +49,9 @@ class Position:
 
     def fetch_ahead(self, x: TensorRef, *, always: bool = False) -> None:
         """Some CPUs foresee no masked access, and in short rows most accesses are masked."""
-        is_wanted = (
-            always or self.mask is not None
-        ) and not lang.current_builder.get().target.is_gpu
-        if is_wanted and x.strides and x.strides[-1].constant == 1:
+        is_cpu = not lang.current_builder.get().target.is_gpu
+        is_run = bool(x.strides) and x.strides[-1].constant == 1
+        if is_cpu and is_run and (always or self.mask is not None):
             itemsize = x.dtype.itemsize
             for ahead in range(0, self.lanes * itemsize if always else 1, CACHE_LINE):
                 x.buffer.prefetch(x.offset(self.coordinates) + (_AHEAD_BYTES + ahead) // itemsize)

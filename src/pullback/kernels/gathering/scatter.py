@@ -56,7 +56,7 @@ def _has_short_lines(
 ) -> bool:
     """Whether a CPU had better turn many short lines with one index into a few long rows."""
     is_shared = all(stride == 0 for axis, stride in enumerate(index.strides) if axis != op.axis)
-    is_short = order[-1] == op.axis and x.shape[op.axis] + index.shape[op.axis] <= _SHORT_LINES
+    is_short = order[-1] == op.axis and 1 < x.shape[op.axis] <= _SHORT_LINES - index.shape[op.axis]
     return is_shared and is_short and not p.target.is_gpu and x.size >= TASK_ELEMENTS
 
 

@@ -102,7 +102,7 @@ def launch_formula(
 def _with_rows_side_by_side(p: PlanBuilder, views: list[Operand]) -> list[Operand]:
     """Joins short rows, as of RGB pixels, into long ones. A row that all share is repeated."""
     *_, rows, width = (1, *views[0].shape)
-    if width > _NARROW_ROW or rows < _MANY_ROWS:
+    if not 0 < width <= _NARROW_ROW or rows < _MANY_ROWS:
         return views
     count = next((n for n in range(_WIDE_ROW // width, 3, -1) if rows % n == 0), 1)
     if count == 1 or any(x.strides[-2] not in (0, width * x.strides[-1]) for x in views):
