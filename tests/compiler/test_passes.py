@@ -502,3 +502,13 @@ def test_a_repeated_op_is_planned_once_and_a_similar_one_again(device, monkeypat
         assert len(program.calls) >= repeats
         counts.append(len(planned))
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "amax", "amin", "prod", "norm", "var", "std"])
+def test_a_reduction_of_single_elements_is_what_it_is_eagerly(name):
+    def reduce(x):
+        return getattr(x, name)(dim=1, **({"correction": 0} if name in ("var", "std") else {}))
+
+    x = pb.tensor([[-2.0], [3.0]])
+    expected = {"norm": [2, 3], "var": [0, 0], "std": [0, 0]}.get(name, [-2, 3])
+    assert pb.jit(reduce)(x).tolist() == reduce(x).tolist() == expected

@@ -20,10 +20,14 @@ from pullback.ops.movement import (
     Unslice,
     narrowing,
 )
-from pullback.ops.reduction import Mean, Reduction, Sum
+from pullback.ops.reduction import Max, Mean, Min, Sum
 from pullback.ops.resampling import Pad
+from pullback.ops.scans import Prod
 
 _MOST_FOLDED_PADDING = 64
+
+_KEEP_ONE = (Sum, Mean, Max, Min, Prod)
+"""The reductions that leave a single element as it is, which a norm or a variance does not."""
 
 
 def simplify(graph: Graph) -> Graph:
@@ -48,7 +52,7 @@ def simplify(graph: Graph) -> Graph:
 def _as_one_reshape(rewriter: Rewriter, node: Node) -> Node:
     """A reduction over one element is a reshape, and so is a reshape of a reshape."""
     op, inputs, out = node.op, node.inputs, node.outputs[0]
-    if isinstance(op, Reduction) and op.count(inputs[0]) == 1 and out.dtype is inputs[0].dtype:
+    if isinstance(op, _KEEP_ONE) and op.count(inputs[0]) == 1 and out.dtype is inputs[0].dtype:
         op = Reshape(out.shape)
     if isinstance(op, Reshape) and isinstance(rewriter.op_of(inputs[0]), Reshape):
         inputs = rewriter.producers[inputs[0].id].inputs
