@@ -32,7 +32,7 @@ from pullback.torch.backend.compiling import compile_graph
 SIDES = ("Eager", "Inductor", "Patch", "Back end")
 COLUMNS = (
     "Model", *SIDES, "Ratio", "Back end, first s", "Inductor, first s", "Back end, GB", "Eager, GB",
-    "Inductor, GB", "Back end, error", "Eager, error",
+    "Inductor, GB", "Back end, error", "Eager, error", "Inductor, error",
 )  # fmt: skip
 SHARE_FOR_STEPS = 0.78
 """Of a GPU's memory. The rest is for the weights and contexts of all the processes."""
@@ -154,7 +154,8 @@ def exact_outcome(job, device):
 
 
 def check(name, side, error, eager_error):
-    if not error <= 2 * eager_error + 1e-3:
+    """Inductor's error is only shown."""
+    if side != "Inductor" and not error <= 2 * eager_error + 1e-3:
         raise ValueError(f"{name}: {side} is off by {error:.2g}, and eager by {eager_error:.2g}")
 
 

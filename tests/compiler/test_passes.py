@@ -8,7 +8,7 @@ from foreign import compiling_device
 from pullback.autodiff.decomposition import decompose
 from pullback.backends import get_device
 from pullback.compiler.lowering import compile_graph
-from pullback.compiler.memory import Lifetime, plan_arena, plan_buffers
+from pullback.compiler.memory import Lifetime, plan_arena, plan_buffers, plan_stash
 from pullback.compiler.passes.batching import batch_maps
 from pullback.compiler.passes.constants import fold_constants
 from pullback.compiler.passes.filters import find_filters
@@ -512,3 +512,14 @@ def test_a_reduction_of_single_elements_is_what_it_is_eagerly(name):
     x = pb.tensor([[-2.0], [3.0]])
     expected = {"norm": [2, 3], "var": [0, 0], "std": [0, 0]}.get(name, [-2, 3])
     assert pb.jit(reduce)(x).tolist() == reduce(x).tolist() == expected
+
+
+def test_a_stash_lends_only_the_memory_of_values_that_have_died():
+    size = 40 << 20
+    stashed = [Lifetime(size, 0, last) for last in (9, 7, 5, 3)]
+    values = [Lifetime(size, 2, 4), Lifetime(size, 4, 6), Lifetime(2 * size, 6, 8)]
+    pieces, planned = plan_stash([size] * 4), plan_arena(values, (), stashed)
+    assert [place.slot for place in pieces.places] == [0, 0, 1, 1]
+    assert planned.sizes[:2] == pieces.sizes
+    assert planned.places[2] == pieces.places[2]
+    assert {planned.places[0].slot, planned.places[1].slot} == {2}

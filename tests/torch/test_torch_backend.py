@@ -538,6 +538,11 @@ def test_the_fixed_channels_of_a_recurrent_layer_are_convolved_once(place):
     inputs = draw((2, 2, 4, 5), (2, 3, 4, 5), (2, 7, 3, 3), (2,), place=place)
     assert_same(recurrent, inputs)
     assert (parts(), SUMMARIES[0].taken["conv2d"]) == (1, 4)
+    for width in (6, 7):  # Dynamo then leaves the width free.
+        assert_same(
+            recurrent, [*draw((2, 2, 4, width), (2, 3, 4, width), place=place), *inputs[2:]]
+        )
+    assert [summary.taken["conv2d"] for summary in SUMMARIES] == [4, 4]
 
 
 def test_channels_that_are_written_in_the_loop_are_not_fixed():

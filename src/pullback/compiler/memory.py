@@ -40,10 +40,8 @@ def plan_stash(sizes: Sequence[int], room: int = 0) -> MemoryPlan:
     reserve all of it again. All but the last could hold a temporary value of `room` bytes.
     """
     spaced = [*map(_spaced, sizes)]
-    enough, plan = (
-        max(sum(spaced) // _STASH_PIECES, _LARGE_BYTES, _spaced(room)),
-        MemoryPlan([], []),
-    )
+    enough = max(sum(spaced) // _STASH_PIECES, _LARGE_BYTES, _spaced(room))
+    plan = MemoryPlan([], [])
     for size in spaced:
         if not plan.sizes or plan.sizes[-1] >= enough:
             plan.sizes.append(0)

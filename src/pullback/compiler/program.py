@@ -56,6 +56,7 @@ class Stash(NamedTuple):
     inputs: int = 0
     results: int = 0
     room: int = 0
+    """The bytes of the largest temporary value that should fit among them."""
 
 
 NO_STASH = Stash()
