@@ -490,3 +490,14 @@ def test_an_argument_that_hides_tensors_is_named_when_it_keeps_compiling():
     with pytest.warns(RuntimeWarning, match="argument 'batch' changed"):
         found = [function(x).tolist() for x in [batch(pb.full((2,), n)) for n in range(8)]]
     assert found == [[2 * n] * 2 for n in range(8)]
+
+
+def test_an_unread_gather_may_take_its_index_from_a_reduction(device):
+    def first(x, rows):
+        x.gather(0, (rows + 1).amax(1))
+        return x * 2
+
+    x, rows = pb.arange(3.0, device=device), pb.tensor([[0, 1], [-1, 0]], device=device)
+    assert pb.jit(first)(x, rows).tolist() == [0, 2, 4]
+    with pytest.raises(pb.PullbackError, match="gather"):
+        pb.jit(first)(x, rows + 1).tolist()

@@ -40,6 +40,12 @@ def prune_to_checks(graph: Graph) -> Graph:
     return prune(dataclasses.replace(graph, nodes=tuple(reversed(nodes))))
 
 
+def ends_of(graph: Graph) -> set[TensorIr]:
+    """The values that are made whether or not a node reads them."""
+    kept = (x for node in graph.nodes if isinstance(node.op, Kept) for x in node.outputs)
+    return {*graph.outputs, *kept}
+
+
 def readers_of(graph: Graph) -> dict[TensorIr, list[Node | None]]:
     """For each value, the node of each use of it. None stands for the graph's caller."""
     readers: dict[TensorIr, list[Node | None]] = collections.defaultdict(list)

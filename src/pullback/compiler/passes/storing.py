@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pullback.compiler.passes import costs
 from pullback.compiler.passes.costs import bytes_of, size_of
-from pullback.compiler.passes.lifetimes import readers_of
+from pullback.compiler.passes.lifetimes import ends_of, readers_of
 from pullback.compiler.passes.routes import (
     Route,
     is_mappable,
@@ -85,7 +85,7 @@ class _Chooser:
         self.choices: Choices = {}
         self._target, self._efforts = target, _estimate(graph)
         self._readers: dict[TensorIr, _Reads] = collections.defaultdict(dict)
-        self._stored = set(graph.outputs)
+        self._stored = ends_of(graph)
         self._filtered = {node.outputs[0] for node in graph.nodes if isinstance(node.op, Filter)}
         readers = readers_of(graph)
         samples = (node.outputs[0] for node in graph.nodes if isinstance(node.op, GridSample))
@@ -193,7 +193,7 @@ class _Chooser:
 
 def _estimate(graph: Graph) -> dict[TensorIr, _Effort]:
     """The effort of each value that a kernel could compute."""
-    stored = set(graph.outputs)
+    stored = ends_of(graph)
     for node in reversed(graph.nodes):
         if not (is_mappable(node) or (is_view(node) and node.outputs[0] not in stored)):
             streamed = prologue_positions(node)
