@@ -23,7 +23,7 @@ from pullback.ops.movement import Expand, Permute, Reshape
 from pullback.ops.reduction import Sum
 from pullback.ops.sampling import GridSample, GridSampleBackward, Sampling
 from pullback.ops.weighted import LONGEST_AXIS, MOST_ROWS, TableProducts, TableSample, TableSplat
-from pullback.planning.operand import is_reread
+from pullback.planning.operand import MANY_CHANNELS
 
 _MOST_POINTS = 256
 """In a sum, which one crew adds up in turn."""
@@ -97,10 +97,15 @@ def _is_plain(node: Node) -> bool:
         and op.padding_mode in ("zeros", "border")
         and op.coordinates != "displacement"
         and image[0] == samples[0] > 0
-        and is_reread(image, samples)
+        and _repays_packing(image, samples)
         and max(image[2:]) <= LONGEST_AXIS
         and prod(samples[2:]) <= MOST_ROWS // 8
     )
+
+
+def _repays_packing(image: Shape, samples: Shape) -> bool:
+    """The weighted ops read vectors of channels. A few channels are quicker stored."""
+    return image[1] >= MANY_CHANNELS and 2 * prod(samples) >= prod(image)
 
 
 def _factors(
