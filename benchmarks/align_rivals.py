@@ -7,6 +7,7 @@ needs none. Rivals that are not installed are left out:
 
 import argparse
 import importlib.util
+import math
 import multiprocessing
 import os
 import re
@@ -23,7 +24,7 @@ from benchmarks.running import report
 COLUMNS = ("Pairs and tool", "Score", "Roughness", "Folded", "Time", "Memory")
 ONE_THREAD = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"
 LONG_SECONDS = 5
-"""A run that takes less is repeated, since its first may have had to compile."""
+"""A rival that takes more on a CPU runs once. Others may have had to compile, and run again."""
 
 
 def _resident(kind):
@@ -51,10 +52,11 @@ def measure(tool, folder, device):
     work = TOOLS[tool][0](pair, device)
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
     before = _resident("VmRSS")
-    while len(seconds) < 3 and (not seconds or min(seconds) < LONG_SECONDS or tool == "pullback"):
-        start = clock()
-        finish = work()
-        seconds.append(clock() - start)
+    for most in (math.inf, math.inf if tool == "pullback" or device != "cpu" else LONG_SECONDS, 1):
+        if min(seconds, default=0) < most:
+            start = clock()
+            finish = work()
+            seconds.append(clock() - start)
     memory = _resident("VmHWM") - before if device == "cpu" else _device_bytes(tool, device)
     found = finish()
     return pair.score(found), *roughness(pair, found), min(seconds), memory

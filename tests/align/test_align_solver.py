@@ -179,7 +179,7 @@ def test_two_channels_end_no_worse_than_their_matrix():
     assert fine.warnings == ()
 
 
-@pytest.mark.parametrize(("tones", "smoothness"), [(np.positive, 1), (np.abs, 4)])
+@pytest.mark.parametrize(("tones", "smoothness"), [(np.positive, 1), (np.negative, 4), (np.abs, 4)])
 def test_one_contrast_keeps_the_loosest_field_that_helps(scene, tones, smoothness, monkeypatch):
     """As for a small brain in a wide view, whose first levels a stiffer field fits a bit better."""
     match = pyramid.Pyramid.match

@@ -179,7 +179,8 @@ def _step(
     sizes = 3 * rank * (rank + 1), 1, 1, 1, len(change[0])
     tables, least, most, barrier, stiffness = numbers.split(sizes)
     taps, *slopes = map(as_taps, tables.reshape(-1, rank, 3))
-    fixed, warped, weight = overlaid(field)
+    # Linear samples are most blurred at half pixels, and a field would bend to suit that.
+    fixed, warped, weight = overlaid(field, "cubic")
     loss, slope, curvature, noise = metric(fixed, warped, weight, tones)
     evidence = _evidence(slope, curvature, _slopes(warped, slopes), taps)
     grip = _grip([_slopes(x, slopes) for x in field], barrier, recipe)

@@ -1,7 +1,6 @@
 """The few operations on (N, C, *spatial) tensors that all stages share, in any rank."""
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -140,20 +139,27 @@ def ramps(shape: Shape, device: str) -> Vectors:
     )
 
 
-def positions_of(
-    shape: Shape, matrices: pb.Tensor, field: Vectors = (), rows: slice = slice(None)
-) -> pb.Tensor:
-    """(N, rank, *shape), or some `rows` of that: matrices · (x, y, z, 1, *field) at each pixel.
+def positions_of(shape: Shape, matrices: pb.Tensor, field: Vectors = ()) -> pb.Tensor:
+    """(N, rank, *shape): matrices · (x, y, z, 1, *field) at each pixel."""
+    return summed(terms_of(shape, matrices), field)
 
-    One small table holds the terms along every axis, so that their sum fuses with what reads it.
+
+def terms_of(shape: Shape, matrices: pb.Tensor) -> list[pb.Tensor]:
+    """Small tensors for `positions_of`: a line along each axis, and then the field's weights.
+
+    One kernel makes all the lines, and the sum then fuses with what reads it.
     """
-    rank, sizes, columns = len(shape), shape[::-1], matrices[..., None].unbind(2)
+    rank, sizes, ones = len(shape), shape[::-1], (1,) * len(shape)
     axes, counts = np.repeat(np.arange(rank), sizes), np.concatenate([*map(np.arange, sizes)])
     steps = [*(counts * (axes == axis) for axis in range(rank)), axes == 0]
-    lines = dot(columns[: rank + 1], on_device(steps, matrices.device).unbind())[:, rows]
+    columns, front = matrices.split(1, 2), matrices.shape[:2]
+    lines = dot(columns[: rank + 1], [on_device(x, matrices.device) for x in steps]).split(sizes, 2)
+    return [
+        *(x.reshape(*front, *ones[axis + 1 :], -1, *ones[:axis]) for axis, x in enumerate(lines)),
+        *(x.reshape(*front, *ones) for x in columns[rank + 1 :]),
+    ]
 
-    def along(axis: int, x: pb.Tensor) -> pb.Tensor:
-        return x.reshape(*x.shape[:2], *(1,) * (rank - 1 - axis), -1, *(1,) * axis)
 
-    moves = (along(0, x[:, rows]) * y for x, y in zip(columns[rank + 1 :], field, strict=False))
-    return total([*moves, *itertools.starmap(along, enumerate(lines.split(sizes, 2)))])
+def summed(terms: Sequence[pb.Tensor], field: Vectors) -> pb.Tensor:
+    rank = terms[0].ndim - 2
+    return total([*map(operator.mul, terms[rank:], field), *terms[:rank]])

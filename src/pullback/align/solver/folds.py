@@ -12,9 +12,10 @@ LEAST_RATIO = 0.005
 """What `unfolded` leaves of a pixel's volume, so that rounding cannot fold it again."""
 MARKED_RATIO = 0.01
 """Pixels that are nearly folded are smoothed too, or mending one would fold the next."""
-FIRST_SIGMA, GROWTH, LAST_SIGMA, RADIUS = 0.45, 1.4, 4.0, 4
-"""Of the blur in each round, in pixels."""
-MARK_WEIGHT = 0.2
+SIGMAS = {2: (1.0, 2.0, 4.0), 3: (0.45, 0.65, 0.9, 1.25, 1.75, 2.5, 3.5, 4.0)}
+"""Of the blur in each round, in pixels. A picture's folds are wide, and a volume's are specks."""
+RADIUS = 4
+MARK_WEIGHT = {2: 0.5, 3: 0.2}
 """How fully a lone mark's neighbours are smoothed."""
 MEMORY = 0.8
 _LOCAL_REPAIRS = 100
@@ -36,7 +37,7 @@ def unfolded(field: Vectors, spacing: Array) -> Vectors:
         marks, shares = _marks(field, scales)
         if shares.numpy()[1] == 0:
             break
-        sigma = min(FIRST_SIGMA * GROWTH ** min(done, _LOCAL_REPAIRS), LAST_SIGMA)
+        sigma = SIGMAS[len(field)][: done + 1][-1]
         field, near = _smoothed(field, marks, near, _rows(sigma, len(field), device))
         if done > _LOCAL_REPAIRS:
             field = tuple(x * 0.95 for x in field)
@@ -86,7 +87,7 @@ def _smoothed(
 
     Their weights must fall off gently, or the edge of the smoothed patch would itself fold.
     """
-    taps, gain = as_taps(rows), MARK_WEIGHT * rows[0, RADIUS + 1] ** -len(field)
+    taps, gain = as_taps(rows), MARK_WEIGHT[len(field)] * rows[0, RADIUS + 1] ** -len(field)
     near = blur(marks * gain + near * MEMORY, taps).clamp(max=1.0)
     weight = blur(near, taps)
     around = blur(weight, taps)

@@ -19,8 +19,9 @@ from pullback.align.solver.filters import (
     extended,
     number,
     on_device,
-    positions_of,
     resized,
+    summed,
+    terms_of,
 )
 
 ASPECTS_PER_OCTAVE = {2: 2, 3: 1}
@@ -177,14 +178,15 @@ class Overlay(NamedTuple):
         self, field: Vectors = (), mode: str = ""
     ) -> tuple[pb.Tensor, pb.Tensor, pb.Tensor]:
         """The fixed values, the moving ones at their pixels, and how much each pair counts."""
-        weight, positions = self.weight, positions_of(self.fixed.shape[2:], self.matrices, field)
-        # Linear samples blur most at half pixels. Only a volume's matrix has enough to bear that.
-        usual = "cubic" if field or weight.ndim == 4 else "linear"
+        weight, terms = self.weight, terms_of(self.fixed.shape[2:], self.matrices)
+        positions = summed(terms, field)
+        usual = "cubic" if weight.ndim == 4 else "linear"  # In a volume it would cost most of all.
         warped = sampled(self.moving, positions, mode or usual)
         if self.valid is not None:
             return self.fixed, warped, weight * sampled(self.valid, positions, padding="zeros")
-        for row, size in enumerate(self.moving.shape[:1:-1]):  # Shared, they would be stored.
-            along = positions_of(self.fixed.shape[2:], self.matrices, field, slice(row, row + 1))
+        rows = zip(*(x.split(1, 1) for x in terms), strict=True)
+        for row, size in zip(rows, self.moving.shape[:1:-1], strict=True):
+            along = summed(row, field)  # A slice of the positions would have them stored.
             weight = weight * ((size + 1) / 2 - (along - (size - 1) / 2).abs()).clamp(0, 1)
         return self.fixed, warped, weight
 

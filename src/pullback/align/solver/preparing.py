@@ -148,7 +148,7 @@ def _without_hot_pixels(grey: pb.Tensor, valid: pb.Tensor) -> tuple[pb.Tensor, p
         x = pb.where(valid, x, -math.inf)
         for axis, size in enumerate(x.shape[2:], 2):
             x = pb.minimum(x.narrow(axis, 0, size - 1), x.narrow(axis, 1, size - 1))
-        return _most(x, None)
+        return _most(x.amax(2, keepdim=True), None)  # Rows of an odd length are slow to end.
 
     low, high = -reached(-grey), reached(grey)
     margin = pb.where(low < high, (high - low) * HOT_MARGIN, math.inf)

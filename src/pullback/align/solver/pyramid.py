@@ -34,6 +34,8 @@ TRIAL_PIXELS = {2: 96**2, 3: 32**3}
 TRIAL_TOLERANCE = 0.035
 """Of a score s, as a share of s (1 - s): what a looser field may fall short of the best by, and
 what one metric may fall short of the next by."""
+CHANCE_TOLERANCE = 0.012
+"""The same, for what a field may fall short of the matrix alone by."""
 MIXED_METRICS = "correlation", "information"
 """Those that are tried on two contrasts."""
 
@@ -175,8 +177,8 @@ class _Outcome(NamedTuple):
     kept: int
 
 
-def _nearly(score: float) -> float:
-    return score - TRIAL_TOLERANCE * score * (1 - score)
+def _nearly(score: float, tolerance: float = TRIAL_TOLERANCE) -> float:
+    return score - tolerance * score * (1 - score)
 
 
 class _Run:
@@ -229,7 +231,7 @@ class _Run:
         pyramid, given = self.pyramid, self.options.smoothness
         levels = pyramid.levels(COARSEST_SIDE[pyramid.fixed.grid.rank])
         tried = sum(level.grid.pixels <= TRIAL_PIXELS[level.grid.rank] for level in levels[:-1])
-        is_open = self.options.metric == "auto" and not self.polarity
+        is_open = self.options.metric == "auto" and self.polarity < 1
         metrics = MIXED_METRICS if is_open else (self.metric,)
         work = [self._steps(levels, level) * level.grid.pixels for level in levels]
         self._total = sum(work[:tried]) * len(metrics) + sum(work[tried:])
@@ -250,28 +252,22 @@ class _Run:
         the best wins, and no field at all if the matrix alone beats every one. With one contrast,
         it is enough to beat the matrix: finer levels mend what a loose field gets wrong here.
         """
-        pyramid, given, self.metric, self._losses = (
-            self.pyramid,
-            self.options.smoothness,
-            metric,
-            [],
-        )
+        pyramid, given = self.pyramid, self.options.smoothness
+        self.metric, self._losses = metric, []
         choices = np.array(TRIAL_SMOOTHNESS if given is None else [given])
         changes = self.refined(levels, 0, count, pyramid.zeros(levels[0], len(choices)), choices)
         if given is None:
             changes = tuple(pb.pad(x, (0, 0) * (x.ndim - 1) + (0, 1)) for x in changes)
         judge = levels[min(count + 1, len(levels) - 1)]
         scores = pyramid.match(judge, pyramid.started(changes, judge)).similarity
-        enough = _nearly(scores.max())
-        best = int(np.argmax(scores >= (min(enough, scores[-1]) if self.polarity else enough)))
+        enough, unbent = _nearly(scores.max()), scores[-1]
+        if self.polarity > 0:
+            enough = min(enough, unbent)
+        best = int(np.argmax(scores >= max(enough, _nearly(unbent, CHANCE_TOLERANCE))))
         kept = min(best, len(choices) - 1)
-        change, noise = (
-            tuple(x[best, None].clone() for x in changes),
-            self._noise[kept, None].clone(),
-        )
-        return _Outcome(
-            scores.max(), metric, float(choices[kept]), change, noise, self._losses, kept
-        )
+        change = tuple(x[best, None].clone() for x in changes)
+        noise, smoothness = self._noise[kept, None].clone(), float(choices[kept])
+        return _Outcome(scores.max(), metric, smoothness, change, noise, self._losses, kept)
 
     def _steps(self, levels: list[Layer], level: Layer) -> int:
         shares, finer = STEP_SHARES[level.grid.rank], len(levels) - 1 - levels.index(level)

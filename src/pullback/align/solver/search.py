@@ -42,6 +42,7 @@ The last is only for a tie between unlike motions, as in a repeating pattern.
 """
 TIE = 0.8
 NUDGE_PIXELS, NUDGE_SIDE = 4, {2: 32, 3: 12}
+"""The longest of the small shifts that a tie also tries, and the patch on which it does."""
 CHANCE = {2: 0.15, 3: 0.05}
 """About the local correlation of unrelated images."""
 CAUTION = 0.15
