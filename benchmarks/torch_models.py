@@ -226,7 +226,7 @@ def row_of(cells):
     known = (side for side in SIDES if cells.get(side, "")[:1].isdigit())
     times = {side: float(cells[side].replace(",", "")) for side in known}
     ours = times.pop("Back end", None)
-    ratio = {"Ratio": f"{min(times.values()) / ours:.2f}×"} if ours else {}
+    ratio = {"Ratio": f"{min(times.values()) / ours:.2f}×"} if ours and times else {}
     return [(cells | ratio).get(column, "") for column in COLUMNS]
 
 

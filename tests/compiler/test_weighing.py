@@ -27,11 +27,11 @@ def draw_step(seed, device):
     axes = tuple(sorted(draw.sample(range(2, 2 + rank), draw.randint(1, rank))))
     options = draw.choice([{}, {"padding_mode": "border", "align_corners": True}])
     options |= draw.choice([{}, {"normalized": False}])
-    shape = (draw.choice([1, 2]), 1, *points)
+    shape, channels = (draw.choice([1, 2]), 1, *points), (8, 3)[seed % 2]
     if seed % 4 == 3:
-        shape = (2, 8, *(1 if axis in axes else size for axis, size in enumerate(points, 2)))
+        shape = (2, channels, *(1 if axis in axes else size for axis, size in enumerate(points, 2)))
         axes = (1,)
-    shapes = (2, 8, *(3,) * rank), (2, *points, rank), shape
+    shapes = (2, channels, *(3,) * rank), (2, *points, rank), shape
     inputs = [pb.tensor(rng.uniform(-1.5, 1.5, x), dtype=pb.float32, device=device) for x in shapes]
     wanted, keepdim = draw.sample(range(3), draw.randint(1, 3)), draw.random() < 0.5
 

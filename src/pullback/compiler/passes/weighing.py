@@ -23,8 +23,9 @@ from pullback.ops.movement import Expand, Permute, Reshape
 from pullback.ops.reduction import Sum
 from pullback.ops.sampling import GridSample, GridSampleBackward, Sampling
 from pullback.ops.weighted import LONGEST_AXIS, MOST_ROWS, TableProducts, TableSample, TableSplat
-from pullback.planning.operand import MANY_CHANNELS
 
+_LEAST_CHANNELS = 3
+"""One channel on a smooth grid is sampled six times as quickly by the plain kernel."""
 _MOST_POINTS = 256
 """In a sum, which one crew adds up in turn."""
 
@@ -104,8 +105,8 @@ def _is_plain(node: Node) -> bool:
 
 
 def _repays_packing(image: Shape, samples: Shape) -> bool:
-    """The weighted ops read vectors of channels. A few channels are quicker stored."""
-    return image[1] >= MANY_CHANNELS and 2 * prod(samples) >= prod(image)
+    """The weighted ops read the channels of a pixel together, so they first put those last."""
+    return image[1] >= _LEAST_CHANNELS and 2 * prod(samples) >= prod(image)
 
 
 def _factors(
