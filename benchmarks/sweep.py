@@ -26,6 +26,7 @@ import pullback as pb
 from benchmarks.calls import CALLS, Draw
 from benchmarks.kernels import PyTorch, to_pullback
 from benchmarks.running import keep_freed_memory, report
+from benchmarks.timing import SECONDS_TO_SETTLE
 from pullback.autodiff.trees import leaves, map_leaves
 
 ELEMENTS = {"small": 1 << 9, "large": 1 << 20}
@@ -169,11 +170,14 @@ def seconds(works, options):
         finish()
         return (clock() - start) / repeats
 
+    def warm_turn(work, repeats):
+        if options.device == "cpu" and not options.process_time:
+            time.sleep(SECONDS_TO_SETTLE)
+        turn(work, 1)
+        return turn(work, repeats)
+
     repeats = [max(int(SECONDS_PER_TURN / turn(work, 1)), 1) for work in works]
-    rounds = [
-        [turn(work, 1) and turn(work, n) for work, n in zip(works, repeats, strict=True)]
-        for _ in range(ROUNDS)
-    ]
+    rounds = [[*map(warm_turn, works, repeats)] for _ in range(ROUNDS)]
     return [*map(min, zip(*rounds, strict=True))]
 
 

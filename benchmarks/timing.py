@@ -10,6 +10,8 @@ import pullback as pb
 
 ROUNDS = 3
 SECONDS_PER_TURN = 0.04
+SECONDS_TO_SETTLE = 0.01
+"""Before a turn, so that the other library's threads stop spinning."""
 
 
 def wall_clock(work):
@@ -50,7 +52,7 @@ def interleaved(clock, contenders, warm_up=True):
     samples = {name: [] for name in contenders}
     for _ in range(ROUNDS):
         for name, work in contenders.items():
-            time.sleep(0.01)  # The other library's threads stop spinning.
+            time.sleep(SECONDS_TO_SETTLE)
             if warm_up:
                 work()
             deadline = time.perf_counter() + SECONDS_PER_TURN

@@ -27,6 +27,8 @@ _PANEL_BYTES = 16 << 10
 """Of `b`: half of a small first-level cache."""
 _BLOCK_BYTES = 192 << 10
 """Of a task's sums, and of its rows of `a`, which stay in the second-level cache."""
+_SMALL_BLOCK_BYTES = 16 << 10
+"""A task touches each page of its stack as it starts, which can take as long as a small product."""
 _BLOCK_ROWS = 600
 """The length of a task's tables of rows."""
 _BLOCK_COLUMNS = 256
@@ -53,6 +55,8 @@ class Tile(NamedTuple):
     """Rows come in runs of this many, which are adjacent in `a` and share an address."""
     fetches_rows: bool = False
     """Whether it asks for the next tile's rows of `a`. Only a wide tile has the time."""
+    block_bytes: int = _BLOCK_BYTES
+    """Room for a task's sums."""
 
     @property
     def columns(self) -> int:
@@ -106,6 +110,8 @@ def contract_on_cpu(p: PlanBuilder, c: Contraction, room: int) -> None:
     most_splits = max(min(depth // (2 * tile.depth), room // (batch * rows * columns * 4)), 1)
     height, width = _choose_block(tile, c, ceil_div(tasks, batch * most_splits))
     blocks = (ceil_div(rows, height), ceil_div(columns, width), batch)
+    if batch > _TASKS and height * width * dtype.itemsize <= _SMALL_BLOCK_BYTES:
+        tile = tile._replace(block_bytes=_SMALL_BLOCK_BYTES)
 
     def launch(c: Contraction, splits: int, stretch: int) -> None:
         chunk = even_share(stretch, tile.depth)
@@ -222,7 +228,7 @@ class _Block:
         )
         self.a_steps, self.b_steps = k.local(k.index, tile.depth), k.local(k.index, tile.depth)
         self.panel = k.local(dtype, tile.depth * tile.columns)
-        self.sums = k.local(dtype, _BLOCK_BYTES // dtype.itemsize)
+        self.sums = k.local(dtype, tile.block_bytes // dtype.itemsize)
         """Of the chunks so far, as (panel, row, column)."""
         tables = [self.a_rows, self.out_rows] + ([] if c.bias is None else [self.bias_rows])
         for row, at in _walk(k, c.rows, top, self.rows):

@@ -41,6 +41,8 @@ _TILE_SUMS = 1 << 15
 """256 KiB of float64, which stay in a core's own cache."""
 _MOST_SUMS = _TILE_SUMS * 3 // 2
 """With the margins, in which the taps land that a tile does not own."""
+_FEW_SUMS = 1 << 13
+"""A task touches each page of its stack as it starts, which can take as long as a small tile."""
 _MOST_OVERRUN = 128
 """A vector of pixels may be read past the last one."""
 _ROW_PADDING = 2
@@ -78,7 +80,8 @@ def splat(
         partial = p.empty((parts * samples, *dinput.shape[1:]), float64, dinput.order)
         out = gradients(partial, None)
     tasks = scalars((parts, samples, groups, *tiling.counts))
-    arguments = (points, dout, out, tiling.argument, scalars(pitches), lists, tasks, form)
+    room = _FEW_SUMS if samples > _TASKS and pitches[0] * group <= _FEW_SUMS else _MOST_SUMS
+    arguments = (points, dout, out, tiling.argument, scalars(pitches), lists, tasks, form, room)
     p.launch(_splat_tile, parts * owners, *arguments, name="splat")
     if parts > 1:
         sum_into(p, partial.split(0, parts), dinput.expand((1, *dinput.shape)))
@@ -112,13 +115,14 @@ def _splat_tile(
     lists: Lists[TensorRef, Value] | None,
     tasks: Sequence[Value],
     form: Form,
+    room: int,
 ) -> None:
     """A task clears one tile's sums for a group of channels, adds its points, and writes it out."""
     part, sample, group_number, *tile = lang.unravel(k.group, tasks)
     group, channel = form.group, group_number * form.group
     size, strides = pitches[0], (*pitches[1:], lang.constant(1, k.index))
     step = max(group, k.target.lanes(float64))
-    whole = k.local(float64, _MOST_SUMS + _MOST_OVERRUN)
+    whole = k.local(float64, room + _MOST_OVERRUN)
     for index in k.range(0, size * group, step):
         whole.store(index, lang.constant(0, float64, step))
     sums = whole.at(sum(strides) * (points.rule.margin * group))
