@@ -192,6 +192,14 @@ def test_one_contrast_keeps_the_loosest_field_that_helps(scene, tones, smoothnes
     assert align(scene, tones(scene - scene.mean())).smoothness == smoothness
 
 
+@pytest.mark.parametrize("metric", ["information", "self-similarity"])
+def test_the_metrics_for_two_contrasts_find_a_field_on_each_device(scene, metric, device):
+    pair = moved(scene, pixels=3)
+    tones = np.abs(pair.fixed - pair.fixed.mean())
+    result = align(tones, pair.moving, metric=metric, smoothness=4, device=device)
+    assert pair.error(result.displacement) <= 0.5
+
+
 def test_tones_that_no_window_can_follow_are_matched_by_information():
     pair, shares = moved(picture("chelsea", 192)[:, :192], pixels=5, turn=6, noise=2), []
     tones = np.cos(pair.fixed / 7)
