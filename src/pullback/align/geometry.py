@@ -27,6 +27,13 @@ def transform(linear: ArrayLike, shift: ArrayLike = 0.0) -> Matrix:
     return matrix
 
 
+def translations(vectors: Array) -> Array:
+    """A matrix for each row."""
+    matrices = np.tile(np.eye(vectors.shape[1] + 1), (len(vectors), 1, 1))
+    matrices[:, :-1, -1] = vectors
+    return matrices
+
+
 def inverse(matrix: Matrix) -> Matrix:
     return np.asarray(np.linalg.inv(matrix), np.float64)
 

@@ -5,6 +5,7 @@ and is refined from coarse to fine. Only one that is lost that way is searched f
 """
 
 import collections
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,6 +34,7 @@ CHANCE = 0.03
 CLEAR = 0.5
 """A level with this much signal for its noise is always worth refining on."""
 SOFTNESS = 0.3
+"""A finer level has no more detail if its clarity fades by this power more than noise explains."""
 _REMEMBERED = 100
 BLANK = "it is blank, so it takes the motion of the frame before"
 LOST = "it does not match the reference, so it takes the motion of the frame before"
@@ -113,7 +115,7 @@ class Tracker:
             moving = Layer(moving.values, moving.valid * kept, self.grid)
         if self.finest is None and not is_lost.all():
             self.finest = self._finest_clear(moving, motions, ~is_lost)
-        motions = self._refined(self._fine_levels(), moving, motions, PRECISION)
+        motions = self._refined(self._fine_levels(), moving, motions, is_rough=False)
         for index in range(len(frames)):
             if not is_lost[index]:
                 self.last = motions[index]
@@ -132,7 +134,7 @@ class Tracker:
             start, match = self._searched(moving, int(is_blank.argmin()))
             self.roughly.add(np.array([match] * (not is_blank.all())))
         starts = np.array([start] * len(is_blank))
-        motions = self._refined(self.rough, moving, starts, ROUGH_PRECISION)
+        motions = self._refined(self.rough, moving, starts, is_rough=True)
         matches, usual = _signed(self._match(moving, motions)), self.roughly.match(1)
         for index in np.flatnonzero((matches < DOUBTFUL * usual) & ~is_blank).tolist():
             motion, match = self._searched(moving, index)
@@ -144,6 +146,7 @@ class Tracker:
     def _finest_clear(self, moving: Layer, motions: Array, is_found: Array) -> Layer:
         """The last level that shows more of the scene. Past it a dim, soft movie has only noise."""
 
+        @functools.cache
         def clarity(level: Layer) -> float:
             """Signal over noise, in a window."""
             match = np.median(_signed(self._match(moving, motions, level=level))[is_found])
@@ -170,7 +173,7 @@ class Tracker:
         return [*levels[1:], finest]
 
     def _refined(
-        self, levels: list[Layer], moving: Layer, motions: Array, precision: float
+        self, levels: list[Layer], moving: Layer, motions: Array, *, is_rough: bool
     ) -> Array:
         for level in levels:
             motions = linear.refine(
@@ -179,10 +182,10 @@ class Tracker:
                 motions,
                 self.model,
                 self.metric,
-                steps=self.options.steps if precision == PRECISION else ROUGH_STEPS,
-                precision=precision,
+                steps=ROUGH_STEPS if is_rough else self.options.steps,
+                precision=ROUGH_PRECISION if is_rough else PRECISION,
                 polarity=1,
-                is_last=level is levels[-1] and precision == PRECISION,
+                is_last=level is levels[-1] and not is_rough,
             )
         return motions
 
@@ -200,7 +203,7 @@ class Tracker:
         values, valid = (x[index : index + 1].clone() for x in (moving.values, moving.valid))
         frame = Layer(values, valid, self.grid)
         motions = search.find_motion(self.fixed, frame, self.model, is_scale_known=True)[None]
-        motions = self._refined(self.rough[-1:], frame, motions, ROUGH_PRECISION)
+        motions = self._refined(self.rough[-1:], frame, motions, is_rough=True)
         return motions[0], float(_signed(self._match(frame, motions))[0])
 
     def _fields(self, moving: Layer, motions: Array) -> tuple[pb.Tensor, Vectors]:

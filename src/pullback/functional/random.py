@@ -148,10 +148,11 @@ def randperm(n: int, **options: Unpack[Options]) -> Tensor:
     size = read_int("randperm", "n", n)
     if size < 0 or (not dtype.is_floating_point and size - 1 > integer_range(dtype)[1]):
         raise OptionError(f"randperm: n must be a count of values of {dtype}; got {n}")
-    drawn = _draw((size,), "bits" if size <= _SORTED_DRAWS else "order", int64, device)
-    return (
-        (argsort(drawn) if size <= _SORTED_DRAWS else drawn).to(dtype).requires_grad_(requires_grad)
-    )
+    if size <= _SORTED_DRAWS:
+        order = argsort(_draw((size,), "bits", int64, device))
+    else:
+        order = _draw((size,), "order", int64, device)
+    return order.to(dtype).requires_grad_(requires_grad)
 
 
 def multinomial(input: Tensor, num_samples: int, replacement: bool = False) -> Tensor:

@@ -137,14 +137,15 @@ class Permute(Linear, frozen=True):
         return TensorType(tuple(x.shape[axis] for axis in self.axes), x.dtype)
 
     def transpose(self, e: Emitter, grad: Term, x: Typed) -> Term:
-        return e(_undoing(self.axes), grad)
+        return e(undoing(self.axes), grad)
 
     def batched(self, b: Batch) -> Results:
         return b.apply(Permute((0, *shifted(self.axes))), *b.inputs)
 
 
 @functools.lru_cache(256)
-def _undoing(axes: Shape) -> Permute:
+def undoing(axes: Shape) -> Permute:
+    """Puts back the axes that `Permute(axes)` moved."""
     return Permute(tuple(map(axes.index, range(len(axes)))))
 
 

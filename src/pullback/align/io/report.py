@@ -138,7 +138,7 @@ def _views(pair: Pair, result: Alignment) -> list[_View]:
 
 def _seen(layer: Layer, points: Array) -> Array:
     """The layer at homogeneous `points` of the world, with NaN where it is hidden."""
-    positions = np.tensordot(inverse(layer.grid.to_world)[:-1], points, 1)
+    positions = np.tensordot(layer.grid.from_world[:-1], points, 1)
     at = on_device(positions[None], layer.device)
     values = sampled(layer.values, at).numpy()[0, 0]
     valid = sampled(layer.valid, at, padding="zeros").numpy()[0, 0]

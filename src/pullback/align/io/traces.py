@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pullback.align.geometry import Array, Grid, Matrix, inverse, nearest_rotation
+from pullback.align.geometry import Array, Grid, Matrix, nearest_rotation
 from pullback.align.io.tables import write_table
 
 
@@ -16,7 +16,7 @@ class Trace:
 
     def __init__(self, fixed: Grid, moving: Grid, *, is_in_mm: bool) -> None:
         self.fixed, self.unit = fixed, "mm" if is_in_mm else "px"
-        self.to_units = np.eye(fixed.rank + 1) if is_in_mm else inverse(moving.to_world)
+        self.to_units = np.eye(fixed.rank + 1) if is_in_mm else moving.from_world
         self.matrices: list[Matrix] = []
         self.similarities: list[float] = []
         self.warnings: list[str] = []

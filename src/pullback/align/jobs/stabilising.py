@@ -11,7 +11,7 @@ import numpy as np
 
 from pullback.align.content import fill_for
 from pullback.align.errors import InputError
-from pullback.align.geometry import Array, inverse
+from pullback.align.geometry import Array
 from pullback.align.images import Image
 from pullback.align.io import formats, results
 from pullback.align.io.formats import Series
@@ -114,8 +114,8 @@ def _corrected(
     fill: float | None = None,
 ) -> Iterator[Corrected]:
     """Batches are read, tracked, resampled and written side by side, each stage on a thread."""
-    device, to_world = settings.device, reference.grid().to_world
-    most = BATCH_PIXELS[device.partition(":")[0]] // reference.grid().pixels
+    device, grid = settings.device, reference.grid()
+    most = BATCH_PIXELS[device.partition(":")[0]] // grid.pixels
     batches = -(-count // int(np.clip(most, 1, MOST_BATCH_FRAMES)))
     tracker = Tracker(reference.channel(settings.channel), masks, settings.options, device)
     still = np.eye(reference.rank, reference.rank + 1)[None]
@@ -134,7 +134,7 @@ def _corrected(
             if values is None:
                 values = _fill(reference, images[0], fill)
             warped = resample(pixels, positions, settings.interpolation, values)
-            matrices = to_world @ tracks.matrices @ inverse(to_world)
+            matrices = grid.to_world @ tracks.matrices @ grid.from_world
             found = zip(images, warped, matrices, dense, tracks.similarities, tracks.warnings)  # noqa: B905
             yield [Corrected(image.lying_as(image, x), *rest) for image, x, *rest in found]
 

@@ -16,7 +16,7 @@ import pullback as pb
 from pullback.align.content import fill_for
 from pullback.align.errors import InputError
 from pullback.align.field import Warp, between, sides_of, transformed, vectors_between
-from pullback.align.geometry import Array, inverse, nearest_rotation, transform
+from pullback.align.geometry import Array, nearest_rotation, transform
 from pullback.align.images import Image
 from pullback.align.io import formats, results
 from pullback.align.io.staging import SUMMARY, prepare_folder, staged
@@ -163,9 +163,7 @@ def _mean(last: Image, shares: _Share, device: str) -> Image:
     values = np.where(shares.reach > 0, values, fill_for(last, None)).astype(np.float32)
     grid, pose = last.grid(), shares.pose / shares.count
     turn = nearest_rotation(pose[:-1, :-1])
-    back = inverse(grid.to_world) @ transform(
-        turn, pose[:-1, -1] + grid.centre - turn @ grid.centre
-    )
+    back = grid.from_world @ transform(turn, pose[:-1, -1] + grid.centre - turn @ grid.centre)
     still = (back @ grid.to_world - np.eye(grid.rank + 1))[None, :-1]
     shape = pb.tensor(shares.shape[None] / shares.count, device=device)
     displacement = times(back[:-1, :-1], shape) + positions_under(still, grid.shape, device)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 import pullback as pb
-from pullback.align.geometry import Array, Matrix
+from pullback.align.geometry import Array, Matrix, translations
 from pullback.align.mapping import determinant
 from pullback.align.resampling import sampled, total
 from pullback.align.solver.filters import (
@@ -291,9 +291,8 @@ def _moves(first: Vectors, system: _System, taps: Vectors, recipe: Recipe) -> Ve
 @functools.cache
 def _shifts(distance: int, rank: int, device: str) -> pb.Tensor:
     """Matrices that stay still, and then go each way along each axis."""
-    shifts = np.tile(np.eye(rank, rank + 1), (2 * rank + 1, 1, 1))
-    shifts[1:, :, -1] = np.concatenate([np.eye(rank), -np.eye(rank)]) * distance
-    return on_device(shifts, device)
+    steps = distance * np.vstack([np.zeros(rank), np.eye(rank), -np.eye(rank)])
+    return on_device(translations(steps)[:, :-1], device)
 
 
 @compiled

@@ -107,7 +107,7 @@ class _Basis:
         self.in_world = centred @ model.generators(rank) @ inverse(centred)
         # These give a motion in pixels, from a position that runs from -1 to 1.
         from_unit = grid.to_world @ transform(np.diag(half), half)
-        self._in_pixels = (inverse(grid.to_world) @ self.in_world @ from_unit)[:, :-1]
+        self._in_pixels = (grid.from_world @ self.in_world @ from_unit)[:, :-1]
         self._corners = np.array([(*signs, 1) for signs in itertools.product((-1, 1), repeat=rank)])
         self._spread = np.einsum("aij,bij->ab", self._in_pixels, self._in_pixels)
 

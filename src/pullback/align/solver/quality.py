@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 import pullback as pb
-from pullback.align.geometry import Array, inverse, transform, zoom_of
+from pullback.align.geometry import Array, inverse, translations, zoom_of
 from pullback.align.options import Options
 from pullback.align.solver import folds
 from pullback.align.solver.filters import Vectors, compiled, resized
@@ -108,7 +108,7 @@ def _decoyed(solution: Solution, pixels: int) -> Array:
         tuple(resized(x, knots) for x in pyramid.cropped(solution.field)), level
     )
     steps = DECOY_PIXELS * np.vstack([np.zeros(rank), np.eye(rank), -np.eye(rank)])
-    shifts = np.array([transform(np.eye(rank), x) for x in steps @ level.grid.affine[:-1, :-1].T])
+    shifts = translations(steps @ level.grid.affine[:-1, :-1].T)
     overlaid = overlay(*pyramid.pair(level), pyramid.motion @ shifts, pyramid.unit)
     return _blocks(overlaid, field).numpy().astype(np.float64)
 

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 import pullback as pb
-from pullback.align.geometry import Array, Grid, Matrix, Shape, inverse, transform
+from pullback.align.geometry import Array, Grid, Matrix, Shape, inverse, transform, translations
 from pullback.align.resampling import sampled
 from pullback.align.solver import linear, metrics
 from pullback.align.solver.filters import (
@@ -110,15 +110,9 @@ def _nudge(fixed: Layer, moving: Layer) -> Matrix:
     rank, side = fixed.grid.rank, NUDGE_SIDE[fixed.grid.rank]
     corner = (max(size - side, 0) // 2 for size in fixed.grid.shape)
     steps = np.indices((2 * NUDGE_PIXELS + 1,) * rank).reshape(rank, -1).T - NUDGE_PIXELS
-    shifts = _shifts(steps @ fixed.grid.affine[:-1, :-1].T)
+    shifts = translations(steps @ fixed.grid.affine[:-1, :-1].T)
     scores = _scores(fixed.part([slice(x, x + side) for x in corner]), moving, shifts)
     return np.asarray(shifts[scores.argmax()])
-
-
-def _shifts(vectors: Array) -> Array:
-    motions = np.tile(np.eye(vectors.shape[1] + 1), (len(vectors), 1, 1))
-    motions[:, :-1, -1] = vectors
-    return motions
 
 
 def _distinct(motions: Array, grid: Grid, gap: float, count: int) -> list[Matrix]:
@@ -150,9 +144,9 @@ def _search(small: Layer, large: Layer, model: Transform) -> Array:
     small, steps = _lattice(small, large.grid)
     probe, large = small.grid, large.like(small, np.eye(rank + 1))
     linears = np.concatenate([np.eye(rank)[None], model.turns(rank)])
-    turns = _shifts(centre - linears @ centre)
+    turns = translations(centre - linears @ centre)
     turns[:, :-1, :-1] = linears
-    shifts = _shifts(steps @ probe.affine[:-1, :-1].T + large.grid.centre - centre)
+    shifts = translations(steps @ probe.affine[:-1, :-1].T + large.grid.centre - centre)
     points = regridded(probe, tuple(math.ceil(size * PROBE_SHARE[rank]) for size in probe.shape))
     views = [
         (_features(x.values, x.valid), on_device(points.onto(x.grid, motions)[:, :-1], device))

@@ -19,7 +19,7 @@ from pullback.compiler.passes.routes import is_view
 from pullback.graph import Graph, Node, Op, TensorIr
 from pullback.lang import Target
 from pullback.ops.fusion import Map, Samples, WithEpilogue, WithPrologue
-from pullback.ops.movement import Expand, Permute, Reshape
+from pullback.ops.movement import Expand, Permute, Reshape, undoing
 from pullback.ops.sampling import GridSample
 from pullback.planning.operand import is_reread
 
@@ -151,6 +151,6 @@ def _undone(rewriter: Rewriter, x: TensorIr, views: Sequence[Node]) -> TensorIr:
     for view in reversed(views):
         back: Op = Reshape(view.inputs[0].shape)
         if isinstance(view.op, Permute):
-            back = Permute(tuple(map(view.op.axes.index, range(len(x.shape)))))
+            back = undoing(view.op.axes)
         x = rewriter.apply(back, x)
     return x

@@ -19,7 +19,7 @@ from pullback.compiler.passes.rewriting import Rewriter
 from pullback.graph import Graph, Node, Shape, TensorIr
 from pullback.ops.arithmetic import Mul
 from pullback.ops.creation import Full
-from pullback.ops.movement import Expand, Permute, Reshape
+from pullback.ops.movement import Expand, Permute, Reshape, undoing
 from pullback.ops.reduction import Sum
 from pullback.ops.sampling import GridSample, GridSampleBackward, Sampling
 from pullback.ops.weighted import LONGEST_AXIS, MOST_ROWS, TableProducts, TableSample, TableSplat
@@ -166,7 +166,7 @@ class _Form(NamedTuple):
 
     def leave(self, rewriter: Rewriter, x: TensorIr) -> TensorIr:
         x = rewriter.apply(Reshape(tuple(self.shape[axis] for axis in self.order)), x)
-        return rewriter.apply(Permute(tuple(map(self.order.index, range(len(self.order))))), x)
+        return rewriter.apply(undoing(self.order), x)
 
 
 class _Sums:
