@@ -25,7 +25,7 @@ from pullback.kernels.matmul.tensor_cores.tiles import COSTS, Choice, Cost, Prob
 from pullback.ops.convolution import Conv
 from pullback.ops.matmul import Matmul
 
-DRAWS = 60
+DRAWS = 72
 TILES = list(COSTS)
 LAUNCH_MICROSECONDS = 5
 """What the clock reads for a kernel that does nothing."""
@@ -40,10 +40,10 @@ def normal(shape, dtype):
 def passes(seed):
     """The three products of a drawn layer, each as an op and its inputs."""
     draw = random.Random(seed)
-    if seed % 6 == 0:
+    if seed % 3 == 0:
         rows, columns, depth = (8 * round(2 ** draw.uniform(4, 9.3)) for _ in range(3))
         shapes = (rows, depth), (depth, columns), (rows, columns)
-        a, b, grad = (normal(shape, pb.bfloat16) for shape in shapes)
+        a, b, grad = (normal(shape, pb.float32 if seed % 2 else pb.bfloat16) for shape in shapes)
         return [(Matmul(), a, b), (Matmul(), grad, b.T), (Matmul(), a.T, grad)]
     dtype = pb.float32 if seed % 6 == 1 else pb.bfloat16
     channels = draw.choice([32, 64, 64, 96, 128, 128, 192, 256, 256, 384, 512, 768])

@@ -18,6 +18,7 @@ from pullback.compiler.lowering import new_builder
 from pullback.compiler.runner import op_program, runner
 from pullback.kernels.convolution import tensor_products
 from pullback.kernels.convolution.halo import planners as halo_planners
+from pullback.kernels.matmul import planners
 from pullback.kernels.matmul.tensor_cores import tiles
 from pullback.kernels.matmul.tensor_cores.tiles import COSTS, Choice
 from pullback.ops.convolution import Conv, ConvWeightBackward
@@ -33,6 +34,13 @@ DRAWS = {"emulated warpgroups": 6, "emulated warps": 3, "warpgroups": 24, "warps
 def _round_small_layers_too(monkeypatch):
     monkeypatch.setattr(tensor_products, "_READS_WORTH_ROUNDING", 0)
     monkeypatch.setattr(tensor_products, "_WORK_WORTH_ROUNDING", 0)
+
+
+@pytest.fixture
+def _split_small_products_too(monkeypatch):
+    monkeypatch.setattr(planners, "_WORK_WORTH_SPLITTING", 0)
+    monkeypatch.setattr(planners, "_LEAST_SIDE_TO_SPLIT", 0)
+    monkeypatch.setattr(planners, "_LEAST_DEPTH_TO_SPLIT", 0)
 
 
 @functools.cache
@@ -154,9 +162,9 @@ def run_op(device, op, *inputs):
     return pb.tensors.core.wrap(result).numpy()
 
 
-def layer_passes(dtype, batch):
+def layer_passes(dtype, batch, precision="default"):
     """Between them, they have factors and results that lie either way, phases and a bias."""
-    op = Conv((2, 1), ((1, 1), (1, 1)), (1, 1))
+    op = Conv((2, 1), ((1, 1), (1, 1)), (1, 1), precision=precision)
     shapes = (batch, 40, 13, 11), (72, 40, 3, 3), (batch, 72, 7, 11)
     x, weight, grad = (integers(shape, dtype) for shape in shapes)
     return [
@@ -166,6 +174,7 @@ def layer_passes(dtype, batch):
     ]
 
 
+@pytest.mark.usefixtures("_split_small_products_too")
 @pytest.mark.parametrize("turn", [None, 0, 1, 2], ids=["emulated", "first", "second", "third"])
 @pytest.mark.parametrize("number", range(len(COSTS)))
 def test_each_tile_gives_what_the_general_kernel_does(number, turn, monkeypatch):
@@ -183,8 +192,9 @@ def test_each_tile_gives_what_the_general_kernel_does(number, turn, monkeypatch)
         return Choice(tile if forced[-1] else allowed[0].tile, is_turned, splits)
 
     monkeypatch.setattr(tiles, "choose", choose)
-    dtype = pb.float32 if tile.rows > tile.columns else DTYPES[variant % 3]
-    for op, *inputs in layer_passes(dtype, 37 if is_real else 2):
+    dtype = pb.float32 if tile.rows > tile.columns or tile.in_thirds else DTYPES[variant % 3]
+    precision = "highest" if tile.in_thirds else "default"
+    for op, *inputs in layer_passes(dtype, 37 if is_real else 2, precision):
         np.testing.assert_array_equal(run_op(device, op, *inputs), run_op(general, op, *inputs))
     assert all(forced)
 
@@ -337,17 +347,81 @@ def test_plans_report_tf32_exactly_when_they_use_it(arch, dtype, channels, preci
     assert bool(kernels) == (reported == "tf32" or dtype is pb.bfloat16)
 
 
-def test_float32_matmul_is_never_rounded():
+@pytest.mark.parametrize(("arch", "in_thirds"), [("sm_90", [True]), ("sm_80", [])])
+def test_float32_matmul_is_never_rounded(arch, in_thirds):
     matrix = In((256, 256), order=(0, 1))
-    p, kernels = planned("sm_90", Matmul(), pb.float32, matrix, matrix)
-    assert (p.precision, kernels) == ("highest", [])
+    p, _ = planned(arch, Matmul(), pb.float32, matrix, matrix)
+    assert p.precision == "highest"
+    assert [x.args[0].in_thirds for x in p.launches if x.name == "tensor_product"] == in_thirds
 
 
+def strict_product(kind, a, b):
+    with on_tensor_cores(kind, pb.bfloat16):
+        return run_op(open_machine(kind), Matmul(), *((np.float32(x), [0, 1]) for x in (a, b)))
+
+
+@pytest.mark.usefixtures("_split_small_products_too")
+@pytest.mark.parametrize("kind", ["emulated warpgroups", "warpgroups"])
+class TestThirds:
+    @pytest.mark.parametrize("seed", range(4))
+    def test_drawn_products_match_pytorch(self, kind, seed):
+        is_real = kind == "warpgroups"
+        with on_tensor_cores(kind, pb.bfloat16):
+            row = drawn_product(seed + 40, 700 if is_real else 100)
+            table.check(row, pb.float32, open_machine(kind), higher=is_real)
+
+    @pytest.mark.parametrize("low", [-1, 0])
+    @pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+    def test_long_sums_are_as_good_as_float32_s_and_do_not_shrink(self, kind, low, scale):
+        rng, (side, depth) = (
+            np.random.default_rng(0),
+            (2100, 3000) if kind == "warpgroups" else (40, 300),
+        )
+        a, b = (np.float32(rng.uniform(low, 1, x)) for x in [(side, depth), (depth, side)])
+        a *= np.float32(scale)
+        expected = np.float64(a) @ b
+        assert np.linalg.norm(strict_product(kind, a, b) - expected) < 3e-7 * np.linalg.norm(
+            expected
+        )
+
+    def test_the_identity_keeps_every_bit(self, kind):
+        rng = np.random.default_rng(0)
+        x = np.float32(rng.standard_normal((70, 70)) * 10.0 ** rng.integers(-25, 30, (70, 70)))
+        np.testing.assert_array_equal(strict_product(kind, x, np.eye(70)), x)
+        np.testing.assert_array_equal(strict_product(kind, np.eye(70), x), x)
+
+    @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan, np.finfo(np.float32).min, 1.1e30])
+    def test_values_at_the_ends_of_the_range_act_as_in_float32(self, kind, value):
+        rng = np.random.default_rng(0)
+        a, b = (np.float32(rng.uniform(-1, 1, x)) for x in [(150, 70), (70, 50)])
+        a[140, 33], b[33, :3] = value, (0, 1.1e30, -1.2e30)
+        with np.errstate(all="ignore"):
+            expected = np.float32((np.float64(a)[..., None] * b).sum(1))
+        np.testing.assert_allclose(strict_product(kind, a, b), expected, rtol=1e-6, atol=1e-5)
+
+    def test_jit_fuses_what_follows(self, kind, monkeypatch):
+        device, names, launch = open_machine(kind), [], PlanBuilder.launch
+        rng = np.random.default_rng(0)
+        shapes = (90, 50), (60, 50), (60,)
+        inputs = [pb.tensor(np.float32(rng.integers(-3, 4, x)), device=device) for x in shapes]
+        x, weight, bias = (y.numpy() for y in inputs)
+        monkeypatch.setattr(
+            PlanBuilder, "launch", lambda *a, **k: names.append(k.get("name")) or launch(*a, **k)
+        )
+        found = pb.jit(lambda *given: pb.linear(*given).relu())(*inputs)
+        np.testing.assert_array_equal(found.numpy(), (x @ weight.T + bias).clip(0))
+        assert "tensor_product_add_relu" in names
+
+
+@pytest.mark.usefixtures("_split_small_products_too")
 @pytest.mark.parametrize("number", range(len(COSTS)))
 def test_each_tile_compiles(number, monkeypatch):
     pytest.importorskip("cuda.bindings")
     tile = list(COSTS)[number]
     monkeypatch.setattr(tiles, "choose", lambda *_: Choice(tile, number % 2 == 1, 1))
     arch = "sm_90" if tile.by_warpgroups else ("sm_80", "sm_89", "sm_120")[number % 3]
-    op, *inputs = layer_passes(DTYPES[number % 3], 2)[2 - number % 3]
+    dtype, precision = (
+        (pb.float32, "highest") if tile.in_thirds else (DTYPES[number % 3], "default")
+    )
+    op, *inputs = layer_passes(dtype, 2, precision)[2 - number % 3]
     assert run_op(compiling_device(arch), op, *inputs).size

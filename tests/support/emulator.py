@@ -27,9 +27,11 @@ _LANE_BY_LANE = {
     Opcode.NOT: np.invert, Opcode.MIN: np.minimum, Opcode.MAX: np.maximum,
     Opcode.CAST: np.asarray, Opcode.SPLAT: np.asarray, Opcode.FMA: lambda a, b, c: a * b + c,
     Opcode.ABS: np.abs, Opcode.SQRT: np.sqrt, Opcode.FLOOR: np.floor, Opcode.IS_NAN: np.isnan,
+    Opcode.COUNT_BITS: lambda x: np.unpackbits(x[..., None].view(np.uint8), -1).sum(-1),
     Opcode.MUL_HIGH: lambda a, b: a.astype(np.uint64) * b >> np.uint64(32),
     Opcode.PACK: lambda *lanes: np.concatenate(np.broadcast_arrays(*lanes), -1),
 }  # fmt: skip
+_ATOMICS = {"add": np.add, "min": np.minimum, "max": np.maximum, "or": np.bitwise_or}
 _ORDERING = {Opcode.BARRIER, Opcode.PUBLISH, Opcode.BEGIN_PRODUCTS}
 _ROW, _PAIR = np.divmod(np.arange(32), 4)
 _SUM_ROWS, _SUM_COLUMNS = _ROW[:, None] + [0, 0, 8, 8], 2 * _PAIR[:, None] + [0, 1, 0, 1]
@@ -193,7 +195,7 @@ class _Workgroup:
         """The threads take turns."""
         memory, places, mask = self.places(x.detail, index, 4, True)
         words, before = memory.view(value.dtype), np.zeros_like(value)
-        update = {"add": np.add, "min": np.minimum, "max": np.maximum}[x.detail.atomic]
+        update = _ATOMICS[x.detail.atomic]
         for thread, at in zip(np.flatnonzero(mask), places[:, 0] // 4, strict=True):
             before[thread], words[at] = words[at], update(words[at], value[thread, 0])
         return before
@@ -257,14 +259,17 @@ class _Workgroup:
         return _factors(elements, dtype)
 
     def run_group_product(self, x, a, b):
-        (*left, right), sums = x.detail
+        (*left, right), sums, adds = x.detail
 
         def multiply():
-            first = self.matrix(*left[0], a, 64) if left else _rows(a, float32).reshape(-1, 64, 8)
+            if left:
+                first = self.matrix(*left[0], a, 64)
+            else:
+                first = _rows(a, right[0].memory.dtype).reshape(self.threads // 128, 64, -1)
             product = first @ self.matrix(*right, b, 2 * sums.lanes).swapaxes(1, 2)
             blocks = product.reshape(-1, 16, sums.lanes // 4, 8).swapaxes(1, 2)
             own = blocks[:, :, _SUM_ROWS, _SUM_COLUMNS].swapaxes(1, 2)
-            self.values[sums.id] += own.reshape(self.threads, -1)
+            self.define(sums, own.reshape(self.threads, -1) + (self.value(sums) if adds else 0))
 
         self.products.groups[-1].append(multiply)
 

@@ -40,16 +40,17 @@ def begin(sums: Sequence[Variable]) -> None:
     current_builder.get().effect(Opcode.BEGIN_PRODUCTS, (), [x.register for x in sums])
 
 
-def multiply(a: Matrix | Value, b: Matrix, sums: Variable) -> None:
+def multiply(a: Matrix | Value, b: Matrix, sums: Variable, *, adds: bool = True) -> None:
     """Adds a (64 rows) times b (up to 256 columns) over 32 bytes of depth. float32 is cut to TF32.
 
     Each warp holds 16 rows: for every 8 columns in turn, four lanes as `warp.mma` has them. It may
     give its rows of `a` as the four words that `warp.mma` takes, which were made before `begin`.
+    Unless it `adds`, the product replaces the sums.
     """
     k, matrices = current_builder.get(), [x for x in (a, b) if isinstance(x, Matrix)]
     assert k.target.has_warpgroups, f"{k.target.arch} has no warpgroups"
     assert b.shared.dtype is not float32 or not any(x.panel for x in matrices), "TF32 has no panels"
-    detail = ([(warp.raw_access(x.shared), x.panel) for x in matrices], sums.register)
+    detail = ([(warp.raw_access(x.shared), x.panel) for x in matrices], sums.register, adds)
     first = as_index(a.start) if isinstance(a, Matrix) else a
     k.effect(Opcode.GROUP_PRODUCT, (first, as_index(b.start)), detail)
 

@@ -140,12 +140,12 @@ class PtxEmitter(ScalarEmitter):
         self.ptx("wgmma.fence.sync.aligned", self._held(begin.detail))
 
     def emit_group_product(self, product: Instruction, a: Lanes, b: Lanes) -> None:
-        matrices, sums = product.detail
+        matrices, sums, adds = product.detail
         dtype = matrices[0][0].memory.dtype
         name, shape = _TYPES[dtype], f"m64n{2 * sums.lanes}k{32 // dtype.itemsize}"
         template = f"wgmma.mma_async.sync.aligned.{shape}.f32.{name}.{name} "
         is_held = len(matrices) == 1
-        template += "{{{0}}}, " + ("{{{1}}}" if is_held else "{1}") + ", {2}, 1, 1, 1"
+        template += "{{{0}}}, " + ("{{{1}}}" if is_held else "{1}") + f", {{2}}, {int(adds)}, 1, 1"
         if dtype is not float32:
             template += "".join(f", {int(panel > 0)}" for _, panel in matrices)
         first = ("r", a) if is_held else ("l", [_descriptor(a, *matrices[0])])

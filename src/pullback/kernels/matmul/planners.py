@@ -1,7 +1,7 @@
 """Plans contractions, and `Matmul` as one of them."""
 
-from pullback.dtypes import bfloat16, float16, widened
-from pullback.kernels.matmul.contraction import Axis, Contraction, Factor
+from pullback.dtypes import bfloat16, float16, float32, widened
+from pullback.kernels.matmul.contraction import Axis, Contraction, Factor, count
 from pullback.kernels.matmul.cpu import contract_on_cpu
 from pullback.kernels.matmul.gpu import contract_on_gpu
 from pullback.kernels.matmul.tensor_cores.packing import Packing
@@ -22,6 +22,7 @@ ROWS_WORTH_PACKING = 512
 _LONG_RUN = 32
 _LEAST_TENSOR_RESULTS = 256
 """In each matrix of a batch. Fewer leave nearly all of a tensor-core tile idle."""
+_LEAST_SIDE_TO_SPLIT, _LEAST_DEPTH_TO_SPLIT, _WORK_WORTH_SPLITTING = 20, 32, 1 << 23
 _LARGEST_TILE = max(max(tile.rows, tile.columns) for tile in COSTS)
 
 
@@ -30,7 +31,20 @@ def contract(p: PlanBuilder, c: Contraction, room: int) -> None:
 
     A bias must have no gaps along the result's fastest axis.
     """
-    (contract_on_gpu if p.target.is_gpu else contract_on_cpu)(p, c.simplified(), room)
+    c = c.simplified()
+    if _is_worth_splitting(p, c):
+        multiply(p, product_of([c])._replace(is_strict=True), room)
+    else:
+        (contract_on_gpu if p.target.is_gpu else contract_on_cpu)(p, c, room)
+
+
+def _is_worth_splitting(p: PlanBuilder, c: Contraction) -> bool:
+    """Whether it is a float32 product that is quicker in thirds, on tensor cores."""
+    if not p.target.has_warpgroups or {c.a.data.dtype, c.b.data.dtype} != {float32}:
+        return False
+    batch, rows, columns, depth = map(count, c.axes)
+    fills_tiles = min(rows, columns) >= _LEAST_SIDE_TO_SPLIT and depth >= _LEAST_DEPTH_TO_SPLIT
+    return bool(fills_tiles and batch * rows * columns * depth >= _WORK_WORTH_SPLITTING)
 
 
 def plan_matmul(

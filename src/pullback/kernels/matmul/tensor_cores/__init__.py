@@ -9,6 +9,8 @@ A product takes the tile, orientation and split with the least estimated time. T
 three numbers for each tile, which `tools/tune_tiles.py` fits to timings of randomly drawn layers on
 an H100. `tests/support/emulator.py` runs these kernels in NumPy, to test them without a GPU.
 
+Strict float32 takes them too, on sm_90: `thirds` splits each number into three of bfloat16.
+
 `walks` restates a contraction operand by operand, `tiles` chooses how to cut it up, and `schedule`
 launches it. The kernel there is made of `staging`, `multipliers` and `results`.
 """

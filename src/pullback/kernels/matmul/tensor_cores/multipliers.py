@@ -1,12 +1,12 @@
 """The two ways to multiply a stage: by warps, from sm_80 on, and by Hopper's warpgroups."""
 
-from abc import ABC, abstractmethod
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from pullback import lang
 from pullback.dtypes import float32
-from pullback.kernels.matmul.tensor_cores.staging import Slab
+from pullback.kernels.matmul.tensor_cores.staging import Ring, Slab
 from pullback.kernels.matmul.tensor_cores.tiles import Tile
 from pullback.lang import Builder, Term, Value, warp, warpgroup
 
@@ -31,7 +31,7 @@ def pairs_of_block(k: Builder) -> list[tuple[Value, Value]]:
     return [(row + down, pair * 2 + right) for right in (0, 8) for down in (0, 8)]
 
 
-class Multiplier(ABC):
+class Multiplier:
     """Teams of threads each keep the sums of one part of the tile."""
 
     def __init__(self, k: Builder, tile: Tile, a: Slab, b: Slab, initial: Initial) -> None:
@@ -41,20 +41,25 @@ class Multiplier(ABC):
         row, column = divmod(team, tile.teams[1])
         self.top, self.left = row * tile.team_rows, column * tile.team_columns
         self.columns = [self.left + start for start in range(0, tile.team_columns, 16)]
-        self.rows = self._own_rows()
+        # Each warp has 16 rows at a time, and those of a warpgroup take turns.
+        warps = tile.team_threads // warp.THREADS
+        own_top = self.top + k.thread // warp.THREADS % warps * 16
+        self.rows = [own_top + start for start in range(0, tile.team_rows, 16 * warps)]
         own = [(row, column + i) for row, column in pairs_of_block(k) for i in range(2)]
         self.sums = [
             k.variable(lang.pack([initial(top + y, x0 + x) for x0 in self.columns for y, x in own]))
             for top in self.rows
         ]
 
-    @abstractmethod
-    def _own_rows(self) -> list[Value]:
-        """The first of each 16 rows that this warp has."""
+    def run(self, ring: Ring, steps: Value, fetch: Callable[[Value], None]) -> None:
+        """Adds the products of all the steps. The first ones' copies have been started."""
+        for step in self.k.range(steps):
+            warp.wait_for_copies(self.tile.ahead - 1)
+            self.step(ring.stage(step), functools.partial(fetch, step + self.tile.ahead))
 
-    @abstractmethod
     def step(self, stage: Value, fetch: Callable[[], None]) -> None:
         """Adds the product of a stage, once all threads have filled it, and calls `fetch`."""
+        raise NotImplementedError
 
     def _fragment(self, x: Slab, stage: Value, top: Value, number: int) -> Value:
         """16 rows of one slice of the depth, as `warp.mma` takes its first factor."""
@@ -87,9 +92,6 @@ def _lanes(x: Value, start: int, count: int, step: int = 1) -> Value:
 class WarpMultiplier(Multiplier):
     """A team is a warp, which loads fragments of both factors into registers."""
 
-    def _own_rows(self) -> list[Value]:
-        return [self.top + start for start in range(0, self.tile.team_rows, 16)]
-
     def step(self, stage: Value, fetch: Callable[[], None]) -> None:
         self.k.barrier()
         dtype = self.a.shared.dtype
@@ -114,10 +116,6 @@ class WarpMultiplier(Multiplier):
 class WarpgroupMultiplier(Multiplier):
     """A team is a warpgroup, whose products read shared memory while its threads go on."""
 
-    def _own_rows(self) -> list[Value]:
-        own = self.top + self.k.thread // warp.THREADS % 4 * 16
-        return [own + start for start in range(0, self.tile.team_rows, 64)]
-
     def step(self, stage: Value, fetch: Callable[[], None]) -> None:
         warpgroup.publish()
         self.k.barrier()
@@ -135,9 +133,9 @@ class WarpgroupMultiplier(Multiplier):
     def _multiply(self, stage: Value) -> None:
         warpgroup.begin(self.sums)
         for number in range(_SLICES):
-            b = _matrix(self.b, stage, self.left, number)
+            b = matrix_of(self.b, stage, self.left, number)
             for block, sums in enumerate(self.sums):
-                warpgroup.multiply(_matrix(self.a, stage, self.top + 64 * block, number), b, sums)
+                warpgroup.multiply(matrix_of(self.a, stage, self.top + 64 * block, number), b, sums)
         warpgroup.commit()
 
     def _multiply_rounding(self, stage: Value) -> None:
@@ -149,7 +147,7 @@ class WarpgroupMultiplier(Multiplier):
             warpgroup.begin(self.sums)
             for number, fragments in zip(half, slices, strict=True):
                 for a, sums in zip(fragments, self.sums, strict=True):
-                    warpgroup.multiply(a, _matrix(self.b, stage, self.left, number), sums)
+                    warpgroup.multiply(a, matrix_of(self.b, stage, self.left, number), sums)
             warpgroup.commit()
 
     def finish(self) -> Iterator[Block]:
@@ -157,7 +155,7 @@ class WarpgroupMultiplier(Multiplier):
         return super().finish()
 
 
-def _matrix(x: Slab, stage: Value, top: Value, number: int) -> warpgroup.Matrix:
+def matrix_of(x: Slab, stage: Term, top: Value, number: Term) -> warpgroup.Matrix:
     start, first = stage + top * x.line + x.start, number * 2 * x.chunk
     if x.along_depth:
         return warpgroup.Matrix(x.shared, start + first)

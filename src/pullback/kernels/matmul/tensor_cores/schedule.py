@@ -3,21 +3,28 @@
 import functools
 from collections.abc import Sequence
 from math import prod
+from typing import TypeVar
 
 from pullback import lang
 from pullback.dtypes import float32
 from pullback.kernels.matmul.contraction import count
 from pullback.kernels.matmul.tensor_cores import results, tiles
-from pullback.kernels.matmul.tensor_cores.multipliers import WarpgroupMultiplier, WarpMultiplier
+from pullback.kernels.matmul.tensor_cores.multipliers import (
+    Multiplier,
+    WarpgroupMultiplier,
+    WarpMultiplier,
+)
 from pullback.kernels.matmul.tensor_cores.staging import Loader, Ring
+from pullback.kernels.matmul.tensor_cores.thirds import PlainMultiplier, ThirdsMultiplier
 from pullback.kernels.matmul.tensor_cores.tiles import LINE_BYTES, Tile
 from pullback.kernels.matmul.tensor_cores.walks import Product
 from pullback.kernels.reduction import add_splits
-from pullback.lang import Builder, Value, warp
+from pullback.lang import Builder, Value
 from pullback.planning.arguments import Scalar, scalars
 from pullback.planning.builder import PlanBuilder
 from pullback.rounding import ceil_div, round_up
 
+_Kind = TypeVar("_Kind", bound=Multiplier)
 _BAND = 8
 """Columns of tiles that run together, so that a wave of workgroups shares both factors in cache."""
 
@@ -27,7 +34,7 @@ def multiply(p: PlanBuilder, product: Product, room: int) -> None:
     tile, is_transposed, splits = tiles.choose(p.target, product, room)
     product = product.transposed() if is_transposed else product
     dtype, out = product.a.data.dtype, product.out.data
-    if dtype is float32:
+    if dtype is float32 and not product.is_strict:
         p.precision = "tf32"
     batch, rows, columns, depth = map(max, zip(*product.sizes(), strict=True))
     stretch = round_up(ceil_div(depth, splits), LINE_BYTES // dtype.itemsize)
@@ -54,6 +61,7 @@ def _tensor_product(
     Shared memory is a ring of stages, each with 128 bytes of depth for every row and column. All
     threads start the copies for a later stage, gathering as they go, and multiply the current one;
     there is one barrier to a step. The results then leave through the same memory, in whole lines.
+    If a tile of thirds has a sum that is not finite, it is summed again plainly.
     """
     batch, split, band, row_tile, column_tile, phase = lang.unravel(k.group, grid)
     top, left = row_tile * tile.rows, (band * grid[4] + column_tile) * tile.columns
@@ -63,22 +71,28 @@ def _tensor_product(
     ring = Ring(k, tile, x, least_bytes=lines * pitch * out_dtype.itemsize)
     k.keep_resident(tile.resident if tiles.has_full_runs(x) else 1)
 
-    with k.when((top < count(out.down)) & (left < count(out.across))):
+    def summed(kind: type[_Kind]) -> _Kind:
         loaders = (
             Loader(k, x.a, a, ring.slabs[0], (batch, top, first)),
             Loader(k, x.b, b, ring.slabs[1], (batch, left, first)),
         )
         depth = lang.minimum(stretch, count(a.across) - first)
-        fetch, ahead = functools.partial(ring.fetch, loaders, depth), tile.stages - 1 - tile.lag
-        for step in k.range(ahead):
+        fetch = functools.partial(ring.fetch, loaders, depth)
+        for step in k.range(tile.ahead):
             fetch(step)
         initial = results.initial_sums(k, x.bias, phase, (batch, top, left), split == 0)
-        kind = WarpgroupMultiplier if tile.by_warpgroups else WarpMultiplier
         multiplier = kind(k, tile, *ring.slabs, initial)
-        for step in k.range(lang.ceil_div(depth, ring.line)):
-            warp.wait_for_copies(ahead - 1)
-            multiplier.step(ring.stage(step), functools.partial(fetch, step + ahead))
+        multiplier.run(ring, lang.ceil_div(depth, ring.line), fetch)
+        return multiplier
 
+    with k.when((top < count(out.down)) & (left < count(out.across))):
+        multiplier: Multiplier
+        if tile.in_thirds:
+            multiplier = summed(ThirdsMultiplier)
+            with k.when(multiplier.has_failed()):
+                multiplier.sums[0].value = summed(PlainMultiplier).sums[0].value
+        else:
+            multiplier = summed(WarpgroupMultiplier if tile.by_warpgroups else WarpMultiplier)
         blocks = list(multiplier.finish())
         staged = k.reuse(ring.shared, out_dtype)
         k.barrier()

@@ -24,6 +24,8 @@ class Slab(NamedTuple):
     """Within a stage."""
     height: int
     along_depth: bool
+    in_pairs: bool = False
+    """Whether each thread reads two neighbouring depths of float32, to make a word of halves."""
 
     @property
     def line(self) -> int:
@@ -36,10 +38,19 @@ class Slab(NamedTuple):
 
     def place(self, line: Value, element: Value) -> Value:
         """Chunks swap places, so that the same chunk of neighbouring lines is in other banks."""
-        # No matrix load turns float32 over, so there a warp reads two chunks of four lines.
-        by_element = self.shared.dtype is float32 and not self.along_depth
-        swap = line % 4 * 2 if by_element else line % 8
+        # Where no matrix load serves float32, a warp reads two chunks of four lines at once.
+        if self.in_pairs and not self.along_depth:
+            swap = line & 6
+        elif self.in_pairs or (self.shared.dtype is float32 and not self.along_depth):
+            swap = line % 4 * 2
+        else:
+            swap = line % 8
         return line * self.line + (element ^ swap * self.chunk) + self.start
+
+    def element(self, row: Value, depth: Value) -> Value:
+        if self.along_depth:
+            return self.place(row, depth)
+        return self.place(depth, row % self.line) + row // self.line * self.line**2
 
 
 class Loader:
@@ -124,8 +135,8 @@ class Ring:
         size = max(tile.stages * self._stage_size, least_bytes // dtype.itemsize)
         self.shared = k.shared(dtype, size, alignment=8 * LINE_BYTES)  # The period of the swaps.
         self.slabs = (
-            Slab(self.shared, 0, tile.rows, x.a.runs.across),
-            Slab(self.shared, tile.rows * self.line, tile.columns, x.b.runs.across),
+            Slab(self.shared, 0, tile.rows, x.a.runs.across, tile.in_thirds),
+            Slab(self.shared, tile.rows * self.line, tile.columns, x.b.runs.across, tile.in_thirds),
         )
 
     def stage(self, step: Value) -> Value:

@@ -26,6 +26,13 @@ class Tile(NamedTuple):
     """Workgroups on a multiprocessor at once."""
     lag: int = 0
     """Steps whose products may still be running when the next one starts."""
+    in_thirds: bool = False
+    """Whether it is for strict float32."""
+
+    @property
+    def ahead(self) -> int:
+        """Steps whose copies are under way while one is multiplied."""
+        return self.stages - 1 - self.lag
 
     @property
     def team_threads(self) -> int:
@@ -54,7 +61,8 @@ class Cost(NamedTuple):
     """How many workgroups' time one takes, if there are no others to hide its waiting."""
 
 
-# Fitted on an H100 by tools/tune_tiles.py. Other GPUs have only the tiles of warps to rank.
+# Fitted by tools/tune_tiles.py on an H100, and the last three on an H200. Other GPUs have only the
+# tiles of warps to rank.
 COSTS = {
     Tile(128, 256, (2, 1), True, 4, 1, lag=1): Cost(0.767, 2.641, 1),
     Tile(128, 192, (2, 1), True, 4, 1, lag=1): Cost(0.607, 2.316, 1),
@@ -67,6 +75,9 @@ COSTS = {
     Tile(128, 128, (2, 2), False, 3, 2): Cost(0.841, 0.813, 1.181),
     Tile(64, 192, (1, 4), False, 3, 2): Cost(0.718, 0.669, 1.248),
     Tile(64, 64, (2, 2), False, 3, 4): Cost(0.324, 0.118, 1.238),
+    Tile(128, 128, (2, 1), True, 4, 1, in_thirds=True): Cost(1.15, 2.563, 1),
+    Tile(128, 96, (2, 1), True, 4, 1, in_thirds=True): Cost(0.98, 2.257, 1),
+    Tile(128, 64, (2, 1), True, 3, 2, in_thirds=True): Cost(0.847, 1.217, 1.274),
 }
 _BYTES_PER_MICROSECOND = 2.7e6
 """Of an H100's memory."""
@@ -143,6 +154,8 @@ def has_full_runs(product: Product) -> bool:
 
 
 def _fits(target: Target, tile: Tile, product: Product) -> bool:
+    if tile.in_thirds or product.is_strict:
+        return tile.in_thirds and product.is_strict
     if max(tile.rows, tile.columns) > 128 and not has_full_runs(product):
         return False
     if tile.rows > tile.columns and not product.is_rounded:  # It can turn a wide tile instead.

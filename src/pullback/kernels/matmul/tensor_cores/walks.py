@@ -87,6 +87,8 @@ class Product(NamedTuple):
     bias: Matrices | None
     is_rounded: bool = False
     """Whether a float32 `b` is TF32 already. Warpgroups cut bits off, which shrinks sums."""
+    is_strict: bool = False
+    """Whether float32 must keep all its bits."""
 
     def transposed(self) -> "Product":
         bias = self.bias and self.bias.transposed()
