@@ -11,9 +11,11 @@ import torch
 import pullback as pb
 import table
 from cases.gathering import CASES
+from emulator import emulator
 from foreign import compiling_device
 from pullback.autodiff.dispatch import apply
 from pullback.backends import get_device
+from pullback.kernels.gathering import scatter, scatter_sorted
 
 INF, NAN = float("inf"), float("nan")
 
@@ -92,6 +94,30 @@ def test_each_term_with_an_index_of_its_own(shape, count, dtype, device):
     index[-1, -1, -1] = shape[1]
     with pytest.raises(pb.PullbackError, match="scatter_add"):
         x.scatter_add(1, pb.tensor(index, device=device), source).numpy()
+
+
+@pytest.mark.parametrize("place", ["emulated", "cuda"])
+@pytest.mark.parametrize(("dtype", "lines", "width"), [("float32", 1, 70), ("float16", 2, 300)])
+def test_a_gpu_sorts_whole_rows_however_crowded(place, dtype, lines, width, monkeypatch):
+    if place == "cuda" and "cuda" not in pb.devices():
+        pytest.skip("there is no NVIDIA GPU")
+    device, rows, count = (place, 3000, 70_000) if place == "cuda" else (emulator(9), 11, 150)
+    for limit in ("_LEAST_ROWS", "_LEAST_TERMS"):
+        monkeypatch.setattr(scatter_sorted, limit, 0)
+    monkeypatch.setattr(scatter, "scatter_in_fixed_point", None)
+    rng = np.random.default_rng(0)
+    x, source = (rng.integers(-3, 4, (lines, n, width)).astype(dtype) for n in (rows, count))
+    index = np.where(rng.random(count) < 0.6, 5, rng.integers(0, rows - 1, count))
+    index[:4], source[0, 4:7, 0], x[0, -1] = (-1, rows, 2**32, 5), (INF, NAN, -INF), -0.0
+    expected = x.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        np.add.at(expected, (slice(None), index[3:]), source[:, 3:])
+    given = [pb.tensor(a, device=device) for a in (x, index, source)]
+    found = apply(pb.ir.ScatterAdd(1), *given).numpy()
+    np.testing.assert_array_equal(found, expected.astype(dtype))
+    assert np.signbit(found[0, -1]).all()
+    with pytest.raises(pb.PullbackError, match="index_add"):
+        pb.index_add(given[0], 1, *given[1:]).numpy()
 
 
 def test_values_that_are_not_finite_reach_only_their_own_elements(device):

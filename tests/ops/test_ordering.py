@@ -55,7 +55,7 @@ def test_median_and_quantile_give_nan_where_a_line_has_one(device):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64"])
-@pytest.mark.parametrize("shape", [(5, 700), (2, 40_001)])
+@pytest.mark.parametrize("shape", [(300, 9), (19, 297), (5, 700), (3, 1_025), (2, 40_001)])
 def test_select_finds_what_a_stable_sort_puts_at_a_rank(shape, dtype, device):
     if getattr(pb, dtype) not in get_device(device).dtypes:
         pytest.skip(f"{device} has no {dtype}")

@@ -55,6 +55,12 @@ class Team:
         k.barrier()
         return [array[k.thread ^ apart] for array in arrays]
 
+    def total(self, values: Sequence[Value]) -> list[Value]:
+        """The sum of each scalar over the team, with the same bits in all its members."""
+        for distance in self.distances():
+            values = [a + b for a, b in zip(values, self.trade(values, distance), strict=True)]
+        return list(values)
+
     def end_round(self) -> None:
         """Ends the body of a loop that trades, whose next round starts on the same arrays."""
         if self._trades % 2:

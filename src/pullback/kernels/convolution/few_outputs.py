@@ -77,9 +77,7 @@ def _correlate_by_teams(
                 for w, total in zip(weights, totals, strict=True):
                     for lane in range(_LANES):
                         total.value = lang.fma(x[lane], w[lane], total.value)
-    values = [total.value for totals in sums for total in totals]
-    for distance in team.distances():
-        values = [a + b for a, b in zip(values, team.trade(values, distance), strict=True)]
+    values = team.total([total.value for totals in sums for total in totals])
     step, channel = divmod(team.member, outputs)  # Each member stores one of the results.
     column, value = run * _RUN + step, k.choose(lang.minimum(team.member, len(values) - 1), values)
     with k.when((number < count) & (step < _RUN) & (column < out.shape[-1])):

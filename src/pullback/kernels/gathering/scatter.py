@@ -9,6 +9,7 @@ from pullback.kernels.common.mapping import TASK_ELEMENTS
 from pullback.kernels.gathering.indices import named_part, spread
 from pullback.kernels.gathering.scatter_cpu import scatter_in_tiles
 from pullback.kernels.gathering.scatter_gpu import scatter_in_fixed_point
+from pullback.kernels.gathering.scatter_sorted import scatter_sorted_rows, suits_sorting
 from pullback.kernels.pointwise.elementwise import launch_formula
 from pullback.kernels.pointwise.movement import copy, fresh_copy
 from pullback.lang import Value
@@ -42,8 +43,13 @@ def plan_scatter(
         return p.reshape(view, (prod(sizes[:place]), sizes[place], prod(sizes[place + 1 :])))
 
     sums = p.empty(part.shape, x.dtype, order)
-    scatter = scatter_in_fixed_point if p.target.is_gpu else scatter_in_tiles
-    scatter(p, op.caller, *map(folded, (part, index, source, sums)))
+    views = [*map(folded, (part, index, source, sums))]
+    if not p.target.is_gpu:
+        scatter_in_tiles(p, op.caller, *views)
+    elif suits_sorting(p, *views[:3]):
+        scatter_sorted_rows(p, op.caller, *views)
+    else:
+        scatter_in_fixed_point(p, op.caller, *views)
     if part.shape == x.shape:
         return sums
     out = fresh_copy(p, x, order)

@@ -15,7 +15,7 @@ from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
 
 _LEAST_SIZE, _MOST_RANKS = 512, 4
-"""With shorter lines or more ranks, sorting is quicker."""
+"""With more ranks, or shorter lines on a CPU, sorting is quicker."""
 _LONG_LINE = 1 << 14
 _WIDE_DIGIT, _NARROW_DIGIT = 11, 8
 """Bits, for a long line and for one that would take less time than going through so many counts."""
@@ -23,7 +23,7 @@ _WIDE_DIGIT, _NARROW_DIGIT = 11, 8
 
 def plan_select(p: PlanBuilder, op: Select, x: Operand, ranks: Operand) -> Operand:
     size, count = x.shape[-1], ranks.shape[-1]
-    if size < _LEAST_SIZE or count > _MOST_RANKS:
+    if (size < _LEAST_SIZE and not p.target.is_gpu) or count > _MOST_RANKS:
         order = p.apply(Argsort(x.rank - 1, size), x)
         return p.apply(Gather(x.rank - 1), order, ranks)
     out, rows = p.empty(ranks.shape, int64), x.size // size

@@ -1,9 +1,12 @@
 """A GPU's way to the element of one rank: it counts one digit after another, and sorts nothing.
 
 An element's words are its key and then its position, so no two are equal. Each step counts the next
-digit of those that match all earlier choices, and the search ends once only one does.
+digit of those that match all earlier choices, and the search ends once only one does. In a short
+line a digit is one bit, and the words stay in registers.
 """
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 
 from pullback import lang
@@ -16,17 +19,24 @@ from pullback.lang import Builder, Value
 from pullback.planning.arguments import Scalar, TensorRef
 from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
-from pullback.rounding import ceil_div
+from pullback.rounding import ceil_div, next_power_of_two, round_up
 
 _BITS, _DIGITS = 8, 4
 """In a digit, and digits in a word."""
 _THREADS = 1 << _BITS
 _LEAST_CHUNK = 1 << 14
+_OWN_ELEMENTS, _LARGEST_TEAM = 16, 64
+"""For a short line."""
 
 
 def select_on_gpu(p: PlanBuilder, lines: Operand, ranks: Operand, out: Operand) -> None:
     """A few long lines are each counted by many workgroups, with a launch for each step."""
     size, searches = lines.shape[1], ranks.size
+    if (team := next_power_of_two(ceil_div(size, _OWN_ELEMENTS))) <= _LARGEST_TEAM:
+        own, bits = round_up(ceil_div(size, team), 4), Scalar(size.bit_length())
+        groups = ceil_div(searches * team, _THREADS)
+        p.launch(_bisect, groups, lines, ranks, out, team, own, bits, threads=_THREADS)
+        return
     chunks = max(min(8 * p.target.multiprocessors // searches, size // _LEAST_CHUNK), 1)
     steps, totals = _DIGITS * (key_dtype(lines.dtype).itemsize // 4 + 1), None
     if chunks > 1:
@@ -40,6 +50,41 @@ def _words(x: Value, position: Value) -> list[Value]:
     key = key_of(x)
     high, *low = [key >> 32, key] if key.dtype is int64 else [key]
     return [high.to(uint32) ^ 1 << 31, *(word.to(uint32) for word in (*low, position))]
+
+
+def _bisect(
+    k: Builder, lines: TensorRef, ranks: TensorRef, out: TensorRef, size: int, own: int, bits: Value
+) -> None:
+    """A team holds a line, and sets each bit in turn unless too many elements would lie below.
+
+    Those that are out of the question take the highest word, which lies below none.
+    """
+    team, length, searches = Team(k, size), lines.shape[1], ranks.shape[0] * ranks.shape[1]
+    search = k.group * team.count + team.number
+    at = divmod(lang.minimum(search, searches - 1), ranks.shape[1])
+    wanted = ranks.load(at).to(int64)
+    rank, positions = wanted.to(int32), [team.member + size * turn for turn in range(own)]
+    are_open = [position < length for position in positions]
+    held = [_words(lines.load((at[0], x), 1, x < length), x) for x in positions]
+
+    def below(words: Sequence[Value], bound: Value) -> Value:
+        (count,) = team.total(
+            [functools.reduce(operator.add, ((x < bound).to(int32) for x in words))]
+        )
+        team.end_round()
+        return count
+
+    for number, column in enumerate(zip(*held, strict=True), 1):
+        words = [lang.where(x, word, 2**32 - 1) for x, word in zip(are_open, column, strict=True)]
+        found, width = k.variable(0, uint32), bits if number == len(held[0]) else 32
+        for done in k.range(width):
+            trial = found.value | 1 << (width - 1 - done).to(uint32)
+            found.value = lang.where(below(words, trial) <= rank, trial, found.value)
+        rank -= below(words, found.value)
+        are_open = [x & (word == found.value) for x, word in zip(are_open, words, strict=True)]
+    with k.when((search < searches) & (team.member == 0)):
+        is_good = lang.is_inside(wanted, length.to(int64))
+        out.store(at, lang.where(is_good, found.value.to(int64), 0))
 
 
 class _Search:

@@ -114,9 +114,7 @@ def _sum_boxes(
         for tap in k.range(team.member * lanes, length, size * lanes):
             run = x.load((*outer, first + tap), lanes, lang.first_lanes(lanes, length - tap))
             totals.value = lang.fma(weight, run, totals.value)
-        total = lang.fold_lanes(totals.value)
-        for distance in team.distances():
-            total += team.trade([total], distance)[0]
+        (total,) = team.total([lang.fold_lanes(totals.value)])
         with k.when((team.member == 0) & (number < count)):
             out.store(at, total)
 
