@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import pullback as pb
 import pullback.torch as pbt
 from bridged import assert_identical, draw, needs_cuda, on_each_device, with_gradients
+from processes import run_python
 from pullback.torch.execution import launcher_for
 from pullback.torch.schemas import OPERATORS
 
@@ -297,6 +298,43 @@ def test_threads_follow_pytorchs_setting_and_change_no_bit():
         results.append(with_gradients(pbt.grid_sample, *inputs))
         assert (pbt.execution._cpu().pool.threads, pb.get_num_threads()) == (threads, own)
     assert_identical(*results)
+
+
+SAMPLING = """
+import os, psutil, torch
+import pullback.torch as pbt
+
+torch.set_num_threads(3)
+x, grid = torch.rand(2, 3, 300, 300).exp(), torch.rand(2, 200, 200, 2)  # PyTorch's team starts.
+expected = torch.nn.functional.grid_sample(x, grid, align_corners=False).numpy()
+is_right = lambda: abs(pbt.grid_sample(x, grid).numpy() - expected).max() < 1e-3
+"""
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it counts on GNU's OpenMP")
+
+
+@on_linux
+def test_kernels_run_on_pytorchs_own_threads():
+    code = f"""{SAMPLING}
+import threading
+native = lambda: psutil.Process().num_threads() - threading.active_count()
+before = native()
+print(is_right(), native() - before)
+"""
+    assert run_python(code) == ["True", "0"]
+
+
+@on_linux
+@pytest.mark.parametrize("first", ["pass", "is_right()"])
+def test_a_forked_child_does_not_wait_for_the_threads_that_it_lost(first):
+    code = f"""{SAMPLING}
+{first}
+if (child := os.fork()) == 0:
+    import signal
+    signal.alarm(60)
+    os._exit(0 if is_right() else 1)
+print(os.waitpid(child, 0)[1])
+"""
+    assert run_python(code) == ["0"]
 
 
 @on_each_device

@@ -5,6 +5,7 @@ from __future__ import annotations
 import _imp
 import contextlib
 import functools
+import multiprocessing
 import os
 import sys
 import threading
@@ -19,6 +20,12 @@ with contextlib.suppress(RuntimeError):  # The main thread has ended.
 
 _GUARDS = [threading.RLock() for _ in range(61)]
 _locks = [*_GUARDS]
+_IMPORTER = os.getpid()
+
+
+def may_be_forked() -> bool:
+    """Whether this process may have lost threads that a library still counts on."""
+    return os.getpid() != _IMPORTER or multiprocessing.parent_process() is not None
 
 
 def after_fork(reset: Callable[[], None]) -> None:

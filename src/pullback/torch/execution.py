@@ -102,6 +102,7 @@ class _Memory(msgspec.Struct, gc=False):
 def _cpu() -> CpuDevice:
     """The bridge's own, so that its threads follow PyTorch's setting, as a data loader expects."""
     device = CpuDevice("cpu", Machine.host())
+    device.pool.borrow_threads(torch._C.__file__)
     device.pool.resize(torch.get_num_threads())
     return device
 

@@ -11,8 +11,8 @@
 ; So one atomic step both ends the job and tells its last thread whether to wake the caller.
 
 ; Each is two cache lines. Keep them in step with pool.py.
-%Pool = type { i64, i64, ptr, ptr, i64, [3 x i64], i64, [7 x i64] }
-;              threads, busy, kernel, arguments, active; pending
+%Pool = type { i64, i64, ptr, ptr, i64, [3 x ptr], i64, [7 x i64] }
+;              threads, busy, kernel, arguments, active, OpenMP's functions or null; pending
 %Seat = type { i64, i64, i64, ptr, ptr, i64, [10 x i64] }
 ;              remaining, end, sleeping, lock, pool, index
 
@@ -134,6 +134,16 @@ sleep:
   br label %look
 }
 
+; What each thread of a borrowed OpenMP team runs, in place of a worker.
+define internal void @member(ptr %pool) {
+  %number.p = getelementptr %Pool, ptr %pool, i64 0, i32 5, i64 1
+  %number = load ptr, ptr %number.p
+  %own = call i32 %number()
+  %index = zext i32 %own to i64
+  call void @work(ptr %pool, i64 %index)
+  ret void
+}
+
 ; Gives a seat its run of tasks, and wakes its worker.
 define internal void @deal(ptr %pool, i64 %index, i64 %tasks, i64 %active) {
 entry:
@@ -220,8 +230,18 @@ next:
   %more = icmp ult i64 %index.next, %active
   br i1 %more, label %next, label %join
 join:
+  %parallel.p = getelementptr %Pool, ptr %pool, i64 0, i32 5
+  %parallel = load ptr, ptr %parallel.p
+  %has.workers = icmp eq ptr %parallel, null
+  br i1 %has.workers, label %help, label %borrow
+help:
   call void @work(ptr %pool, i64 0)
   call void @await(ptr %pool)
+  br label %return
+borrow:
+  call void %parallel(ptr @member, ptr %pool, i32 0, i32 0)  ; The usual team, and no flags.
+  br label %return
+return:
   store atomic i64 0, ptr %busy.p release, align 8
   ret void
 }

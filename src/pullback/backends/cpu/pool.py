@@ -16,11 +16,11 @@ import numpy as np
 from pullback.backends.cores import default_threads
 from pullback.backends.cpu.machine import Machine, keep_forever, link
 from pullback.backends.device import Call, Launch
-from pullback.backends.forking import after_fork
+from pullback.backends.forking import after_fork, may_be_forked
 
 MOST_THREADS = 256
 _ROW_WORDS = 16  # The pool's own fields fill one row, and each thread's seat another.
-_THREADS = 0
+_THREADS, _OPENMP = 0, slice(5, 7)
 _SEAT_LOCK_POOL_INDEX = slice(3, 6)
 
 _pointer = ctypes.c_void_p
@@ -84,6 +84,15 @@ class ThreadPool:
         launch: Launch = _new_function(ctypes.byref(self._method), held, None)
         return launch
 
+    def borrow_threads(self, library: str) -> None:
+        """Before it starts: takes the OpenMP team of a loaded library, if that has one.
+
+        The team spins after its own work, so workers of ours would fight it for the cores.
+        """
+        names, loaded = ("GOMP_parallel", "omp_get_thread_num"), ctypes.CDLL(library)
+        if all(hasattr(loaded, name) for name in names) and not may_be_forked():
+            self._rows[0, _OPENMP] = [_address(loaded[name]) for name in names]
+
     def resize(self, threads: int) -> None:
         self.threads = min(threads, MOST_THREADS)
         if self._seats:
@@ -101,11 +110,14 @@ class ThreadPool:
         lock = _new_lock()
         _acquire(lock, 1)
         seat[_SEAT_LOCK_POOL_INDEX] = lock, self._rows.ctypes.data, index
-        is_callers_seat = index == 0
-        return is_callers_seat or _start_thread(self._worker, seat.ctypes.data) != -1
+        has_thread = index == 0 or self._rows[0, _OPENMP].any()
+        return has_thread or _start_thread(self._worker, seat.ctypes.data) != -1
 
     def _restart(self) -> None:
-        """A forked child has none of the workers, and may have copied a launch halfway."""
+        """A forked child has none of the workers, and may have copied a launch halfway.
+
+        It starts workers in place of a borrowed team too, for which it would wait for ever.
+        """
         was_started, self._seats = self._seats > 0, 0
         self._rows[:] = 0
         self._lock = threading.Lock()
