@@ -24,6 +24,7 @@ CASES = [
     ("interpolate ×2 bicubic", torch.bfloat16, 0),
     ("conv 3×3 wide", torch.float32, 1),
     ("conv depthwise 7×7", torch.float32, 1),
+    ("matmul 2048³, float32", torch.float32, 1),
 ]
 
 
@@ -45,7 +46,7 @@ def errors(name, dtype, number, device):
         for reference, *pair in zip(exact, theirs, ours, strict=True)
         for x in pair
     )
-    return f"{name}, {str(dtype).removeprefix('torch.')}", *cells
+    return f"{name.removesuffix(', float32')}, {str(dtype).removeprefix('torch.')}", *cells
 
 
 def main():

@@ -185,10 +185,10 @@ def run(case, options, is_timed=True):
     if (found := contenders(case, options)) is None:
         return None
     theirs, ours, shape = found
-    try:
-        check(case, theirs[1](), ours[1]())
-    except AssertionError:  # On CUDA, PyTorch's padded `avg_pool` is wrong with channels last.
-        check(case, contenders(case._replace(layout="first"), options)[0][1](), ours[1]())
+    # On CUDA, PyTorch's padded `avg_pool` is wrong with channels last.
+    is_suspect = case.name.startswith("avg_pool") and options.device == "cuda"
+    reference = contenders(case._replace(layout="first"), options)[0] if is_suspect else theirs
+    check(case, reference[1](), ours[1]())
     if not is_timed:
         return None
     forward = seconds([theirs[0], ours[0]], options)

@@ -21,7 +21,7 @@ from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, even_share
 
-_LEAST_ROWS, _LEAST_WIDTH, _LEAST_TERMS = 256, 64, 1 << 22
+_LEAST_ROWS, _LEAST_WIDTH, _LEAST_TERMS = 512, 32, 1 << 22
 """Fewer rows fit shared memory, and fewer terms take less time than the sort's launches."""
 _TEAM, _MOST_COLUMNS = 32, 8
 """Threads that read a stretch of a row together, and the columns of each."""
