@@ -197,14 +197,14 @@ HARD_GRIDS = {
     "collapsed grid": zoomed_grid(0),
 }
 TRIPLANE = sampling(
-    "triplane", [(3, 32, 256, 256)] * 2, (2, 6), [random_grid(1, 2**16), random_grid(1, 2**20)]
+    "triplane", [(3, 32, 256, 256)] * 2, (2, 9), [random_grid(1, 2**16), random_grid(1, 2**20)]
 )
 FEATURE_VOLUMES = (1, 32, 20, 24, 28), (1, 32, 80, 96, 112)
 TABLES = (2**14, 2**16), (2**17, 2**20)
 
 ROWS = [
-    sampling("image", [(8, 3, 512, 512), (16, 3, 1024, 1024)], (1.6, 1.4)),
-    sampling("features", [(4, 64, 128, 128), (8, 64, 256, 256)], (2, 2)),
+    sampling("image", [(8, 3, 512, 512), (16, 3, 1024, 1024)], (1.6, 1.9)),
+    sampling("features", [(4, 64, 128, 128), (8, 64, 256, 256)], (2, 2.6)),
     TRIPLANE,
     sampling(
         "deformable attention",
@@ -215,7 +215,7 @@ ROWS = [
     sampling(
         "correlation lookup", [(2852, 1, 46, 62), (22816, 1, 46, 62)], (1, 1), [window_grid] * 2
     ),
-    sampling("volume", [(1, 1, 128, 128, 128), (2, 1, *VOLUME)], (5, 1.3)),
+    sampling("volume", [(1, 1, 128, 128, 128), (2, 1, *VOLUME)], (5, 1.9)),
     sampling("vector field", [(1, 3, 96, 96, 96), (1, 3, *VOLUME)], (4, 1.3)),
     sampling("bicubic image", [(8, 3, 256, 256), (16, 3, 1024, 1024)], (1.5, 2.5), mode="bicubic"),
     sampling("one large image", [(1, 3, 2048, 2048), (1, 3, 4096, 4096)], (None, None)),

@@ -34,13 +34,14 @@ COLUMNS = (
     "Model", *SIDES, "Ratio", "Back end, first s", "Inductor, first s", "Back end, GB", "Eager, GB",
     "Inductor, GB", "Back end, error", "Eager, error", "Inductor, error",
 )  # fmt: skip
-SHARE_FOR_STEPS = 0.78
+SHARE_FOR_STEPS = 0.7
 """Of a GPU's memory. The rest is for the weights and contexts of all the processes."""
 STEP_GIGABYTES = {
-    "registration": 8, "planes": 2, "Deformable DETR": 10, "RAFT": 10, "RAFT at 1080p": 36,
-    "RAFT at 1080p, with our CorrBlock": 18, "Mask2Former": 14, "RT-DETR": 14, "DeepLabV3": 11,
-    "ConvNeXt": 8,
+    "registration": 8, "planes": 2, "Deformable DETR": 14, "RAFT": 14, "RAFT at 1080p": 59,
+    "RAFT at 1080p, with our CorrBlock": 45, "Mask2Former": 22, "RT-DETR": 17, "DeepLabV3": 14,
+    "ConvNeXt": 9,
 }  # fmt: skip
+"""For the reference in strict float32 too, whose convolutions may take large workspaces."""
 SECONDS_PER_TURN = 0.15
 
 
@@ -50,9 +51,11 @@ class Turns:
     def __init__(self, manager, processes, gigabytes):
         self.timing, self.ready = manager.Lock(), manager.Barrier(processes)
         self._free, self._changed = manager.Value(float, gigabytes), manager.Condition()
+        self._most = gigabytes
 
     @contextlib.contextmanager
     def memory(self, gigabytes):
+        gigabytes = min(gigabytes, self._most)
         with self._changed:
             self._changed.wait_for(lambda: self._free.value >= gigabytes)
             self._free.value -= gigabytes

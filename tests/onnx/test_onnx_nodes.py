@@ -22,6 +22,7 @@ HEADLINE = {"Conv", "ConvTranspose", "GridSample", "AffineGrid", "DeformConv", "
             "AveragePool", "MaxPool", "Gemm", "MatMul"}  # fmt: skip
 CHANGED_IN_1_24 = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "test_maxunpool_export_with_output_shape",
     "test_resize_downsample_scales_cubic_align_corners",
     "test_resize_downsample_scales_linear_align_corners",
 }

@@ -304,7 +304,7 @@ SAMPLING = """
 import os, psutil, torch
 import pullback.torch as pbt
 
-torch.set_num_threads(3)
+torch.set_num_threads(8)
 x, grid = torch.rand(2, 3, 300, 300).exp(), torch.rand(2, 200, 200, 2)  # PyTorch's team starts.
 expected = torch.nn.functional.grid_sample(x, grid, align_corners=False).numpy()
 is_right = lambda: abs(pbt.grid_sample(x, grid).numpy() - expected).max() < 1e-3
@@ -320,7 +320,9 @@ native = lambda: psutil.Process().num_threads() - threading.active_count()
 before = native()
 print(is_right(), native() - before)
 """
-    assert run_python(code) == ["True", "0"]
+    is_right, started = run_python(code)
+    assert is_right == "True"
+    assert int(started) < 7  # The workers of a pool of our own. A library may start one lazily.
 
 
 @on_linux

@@ -149,12 +149,10 @@ def fuse_epilogues(graph: Graph) -> Graph:
     schedule, uses = _Schedule(graph), _use_counts(graph)
     for node in schedule.kernels():
         op, hosts = node.op, []
-        if isinstance(op, Map) and not op.windows:
+        if isinstance(op, Map) and not op.windows and costs.work_of(op) <= _EPILOGUE_WORK:
             is_number = prod(op.shape) == 1
             homes = {schedule.home(x) for x in node.inputs if size_of(x) > 1 or is_number}
             takes = _has_a_total if is_number else _takes_epilogue
-            if costs.work_of(op) > _EPILOGUE_WORK:
-                homes = {x for x in homes if isinstance(x.node.op, Random)}  # It has no tile.
             hosts = [x for x in homes if takes(x.node.op) and schedule.can_join(node, x)]
         if isinstance(op, Map) and hosts:
             item = max(hosts, key=lambda item: item.position)

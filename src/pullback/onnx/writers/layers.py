@@ -20,6 +20,8 @@ from pullback.tensors.core import Tensor
 
 @writes(ir.Matmul)
 def matmul(w: Writer, op: Op, a: Tensor, b: Tensor) -> Ref:
+    if a.shape[-1] == 0:  # Before 1.32, onnxruntime cannot load a product with no depth.
+        a, b = pb.pad(a, (0, 1)), pb.pad(b, (0, 0, 0, 1)[-2 * b.ndim :])
     return w.node("MatMul", a, b)
 
 
