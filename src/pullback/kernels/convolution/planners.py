@@ -11,7 +11,7 @@ from pullback.kernels.convolution.direct.narrow_groups import (
 )
 from pullback.kernels.convolution.direct.weights import weight_gradient_directly
 from pullback.kernels.convolution.few_outputs import correlate_by_teams, has_few_outputs
-from pullback.kernels.convolution.geometry import Correlation, correlation, layer_phases
+from pullback.kernels.convolution.geometry import CHANNEL, Correlation, correlation, layer_phases
 from pullback.kernels.convolution.halo.planners import (
     try_layer_from_halos,
     weight_gradient_from_halos,
@@ -47,8 +47,18 @@ def _result_order(x: Operand, weight: Operand) -> Shape | None:
 
 def _suits_products(p: PlanBuilder, c: Correlation) -> bool:
     """Whether there are enough output channels for the columns, and work to pay for a tile."""
-    is_planar = not is_channels_last(c.out, channel_axes=2)
-    return c.out_channels >= 8 and c.in_channels * prod(c.taps) >= (32 if is_planar else 1)
+    is_planar, least = not is_channels_last(c.out, channel_axes=2), 8
+    # With few taps for each pixel, the direct kernel would spend most of its time repacking them.
+    if _is_last_on_cpu(p, c) and prod(c.taps) <= 3 * prod(x.stride for x in c.windows):
+        is_ragged = c.in_channels > 4 and c.in_channels % 4  # It cannot read them where they lie.
+        least = 1 if max(c.taps) == 1 and is_ragged else 4
+    return c.out_channels >= least and c.in_channels * prod(c.taps) >= (32 if is_planar else 1)
+
+
+def _is_last_on_cpu(p: PlanBuilder, c: Correlation) -> bool:
+    """Whether a CPU reads a dense layer's source with its channels adjacent."""
+    is_last = c.in_channels > 1 and c.source.strides[CHANNEL] == 1
+    return is_last and c.groups == 1 and not p.target.is_gpu
 
 
 def plan_layer(
@@ -93,8 +103,11 @@ def plan_weight_backward(
         fill(p, out, 0)
         return out
     c = correlation(op, x, out, None, output_grad)
-    # With one or two columns a product pays only if the direct kernel has no taps to share loads.
-    is_dense = c.in_channels * c.out_channels >= 16 and (c.out_channels > 2 or max(c.taps) == 1)
+    # With one or two columns a product pays only if the direct kernel has few taps to share loads.
+    least = 2 if _is_last_on_cpu(p, c) and prod(c.taps) <= 9 else 3
+    is_dense = c.in_channels * c.out_channels >= 16 and (
+        c.out_channels >= least or max(c.taps) == 1
+    )
     if side := choose_outputs(p, op, c):
         weight_gradient_by_points(p, c, side)
     elif has_narrow_groups(p, c):
