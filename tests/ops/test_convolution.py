@@ -58,6 +58,18 @@ def test_drawn_options_match_pytorch(seed, device, is_software):
     table.check(drawn_layer(seed), pb.float32, device)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "taps", "stride"),
+    [(54, 1, 1, 2), (3, 5, 1, 1), (13, 4, 3, 2), (28, 7, 3, 1), (12, 5, 3, 1), (12, 2, 3, 1)],
+)
+def test_layers_with_few_outputs_match_pytorch(inputs, outputs, taps, stride):
+    """On a CPU they lie on both sides of the choice between products and the direct kernel."""
+    function = conv("conv2d", stride=stride, padding=taps // 2)
+    x, weight = channels_last(2, inputs, 19, 37), (outputs, inputs, taps, taps)
+    row = table.with_channels_last_gradient(case("thin", function, x, weight, (outputs,)))
+    table.check(row, pb.float32, "cpu")
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_narrow_groups_match_pytorch(seed, threads):
     dtype = {6: pb.bfloat16, 7: pb.float16}.get(seed, pb.float32)

@@ -33,6 +33,8 @@ _RESIDENT_THREADS = 2048
 """What a multiprocessor can hold."""
 _RUN_TILES = 128
 """The most that a CPU computes from one corner, whose offsets it then finds only once."""
+_FEW_USES = 18
+"""Of each element of the source."""
 _WORTH_A_COPY = 32
 """With this many channels, and uses of each, it pays to make the channels adjacent."""
 _QUAD = 4
@@ -60,7 +62,10 @@ def correlate_directly(p: PlanBuilder, phases: Sequence[Correlation]) -> None:
     lanes = gcd(first.in_channels, p.target.lanes(widened(first.out.dtype)))
     uses = sum(prod(phase.taps) for phase in phases) * first.out_channels
     is_deep = first.source.strides[CHANNEL] == 1 or min(first.in_channels, uses) >= _WORTH_A_COPY
-    folds = is_deep and first.groups == 1 and lanes >= 4 and not p.target.is_gpu
+    # Short vectors save a copy, but are slower for each use.
+    is_rare = uses <= _FEW_USES * prod(window.stride for window in first.windows)
+    is_wide = lanes >= min(8, p.target.register_lanes(float32)) or (lanes == 4 and is_rare)
+    folds = is_deep and is_wide and first.groups == 1 and not p.target.is_gpu
     source = with_dense_axis(p, first.source, CHANNEL if folds else lane_axis(first))
     for phase in phases:
         c = arranged(phase._replace(source=source))
@@ -99,6 +104,8 @@ def _choose_tile(p: PlanBuilder, c: Correlation, channels: int) -> Tile:
 def launch_correlation(p: PlanBuilder, c: Correlation, *, folds: bool = False) -> None:
     """`c` has been `arranged`."""
     channels = max(count for count in (1, 2, 3, 4) if c.out_channels % count == 0)
+    if c.out_channels in (5, 7) and not p.target.is_gpu and p.target.vector_registers > 16:
+        channels = c.out_channels  # One at a time, each would load the source again.
     tile = _choose_tile(p, c, channels)
     weight, bias = c.weight.move_axis(0, -1), c.bias and c.bias.move_axis(0, -1)
     is_row = tile.chunk == channels == 1 and c.taps[-1] > _QUAD and c.windows[-1][1:] == (1, 1)
