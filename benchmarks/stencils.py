@@ -4,7 +4,7 @@ A case is the loss and the gradient of one image. PyTorch runs its definition ea
 `pb.ssim` or `pb.local_correlation`: under `jit`, and through the bridge on PyTorch's tensors.
 """
 
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -24,14 +24,20 @@ def along_each_axis(x, width):
     return [[width if at == axis else 1 for at in axes] for axis in axes]
 
 
+@cache
+def gaussian_pass(shape, channels, dtype, device):
+    """Making it in each call would keep PyTorch's host busier than its GPU."""
+    taps = torch.arange(-5, 6, dtype=dtype, device=device).div(1.5).square().div(-2).softmax(0)
+    return taps.reshape(shape).repeat(channels, 1, *[1] * len(shape))
+
+
 def ssim(x, y, *, data_range=1.0, padding="valid"):
     """The map, in PyTorch."""
-    taps = torch.arange(-5, 6, dtype=x.dtype, device=x.device).div(1.5).square().div(-2).softmax(0)
     channels, convolve = x.shape[1], getattr(F, f"conv{x.ndim - 2}d")
 
     def blur(x):
         for shape in along_each_axis(x, 11):
-            weight = taps.reshape(shape).repeat(channels, 1, *[1] * len(shape))
+            weight = gaussian_pass(tuple(shape), channels, x.dtype, x.device)
             x = convolve(x, weight, padding=padding, groups=channels)
         return x
 

@@ -197,9 +197,12 @@ def measure(name, side, device, turns):
     """The cells of one model and side."""
     try:
         trainers, cells = prepare(name, side, device, turns)
-    except InductorError:
+    except (InductorError, torch.OutOfMemoryError):
+        if side != "Inductor":
+            raise
         return {side: "fails"}
     finally:
+        torch.cuda.empty_cache()
         turns.ready.wait()
     with turns.timing, turns.memory(0):
         # The back end makes its CUDA graphs once their addresses have come a few times.

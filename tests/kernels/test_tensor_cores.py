@@ -355,6 +355,17 @@ def test_float32_matmul_is_never_rounded(arch, in_thirds):
     assert [x.args[0].in_thirds for x in p.launches if x.name == "tensor_product"] == in_thirds
 
 
+def test_a_strict_weight_gradient_has_a_workgroup_for_most_multiprocessors():
+    op = Conv((1, 1), ((1, 1), (1, 1)), (1, 1), precision="highest")
+    image = channels_last(16, 64, 56, 56)
+    p = new_builder(get_device(compiling_device("sm_90")))
+    p.apply(
+        op.weight_backward((64, 64, 3, 3)), *[p.empty(image.shape, pb.float32, image.order)] * 2
+    )
+    groups = [x.groups for x in p.launches if x.name == "tensor_product"]
+    assert min(groups) > p.target.multiprocessors // 2
+
+
 def strict_product(kind, a, b):
     with on_tensor_cores(kind, pb.bfloat16):
         return run_op(open_machine(kind), Matmul(), *((np.float32(x), [0, 1]) for x in (a, b)))

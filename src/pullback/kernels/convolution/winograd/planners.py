@@ -96,7 +96,9 @@ class _Layer:
         return Tiles(weight, [first._replace(count=self.summed), *rest])
 
     def empty_factors(self, p: PlanBuilder) -> Operand:
-        return _empty_points(p, self.points, self.summed * self.c.in_channels, self.c.out_channels)
+        """On a GPU they have no gaps, or tensor cores could not split their gradient's sums."""
+        shape = self.points, self.summed * self.c.in_channels, self.c.out_channels
+        return p.empty(shape, float32) if p.target.is_gpu else _empty_points(p, *shape)
 
     def product(self, source: Operand, factors: Operand, out: Operand) -> Contraction:
         """At each point, the source's tiles times the factors."""
