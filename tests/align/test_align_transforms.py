@@ -251,6 +251,7 @@ def test_points_go_back_with_the_inverse(moved_points):
         (b"x,y\n10,20\n11,\n", "line 3 has ''"),
         (b"x;y\n1.5;1,234\n", "line 2 has '1,234'"),
         (b"x,y\n10,5,20,5\n", "more cells"),
+        (b"name,x,y\na,10,20\nb,11,5\nTotal,21,25\n", "line 4 is a summary"),
         (b"x,y,x\n1,2,3\n", "two columns"),
         (b"x,y\n", "no points"),
         (b"x,y\n-400,900\n", "--coordinates"),

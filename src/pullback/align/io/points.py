@@ -31,6 +31,8 @@ _UNITS: dict[str, Coordinates | None] = {
     **dict.fromkeys(("um", "µm", "μm", "micron", "microns"), "microns"),
 }
 _HEADING = re.compile(r"\s*(.*?)\s*(?:[(\[](.*)[)\]])?\s*", re.DOTALL)
+_SUMMARY = re.compile(r"\s*((grand )?totals?|sum|mean|average):?\s*", re.IGNORECASE)
+"""How a spreadsheet or ImageJ labels a row that sums up the others."""
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan", re.ASCII | re.IGNORECASE)
 
 
@@ -112,6 +114,8 @@ def _table(
     for line, row in cells.items():
         if start and any(map(str.strip, rows[line][len(rows[start - 1]) :])):
             raise ValueError(f"line {line + 1} has more cells than there are headings")
+        if label := next(filter(_SUMMARY.fullmatch, rows[line][: min(columns)]), None):
+            raise ValueError(f"line {line + 1} is a summary, {label!r}, and no point; delete it")
         for cell in row:
             if not _NUMBER.fullmatch(cell.replace(point, ".")):
                 raise ValueError(f"line {line + 1} has {cell!r} where a number such as 12.5 is due")
