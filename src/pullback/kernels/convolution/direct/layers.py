@@ -33,6 +33,7 @@ _RESIDENT_THREADS = 2048
 """What a multiprocessor can hold."""
 _RUN_TILES = 128
 """The most that a CPU computes from one corner, whose offsets it then finds only once."""
+_LONG_SUM = 1024
 _FEW_USES = 18
 """Of each element of the source."""
 _WORTH_A_COPY = 32
@@ -62,10 +63,11 @@ def correlate_directly(p: PlanBuilder, phases: Sequence[Correlation]) -> None:
     lanes = gcd(first.in_channels, p.target.lanes(widened(first.out.dtype)))
     uses = sum(prod(phase.taps) for phase in phases) * first.out_channels
     is_deep = first.source.strides[CHANNEL] == 1 or min(first.in_channels, uses) >= _WORTH_A_COPY
-    # Short vectors save a copy, but are slower for each use.
+    # Short vectors are slower for each use. But they save a copy, and keep a long sum accurate.
     is_rare = uses <= _FEW_USES * prod(window.stride for window in first.windows)
-    is_wide = lanes >= min(8, p.target.register_lanes(float32)) or (lanes == 4 and is_rare)
-    folds = is_deep and is_wide and first.groups == 1 and not p.target.is_gpu
+    is_long = first.in_channels * prod(first.taps) > _LONG_SUM
+    least = 4 if is_rare or is_long else min(8, p.target.register_lanes(float32))
+    folds = is_deep and lanes >= least and first.groups == 1 and not p.target.is_gpu
     source = with_dense_axis(p, first.source, CHANNEL if folds else lane_axis(first))
     for phase in phases:
         c = arranged(phase._replace(source=source))
