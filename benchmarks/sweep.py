@@ -186,7 +186,10 @@ def run(case, options, is_timed=True):
         return None
     theirs, ours, shape = found
     # On CUDA, PyTorch's padded `avg_pool` is wrong with channels last.
-    is_suspect = case.name.startswith("avg_pool") and options.device == "cuda"
+    is_suspect = case.name.startswith("avg_pool") and (options.device, case.layout) == (
+        "cuda",
+        "last",
+    )
     reference = contenders(case._replace(layout="first"), options)[0] if is_suspect else theirs
     check(case, reference[1](), ours[1]())
     if not is_timed:

@@ -167,7 +167,7 @@ def prepare(name, side, device, turns):
     job = make_job(name, device)
     trainer, eager = Trainer(job, side, device), Trainer(job, "Eager", device)
     with contextlib.ExitStack() as held:
-        memory = turns.memory(STEP_GIGABYTES[name] if device == "cuda" else 0)
+        memory = turns.memory(STEP_GIGABYTES[name])
         found, first = first_step(trainer, side, lambda: held.enter_context(memory))
         exact = exact_outcome(job, device)
         error, eager_error = error_of(found, exact), error_of(eager.outcome(), exact)

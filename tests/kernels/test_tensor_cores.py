@@ -37,10 +37,10 @@ def _round_small_layers_too(monkeypatch):
 
 
 @pytest.fixture
-def _split_small_products_too(monkeypatch):
-    monkeypatch.setattr(planners, "_WORK_WORTH_SPLITTING", 0)
-    monkeypatch.setattr(planners, "_LEAST_SIDE_TO_SPLIT", 0)
-    monkeypatch.setattr(planners, "_LEAST_DEPTH_TO_SPLIT", 0)
+def _small_products_in_thirds_too(monkeypatch):
+    monkeypatch.setattr(planners, "_WORK_WORTH_THIRDS", 0)
+    monkeypatch.setattr(planners, "_SIDE_WORTH_THIRDS", 0)
+    monkeypatch.setattr(planners, "_DEPTH_WORTH_THIRDS", 0)
 
 
 @functools.cache
@@ -174,7 +174,7 @@ def layer_passes(dtype, batch, precision="default"):
     ]
 
 
-@pytest.mark.usefixtures("_split_small_products_too")
+@pytest.mark.usefixtures("_small_products_in_thirds_too")
 @pytest.mark.parametrize("turn", [None, 0, 1, 2], ids=["emulated", "first", "second", "third"])
 @pytest.mark.parametrize("number", range(len(COSTS)))
 def test_each_tile_gives_what_the_general_kernel_does(number, turn, monkeypatch):
@@ -371,7 +371,7 @@ def strict_product(kind, a, b):
         return run_op(open_machine(kind), Matmul(), *((np.float32(x), [0, 1]) for x in (a, b)))
 
 
-@pytest.mark.usefixtures("_split_small_products_too")
+@pytest.mark.usefixtures("_small_products_in_thirds_too")
 @pytest.mark.parametrize("kind", ["emulated warpgroups", "warpgroups"])
 class TestThirds:
     @pytest.mark.parametrize("seed", range(4))
@@ -424,7 +424,7 @@ class TestThirds:
         assert "tensor_product_add_relu" in names
 
 
-@pytest.mark.usefixtures("_split_small_products_too")
+@pytest.mark.usefixtures("_small_products_in_thirds_too")
 @pytest.mark.parametrize("number", range(len(COSTS)))
 def test_each_tile_compiles(number, monkeypatch):
     pytest.importorskip("cuda.bindings")

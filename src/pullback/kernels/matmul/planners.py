@@ -22,7 +22,7 @@ ROWS_WORTH_PACKING = 512
 _LONG_RUN = 32
 _LEAST_TENSOR_RESULTS = 256
 """In each matrix of a batch. Fewer leave nearly all of a tensor-core tile idle."""
-_LEAST_SIDE_TO_SPLIT, _LEAST_DEPTH_TO_SPLIT, _WORK_WORTH_SPLITTING = 20, 32, 1 << 23
+_SIDE_WORTH_THIRDS, _DEPTH_WORTH_THIRDS, _WORK_WORTH_THIRDS = 20, 32, 1 << 23
 _LARGEST_TILE = max(max(tile.rows, tile.columns) for tile in COSTS)
 
 
@@ -32,19 +32,19 @@ def contract(p: PlanBuilder, c: Contraction, room: int) -> None:
     A bias must have no gaps along the result's fastest axis.
     """
     c = c.simplified()
-    if _is_worth_splitting(p, c):
+    if _is_worth_thirds(p, c):
         multiply(p, product_of([c])._replace(is_strict=True), room)
     else:
         (contract_on_gpu if p.target.is_gpu else contract_on_cpu)(p, c, room)
 
 
-def _is_worth_splitting(p: PlanBuilder, c: Contraction) -> bool:
+def _is_worth_thirds(p: PlanBuilder, c: Contraction) -> bool:
     """Whether it is a float32 product that is quicker in thirds, on tensor cores."""
     if not p.target.has_warpgroups or {c.a.data.dtype, c.b.data.dtype} != {float32}:
         return False
     batch, rows, columns, depth = map(count, c.axes)
-    fills_tiles = min(rows, columns) >= _LEAST_SIDE_TO_SPLIT and depth >= _LEAST_DEPTH_TO_SPLIT
-    return bool(fills_tiles and batch * rows * columns * depth >= _WORK_WORTH_SPLITTING)
+    fills_tiles = min(rows, columns) >= _SIDE_WORTH_THIRDS and depth >= _DEPTH_WORTH_THIRDS
+    return bool(fills_tiles and batch * rows * columns * depth >= _WORK_WORTH_THIRDS)
 
 
 def plan_matmul(

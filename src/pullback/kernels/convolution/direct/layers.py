@@ -34,6 +34,7 @@ _RESIDENT_THREADS = 2048
 _RUN_TILES = 128
 """The most that a CPU computes from one corner, whose offsets it then finds only once."""
 _LONG_SUM = 1024
+"""Terms past which one chain of additions loses too many digits."""
 _FEW_USES = 18
 """Of each element of the source."""
 _WORTH_A_COPY = 32

@@ -155,7 +155,7 @@ class WarpgroupMultiplier(Multiplier):
         return super().finish()
 
 
-def matrix_of(x: Slab, stage: Term, top: Value, number: Term) -> warpgroup.Matrix:
+def matrix_of(x: Slab, stage: Term, top: Value, number: int) -> warpgroup.Matrix:
     start, first = stage + top * x.line + x.start, number * 2 * x.chunk
     if x.along_depth:
         return warpgroup.Matrix(x.shared, start + first)
