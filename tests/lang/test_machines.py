@@ -82,9 +82,10 @@ def test_the_last_worker_wakes_a_caller_that_has_gone_to_sleep(threads):
                 never.wait(0.001)
         ran.append(first)
 
+    step = (ctypes.c_int64 * 3)(ctypes.cast(kernel, ctypes.c_void_p).value, 0, 2)
     for _ in range(20):
         claimed.clear(), ran.clear()
-        pool.launch(pool.address, kernel, None, ctypes.c_int64(2))
+        pool.launch_all(pool.address, step, ctypes.c_int64(1), None)
         assert sorted(ran) == [0, 1]
 
 

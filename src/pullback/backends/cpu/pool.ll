@@ -197,7 +197,7 @@ return:
 }
 
 ; Runs all tasks of a kernel. If another Python thread has the pool, this one works alone.
-define void @launch(ptr %pool, ptr %kernel, ptr %arguments, i64 %tasks) {
+define internal void @launch(ptr %pool, ptr %kernel, ptr %arguments, i64 %tasks) {
 entry:
   %busy.p = getelementptr %Pool, ptr %pool, i64 0, i32 1
   %kernel.p = getelementptr %Pool, ptr %pool, i64 0, i32 2

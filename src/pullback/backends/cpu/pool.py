@@ -49,21 +49,20 @@ class _MethodDef(ctypes.Structure):
 
 
 class ThreadPool:
-    """Call `launch(address, kernel, arguments, tasks)`, after `start` if there are several."""
+    """`bind` a kernel, or `start` and then call `launch_all(address, steps, count, words)`."""
 
     def __init__(self, machine: Machine) -> None:
         imports = {
             "acquire_lock": _address(ctypes.pythonapi.PyThread_acquire_lock),
             "release_lock": _address(ctypes.pythonapi.PyThread_release_lock),
         }
-        source, exports = _source(machine), ["launch", "launch_all", "launch_bound", "worker"]
+        source, exports = _source(machine), ["launch_all", "launch_bound", "worker"]
         for name in re.findall(r"declare \w+ @(Py\w+)", source):
             imports[name] = _address(ctypes.pythonapi[name])
         library = keep_forever(link(machine.compile(source).data, exports, imports))
         self._method = keep_forever(_MethodDef(b"launch", library["launch_bound"], _METH_FASTCALL))
         self._worker = library["worker"]
         # With no declared arguments, ctypes passes its own objects on without converting them.
-        self.launch: Any = ctypes.CFUNCTYPE(None)(library["launch"])
         self.launch_all: Any = ctypes.CFUNCTYPE(None)(library["launch_all"])
         words = keep_forever(np.zeros((MOST_THREADS + 2) * _ROW_WORDS, np.int64))
         skip = -words.ctypes.data // 8 % _ROW_WORDS

@@ -1,6 +1,7 @@
 """The two ways to multiply a stage: by warps, from sm_80 on, and by Hopper's warpgroups."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ def pairs_of_block(k: Builder) -> list[tuple[Value, Value]]:
     return [(row + down, pair * 2 + right) for right in (0, 8) for down in (0, 8)]
 
 
-class Multiplier:
+class Multiplier(ABC):
     """Teams of threads each keep the sums of one part of the tile."""
 
     def __init__(self, k: Builder, tile: Tile, a: Slab, b: Slab, initial: Initial) -> None:
@@ -51,15 +52,28 @@ class Multiplier:
             for top in self.rows
         ]
 
+    @abstractmethod
     def run(self, ring: Ring, steps: Value, fetch: Callable[[Value], None]) -> None:
         """Adds the products of all the steps. The first ones' copies have been started."""
+
+    def finish(self) -> Iterator[Block]:
+        for row, variable in zip(self.rows, self.sums, strict=True):
+            sums = variable.value
+            for number, column in enumerate(self.columns):
+                yield Block(row, column, _lanes(sums, 8 * number, 8))
+
+
+class StepMultiplier(Multiplier):
+    """Multiplies each stage straight from the ring."""
+
+    def run(self, ring: Ring, steps: Value, fetch: Callable[[Value], None]) -> None:
         for step in self.k.range(steps):
             warp.wait_for_copies(self.tile.ahead - 1)
             self.step(ring.stage(step), functools.partial(fetch, step + self.tile.ahead))
 
+    @abstractmethod
     def step(self, stage: Value, fetch: Callable[[], None]) -> None:
         """Adds the product of a stage, once all threads have filled it, and calls `fetch`."""
-        raise NotImplementedError
 
     def _fragment(self, x: Slab, stage: Value, top: Value, number: int) -> Value:
         """16 rows of one slice of the depth, as `warp.mma` takes its first factor."""
@@ -78,18 +92,12 @@ class Multiplier:
         places = [(lane % 4 + deep, row + lane // 4 + down) for deep in (0, 4) for down in (0, 8)]
         return warp.to_words(lang.pack([x.shared[start + x.place(*at)] for at in places]), float32)
 
-    def finish(self) -> Iterator[Block]:
-        for row, variable in zip(self.rows, self.sums, strict=True):
-            sums = variable.value
-            for number, column in enumerate(self.columns):
-                yield Block(row, column, _lanes(sums, 8 * number, 8))
-
 
 def _lanes(x: Value, start: int, count: int, step: int = 1) -> Value:
     return lang.shuffle(x, x, range(start, start + count * step, step))
 
 
-class WarpMultiplier(Multiplier):
+class WarpMultiplier(StepMultiplier):
     """A team is a warp, which loads fragments of both factors into registers."""
 
     def step(self, stage: Value, fetch: Callable[[], None]) -> None:
@@ -113,7 +121,7 @@ class WarpMultiplier(Multiplier):
             variable.value = lang.pack([total[lane] for total in line for lane in range(4)])
 
 
-class WarpgroupMultiplier(Multiplier):
+class WarpgroupMultiplier(StepMultiplier):
     """A team is a warpgroup, whose products read shared memory while its threads go on."""
 
     def step(self, stage: Value, fetch: Callable[[], None]) -> None:

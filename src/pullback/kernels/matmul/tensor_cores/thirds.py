@@ -12,6 +12,7 @@ from pullback.dtypes import bfloat16, float32, int32, uint32
 from pullback.kernels.matmul.tensor_cores.multipliers import (
     Initial,
     Multiplier,
+    StepMultiplier,
     matrix_of,
     pairs_of_block,
 )
@@ -137,7 +138,7 @@ class ThirdsMultiplier(Multiplier):
         return self.is_spoilt[0] != 0
 
 
-class PlainMultiplier(Multiplier):
+class PlainMultiplier(StepMultiplier):
     """The same sums with no tensor cores, several times as slowly."""
 
     def step(self, stage: Value, fetch: Callable[[], None]) -> None:
