@@ -70,6 +70,21 @@ def test_layers_with_few_outputs_match_pytorch(inputs, outputs, taps, stride):
     table.check(row, pb.float32, "cpu")
 
 
+@pytest.mark.parametrize("layout", [pb.contiguous_format, pb.channels_last])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "groups", "taps"), [(1023, 1, 1, 3), (1028, 3, 1, 3), (515, 2, 2, 5)]
+)
+def test_long_sums_into_few_outputs_stay_accurate(inputs, outputs, groups, taps, layout, device):
+    """One chain of so many additions would be off by 1.5e-6."""
+    rng = np.random.default_rng(0)
+    x = pb.tensor(rng.random((1, groups * inputs, 9, 21), np.float32), device=device)
+    weight = rng.random((groups * outputs, inputs, taps, taps), np.float32)
+    weight = pb.tensor(weight, device=device)
+    found = pb.conv2d(x.contiguous(memory_format=layout), weight, groups=groups)
+    expected = F.conv2d(exact(x), exact(weight), groups=groups)
+    assert (exact(found) - expected).norm() < 3e-7 * expected.norm()
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_narrow_groups_match_pytorch(seed, threads):
     dtype = {6: pb.bfloat16, 7: pb.float16}.get(seed, pb.float32)

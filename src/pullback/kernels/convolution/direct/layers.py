@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import gcd, prod
 from typing import Any, NamedTuple
 
@@ -33,8 +33,8 @@ _RESIDENT_THREADS = 2048
 """What a multiprocessor can hold."""
 _RUN_TILES = 128
 """The most that a CPU computes from one corner, whose offsets it then finds only once."""
-_LONG_SUM = 1024
-"""Terms past which one chain of additions loses too many digits."""
+_LONG_SUM, _STRETCH = 1024, 256
+"""A chain of more additions loses too many digits. It is cut into stretches of about so many."""
 _FEW_USES = 18
 """Of each element of the source."""
 _WORTH_A_COPY = 32
@@ -53,6 +53,8 @@ class _Block(NamedTuple):
     """The stride of the weight's last taps, if it is known while building."""
     shifts: bool
     """Whether taps along the lanes get their inputs by shifting vectors."""
+    stretch: Any = None
+    """How many input channels are summed apart from the rest, if the sum is long."""
 
 
 def correlate_directly(p: PlanBuilder, phases: Sequence[Correlation]) -> None:
@@ -64,10 +66,9 @@ def correlate_directly(p: PlanBuilder, phases: Sequence[Correlation]) -> None:
     lanes = gcd(first.in_channels, p.target.lanes(widened(first.out.dtype)))
     uses = sum(prod(phase.taps) for phase in phases) * first.out_channels
     is_deep = first.source.strides[CHANNEL] == 1 or min(first.in_channels, uses) >= _WORTH_A_COPY
-    # Short vectors are slower for each use. But they save a copy, and keep a long sum accurate.
+    # Short vectors save a copy, but are slower for each use.
     is_rare = uses <= _FEW_USES * prod(window.stride for window in first.windows)
-    is_long = first.in_channels * prod(first.taps) > _LONG_SUM
-    least = 4 if is_rare or is_long else min(8, p.target.register_lanes(float32))
+    least = 4 if is_rare else min(8, p.target.register_lanes(float32))
     folds = is_deep and lanes >= least and first.groups == 1 and not p.target.is_gpu
     source = with_dense_axis(p, first.source, CHANNEL if folds else lane_axis(first))
     for phase in phases:
@@ -116,6 +117,9 @@ def launch_correlation(p: PlanBuilder, c: Correlation, *, folds: bool = False) -
     block = _Block(channels, folds, None, is_row and has_quads and not tile.across_groups)
     if tile.across_groups and not p.target.is_gpu:
         weight, block = p.packed(weight), block._replace(weight_pitch=c.groups)
+    if c.source.shape[CHANNEL] > 1 and c.in_channels * prod(c.taps) > _LONG_SUM:
+        each = tile.chunk * (1 if tile.across_groups else c.taps[-1])
+        block = block._replace(stretch=Scalar(ceil_div(_STRETCH, each)))
     counts = list(c.out.shape)
     counts[CHANNEL] //= channels
     counts[tile.slide_axis] = ceil_div(counts[tile.slide_axis], tile.length)
@@ -260,10 +264,24 @@ class _Sweep:
             visit(whole * chunk, rest)
 
     def add_channels(self, at: Place, weights: Value, count: int) -> None:
-        for channel in self.k.repeat(self.depth):
+        for channel in self.channels():
             moved = at._replace(offset=at.offset + channel * self.x.strides[CHANNEL])
             add = self.add_chunk if self.tile.across_groups else self.add_lane_taps
             add(moved, weights + channel * self.weight.strides[1], count)
+
+    def channels(self) -> Iterator[Any]:
+        """The loop over input channels. Each stretch starts from 0, and then joins the rest."""
+        k, stretch = self.k, self.block.stretch
+        if stretch is None:
+            yield from k.repeat(self.depth)
+            return
+        for first in k.range(0, self.depth, stretch):
+            earlier = [(total, total.value) for line in self.sums for total in line]
+            for total, _ in earlier:
+                total.value = 0.0
+            yield from k.range(first, lang.minimum(first + stretch, self.depth))
+            for total, value in earlier:
+                total.value += value
 
     def add_lane_taps(self, at: Place, weights: Value, count: int) -> None:
         def visit(tap: Any) -> None:
