@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import pullback as pb
 import table
-from cases.sampling import CASES, around, sample, sampling, smooth, warp, warping
+from cases.sampling import CASES, around, sample, sampling, smooth, splatting, warp, warping
 from foreign import MACHINES, CompilingDevice, compiling_device
 from pullback.autodiff.dispatch import apply
 from pullback.backends import get_device
@@ -681,6 +681,14 @@ def test_a_nan_that_does_not_propagate_compiles_for_cuda():
     inputs = [pb.ones(x, device=device).requires_grad_() for x in ((1, 2, 4, 4), (1, 9, 9, 2))]
     grads = pb.grad(apply(op, *inputs).sum(), inputs)
     assert [x.shape for x in grads] == [x.shape for x in inputs]
+
+
+@pytest.mark.parametrize("shape", [(2, 11, 37), (2, 20, 9, 41), (1, 6, 4, 5, 7)])
+@pytest.mark.parametrize("layout", [lambda *shape: In(shape), channels_last], ids=["first", "last"])
+def test_a_weighted_splat_takes_many_channels_in_either_layout(device, layout, shape):
+    batch, _, *sizes = shape
+    inputs = layout(*shape), around(batch, len(sizes), *sizes, reach=3), (batch, 1, *sizes)
+    table.check(splatting("sum", *inputs), pb.float32, device)
 
 
 @pytest.mark.parametrize("spread", [40, 1000])

@@ -103,6 +103,15 @@ def test_softsplat_in_each_mode(place):
 
 
 @on_each_device
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("mode", ["sum", "avg", "linear", "soft"])
+def test_softsplat_gives_a_contiguous_image_as_the_extension_does(place, mode, layout):
+    x, flow, metric = draw((2, 32, 4, 5), (2, 2, 4, 5), (2, 1, 4, 5), place=place)
+    metric = None if mode in ("sum", "avg") else metric
+    assert dropins.softsplat(x.contiguous(memory_format=layout), flow, metric, mode).is_contiguous()
+
+
+@on_each_device
 def test_fused_ssim_pads_and_differentiates_its_first_image(place):
     def definition(x, y):
         return stencils.ssim(x, y.detach(), padding="same").mean()

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
+from typing import NamedTuple
 
 from pullback.autodiff import dispatch
 from pullback.autodiff.fusing import fused
@@ -12,7 +15,6 @@ from pullback.errors import DTypeError, OptionError, ShapeError
 from pullback.functional import creation, logic, shaping, unary
 from pullback.functional.arguments import read_choice
 from pullback.functional.autocast import raised
-from pullback.graph import Shape
 from pullback.ops.sampling import GridSampleBackward
 from pullback.ops.weighted import TableSplat
 from pullback.tensors.core import Tensor
@@ -62,36 +64,48 @@ def _filled(like: Tensor, value: float, shape: tuple[int, ...]) -> Tensor:
     return dispatch.scalar(value, like.dtype, like._array.layout.device).expand(shape)
 
 
+class _Side(NamedTuple):
+    """One of the two pixels that a point lies between on an axis."""
+
+    share: Tensor
+    offset: Tensor
+    """In the flat image."""
+
+
 @fused
 def _tap_weights(displacement: Tensor, weights: Tensor, is_softmax: bool) -> tuple[Tensor, Tensor]:
-    """Each pixel's cell, as (N, pixels, rank), and its weight at each corner, with x slowest."""
-    batch, rank, *sizes = displacement.shape
-    shape = (batch, math.prod(sizes), *[1] * rank)
-    cells, shares, rows = zip(*(_corners(displacement, n, shape) for n in range(rank)), strict=True)
-    share, factors = math.prod(shares[1:], start=shares[0]), weights.reshape(shape)
-    if is_softmax:
-        factors = _exponentials(factors, sum(rows[1:], rows[0]), share.detach() > 0)
-    return shaping.stack([x.flatten(1) for x in cells], -1), (share * factors).flatten(2)
+    """As channels: each pixel's cell, and its weight at each corner, with x slowest.
+
+    Each corner is a tensor of its own until the end, so the gradient is one map, with no sums.
+    """
+    cells, sides = zip(*itertools.starmap(_sides, enumerate(displacement.split(1, 1))), strict=True)
+    corners = [*itertools.product(*sides)]
+    shares = [functools.reduce(operator.mul, (x.share for x in own)) for own in corners]
+    if not is_softmax:
+        return shaping.cat(cells, 1), shaping.cat([share * weights for share in shares], 1)
+    rows = [functools.reduce(operator.add, (x.offset for x in own)) for own in corners]
+    share = shaping.cat(shares, 1)
+    factors = _exponentials(weights, shaping.cat(rows, 1), share.detach() > 0)
+    return shaping.cat(cells, 1), share * factors
 
 
-def _corners(displacement: Tensor, axis: int, shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
-    """On the axis of one component: the cell, and its two corners' shares and flat offsets."""
-    (_, rank, *sizes), device = displacement.shape, displacement.device
-    size, step = sizes[-1 - axis], displacement[:, axis]
+def _sides(axis: int, step: Tensor) -> tuple[Tensor, list[_Side]]:
+    """On the axis of one component of the displacement: the cell, and its two ends."""
+    size, pitch = step.shape[-1 - axis], math.prod(step.shape[step.ndim - axis :])
     step = logic.where(logic.isfinite(step), step, -2.0 - size)
     whole = step.detach().floor()
-    own = creation.arange(size, device=device).reshape(size, *[1] * axis)
-    cell, fraction = (whole + own).clamp(-2, size).reshape(shape), (step - whole).reshape(shape)
-    side = creation.arange(2, device=device).reshape(2, *[1] * (rank - 1 - axis))
-    at, shares = cell.long() + side, logic.where(side == 1, fraction, 1 - fraction)
-    offsets = at.clamp(0, size - 1) * math.prod(sizes[rank - axis :])
-    return cell, logic.where((at >= 0) & (at < size), shares, 0.0), offsets
+    own = creation.arange(size, device=step.device).reshape(size, *[1] * axis)
+    cell, fraction = (whole + own).clamp(-2, size), step - whole
+    return cell, [
+        _Side(logic.where((at >= 0) & (at < size), share, 0.0), at.clamp(0, size - 1) * pitch)
+        for at, share in ((cell.long(), 1 - fraction), (cell.long() + 1, fraction))
+    ]
 
 
 def _exponentials(weights: Tensor, rows: Tensor, is_used: Tensor) -> Tensor:
     """Relative to the largest weight that reaches each tap's pixel, so no range is too wide."""
     offered = logic.where(is_used & logic.isfinite(weights), weights.detach(), -math.inf).flatten(1)
-    index, least = rows.flatten(1), _filled(weights, -math.inf, weights.shape[:2])
+    index, least = rows.flatten(1), _filled(weights, -math.inf, weights.flatten(1).shape)
     peaks = least.scatter_reduce(1, index, offered, "amax").gather(1, index).reshape(rows.shape)
     excess = weights - logic.where(logic.isfinite(peaks), peaks, 0.0)
     return unary.exp(logic.where(is_used, excess, excess.clamp(max=_STEEPEST)))
@@ -100,8 +114,9 @@ def _exponentials(weights: Tensor, rows: Tensor, is_used: Tensor) -> Tensor:
 def _scattered_by_taps(x: Tensor, cells: Tensor, shares: Tensor) -> Tensor:
     """It sums in floats. A tile's fixed point would lose the pixels with only small weights."""
     op = TableSplat((x.shape[2:],), (1,), "pixels", window=2)
-    inputs = x.flatten(2).mT.unsqueeze(2), shares.unsqueeze(2), cells.detach()[:, :, None, None]
-    return shaping.reshape(dispatch.apply(op, *inputs).squeeze(2).mT, x.shape)
+    values, weights, grid = (y.flatten(2).mT.unsqueeze(2) for y in (x, shares, cells.detach()))
+    table = dispatch.apply(op, values, weights, grid.unsqueeze(2))
+    return shaping.reshape(table.squeeze(2).mT, x.shape).contiguous()
 
 
 def _check(x: Tensor, displacement: Tensor, weights: Tensor | None) -> None:

@@ -69,7 +69,9 @@ class TensorRef:
         aligned: bool = False,
     ) -> Value:
         """`lanes` elements along the last axis, from scalar `coordinates` on."""
-        offset = self.offset(coordinates)
+        return self.load_at(self.offset(coordinates), lanes, mask, aligned=aligned)
+
+    def load_at(self, offset: Value, lanes: int, mask: Value | None, *, aligned: bool) -> Value:
         if lanes == 1 or self.strides[-1].constant == 1:
             return self.buffer.load(offset, lanes, mask, aligned=aligned)
         if self.strides[-1].constant == 0 and mask is None:
@@ -84,7 +86,9 @@ class TensorRef:
         *,
         aligned: bool = False,
     ) -> None:
-        offset = self.offset(coordinates)
+        self.store_at(self.offset(coordinates), value, mask, aligned=aligned)
+
+    def store_at(self, offset: Value, value: Value, mask: Value | None, *, aligned: bool) -> None:
         if value.lanes == 1 or self.strides[-1].constant == 1:
             self.buffer.store(offset, value, mask, aligned=aligned)
         else:

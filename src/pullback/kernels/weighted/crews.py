@@ -79,26 +79,31 @@ class Crew(NamedTuple):
         """A vector of the row of channels at `start`, or zeros unless `wanted`."""
         channel, mask = vector
         is_gpu = lang.current_builder.get().target.is_gpu
-        return x.buffer.load(
-            start + channel, self.lanes, lang.all_of([mask, wanted]), aligned=is_gpu
-        )
+        offset = start + channel * x.strides[-1]
+        return x.load_at(offset, self.lanes, lang.all_of([mask, wanted]), aligned=is_gpu)
 
     def store(
         self, x: TensorRef, start: Value, vector: Vector, value: Value, wanted: Value | None = None
     ) -> None:
         channel, mask = vector
         is_gpu = lang.current_builder.get().target.is_gpu
-        x.buffer.store(start + channel, value, lang.all_of([mask, wanted]), aligned=is_gpu)
+        offset = start + channel * x.strides[-1]
+        x.store_at(offset, value, lang.all_of([mask, wanted]), aligned=is_gpu)
 
 
 def choose_crew(
-    p: PlanBuilder, features: Operand, sites: int, most_team: int, most_vectors: int
+    p: PlanBuilder,
+    features: Operand,
+    sites: int,
+    most_team: int,
+    most_vectors: int,
+    least_team: int = 1,
 ) -> Crew:
-    """For an item with so many `sites`, and tensors like `features` that are `in_vectors`."""
+    """For an item with so many `sites`, and tensors like `features`."""
     channels = features.shape[-1]
     if p.target.is_gpu:
         lanes, queries = vector_lanes(p, features), 1
-        size = team = min(next_power_of_two(channels // lanes), most_team)
+        size = team = min(max(next_power_of_two(channels // lanes), least_team), most_team)
     else:
         team, size = 1, p.target.lanes(widened(features.dtype))
         lanes = min(next_power_of_two(channels), size)
@@ -112,6 +117,11 @@ def choose_crew(
 def vector_lanes(p: PlanBuilder, x: Operand) -> int:
     """On a GPU. They decide the order of sums, so they must not follow an address."""
     return math.gcd(gpu_lanes(p.target, x.dtype), x.shape[-1])
+
+
+def is_planar(x: Operand) -> bool:
+    """Whether a table or values have each of several channels in a plane of its own."""
+    return x.strides[1] == 1 and min(x.shape[1], x.shape[-1], x.strides[-1]) > 1
 
 
 def in_vectors(p: PlanBuilder, x: Operand) -> Operand:

@@ -12,8 +12,10 @@ from pullback.kernels.weighted.crews import (
     Crew,
     Vector,
     choose_crew,
+    is_planar,
     launch_crews,
     prefetch,
+    vector_lanes,
     walk_sites,
 )
 from pullback.kernels.weighted.sites import (
@@ -32,14 +34,18 @@ from pullback.planning.operand import Operand
 _TEAM, _WIDE_TEAM = 8, 16
 """GPU threads whose vectors fill a cache line; and for rows that those cannot hold at once."""
 _GPU_VECTORS, _CPU_VECTORS = 4, 8
+_PLANAR_CHANNELS = 8
 _SUMMING_GROUPS, _MULTIPLYING_GROUPS = 4, 3
 """On a multiprocessor. Left alone, a compiler spares registers, and few loads are under way."""
 
 
 def _crew(p: PlanBuilder, sites: PlannedSites, values: Operand) -> Crew:
+    """In planes, neighbouring threads must have neighbouring queries. So each works alone."""
     choose = functools.partial(choose_crew, p, values, int(sites.per_item.value))
     if not p.target.is_gpu:
         return choose(1, _CPU_VECTORS)
+    if is_planar(values):
+        return choose(1, _PLANAR_CHANNELS // vector_lanes(p, values))
     crew = choose(_TEAM, _GPU_VECTORS)
     return crew if crew.is_one_block else choose(_WIDE_TEAM, _GPU_VECTORS)
 

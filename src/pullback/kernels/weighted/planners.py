@@ -2,7 +2,7 @@
 
 from pullback.kernels.pointwise.elementwise import fill
 from pullback.kernels.weighted import splat_cpu, splat_hashed, splat_sorted
-from pullback.kernels.weighted.crews import in_vectors
+from pullback.kernels.weighted.crews import in_vectors, is_planar
 from pullback.kernels.weighted.gather import launch_products, launch_sums
 from pullback.kernels.weighted.sites import plan_sites
 from pullback.ops.weighted import TableProducts, TableSample, TableSplat, Weighted
@@ -11,7 +11,13 @@ from pullback.planning.operand import Operand
 
 _REREAD = 8
 """Points for each row, from which a copy of the table pays."""
-_BY_HEAD = (0, 2, 1, 3)
+_BY_HEAD, _BY_CHANNEL = (0, 2, 1, 3), (0, 2, 3, 1)
+
+
+def _stays_planar(p: PlanBuilder, op: Weighted, *features: Operand) -> bool:
+    """In a forward warp each query has one cell, which is too few reads to pay for a transpose."""
+    is_warp = op.window == 2 and op.counts == (1,)
+    return is_warp and p.target.is_gpu and all(map(is_planar, features))
 
 
 def _for_reading(p: PlanBuilder, op: Weighted, table: Operand, grid: Operand) -> Operand:
@@ -22,11 +28,13 @@ def _for_reading(p: PlanBuilder, op: Weighted, table: Operand, grid: Operand) ->
 
 
 def plan_table_sample(p: PlanBuilder, op: TableSample, table: Operand, *rest: Operand) -> Operand:
-    out = p.empty(*op.infer(table, *rest))
+    in_planes = _stays_planar(p, op, table)
+    out = p.empty(*op.infer(table, *rest), _BY_CHANNEL if in_planes else None)
     if op.weight_count == 0:
         fill(p, out, 0)
     else:
-        launch_sums(p, plan_sites(p, op, *rest), _for_reading(p, op, table, rest[1]), out)
+        table = table if in_planes else _for_reading(p, op, table, rest[1])
+        launch_sums(p, plan_sites(p, op, *rest), table, out)
     return out
 
 
@@ -35,7 +43,7 @@ def plan_table_products(
 ) -> list[Operand]:
     weights, grid = rest[:2]
     # A window's products become the channels of an image of the queries.
-    order = (0, 2, 3, 1) if op.window else None
+    order = _BY_CHANNEL if op.window else None
     products = p.empty(weights.shape, weights.dtype, order) if op.products else None
     slopes = p.empty(grid.shape, grid.dtype) if op.slopes else None
     results = [x for x in (products, slopes) if x is not None]
@@ -43,14 +51,16 @@ def plan_table_products(
         for x in results:
             fill(p, x, 0)
         return results
-    table, values = _for_reading(p, op, table, grid), in_vectors(p, values)
+    if not _stays_planar(p, op, table, values):
+        table, values = _for_reading(p, op, table, grid), in_vectors(p, values)
     launch_products(p, plan_sites(p, op, *rest), table, values, products, slopes)
     return results
 
 
 def plan_table_splat(p: PlanBuilder, op: TableSplat, values: Operand, *rest: Operand) -> Operand:
     # Each hashed level lies apart from the others, so that it fits the cache.
-    out = p.empty(*op.infer(values, *rest), _BY_HEAD if op.hashed_rows else None)
+    order = _BY_HEAD if op.hashed_rows else None
+    out = p.empty(*op.infer(values, *rest), _BY_CHANNEL if _stays_planar(p, op) else order)
     if rest[0].size == 0:
         fill(p, out, 0)
         return out

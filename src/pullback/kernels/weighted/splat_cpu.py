@@ -25,10 +25,9 @@ def splat(p: PlanBuilder, op: Weighted, sites: PlannedSites, values: Operand, ou
     blocks = ceil_div(channels, crew.block)
     dtype = widened(out.dtype) if values.shape[1] * most <= _FEW_SITES else float64
     if in_place := dtype is out.dtype:
-        sums = out.with_axes([*out.axes()[:3], (blocks, crew.block)])
+        sums = out.with_axes([*out.axes()[:3], (blocks, crew.block), (crew.block, 1)])
     else:
-        whole = p.empty((batch, rows, heads, blocks, crew.block), dtype, (0, 2, 3, 1, 4))
-        sums = whole.with_axes(whole.axes()[:4])
+        sums = p.empty((batch, rows, heads, blocks, crew.block), dtype, (0, 2, 3, 1, 4))
     tasks = scalars((len(op.counts), batch, heads, blocks))
     arguments = (tasks, crew, sites, values, sums, None if in_place else out, Scalar(rows, int32))
     p.launch(_table_splat, len(op.counts) * batch * heads * blocks, *arguments)
@@ -46,7 +45,7 @@ def _table_splat(
 ) -> None:
     """A task clears its sums, adds each query's sites, and rounds the sums into `out` if need be.
 
-    `sums` is (N, rows, heads, blocks), and each of its elements starts a block of channels.
+    `sums` is (N, rows, heads, blocks, channels of a block).
     """
     number, sample, head, block = lang.unravel(k.group, tasks)
     level = level_at(k, sites, (number if sites.hash is None else head).to(int32))

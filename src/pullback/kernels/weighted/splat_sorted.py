@@ -45,8 +45,8 @@ from pullback.planning.builder import PlanBuilder
 from pullback.planning.operand import Operand
 from pullback.rounding import ceil_div, next_power_of_two
 
-_TEAM = 32
-"""The most threads of a crew."""
+_LEAST_TEAM, _TEAM = 8, 32
+"""Threads of a crew. Fewer would read too little of the list at once, so some have no channels."""
 _HELD = 32
 """Sums in a thread's registers."""
 _PIXEL_VECTORS = 2
@@ -100,7 +100,7 @@ def splat(p: PlanBuilder, op: Weighted, sites: PlannedSites, values: Operand, ou
     pairs = sort_keys(p, p.reshape(keys, (lists, length, 1)), cells)
 
     lanes = vector_lanes(p, values)
-    crew = choose_crew(p, values, 1, _TEAM, max(_HELD // (lanes * sites.taps), 1))
+    crew = choose_crew(p, values, 1, _TEAM, max(_HELD // (lanes * sites.taps), 1), _LEAST_TEAM)
     columns = _plan_columns(p, crew, pairs, cells, sites.taps, values)
     work, threads = (batch, heads, int(columns.chunks.value)), group_threads(p)
     arguments = (scalars(work), crew, sites, pairs, values, columns)
