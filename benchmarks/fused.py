@@ -257,6 +257,8 @@ CASES = {
         ("correlation, 160×192×224", partial(local_correlation, (1, 1, 160, 192, 224)), "360"),
         ("splat, 4×32×540×960", partial(splat, (4, 32, 540, 960)), "1,500"),
         ("the same, as a softmax", partial(softmax_splat, (4, 32, 540, 960)), ""),
+        ("softmax, 2×35×540×960", partial(softmax_splat, (2, 35, 540, 960)), ""),
+        ("softmax, 4×3×1080×1920", partial(softmax_splat, (4, 3, 1080, 1920)), ""),
         ("nine planes, 2¹⁹ points", partial(planes, 2**19), "4×"),
         ("hash grid, 2¹⁹ points", partial(hash_grid, 2**19), "4×"),
         ("hash grid, along rays", partial(hash_grid, 2**19, "rays"), ""),

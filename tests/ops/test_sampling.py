@@ -685,10 +685,12 @@ def test_a_nan_that_does_not_propagate_compiles_for_cuda():
 
 @pytest.mark.parametrize("shape", [(2, 11, 37), (2, 20, 9, 41), (1, 6, 4, 5, 7)])
 @pytest.mark.parametrize("layout", [lambda *shape: In(shape), channels_last], ids=["first", "last"])
-def test_a_weighted_splat_takes_many_channels_in_either_layout(device, layout, shape):
+@pytest.mark.parametrize("mode", ["sum", "softmax"])
+def test_a_weighted_splat_takes_many_channels_in_either_layout(device, mode, layout, shape):
     batch, _, *sizes = shape
-    inputs = layout(*shape), around(batch, len(sizes), *sizes, reach=3), (batch, 1, *sizes)
-    table.check(splatting("sum", *inputs), pb.float32, device)
+    field = around(batch, len(sizes), *sizes, reach=3 if mode == "sum" else 0.4)
+    inputs = layout(*shape), field, (batch, 1, *sizes)
+    table.check(splatting(mode, *inputs), pb.float32, device)
 
 
 @pytest.mark.parametrize("spread", [40, 1000])

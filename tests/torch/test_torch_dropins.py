@@ -105,8 +105,9 @@ def test_softsplat_in_each_mode(place):
 @on_each_device
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("mode", ["sum", "avg", "linear", "soft"])
-def test_softsplat_gives_a_contiguous_image_as_the_extension_does(place, mode, layout):
-    x, flow, metric = draw((2, 32, 4, 5), (2, 2, 4, 5), (2, 1, 4, 5), place=place)
+@pytest.mark.parametrize("channels", [3, 32])
+def test_softsplat_gives_a_contiguous_image_as_the_extension_does(place, channels, mode, layout):
+    x, flow, metric = draw((2, channels, 4, 5), (2, 2, 4, 5), (2, 1, 4, 5), place=place)
     metric = None if mode in ("sum", "avg") else metric
     assert dropins.softsplat(x.contiguous(memory_format=layout), flow, metric, mode).is_contiguous()
 

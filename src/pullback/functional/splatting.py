@@ -22,6 +22,8 @@ from pullback.tensors.core import Tensor
 __all__ = ["splat"]
 
 _TRANSPOSED_WARP = GridSampleBackward(coordinates="displacement", grid_grad=False)
+_VECTOR = 4
+"""Channels that a kernel takes at once. If lanes are to spare, they sum the weights for nothing."""
 _STEEPEST = 40.0
 """The largest exponent of a tap with no share. It adds nothing, but its slope must be finite."""
 
@@ -36,24 +38,35 @@ def splat(
     that nothing reaches is 0. A displacement that is not finite adds nothing.
     """
     read_choice("splat", "mode", mode, ("sum", "average", "softmax"))
-    displacement = raised(displacement)
-    _check(x, displacement, weights)
     if weights is None and mode == "softmax":
         raise OptionError("splat: mode 'softmax' needs weights")
-    if weights is None and mode == "sum":
-        return _scattered(x, displacement)
-    wide = widened(x.dtype)
-    values, displacement = x.to(wide), displacement.to(wide)
-    if weights is None:
-        scatter = functools.partial(_scattered, displacement=displacement)
-    else:
-        cells, shares = _tap_weights(displacement, weights.to(wide), mode == "softmax")
-        scatter = functools.partial(_scattered_by_taps, cells=cells, shares=shares)
-    sums = scatter(values)
+    displacement = raised(displacement)
     if mode != "sum":
-        totals = scatter(_filled(values, 1, (x.shape[0], 1, *x.shape[2:])))
-        sums = sums / logic.where(totals == 0, 1.0, totals)
-    return sums.to(x.dtype)
+        sums, totals = sums_and_totals(x, displacement, weights, is_softmax=mode == "softmax")
+        return (sums / logic.where(totals == 0, 1.0, totals)).to(x.dtype)
+    _check(x, displacement, weights)
+    if weights is None:
+        return _scattered(x, displacement)
+    values, displacement, weights = (y.to(widened(x.dtype)) for y in (x, displacement, weights))
+    return _scattered_by_taps(values, *_tap_weights(displacement, weights, False)).to(x.dtype)
+
+
+def sums_and_totals(
+    x: Tensor, displacement: Tensor, weights: Tensor | None, *, is_softmax: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The splats of `x` and of ones, widened."""
+    _check(x, displacement, weights)
+    (batch, channels, *sizes), wide = x.shape, widened(x.dtype)
+    x, displacement, spare = x.to(wide), displacement.to(wide), -channels % _VECTOR
+    ones = _filled(x, 1, (batch, 1, *sizes))
+    if weights is None:
+        return _scattered(x, displacement), _scattered(ones, displacement)
+    taps = _tap_weights(displacement, weights.to(wide), is_softmax)
+    if not spare:
+        return _scattered_by_taps(x, *taps), _scattered_by_taps(ones, *taps)
+    both = _scattered_by_taps(shaping.cat([x, *[ones] * spare], 1), *taps)
+    sums, totals, *_ = both.split([channels, *[1] * spare], 1)
+    return sums, totals
 
 
 def _scattered(x: Tensor, displacement: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from pullback.errors import OptionError, ShapeError
 from pullback.functional import lookups
 from pullback.functional.arguments import read_choice
 from pullback.functional.autocast import raised
+from pullback.functional.splatting import sums_and_totals
 from pullback.torch import fused, private
 from pullback.torch.tracing import untraced
 from pullback.torch.wrapping import wrap
@@ -223,7 +224,7 @@ def softsplat(tenIn: pb.Tensor, tenFlow: pb.Tensor, tenMetric: Any, strMode: str
         return pb.splat(x, flow).to(dtype)
     weights = None if tenMetric is None else tenMetric.to(x.dtype)
     weights = weights.exp() if weights is not None and mode == "soft" else weights
-    sums, totals = (pb.splat(y, flow, weights) for y in (x, pb.ones_like(x[:, :1])))
+    sums, totals = sums_and_totals(x, flow, weights)
     return (sums / divisor(totals)).to(dtype)
 
 
