@@ -186,10 +186,8 @@ def run(case, options, is_timed=True):
         return None
     theirs, ours, shape = found
     # On CUDA, PyTorch's padded `avg_pool` is wrong with channels last.
-    is_suspect = case.name.startswith("avg_pool") and (options.device, case.layout) == (
-        "cuda",
-        "last",
-    )
+    is_last_on_cuda = options.device == "cuda" and case.layout == "last"
+    is_suspect = is_last_on_cuda and case.name.startswith("avg_pool")
     reference = contenders(case._replace(layout="first"), options)[0] if is_suspect else theirs
     check(case, reference[1](), ours[1]())
     if not is_timed:

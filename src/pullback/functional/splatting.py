@@ -89,7 +89,7 @@ class _Side(NamedTuple):
 def _tap_weights(displacement: Tensor, weights: Tensor, is_softmax: bool) -> tuple[Tensor, Tensor]:
     """As channels: each pixel's cell, and its weight at each corner, with x slowest.
 
-    Each corner is a tensor of its own until the end, so the gradient is one map, with no sums.
+    Each corner's share is a tensor of its own, so its gradient needs no sum over a short axis.
     """
     cells, sides = zip(*itertools.starmap(_sides, enumerate(displacement.split(1, 1))), strict=True)
     corners = [*itertools.product(*sides)]

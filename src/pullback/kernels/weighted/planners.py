@@ -14,10 +14,9 @@ _REREAD = 8
 _BY_HEAD, _BY_CHANNEL = (0, 2, 1, 3), (0, 2, 3, 1)
 
 
-def _stays_planar(p: PlanBuilder, op: Weighted, *features: Operand) -> bool:
+def _suits_planes(p: PlanBuilder, op: Weighted) -> bool:
     """In a forward warp each query has one cell, which is too few reads to pay for a transpose."""
-    is_warp = op.window == 2 and op.counts == (1,)
-    return is_warp and p.target.is_gpu and all(map(is_planar, features))
+    return p.target.is_gpu and op.window == 2 and op.counts == (1,)
 
 
 def _for_reading(p: PlanBuilder, op: Weighted, table: Operand, grid: Operand) -> Operand:
@@ -28,7 +27,7 @@ def _for_reading(p: PlanBuilder, op: Weighted, table: Operand, grid: Operand) ->
 
 
 def plan_table_sample(p: PlanBuilder, op: TableSample, table: Operand, *rest: Operand) -> Operand:
-    in_planes = _stays_planar(p, op, table)
+    in_planes = _suits_planes(p, op) and is_planar(table)
     out = p.empty(*op.infer(table, *rest), _BY_CHANNEL if in_planes else None)
     if op.weight_count == 0:
         fill(p, out, 0)
@@ -51,7 +50,7 @@ def plan_table_products(
         for x in results:
             fill(p, x, 0)
         return results
-    if not _stays_planar(p, op, table, values):
+    if not (_suits_planes(p, op) and is_planar(table) and is_planar(values)):
         table, values = _for_reading(p, op, table, grid), in_vectors(p, values)
     launch_products(p, plan_sites(p, op, *rest), table, values, products, slopes)
     return results
@@ -60,7 +59,7 @@ def plan_table_products(
 def plan_table_splat(p: PlanBuilder, op: TableSplat, values: Operand, *rest: Operand) -> Operand:
     # Each hashed level lies apart from the others, so that it fits the cache.
     order = _BY_HEAD if op.hashed_rows else None
-    out = p.empty(*op.infer(values, *rest), _BY_CHANNEL if _stays_planar(p, op) else order)
+    out = p.empty(*op.infer(values, *rest), _BY_CHANNEL if _suits_planes(p, op) else order)
     if rest[0].size == 0:
         fill(p, out, 0)
         return out
